@@ -1,0 +1,157 @@
+"""One host's workers: starting them, passing on their output, and reporting their ends."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Callable
+
+import psutil
+
+from launcher.agent import processes
+from launcher.agent.children import Children
+from launcher.agent.uplink import Uplink
+from launcher.common.protocol import Exited, Note, Output, Start, Started, WorkerSpec
+
+_STDERR_KEPT = 8192
+_READ_BYTES = 1 << 16
+_COULD_NOT_START = 127
+
+
+class Member:
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self.process: psutil.Process | None = None
+        self.code: int | None = None
+        self.asked = False
+        self.stderr = b""
+
+
+class Crew:
+    def __init__(
+        self, children: Children, uplink: Uplink, env: dict[str, str], on_exit: Callable[[], None]
+    ) -> None:
+        self.members: dict[int, Member] = {}
+        self._children = children
+        self._uplink = uplink
+        self._env = env
+        self._on_exit = on_exit
+        self._pipes: dict[int, tuple[Member, int]] = {}
+        self._paused = False
+        self._loop = asyncio.get_running_loop()
+
+    @property
+    def running(self) -> list[Member]:
+        return [member for member in self.members.values() if member.code is None]
+
+    @property
+    def failed(self) -> bool:
+        return any(member.code for member in self.members.values())
+
+    def start(self, order: Start) -> None:
+        failures = []
+        for spec in order.workers:
+            member = self.members[spec["rank"]] = Member(spec["rank"])
+            try:
+                self._spawn(member, spec, {**order.defaults, **self._env, **order.env, **spec["env"]})
+            except (OSError, ValueError) as error:
+                member.stderr = f"cannot start {spec['argv'][0]}: {error}\n".encode(errors="replace")
+                failures.append(member)
+        started = [self.members[spec["rank"]] for spec in order.workers]
+        self._uplink.send(
+            Started([(member.rank, member.process.pid) for member in started if member.process])
+        )
+        for member in failures:
+            self._exited(member, _COULD_NOT_START, 0)
+
+    def trainers(self, member: Member) -> list[psutil.Process]:
+        return processes.trainers(member.process) if member.process and member.code is None else []
+
+    def dismiss(self) -> list[psutil.Process]:
+        """Marks the running workers as asked to stop, and returns the processes to ask."""
+        self._children.reap()  # whoever is dead already did not die of this
+        for member in self.running:
+            member.asked = True
+        return [trainer for member in self.running for trainer in self.trainers(member)]
+
+    def forward(self, signum: int) -> None:
+        deaf = []
+        for member in self.running:
+            # A shell that traps the signal passes it on itself, or not; either way, only one of them gets it.
+            handling = [process for process in self.trainers(member) if processes.handles(process, signum)]
+            if not handling and member.process and processes.handles(member.process, signum):
+                handling = [member.process]
+            for process in handling:
+                processes.send(process, signum)
+            if not handling:
+                deaf.append(str(member.rank))
+        if deaf:
+            who = f"rank{'s' * (len(deaf) > 1)} {', '.join(deaf)}"
+            name = signal.Signals(signum).name
+            self._uplink.send(Note(f"{name} was not sent to {who}: without a handler it would be fatal"))
+
+    def pace(self) -> None:
+        """Lets a flood of output wait in the pipes while the launcher is catching up."""
+        if self._paused != self._uplink.congested:
+            self._paused = not self._paused
+            for fd in self._pipes:
+                self._loop.remove_reader(fd) if self._paused else self._loop.add_reader(fd, self._read, fd)
+
+    def close_output(self) -> None:
+        """Does not wait for the pipes' ends: a process that survived the sweep may hold them."""
+        for fd in list(self._pipes):
+            self._drain(fd)
+            if fd in self._pipes:
+                self._close(fd)
+
+    def _spawn(self, member: Member, spec: WorkerSpec, env: dict[str, str]) -> None:
+        with contextlib.ExitStack() as theirs:
+            ends = []
+            for stream in (1, 2):
+                ours, end = os.pipe()
+                theirs.callback(os.close, end)
+                ends.append(end)
+                os.set_blocking(ours, False)
+                self._pipes[ours] = member, stream
+                if not self._paused:
+                    self._loop.add_reader(ours, self._read, ours)
+            fds = subprocess.DEVNULL, ends[0], ends[1]
+            pid = self._children.start(spec["argv"], env, fds, lambda *end: self._exited(member, *end))
+        member.process = psutil.Process(pid)
+
+    def _exited(self, member: Member, code: int, peak_memory: int) -> None:
+        member.code = code
+        for fd in [fd for fd, (owner, _) in self._pipes.items() if owner is member]:
+            self._drain(fd)
+        stderr = member.stderr.decode(errors="replace") if code else ""
+        self._uplink.send(Exited(member.rank, code, member.asked, stderr, peak_memory, {}))
+        self._on_exit()
+
+    def _drain(self, fd: int) -> None:
+        for _ in range(17):  # more than the largest pipe holds, but not for ever
+            if not self._read(fd):
+                break
+
+    def _read(self, fd: int) -> bool:
+        member, stream = self._pipes[fd]
+        try:
+            data = os.read(fd, _READ_BYTES)
+        except BlockingIOError:
+            return False
+        if not data:
+            self._close(fd)
+            return False
+        if stream == 2:
+            member.stderr = (member.stderr + data)[-_STDERR_KEPT:]
+        self._uplink.send_bulk(Output(member.rank, stream), data)
+        self.pace()
+        return True
+
+    def _close(self, fd: int) -> None:
+        member, stream = self._pipes.pop(fd)
+        self._loop.remove_reader(fd)
+        os.close(fd)
+        self._uplink.send_bulk(Output(member.rank, stream))

@@ -1,0 +1,36 @@
+"""When an agent that cannot hear the launcher ends its workers by itself."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from launcher.common.timing import hearing_window, silence_limit
+
+
+class Situation(NamedTuple):
+    launcher_silence: float
+    started: bool
+    running: bool
+    failed: bool
+    peer_is_ending: bool
+    lost_peers: list[int]
+
+
+def reason_to_end(situation: Situation, peer_timeout: float, launcher_timeout: float) -> str | None:
+    """While the launcher is heard, it decides. A silent one may just be a sleeping laptop."""
+    silence = situation.launcher_silence
+    if silence < hearing_window(peer_timeout):
+        return None
+    if silence >= max(launcher_timeout, hearing_window(peer_timeout)):
+        return "launcher-timeout"
+    if situation.failed:
+        return "worker-failed"
+    if situation.peer_is_ending and situation.running:
+        return "peer-ended"
+    if silence < silence_limit(peer_timeout):
+        return None
+    if not situation.started:
+        return "launcher-silent"
+    if not situation.running:
+        return "finished"
+    return "cut-off" if situation.lost_peers else None

@@ -1,0 +1,75 @@
+"""What a host says about itself before anything is started on it."""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import os
+import re
+import shutil
+import socket
+import sys
+import zlib
+
+from launcher.agent import leftovers, system
+from launcher.agent.interfaces import interfaces
+from launcher.common.protocol import Hello, Open
+
+
+def greet(request: Open, env: dict[str, str], port: int) -> Hello:
+    problems = _missing_target(request.target, env)
+    resolved = None
+    if request.address:
+        try:
+            resolved = _resolve(request.address)
+        except (OSError, UnicodeError) as error:
+            problems.append((f"address={request.address} does not resolve: {error}", "Give an IP address."))
+    return Hello(
+        hostname=os.uname().nodename,
+        machine=system.machine_id(),
+        python=sys.executable,
+        workdir=os.getcwd(),
+        problems=problems,
+        interfaces=interfaces(),
+        resolved=resolved,
+        port=port,
+        nccl_configured=_nccl_is_configured(env),
+        library_path=str(zlib.crc32(os.fsencode(env.get("LD_LIBRARY_PATH", "")))),
+        leftovers=leftovers.dead_runs_leftovers(),
+    )
+
+
+def _resolve(name: str) -> str:
+    addresses = [str(info[4][0]) for info in socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)]
+    return min(addresses, key=lambda address: (address.startswith("127."), ":" in address))
+
+
+def _missing_target(target: list[str], env: dict[str, str]) -> list[tuple[str, str]]:
+    if not target:
+        return []
+    kind, name = target
+    if kind == "script" and not os.path.exists(name):
+        remedy = "Check the path, and that the file is on every host."
+        return [(f"there is no script {name} in {os.getcwd()}", remedy)]
+    if kind == "program" and not shutil.which(name, path=env.get("PATH")):
+        remedy = f"Write ./{name}, and make it executable." if os.path.exists(name) else "Check its path."
+        return [(f"{name} is not a program that can be run", remedy.replace("././", "./"))]
+    if kind == "module" and not _has_module(name.partition(".")[0], env):
+        return [
+            (f"{sys.executable} finds no module {name}", "Install it there, or choose --python or --workdir.")
+        ]
+    return []
+
+
+def _has_module(name: str, env: dict[str, str]) -> bool:
+    """Without importing it."""
+    path = [os.getcwd(), *env.get("PYTHONPATH", "").split(os.pathsep)]
+    return bool(
+        name and (importlib.machinery.PathFinder.find_spec(name, path) or importlib.util.find_spec(name))
+    )
+
+
+def _nccl_is_configured(env: dict[str, str]) -> bool:
+    files = [env.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"]
+    setting = re.compile(r"^\s*NCCL_SOCKET_IFNAME\s*=", re.MULTILINE)
+    return "NCCL_SOCKET_IFNAME" in env or any(setting.search(system.read(file)) for file in files)

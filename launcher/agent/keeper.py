@@ -1,0 +1,79 @@
+"""The small process above the agent. Whichever of the two outlives the other sweeps."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import socket
+import time
+from collections.abc import Callable
+
+import psutil
+
+from launcher.agent import processes, system
+from launcher.agent.registry import Registration
+from launcher.agent.sweep import Sweep
+from launcher.common.protocol import Open
+from launcher.common.timing import BEAT_INTERVAL, RunningClock
+
+
+def keep(request: Open, registration: Registration, agent: Callable[[int], None]) -> None:
+    """Runs `agent` in a child, which is handed a socket on which to show that it is not frozen."""
+    _shed_inherited_children()
+    system.become_subreaper()
+    system.disregard(signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+    registration.open()
+    ours, theirs = (end.detach() for end in socket.socketpair())
+    pid = os.fork()
+    if pid == 0:
+        os.close(ours)
+        agent(theirs)
+        os._exit(0)
+    os.close(theirs)
+    null = os.open(os.devnull, os.O_RDWR)
+    os.dup2(null, 0)  # the stream must close when the agent dies
+    os.dup2(null, 1)
+    child = psutil.Process(pid)
+    signal.signal(signal.SIGTERM, lambda *_: processes.send(child, signal.SIGTERM))
+
+    _watch(ours, request.peer_timeout + BEAT_INTERVAL)
+    processes.send(child, signal.SIGKILL)
+    _await_death(pid)
+    survivors = []
+    if system.reap()[1]:
+        workers = processes.children(psutil.Process())
+        first = [trainer for worker in workers for trainer in processes.trainers(worker)]
+        survivors = Sweep(processes.descendants, first, request.grace).run().survivors
+        system.reap()
+    if not survivors:
+        registration.remove()
+
+
+def _shed_inherited_children() -> None:
+    """What a login script or `--setup` left in the background is not the job's, so it must not be below us."""
+    if system.reap()[1] and (pid := os.fork()):
+        os.close(0)
+        os.close(1)
+        os.waitpid(pid, 0)
+        os._exit(0)
+
+
+def _watch(agent: int, limit: float) -> None:
+    clock = RunningClock()
+    heard = clock.now()
+    while clock.now() - heard < limit:
+        if select.select([agent], [], [], BEAT_INTERVAL * 1.2)[0]:
+            try:
+                if not os.read(agent, 4096):
+                    return
+            except OSError:
+                return
+            heard = clock.now()
+
+
+def _await_death(pid: int) -> None:
+    """The agent's children become ours only once it is dead. It may be stuck in the kernel, though."""
+    deadline = time.monotonic() + 2
+    while os.waitpid(pid, os.WNOHANG)[0] == 0 and time.monotonic() < deadline:
+        time.sleep(0.002)

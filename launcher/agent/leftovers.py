@@ -1,0 +1,154 @@
+"""Finding and ending the processes of runs whose supervisors are dead. Always by identity, never by name."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from collections import defaultdict
+
+import psutil
+
+from launcher.agent import processes, registry, system
+from launcher.agent.registry import RunRecord
+from launcher.agent.sweep import Sweep
+from launcher.common.protocol import Cleaned, Cleanup, ProcessInfo
+from launcher.common.timing import KILL_WAIT
+
+Found = dict[psutil.Process, ProcessInfo]
+
+
+def dead_runs_leftovers() -> list[ProcessInfo]:
+    """For the check before a launch: costs nothing unless a run died here."""
+    if all(live for _, _, live in registry.records()):
+        return []
+    leftovers = [info for info in _survey(None).values() if info["state"] == "leftover"]
+    _forget_dead_runs(None, keep={info["run"] for info in leftovers})
+    return leftovers[:500]
+
+
+def clean(request: Cleanup) -> Cleaned:
+    found = _survey(request.run_id)
+    if not request.dry_run:
+        _stop_supervisors(request)
+        _end_leftovers(request, found)
+    return Cleaned(system.machine_id(), list(found.values())[:10_000])
+
+
+def _stop_supervisors(request: Cleanup) -> None:
+    """A named run may be live, and its own agent stops it best."""
+    supervisors = [
+        process
+        for _, record, _ in registry.records()
+        if record["run_id"] == request.run_id and request.host in (None, record["host"]) and _is_here(record)
+        for pid, started in record["supervisors"]
+        if (process := processes.find(pid, started))
+    ]
+    for process in supervisors:
+        processes.send(process, signal.SIGTERM)
+        processes.send(process, signal.SIGCONT)
+    deadline = time.monotonic() + request.grace + KILL_WAIT + 2
+    while any(map(processes.is_alive, supervisors)) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    for process in supervisors:
+        processes.send(process, signal.SIGKILL)
+
+
+def _end_leftovers(request: Cleanup, found: Found) -> None:
+    def remaining() -> list[psutil.Process]:
+        for process, info in _survey(request.run_id, known=found).items():
+            found.setdefault(process, info)
+        return [p for p, info in found.items() if info["state"] == "leftover" and processes.is_alive(p)]
+
+    targets = remaining()
+    below = {child for process in targets for child in processes.children(process)}
+    first = [t for top in targets if top not in below for t in processes.trainers(top) if t in targets]
+    result = Sweep(remaining, first, request.grace).run()
+    forced = {info["pid"] for info in result.forced}
+    for process, info in found.items():
+        if info["state"] == "leftover":
+            info["state"] = "survived" if processes.is_alive(process) else "ended"
+            info["reason"] = "needed SIGKILL" if process.pid in forced else ""
+    _forget_dead_runs(request.run_id, keep={i["run"] for i in found.values() if i["state"] == "survived"})
+
+
+def _forget_dead_runs(only: str | None, keep: set[str | None]) -> None:
+    for path, record, live in registry.records():
+        visible = _is_here(record) or record["boot"] != system.boot_id()
+        if not live and visible and record["run_id"] not in keep and only in (None, record["run_id"]):
+            registry.forget(path)
+
+
+def _is_here(record: RunRecord) -> bool:
+    """Whether its pids mean anything to us."""
+    return (record["boot"], record["pid_namespace"]) == (system.boot_id(), system.namespace("pid"))
+
+
+def _survey(named: str | None, known: Found | None = None) -> Found:
+    """This user's processes that belong to a run or carry its id, each `leftover` or `spared`."""
+    records: dict[str, list[RunRecord]] = defaultdict(list)
+    live = set()
+    recorded: dict[tuple[int, float | None], tuple[str, int | None]] = {}
+    for _, record, is_live in registry.records():
+        if _is_here(record):
+            records[record["run_id"]].append(record)
+            recorded.update({(pid, at): (record["run_id"], rank) for pid, at, rank in record["processes"]})
+        if is_live and record["run_id"] != named:
+            live.add(record["run_id"])
+
+    found: Found = {}
+    offspring: dict[int, list[psutil.Process]] = defaultdict(list)
+    for process, parent in _own_processes():
+        offspring[parent].append(process)
+        started = processes.start_time(process.pid)
+        env = processes.environment(process)
+        run, rank = recorded.get((process.pid, started), (env.get("LAUNCH_RUN_ID"), None))
+        if known and process in known and known[process]["state"] == "leftover":
+            found[process] = known[process]
+        elif run and named in (None, run):
+            doubt = "its run is live" if run in live else ""
+            if not doubt and (process.pid, started) not in recorded:
+                doubt = _doubt(process, env, started, records[run])
+            info = found[process] = processes.describe(process, "spared" if doubt else "leftover", doubt)
+            info["run"], info["rank"] = run, info["rank"] if rank is None else rank
+
+    pending = [process for process, info in found.items() if info["state"] == "leftover"]
+    while pending:
+        elder = found[pending.pop()]
+        for child in offspring[elder["pid"]]:
+            if child not in found:
+                info = found[child] = processes.describe(child, "leftover")
+                if info["run"] in live:
+                    info["state"], info["reason"] = "spared", "its run is live"
+                    continue
+                info["run"], info["rank"] = elder["run"], elder["rank"]
+                pending.append(child)
+    return found
+
+
+def _doubt(
+    process: psutil.Process, env: dict[str, str], started: float | None, records: list[RunRecord]
+) -> str:
+    """Why a process with the run's id in its environment may still be someone else's business."""
+    if not records:
+        return "this host has no record of its run"
+    place = system.read(f"/proc/{process.pid}/cgroup"), env.get("SLURM_JOB_ID")
+    if all(place != (record["cgroup"], record["slurm_job"]) for record in records):
+        return "it inherited the run's id, but lives in another cgroup or batch job"
+    if started is None or all(started < record["since"] for record in records):
+        return "it is older than the run"
+    return ""
+
+
+def _own_processes() -> list[tuple[psutil.Process, int]]:
+    """Each with its parent's pid; never this process or those above it."""
+    ourselves = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
+    result = []
+    for pid in psutil.pids():
+        process = None if pid in ourselves else processes.find(pid)
+        try:
+            if process and process.uids().real == os.getuid():
+                result.append((process, process.ppid()))
+        except psutil.Error:
+            continue
+    return result

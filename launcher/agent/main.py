@@ -1,0 +1,57 @@
+"""The entry point on a host. The first message says what the connection is for."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+
+from launcher.common import protocol
+
+
+def main() -> None:
+    # The agent has no use for TLS, which is a third of asyncio's import time and memory.
+    sys.modules.setdefault("ssl", None)  # type: ignore[arg-type]
+    request = _first_message()
+    if isinstance(request, protocol.Open):
+        _open(request)
+    elif isinstance(request, protocol.Attach):
+        from launcher.agent.resume import attach
+
+        attach(request)
+    elif isinstance(request, protocol.Cleanup):
+        from launcher.agent.leftovers import clean
+
+        _answer(clean(request))
+    os._exit(0)
+
+
+def _open(request: protocol.Open) -> None:
+    from launcher.agent.keeper import keep
+    from launcher.agent.registry import Registration
+
+    if request.version != protocol.VERSION:
+        sys.exit(f"the agent speaks protocol {protocol.VERSION}, the launcher {request.version}")
+    registration = Registration(request.run_id, request.host, request.launcher_host)
+
+    def agent(keeper: int) -> None:
+        from launcher.agent.session import serve  # after the fork, so that the keeper stays small
+
+        serve(request, registration, keeper)
+
+    keep(request, registration, agent)
+
+
+def _first_message() -> protocol.Message | None:
+    """Reads not a byte more, since the rest of the stream is for another reader."""
+    decoder = protocol.Decoder()
+    while data := os.read(0, decoder.missing()):
+        for message, _ in decoder.feed(data):
+            signal.alarm(0)  # set by the first stage, against a launcher that vanishes
+            return message
+    return None
+
+
+def _answer(message: protocol.Message) -> None:
+    sys.stdout.buffer.write(protocol.encode(message))
+    sys.stdout.buffer.flush()

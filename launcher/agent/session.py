@@ -1,0 +1,244 @@
+"""The agent's event loop: obeys the launcher, and acts alone when it must."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from launcher.agent import fate, greeting, peers, processes, resume, system
+from launcher.agent.children import Children
+from launcher.agent.crew import Crew
+from launcher.agent.gpus import GpuReader
+from launcher.agent.registry import Registration
+from launcher.agent.rendezvous import Rendezvous
+from launcher.agent.sweep import Sweep
+from launcher.agent.uplink import Uplink
+from launcher.common import protocol as p
+from launcher.common import runtime
+from launcher.common.pipe import Pipe
+from launcher.common.threads import in_thread
+from launcher.common.timing import BEAT_INTERVAL, RunningClock, hearing_window, silence_limit
+
+_MOST_FAULTS_REPORTED = 5
+_FAREWELL_WAIT = 1.0
+
+
+def serve(request: p.Open, registration: Registration, keeper: int) -> None:
+    async def main() -> None:
+        await Session(request, registration, keeper).run()
+        os._exit(0)  # nothing here is worth a wait, and the keeper sweeps whatever is left
+
+    system.become_subreaper()
+    registration.add_supervisor()
+    asyncio.run(main())
+
+
+class Session:
+    def __init__(self, request: p.Open, registration: Registration, keeper: int) -> None:
+        self._request = request
+        self._registration = registration
+        self._env = {**os.environ, **request.env, "LAUNCH_RUN_ID": request.run_id}
+        self._clock = RunningClock()
+        self._children = Children()
+        self._uplink = Uplink(self._clock, self._obey, self._stream_closed)
+        self._crew = Crew(self._children, self._uplink, self._env, self._decide)
+        self._gpus = GpuReader(self._children, request.run_id, self._env)
+        self._peers = peers.Peers(request.host, request.token, self._clock)
+        self._rendezvous = Rendezvous()
+        self._keeper = Pipe(keeper, keeper, lambda _: self._end("keeper-died"))
+        self._sweep: Sweep | None = None
+        self._sweeping: asyncio.Future[None] | None = None
+        self._leaving = asyncio.Event()
+        self._reason = ""
+        self._tasks: set[asyncio.Future[None]] = set()
+        self._faults = 0
+        self._next_census = 0.0
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        loop.set_exception_handler(self._report_fault)
+        loop.add_signal_handler(signal.SIGTERM, self._end, "terminated")
+        stream = os.dup(0), os.dup(1)
+        os.dup2(os.open(os.devnull, os.O_RDWR), 0)
+        os.dup2(0, 1)  # a stray print cannot corrupt the stream now
+        self._uplink.connect(*stream)
+        self._tick()
+        self._reply(self._greet())
+        await self._leaving.wait()
+        await self._leave()
+
+    async def _greet(self) -> p.Hello:
+        try:
+            listener = socket.socket(socket.AF_UNIX)
+            listener.bind(self._registration.path("agent"))
+            listener.listen()
+            listener.setblocking(False)
+            asyncio.get_running_loop().add_reader(listener, self._welcome_back, listener)
+        except OSError as error:
+            self._registration.error = str(error)
+        if self._registration.error:
+            lack = "cleanup, GPU claims and reconnection will not work there"
+            self._uplink.send(
+                p.Note(f"cannot keep a record of this run ({self._registration.error}): {lack}")
+            )
+        port = await self._peers.listen() if self._request.token else 0
+        return await in_thread(lambda: greeting.greet(self._request, self._env, port))
+
+    def _welcome_back(self, listener: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            relay, _ = listener.accept()
+            relay.settimeout(BEAT_INTERVAL)
+            number = relay.recv(resume.NUMBER.size)
+            if len(number) == resume.NUMBER.size:
+                self._uplink.resume(relay.detach(), *resume.NUMBER.unpack(number))
+                self._beat()
+
+    def _obey(self, command: p.Message, payload: bytes) -> None:
+        if isinstance(command, p.TakeInventory):
+            self._reply(self._gpus.inventory())
+        elif isinstance(command, p.Claim):
+            self._reply(in_thread(lambda: p.Claimed(self._registration.claim(*command))))
+        elif isinstance(command, p.Reach):
+            self._reply(self._peers.reach(command))
+        elif isinstance(command, p.Reserve):
+            self._reply(self._rendezvous.reserve(command))
+        elif isinstance(command, p.JoinMesh):
+            self._peers.join(command)
+        elif isinstance(command, p.Start) and not self._leaving.is_set():
+            self._start(command)
+        elif isinstance(command, p.Forward):
+            self._crew.forward(command.signum)
+        elif isinstance(command, p.Stop):
+            self._stop(command.grace, command.finished)
+        elif isinstance(command, p.Exit):
+            self._reason = "dismissed"
+            self._leaving.set()
+
+    def _reply(self, answer: Awaitable[p.Message]) -> None:
+        async def send() -> None:
+            self._uplink.send(await answer)
+
+        self._background(send())
+
+    def _background(self, work: Awaitable[None]) -> asyncio.Future[None]:
+        task = asyncio.ensure_future(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _start(self, order: p.Start) -> None:
+        if self._sweep:  # a restart
+            self._sweep = self._sweeping = None
+            self._crew.members.clear()
+        self._crew.start(order)
+        self._next_census = 0.0
+
+    def _stop(self, grace: float, finished: bool) -> None:
+        if self._sweep:
+            return None if finished else self._sweep.hurry(grace)
+        self._sweep = Sweep(self._children.of_the_job, self._crew.dismiss(), grace, finished)
+        self._sweeping = self._background(self._run_sweep(self._sweep))
+        self._peers.announce(peers.FINISHED if finished else peers.ENDING)
+
+    async def _run_sweep(self, sweep: Sweep) -> None:
+        while (result := sweep.step()) is None:
+            await asyncio.sleep(sweep.pause)
+        self._children.reap()
+        self._crew.close_output()
+        self._uplink.send(result)
+        self._uplink.send_bulk(p.Drained())
+
+    def _stream_closed(self) -> None:
+        # After a silence it is the network that closed the stream, and the launcher may come back.
+        heard = self._uplink.proven and self._uplink.silence < hearing_window(self._request.peer_timeout)
+        if heard or not self._crew.members:
+            self._end("stream-closed")
+
+    def _end(self, reason: str, lost: list[int] | None = None) -> None:
+        if not self._leaving.is_set():
+            self._reason = reason
+            self._uplink.send(p.Ending(reason, lost or []))
+            self._stop(self._request.grace, finished=reason == "finished")
+            self._leaving.set()
+
+    async def _leave(self) -> None:
+        self._gpus.close()
+        if self._sweeping:
+            await self._sweeping
+        if self._reason == "dismissed":
+            return
+        # Neighbours that took a finished host's exit for a power cut would end a healthy job.
+        limit = silence_limit(self._request.peer_timeout)
+        await self._until(lambda: self._peers.all_know(limit), limit if self._reason == "finished" else 0.3)
+        if self._uplink.silence < hearing_window(self._request.peer_timeout):
+            await self._until(lambda: self._uplink.delivered or not self._uplink.connected, _FAREWELL_WAIT)
+        if not self._uplink.delivered and self._crew.members:
+            resume.leave_remains(self._registration, self._uplink.received, *self._uplink.undelivered())
+        with contextlib.suppress(OSError):
+            runtime.remove(self._registration.path("agent"))
+        if self._reason == "keeper-died" and not self._children.of_the_job():
+            self._registration.remove()
+
+    @staticmethod
+    async def _until(condition: Callable[[], bool], timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while not condition() and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+
+    def _tick(self) -> None:
+        asyncio.get_running_loop().call_later(BEAT_INTERVAL, self._tick)
+        if not self._keeper.backlog:
+            self._keeper.write(b".")
+        self._beat()
+        self._peers.beat()
+        self._crew.pace()
+        self._decide()
+        self._take_census()
+
+    def _beat(self) -> None:
+        self._uplink.beat(p.Beat(self._clock.now(), self._uplink.received, self._peers.silences(), []))
+
+    def _decide(self) -> None:
+        limit = silence_limit(self._request.peer_timeout)
+        lost = [host for host, silence in self._peers.silences() if silence >= limit]
+        situation = fate.Situation(
+            launcher_silence=self._uplink.silence,
+            started=bool(self._crew.members),
+            running=bool(self._crew.running),
+            failed=self._crew.failed,
+            peer_is_ending=self._peers.one_is_ending,
+            lost_peers=lost,
+        )
+        if reason := fate.reason_to_end(
+            situation, self._request.peer_timeout, self._request.launcher_timeout
+        ):
+            self._end(reason, lost)
+
+    def _take_census(self) -> None:
+        if not self._crew.members or self._clock.now() < self._next_census:
+            return
+        began = time.process_time()
+        ranks = {member.process.pid: member.rank for member in self._crew.running if member.process}
+        found = self._children.of_the_job()[:4096]
+        self._registration.note_processes(
+            [(e.pid, processes.start_time(e.pid), ranks.get(e.pid)) for e in found]
+        )
+        self._registration.refresh()
+        # Reading the process table is kept to a thousandth of the time, however large it is.
+        self._next_census = self._clock.now() + max(1.0, 1000 * (time.process_time() - began))
+
+    def _report_fault(self, _: object, context: dict[str, Any]) -> None:
+        """A fault of ours costs a feature, never the job."""
+        import traceback
+
+        self._faults += 1
+        if self._faults <= _MOST_FAULTS_REPORTED:
+            error = context.get("exception")
+            trace = traceback.format_exception(type(error), error, error.__traceback__) if error else []
+            self._uplink.send(p.Note(f"internal error in the agent: {context['message']}\n{''.join(trace)}"))

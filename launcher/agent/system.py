@@ -1,0 +1,65 @@
+"""What the kernel tells and offers beyond psutil. Off Linux, each falls back on something weaker."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import sys
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def read(path: str) -> str:
+    try:
+        with open(path, errors="replace") as file:
+            return file.read(1 << 16).strip()
+    except OSError:
+        return ""
+
+
+def become_subreaper() -> None:
+    """Makes orphaned descendants our children, so that no double fork or new session gets away."""
+    if sys.platform == "linux" and ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) != 0:
+        print("cannot become a subreaper: daemonised children will be missed", file=sys.stderr)
+
+
+def disregard(*signums: signal.Signals) -> None:
+    """A handler, where SIG_IGN would be inherited by the workers."""
+    for signum in signums:
+        signal.signal(signum, lambda *_: None)
+
+
+def reap() -> tuple[list[tuple[int, int, int]], bool]:
+    """Each dead child's pid, exit code and peak memory, and whether any child remains."""
+    dead: list[tuple[int, int, int]] = []
+    while True:
+        try:
+            pid, status, usage = os.wait4(-1, os.WNOHANG)
+        except ChildProcessError:
+            return dead, False
+        if pid == 0:
+            return dead, True
+        dead.append(
+            (
+                pid,
+                os.waitstatus_to_exitcode(status),
+                usage.ru_maxrss * (1024 if sys.platform == "linux" else 1),
+            )
+        )
+
+
+def boot_id() -> str:
+    return read("/proc/sys/kernel/random/boot_id")
+
+
+def namespace(kind: str) -> str:
+    try:
+        return os.readlink(f"/proc/self/ns/{kind}")
+    except OSError:
+        return ""
+
+
+def machine_id() -> str:
+    """Equal for two names of one machine; different for containers with their own networks."""
+    return f"{os.uname().nodename} {boot_id()} {namespace('net')}"

@@ -1,0 +1,57 @@
+"""The `launch` command. Each subcommand's module is imported only when it is used."""
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from launcher.errors import LaunchError, Refused
+
+COMMANDS = {
+    "cleanup": "end what dead runs left behind",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    _open_standard_streams()
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        module = importlib.import_module(f"launcher.cli.{_command(words)}")
+        code: int = module.main(words)
+        sys.stdout.flush()
+    except LaunchError as error:
+        from launcher.cli.terminal import say
+
+        say(str(error), "error")
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 0
+    return code
+
+
+def _command(words: list[str]) -> str:
+    """Takes the command's name off `words`."""
+    if not words or words[0].startswith("-") or "/" in words[0] or "." in words[0]:
+        return "run"
+    if words[0] in COMMANDS:
+        return words.pop(0)
+    import difflib
+
+    close = difflib.get_close_matches(words[0], COMMANDS, 1)
+    hint = f"Did you mean `launch {close[0]}`?" if close else f"The commands are: {', '.join(COMMANDS)}."
+    if words[0].startswith("python"):
+        raise Refused(f"there is no command {words[0]!r}\n  Leave it out: launch [OPTIONS] SCRIPT [ARGS...]")
+    raise Refused(f"there is no command {words[0]!r}\n  {hint} For a script of that name, write ./{words[0]}")
+
+
+def _open_standard_streams() -> None:
+    """Under `>&-` the next file that we open would become stdout."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+    sys.stdout = sys.stdout or open(1, "w", closefd=False)  # noqa: SIM115
+    sys.stderr = sys.stderr or open(2, "w", closefd=False)  # noqa: SIM115

@@ -1,0 +1,119 @@
+"""The options that several commands share, and their translation for the coordinator."""
+
+import argparse
+import dataclasses
+import os
+from typing import Any
+
+from launcher.cli.parser import Parser, port, positive_seconds, rank_set, seconds, whole
+from launcher.errors import Refused
+from launcher.job.options import Command, Options
+from launcher.plan.model import Rules
+from launcher.spec.envfile import VARIABLE_NAME, parse_env_file
+from launcher.spec.text import read_text
+from launcher.transport.dialer import Access
+
+
+def add_access_options(parser: Parser) -> None:
+    add = parser.add_argument_group("hosts").add_argument
+    add("--resources", metavar="FILE", help="hosts and their GPUs (default: this machine)")
+    add(
+        "--transport",
+        choices=["auto", "paramiko", "openssh"],
+        metavar="HOW",
+        help="auto, paramiko or openssh",
+    )
+    add("--ssh-config", metavar="FILE", help="use this in place of ~/.ssh/config")
+    add("--setup", metavar="COMMAND", help="shell code to run on each host first")
+    add("--python", metavar="PATH", help="the interpreter on the hosts")
+
+
+def add_job_options(parser: Parser) -> None:
+    add_access_options(parser)
+    add = parser.add_argument_group("workers").add_argument
+    add("-m", "--module", action="store_true", help="SCRIPT is a module, as for python -m")
+    add("--no-python", action="store_true", help="SCRIPT is a program of its own")
+    add("--nproc-per-node", type=whole, metavar="N", help="slots=N for hosts that name no GPUs or slots")
+    add("--cpu", action="store_true", help="CPU workers, one for each GPU, slot or bare line")
+    add("--workers-per-gpu", type=whole, metavar="N", help="share each GPU among N workers")
+    add("--no-gpu-check", action="store_true", help="trust the file, for GPUs that NVML cannot see")
+    add("--allow-busy-gpus", action="store_true", help="use GPUs that another run holds")
+    add("--wait-for-gpus", action="store_true", help="start when the GPUs are free")
+    add("--workdir", metavar="DIR", help="the workers' folder (default: this one)")
+    add("--env", action="append", default=[], metavar="NAME[=VALUE]", help="a variable for every worker")
+    add("--env-file", action="append", default=[], metavar="FILE", help="NAME=VALUE lines for every worker")
+
+    add = parser.add_argument_group("network (probed by default)").add_argument
+    add("--interface", metavar="NAME", help="the interface that workers use")
+    add("--master-addr", metavar="ADDRESS", help="MASTER_ADDR")
+    add("--master-port", type=port, metavar="PORT", help="MASTER_PORT")
+
+
+def add_supervision_options(parser: Parser) -> None:
+    add = parser.add_argument_group("supervision (in seconds)").add_argument
+    add("--peer-timeout", type=positive_seconds, metavar="S", help="silence that makes a host lost (30)")
+    add(
+        "--launcher-timeout",
+        type=positive_seconds,
+        metavar="S",
+        help="how long hosts go on without us (86400)",
+    )
+    add("--grace", type=seconds, metavar="S", help="from SIGTERM to SIGKILL (30)")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--show-ranks", type=rank_set, metavar="LIST", help="print only these ranks, such as 0,4-7")
+    add("--no-tag", action="store_true", help="no [rank] before each line")
+    add("--run-dir", metavar="DIR", help="the folder for this run's logs and report")
+
+
+def read_options(parsed: argparse.Namespace, script: list[str]) -> Options:
+    """Options that the command lacks, or that were not given, keep their defaults."""
+    given = {name: value for name, value in vars(parsed).items() if value is not None}
+    for name in ("python", "workdir", "run_dir", "interface", "master_addr", "ssh_config", "resources"):
+        if given.get(name) == "":
+            raise Refused(f"--{name.replace('_', '-')} is empty\n  Give it a value, or leave it out.")
+    if "ssh_config" in given:
+        read_text(given["ssh_config"], "ssh config")
+        given["ssh_config"] = os.path.abspath(given["ssh_config"])
+    given |= {
+        "gpu_check": not given.get("no_gpu_check"),
+        "tag": not given.get("no_tag"),
+        "probe": not given.get("no_probe"),
+        "command": _command(given, script),
+        "env": _variables(given.get("env_file", []), given.get("env", [])),
+    }
+
+    def fields_of(kind: type) -> dict[str, Any]:
+        return {field.name: given[field.name] for field in dataclasses.fields(kind) if field.name in given}
+
+    return Options(rules=Rules(**fields_of(Rules)), access=Access(**fields_of(Access)), **fields_of(Options))
+
+
+def _command(given: dict[str, Any], script: list[str]) -> Command | None:
+    if given.get("module") and given.get("no_python"):
+        raise Refused("-m and --no-python exclude each other\n  Drop one.")
+    if not script:
+        return None
+    if given.get("module") or given.get("no_python"):
+        return Command("module" if given.get("module") else "program", script[0], tuple(script[1:]))
+    if script[0].endswith(".sh"):
+        raise Refused(f"{script[0]} is not a Python script\n  Write: --no-python bash {script[0]}")
+    return Command("script", script[0], tuple(script[1:]))
+
+
+def _variables(files: list[str], assignments: list[str]) -> dict[str, str]:
+    variables: dict[str, str] = {}
+    for path in files:
+        variables |= parse_env_file(read_text(path, "env file"), path)
+    for assignment in assignments:
+        name, equals, value = assignment.partition("=")
+        if not VARIABLE_NAME.fullmatch(name):
+            raise Refused(
+                f"--env: {name!r} is not a variable's name\n  Write --env NAME=VALUE, or --env NAME."
+            )
+        if not equals and name not in os.environ:
+            raise Refused(
+                f"--env {name}: there is no such variable here\n  Export it, or write --env {name}=VALUE."
+            )
+        variables[name] = value if equals else os.environ[name]
+    return variables

@@ -1,0 +1,78 @@
+"""argparse, with remedies, and the kinds of value that options take."""
+
+import argparse
+import math
+import re
+from typing import Any, NoReturn
+
+from launcher.errors import Refused
+from launcher.spec.entry import MAX_WORKERS
+
+
+class _Formatter(argparse.RawDescriptionHelpFormatter):
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog, max_help_position=28, width=80)
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str, **more: Any) -> None:
+        super().__init__(
+            prog, description=description, allow_abbrev=False, formatter_class=_Formatter, **more
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise Refused(f"{message}\n  See `{self.prog} --help`.")
+
+    def split(self, words: list[str]) -> tuple[list[str], list[str]]:
+        """Our own words, and the script with its arguments, which argparse must never see."""
+        position = 0
+        while position < len(words) and words[position].startswith("-"):
+            if words[position] == "--":
+                return words[:position], words[position + 1 :]
+            name, equals, _ = words[position].partition("=")
+            action = self._option_string_actions.get(name) or self._unknown(name)
+            position += 1 if equals or action.nargs == 0 else 2
+        return words[:position], words[position:]
+
+    def _unknown(self, name: str) -> NoReturn:
+        import difflib
+
+        close = difflib.get_close_matches(name, self._option_string_actions, 1)
+        remedy = f"Did you mean {close[0]}?" if close else "A script's own options go after the script."
+        raise Refused(f"there is no option {name}\n  {remedy} See `{self.prog} --help`.")
+
+
+def whole(text: str, least: int = 1, most: int = MAX_WORKERS) -> int:
+    if not (re.fullmatch("[0-9]{1,9}", text) and least <= int(text) <= most):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most:,}")
+    return int(text)
+
+
+def port(text: str) -> int:
+    return whole(text, 0, 65535)
+
+
+def seconds(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value <= 1e9:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
+    return value
+
+
+def positive_seconds(text: str) -> float:
+    if not seconds(text):
+        raise argparse.ArgumentTypeError("it must be more than 0 seconds")
+    return seconds(text)
+
+
+def rank_set(text: str) -> frozenset[int]:
+    ranks: set[int] = set()
+    for part in text.replace(" ", "").rstrip(",").split(","):
+        match = re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", part)
+        if not match or int(match[1]) > int(match[2] or match[1]):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a list of ranks such as 0,4-7")
+        ranks.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return frozenset(ranks)

@@ -1,0 +1,102 @@
+"""`launch [OPTIONS] SCRIPT`, and its dry run."""
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import resource
+
+from launcher import __version__
+from launcher.cli import options as shared
+from launcher.cli import terminal
+from launcher.cli.main import COMMANDS
+from launcher.cli.parser import Parser
+from launcher.errors import Refused
+from launcher.job import preflight, signals
+from launcher.job.coordinator import Job
+from launcher.job.fleet import Fleet
+from launcher.job.hosts import load_hosts
+from launcher.job.options import Options
+from launcher.output.console import Console
+from launcher.plan.model import Plan
+from launcher.plan.text import listing
+
+_EXAMPLES = """\
+examples:
+  launch train.py --lr 0.1                   one worker for each GPU here
+  launch --resources resource_info train.py  on the hosts in that file
+  launch --resources resource_info --dry-run
+  launch --cpu --nproc-per-node 2 -m mypackage.train
+
+a resource file has a line for each host:
+  gpu1                 all of its GPUs
+  me@gpu2:0,1          these two
+  gpu3 slots=4         any four, idle ones first
+"""
+
+
+def main(words: list[str]) -> int:
+    parser = _parser()
+    ours, script = parser.split(words)
+    parsed = parser.parse_args(ours)
+    options = shared.read_options(parsed, script)
+    _allow_many_connections()
+    if parsed.dry_run:
+        return _dry_run(options, parsed.resources, parsed.json)
+    if parsed.json:
+        raise Refused("--json goes with --dry-run\n  For a run's result, use `launch report --json`.")
+    if options.command is None:
+        raise Refused("no script was given\n  Usage: launch [OPTIONS] SCRIPT [ARGS...]. See `launch --help`.")
+    return asyncio.run(_launch(options, parsed.resources))
+
+
+def _parser() -> Parser:
+    commands = "".join(f"  {name:<10}{purpose}\n" for name, purpose in COMMANDS.items())
+    parser = Parser(
+        "launch",
+        "Start and look after distributed PyTorch or Horovod training.",
+        usage="launch [OPTIONS] SCRIPT [ARGS...]\n       launch COMMAND [--help]",
+        epilog=f"commands:\n{commands}\n{_EXAMPLES}",
+    )
+    parser.add_argument("--version", action="version", version=f"launch {__version__}")
+    parser.add_argument("--dry-run", action="store_true", help="list the planned workers, and start none")
+    parser.add_argument("--json", action="store_true", help="with --dry-run: as JSON")
+    shared.add_job_options(parser)
+    shared.add_supervision_options(parser)
+    return parser
+
+
+def _allow_many_connections() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < 8192:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (8192 if hard < 0 else min(8192, hard), hard))
+
+
+async def _launch(options: Options, resources: str | None) -> int:
+    job = Job(options, lambda: load_hosts(resources), Console())
+    signals.install(job)
+    return int((await job.run())["exit_code"])
+
+
+def _dry_run(options: Options, resources: str | None, as_json: bool) -> int:
+    hosts = load_hosts(resources)
+
+    async def make() -> Plan:
+        fleet = Fleet(
+            "dry-run-" + os.urandom(4).hex(), dataclasses.replace(options, command=None), terminal.say
+        )
+        try:
+            return await preflight.plan_without_starting(fleet, [host for host in hosts if not host.spare])
+        finally:
+            await fleet.close()
+
+    plan = asyncio.run(make())
+    for warning in plan.warnings:
+        terminal.say(warning, "warning")
+    if as_json:
+        terminal.show_json(plan.to_json())
+    else:
+        spares = [f"spare: {host.label}" for host in hosts if host.spare]
+        terminal.show("\n".join([listing(plan), *spares]))
+    return 0

@@ -1,0 +1,288 @@
+"""The messages between the launcher and an agent, and their framing.
+
+A frame is two lengths, a JSON array `[name, fields]`, and raw bytes. Both ends count every message except
+`Beat` and `Ack`, so that a new connection can go on exactly where the old one broke.
+"""
+
+from __future__ import annotations
+
+import json
+import struct
+from typing import Any, NamedTuple, TypedDict
+
+VERSION = 1
+MAX_FRAME_BYTES = 32 << 20
+_HEADER = struct.Struct("!II")
+
+Message = tuple[Any, ...]
+
+
+class Holder(TypedDict):
+    pid: int
+    user: str | None  # None where the pid belongs to another container
+    command: str | None
+    memory: int | None
+    run: str | None
+    rank: int | None
+
+
+class Gpu(TypedDict):
+    index: int
+    uuid: str
+    name: str
+    total: int
+    used: int
+    busy: int | None  # percent
+    holders: list[Holder]
+    parent: str | None  # for a MIG instance, its GPU's UUID
+
+
+class Interface(TypedDict):
+    name: str
+    address: str
+    prefix: int
+    first: bool  # Gloo can use only an interface's first address
+    speed: int
+    infiniband: bool
+    physical: bool
+
+
+class ProcessInfo(TypedDict):
+    pid: int
+    run: str | None
+    rank: int | None
+    age: float
+    gpu: str | None
+    command: str
+    state: str
+    reason: str
+
+
+class WorkerSpec(TypedDict):
+    rank: int
+    argv: list[str]
+    env: dict[str, str]
+
+
+# From the launcher. The first message is one of the next three, and says what the connection is for.
+
+
+class Open(NamedTuple):
+    version: int
+    run_id: str
+    host: int
+    launcher_host: str
+    token: str  # empty for a job on one host, whose agent needs no listener
+    peer_timeout: float
+    launcher_timeout: float
+    grace: float
+    env: dict[str, str]
+    target: list[str]  # ["script" | "module" | "program", name], or empty
+    address: str | None
+
+
+class Attach(NamedTuple):
+    run_id: str
+    host: int
+    received: int
+
+
+class Cleanup(NamedTuple):
+    run_id: str | None
+    dry_run: bool
+    grace: float
+    host: int | None = None  # only this agent of the run is stopped: the machine may have several names
+
+
+class Ack(NamedTuple):
+    stamp: float  # from the latest Beat, so that the agent can tell a fresh answer from a delayed one
+    received: int
+
+
+class TakeInventory(NamedTuple):
+    pass
+
+
+class Claim(NamedTuple):
+    gpus: list[str]  # replaces the earlier claim
+    force: bool
+
+
+class Reach(NamedTuple):
+    targets: list[tuple[int, int, list[str]]]  # host, port, addresses
+    patient: bool
+
+
+class Reserve(NamedTuple):
+    master_port: int
+    allowed: list[str]  # who may use Horovod's rendezvous; empty for loopback only
+    scopes: dict[str, int]
+
+
+class JoinMesh(NamedTuple):
+    token: str
+    peers: list[tuple[int, str, int]]  # host, address, port
+
+
+class Start(NamedTuple):
+    workers: list[WorkerSpec]
+    env: dict[str, str]
+    defaults: dict[str, str]
+    probe: bool
+
+
+class Forward(NamedTuple):
+    signum: int
+
+
+class Stop(NamedTuple):
+    grace: float
+    finished: bool  # the job succeeded, so leftovers may finish by themselves
+
+
+class Exit(NamedTuple):
+    pass
+
+
+# From the agent.
+
+
+class Hello(NamedTuple):
+    hostname: str
+    machine: str
+    python: str
+    workdir: str
+    problems: list[tuple[str, str]]  # what, remedy
+    interfaces: list[Interface]
+    resolved: str | None  # Open.address as an IP address
+    port: int
+    nccl_configured: bool
+    library_path: str  # a digest: values stay on their host
+    leftovers: list[ProcessInfo]
+
+
+class Attached(NamedTuple):
+    received: int
+
+
+class Gone(NamedTuple):
+    """The answer to Attach when the agent is no more, and left no word."""
+
+
+class Cleaned(NamedTuple):
+    machine: str
+    processes: list[ProcessInfo]
+
+
+class Beat(NamedTuple):
+    stamp: float
+    received: int
+    peers: list[tuple[int, float]]  # host, seconds of silence
+    ranks: list[dict[str, Any]]
+
+
+class Inventory(NamedTuple):
+    gpus: list[Gpu]
+    machine: str = ""
+    mask: str | None = None
+    in_slurm: bool = False
+    claims: dict[str, str] = {}  # noqa: RUF012 - GPU to the live run that holds it
+    error: str = ""
+    remedy: str = ""
+
+
+class Claimed(NamedTuple):
+    conflicts: dict[str, str]  # GPU to run; nothing was claimed unless it is empty or the claim was forced
+
+
+class Reached(NamedTuple):
+    results: list[tuple[int, dict[str, str]]]  # host, each address's error or ""
+    sources: list[str]  # this host's addresses as the others saw them
+
+
+class Reserved(NamedTuple):
+    master_port: int
+    horovod_port: int
+    error: str
+
+
+class Started(NamedTuple):
+    pids: list[tuple[int, int]]  # rank, pid
+
+
+class Output(NamedTuple):
+    rank: int
+    stream: int  # 1 or 2; the bytes follow, and none mean the end
+
+
+class Exited(NamedTuple):
+    rank: int
+    code: int  # negative for a signal
+    asked: bool  # it had been told to stop
+    stderr: str  # the last of it
+    peak_memory: int
+    evidence: dict[str, Any]
+
+
+class Note(NamedTuple):
+    text: str
+
+
+class Ending(NamedTuple):
+    """The agent is ending its workers by its own decision."""
+
+    reason: str
+    lost: list[int]
+
+
+class Swept(NamedTuple):
+    forced: list[ProcessInfo]
+    leftovers: list[ProcessInfo]
+    survivors: list[ProcessInfo]
+
+
+class Drained(NamedTuple):
+    """Follows the last output of a sweep."""
+
+
+class ProtocolError(Exception):
+    pass
+
+
+TYPES = {name: kind for name, kind in list(globals().items()) if hasattr(kind, "_fields")}
+
+
+def encode(message: Message, payload: bytes = b"") -> bytes:
+    head = json.dumps([type(message).__name__, message], separators=(",", ":")).encode()
+    if len(head) + len(payload) > MAX_FRAME_BYTES:
+        raise ProtocolError(f"a {type(message).__name__} message is too large")
+    return _HEADER.pack(len(head), len(payload)) + head + payload
+
+
+class Decoder:
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> list[tuple[Message, bytes]]:
+        self._buffer += data
+        messages = []
+        while self.missing() == 0:
+            head, payload = _HEADER.unpack_from(self._buffer)
+            middle = _HEADER.size + head
+            try:
+                name, fields = json.loads(self._buffer[_HEADER.size : middle])
+                message = TYPES[name](*fields)
+            except (ValueError, KeyError, TypeError) as error:
+                raise ProtocolError(f"unreadable message: {error}") from None
+            messages.append((message, bytes(self._buffer[middle : middle + payload])))
+            del self._buffer[: middle + payload]
+        return messages
+
+    def missing(self) -> int:
+        """How many bytes can be read without passing the end of the next frame."""
+        if len(self._buffer) < _HEADER.size:
+            return _HEADER.size - len(self._buffer)
+        length: int = sum(_HEADER.unpack_from(self._buffer))
+        if length > MAX_FRAME_BYTES:
+            raise ProtocolError(f"stray output on the connection: {bytes(self._buffer[:60])!r}")
+        return max(0, _HEADER.size + length - len(self._buffer))

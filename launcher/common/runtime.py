@@ -1,0 +1,68 @@
+"""This user's private folder on this host's own disk, for locks, sockets and claims."""
+
+from __future__ import annotations
+
+import fcntl
+import functools
+import os
+import stat
+
+
+@functools.cache
+def runtime_dir() -> str:
+    """The same in every session, which is why neither TMPDIR nor XDG_RUNTIME_DIR has a say."""
+    override = os.environ.get("LAUNCH_RUNTIME_DIR")
+    bases = (
+        [override]
+        if override
+        else [f"{top}/launcher-{os.getuid()}" for top in ("/tmp", "/var/tmp", "/dev/shm")]
+    )
+    failure = OSError()
+    for base in bases:
+        try:
+            # Named by host too, since containers may share /tmp.
+            return private_dir(os.path.join(private_dir(base), os.uname().nodename[:48]))
+        except OSError as error:
+            failure = error
+    raise failure
+
+
+def private_dir(path: str) -> str:
+    os.makedirs(path, 0o700, exist_ok=True)
+    status = os.lstat(path)
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid():
+        raise PermissionError(f"{path} belongs to someone else")
+    if status.st_mode & 0o077:
+        os.chmod(path, 0o700)
+    return path
+
+
+def runtime_path(name: str) -> str:
+    return os.path.join(runtime_dir(), name)
+
+
+def hold_lock(path: str) -> int:
+    """The lock lasts until every copy of the returned descriptor is closed, so a crash releases it."""
+    fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    fcntl.flock(fd, fcntl.LOCK_EX)
+    return fd
+
+
+def is_locked(path: str) -> bool | None:
+    """None when that cannot be told."""
+    try:
+        with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        return None
+    return False
+
+
+def remove(*paths: str) -> None:
+    for path in paths:
+        try:  # noqa: SIM105 - spares the keeper an import
+            os.unlink(path)
+        except OSError:
+            pass

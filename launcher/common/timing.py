@@ -1,0 +1,37 @@
+"""How silence is measured, in the same way on both sides."""
+
+from __future__ import annotations
+
+import time
+
+BEAT_INTERVAL = 0.5
+KILL_WAIT = 5.0  # after SIGKILL; a process that is still there is stuck in the kernel
+_LONGEST_STEP = 1.0
+
+
+class RunningClock:
+    """Seconds for which this process has been able to listen.
+
+    Time spent suspended, asleep or swapped out does not count, or whoever wakes up would find everyone else
+    silent. It must be read at least once a second.
+    """
+
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+        self._elapsed = 0.0
+
+    def now(self) -> float:
+        current = time.monotonic()
+        self._elapsed += min(current - self._last, _LONGEST_STEP)
+        self._last = current
+        return self._elapsed
+
+
+def silence_limit(peer_timeout: float) -> float:
+    """An outage just short of the timeout is preceded by a gap between beats and followed by a redial."""
+    return peer_timeout + 3 * BEAT_INTERVAL
+
+
+def hearing_window(peer_timeout: float) -> float:
+    """For how long after its last answer the other side still counts as being heard."""
+    return max(4 * BEAT_INTERVAL, min(5.0, peer_timeout))

@@ -1,0 +1,1 @@
+"""The coordinator: one event loop that takes a job through its phases."""

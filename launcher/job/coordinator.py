@@ -1,0 +1,180 @@
+"""Takes a job through its phases, and keeps its record."""
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import Callable
+from typing import Any
+
+from launcher import __version__, wording
+from launcher.errors import LaunchError, Unreachable
+from launcher.job import preflight
+from launcher.job.attempt import Attempt
+from launcher.job.fleet import Fleet
+from launcher.job.hosts import make_dialer
+from launcher.job.options import Options
+from launcher.job.orders import start_orders
+from launcher.output.console import STDERR, STDOUT, Console
+from launcher.output.relay import Relay
+from launcher.plan.assign import check_size
+from launcher.plan.environment import job_variables
+from launcher.plan.hosts import Host
+from launcher.plan.model import Plan
+from launcher.plan.network import describe_routes
+from launcher.plan.text import summarise
+from launcher.record.recorder import Recorder
+from launcher.watch.ledger import Ledger
+from launcher.watch.report import RUNNING, build_report
+from launcher.watch.verdict import Verdict, judge
+
+_OUTPUT_PATIENCE = 30.0
+
+
+class Job:
+    """Made and used inside a running event loop."""
+
+    def __init__(self, options: Options, load_hosts: Callable[[], list[Host]], console: Console) -> None:
+        self.run_id = os.urandom(5).hex()
+        self._options = options
+        self._load_hosts = load_hosts
+        self._console = console
+        self._fleet = Fleet(self.run_id, options, console.say)
+        self._ledgers: list[Ledger] = []
+        self._attempt: Attempt | None = None
+        self._phases: asyncio.Task[Verdict] | None = None
+        self._signum: int | None = None
+        self._started = time.time()
+        loop = asyncio.get_running_loop()
+
+        def warn(text: str) -> None:
+            loop.call_soon_threadsafe(console.say, text, "warning")
+
+        self._recorder = Recorder(self.run_id, options.run_dir, warn)
+
+    async def run(self) -> dict[str, Any]:
+        """Returns the report."""
+        self._describe([])
+        self._recorder.document("report.json", build_report(self.run_id, RUNNING))
+        self._phases = asyncio.create_task(self._run_phases())
+        heartbeat = asyncio.create_task(self._keep_clock_running())
+        try:
+            verdict = await self._phases
+        except asyncio.CancelledError:
+            signum = self._signum or signal.SIGINT
+            verdict = Verdict(
+                "stopped", 128 + signum, f"stopped by {wording.signal_name(signum)} with no worker running"
+            )
+        except LaunchError as error:
+            outcome = "host-lost" if isinstance(error, Unreachable) else "refused"
+            verdict = Verdict(outcome, error.exit_code, str(error))
+        finally:
+            await self._fleet.close()
+            heartbeat.cancel()
+        report = build_report(self.run_id, verdict, self._ledgers)
+        await self._conclude(report)
+        return report
+
+    def interrupt(self, signum: int) -> None:
+        """Only a repeated Ctrl-C hurries: schedulers and `timeout` send SIGTERM twice without meaning to."""
+        hurry = self._signum is not None and signum in (signal.SIGINT, signal.SIGQUIT)
+        self._signum = self._signum or signum
+        self._console.skip_ahead()
+        if self._attempt:
+            self._attempt.interrupt(signum, hurry)
+        elif self._phases:
+            self._phases.cancel()
+
+    def forward(self, signum: int) -> None:
+        if self._attempt:
+            self._attempt.forward(signum)
+        else:
+            self._console.say(f"{wording.signal_name(signum)} came while no worker was running", "warning")
+
+    async def _keep_clock_running(self) -> None:
+        while True:
+            self._fleet.clock.now()
+            await asyncio.sleep(0.5)
+
+    async def _run_phases(self) -> Verdict:
+        options, fleet = self._options, self._fleet
+        hosts = [host for host in self._load_hosts() if not host.spare]
+        check_size(hosts, options.rules)
+        self._describe(hosts)
+        await fleet.connect(hosts)
+        preflight.warn_about_hosts(fleet)
+        plan = await preflight.plan_and_claim(fleet)
+        self._recorder.document("plan.json", plan.to_json())
+        for warning in plan.warnings:
+            self._console.say(warning, "warning")
+        network = await preflight.find_network(fleet)
+        self._console.say(f"run {self.run_id}: {summarise(plan)}")
+        if len(hosts) > 1:
+            self._console.say(describe_routes(hosts, network.routes))
+        return await self._run_attempt(plan, network)
+
+    async def _run_attempt(self, plan: Plan, network: preflight.Network) -> Verdict:
+        options, number = self._options, len(self._ledgers)
+        meeting = await preflight.reserve_ports(self._fleet, plan, network)
+        relay = Relay(self._console, self._recorder.log, plan.world_size, options.tag, options.show_ranks)
+        shared = job_variables(plan, meeting, self.run_id, number, options.max_restarts)
+        orders = start_orders(
+            plan, options, self._fleet.links, network.routes, shared, self._terminal_size(relay)
+        )
+        attempt = self._attempt = Attempt(number, self._fleet, plan, relay, self._recorder)
+        self._ledgers.append(attempt.ledger)
+        try:
+            await attempt.run(orders, network.routes)
+        finally:
+            self._attempt = None
+        return judge(attempt.ledger)
+
+    def _terminal_size(self, relay: Relay) -> dict[str, str]:
+        """Workers write to pipes, so progress bars learn their width from these."""
+        if not self._console.has_live_line:
+            return {}
+        return {"COLUMNS": str(self._console.width() - len(relay.tag(0))), "LINES": "24"}
+
+    def _describe(self, hosts: list[Host]) -> None:
+        """Enough for `launch cleanup` to find the hosts again. No variable and no setup command is kept."""
+        options = self._options
+        about = {
+            "run_id": self.run_id,
+            "version": __version__,
+            "started": self._started,
+            "launcher_host": os.uname().nodename,
+            "launcher_pid": os.getpid(),
+            "command": [options.command.target, *options.command.args] if options.command else [],
+            "transport": options.access.transport,
+            "ssh_config": options.access.ssh_config,
+            "grace": options.grace,
+            "hosts": [
+                {
+                    "name": h.name,
+                    "user": h.user,
+                    "port": h.port,
+                    "python": make_dialer(h, options).startup.python,
+                }
+                for h in hosts
+            ],
+        }
+        self._recorder.document("run.json", about)
+
+    async def _conclude(self, report: dict[str, Any]) -> None:
+        def patience() -> float:
+            return 1.0 if self._signum else _OUTPUT_PATIENCE
+
+        self._recorder.document("report.json", report)
+        await self._recorder.drain(patience)
+        self._recorder.close()
+        await asyncio.sleep(0)  # lets a warning about the record through
+        if not await self._console.drain(STDOUT, patience):
+            self._console.say(
+                "stdout is not being read; the rest of the output is in the run's logs", "warning"
+            )
+        for note in report["notes"]:
+            self._console.say(note, "warning")
+        failed = report["outcome"] not in ("succeeded", "stopped")
+        logs = f"\n  logs: {self._recorder.folder.file('logs')}" if failed and self._ledgers else ""
+        self._console.say(report["summary"] + logs, "error" if failed else "")
+        await self._console.drain(STDERR, patience)

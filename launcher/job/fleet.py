@@ -1,0 +1,125 @@
+"""All of a job's hosts at once, with their failures reported together."""
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+from launcher import wording
+from launcher.common import protocol as p
+from launcher.common.timing import RunningClock
+from launcher.errors import LaunchError, Refused, Unreachable
+from launcher.job.hosts import make_dialer
+from launcher.job.link import Link, Listener
+from launcher.job.options import Options
+from launcher.plan.hosts import Host
+from launcher.transport.stream import HostError
+
+T = TypeVar("T")
+Say = Callable[[str, str], None]
+"""Text, and a level: "", "warning" or "error"."""
+
+_MOST_LOGINS_AT_ONCE = 128
+_FIRST_PROGRESS_NOTE = 2.0
+
+
+class Fleet:
+    def __init__(self, run_id: str, options: Options, say: Say) -> None:
+        self.run_id = run_id
+        self.options = options
+        self.say = say
+        self.clock = RunningClock()
+        self.links: list[Link] = []
+        self.listener: Listener | None = None
+        self.token = os.urandom(16).hex()
+        self._logins = asyncio.Semaphore(_MOST_LOGINS_AT_ONCE)
+
+    async def connect(self, hosts: Sequence[Host]) -> None:
+        self.links = [self.new_link(index, host, len(hosts) > 1) for index, host in enumerate(hosts)]
+        await self.open(self.links)
+
+    def new_link(self, index: int, host: Host, has_peers: bool) -> Link:
+        command = self.options.command
+        request = p.Open(
+            version=p.VERSION,
+            run_id=self.run_id,
+            host=index,
+            launcher_host=os.uname().nodename,
+            token=self.token if has_peers else "",
+            peer_timeout=self.options.peer_timeout,
+            launcher_timeout=self.options.launcher_timeout,
+            grace=self.options.grace,
+            env=self.options.env,
+            target=[command.kind, command.target] if command else [],
+            address=host.settings.get("address"),
+        )
+        return Link(make_dialer(host, self.options), request, self.clock, self._on_message)
+
+    async def open(self, links: Sequence[Link]) -> None:
+        waiting = {link: link.host.label for link in links}
+
+        async def open_one(link: Link) -> None:
+            try:
+                async with self._logins:
+                    await link.open()
+            finally:
+                del waiting[link]
+            if problems := link.hello.problems:
+                raise HostError(
+                    "\n".join(what for what, _ in problems), " ".join(r for _, r in problems), reached=True
+                )
+
+        async def show_progress() -> None:
+            pause = _FIRST_PROGRESS_NOTE
+            while True:
+                await asyncio.sleep(pause)
+                pause = min(pause * 2.5, 60)
+                done = f"{len(links) - len(waiting)} of {len(links)} ready"
+                self.say(f"still connecting to {wording.some(list(waiting.values()))} ({done})", "")
+
+        progress = asyncio.create_task(show_progress())
+        try:
+            await self.on_each(open_one, links)
+        finally:
+            progress.cancel()
+
+    async def on_each(
+        self, action: Callable[[Link], Awaitable[T]], links: Sequence[Link] | None = None
+    ) -> list[T]:
+        links = self.links if links is None else links
+        results = await asyncio.gather(*map(action, links), return_exceptions=True)
+        failures = [
+            (link.host, r) for link, r in zip(links, results, strict=True) if isinstance(r, HostError)
+        ]
+        if failures:
+            raise hosts_error(failures)
+        values = []
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result
+            values.append(result)
+        return values
+
+    async def close(self, timeout: float = 3.0) -> None:
+        await asyncio.gather(*(link.close(timeout) for link in self.links))
+
+    def _on_message(self, link: Link, message: p.Message, payload: bytes) -> None:
+        if isinstance(message, p.Note):
+            self.say(f"{link.host.label}: {message.text}", "warning")
+        elif self.listener:
+            self.listener(link, message, payload)
+
+
+def hosts_error(failures: Sequence[tuple[Host, HostError]], what: str = "cannot take part") -> LaunchError:
+    """Hosts with the same trouble share an entry."""
+    alike: dict[tuple[str, str], list[tuple[Host, HostError]]] = {}
+    for host, error in failures:
+        key = error.problem.replace(host.name, ""), error.remedy.replace(host.name, "")
+        alike.setdefault(key, []).append((host, error))
+    lines = [f"{wording.count(len(failures), 'host')} {what}"]
+    for group in alike.values():
+        names, error = wording.some([host.label for host, _ in group], 32), group[0][1]
+        lines.append(f"  {names}: " + "\n      ".join(error.problem.splitlines()))
+        lines.append(f"    {error.remedy}")
+    kind = Refused if all(error.reached for _, error in failures) else Unreachable
+    return kind("\n".join(lines))

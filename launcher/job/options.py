@@ -1,0 +1,46 @@
+"""Everything that the user chose for a launch."""
+
+from collections.abc import Container
+from dataclasses import dataclass, field
+from typing import Literal
+
+from launcher.plan.model import Rules
+from launcher.transport.dialer import Access
+
+
+@dataclass(frozen=True)
+class Command:
+    kind: Literal["script", "module", "program"]
+    target: str
+    args: tuple[str, ...] = ()
+
+    def argv(self, python: str) -> list[str]:
+        lead = {"script": [python, "-u"], "module": [python, "-u", "-m"], "program": []}[self.kind]
+        return [*lead, self.target, *self.args]
+
+
+@dataclass(frozen=True)
+class Options:
+    command: Command | None = None
+    rules: Rules = field(default_factory=Rules)
+    access: Access = field(default_factory=Access)
+    setup: str | None = None
+    python: str | None = None
+    workdir: str | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    interface: str | None = None
+    master_addr: str | None = None
+    master_port: int | None = None
+    allow_busy_gpus: bool = False
+    wait_for_gpus: bool = False
+    probe: bool = True
+    stall_warning: float = 30.0
+    stall_timeout: float | None = None
+    peer_timeout: float = 30.0
+    launcher_timeout: float = 86400.0
+    grace: float = 30.0
+    max_restarts: int = 0
+    independent: bool = False
+    run_dir: str | None = None
+    tag: bool = True
+    show_ranks: Container[int] | None = None

@@ -1,0 +1,171 @@
+"""The steps between connecting and starting: GPUs, claims, network and ports."""
+
+import asyncio
+import os
+import random
+import shlex
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from launcher import wording
+from launcher.common import protocol as p
+from launcher.errors import Refused, Unreachable
+from launcher.job.fleet import Fleet
+from launcher.job.link import Link
+from launcher.plan import busy, network
+from launcher.plan.assign import check_size, make_plan, needs_detection
+from launcher.plan.environment import Meeting, horovod_scopes
+from launcher.plan.hosts import Host
+from launcher.plan.model import Plan
+
+_RACES_RETRIED = 3
+
+
+@dataclass(frozen=True)
+class Network:
+    routes: list[network.Route]
+    members: list[str]
+    """Every address that the job's hosts may call from; empty for a job on one machine."""
+
+
+async def plan_without_starting(fleet: Fleet, hosts: Sequence[Host]) -> Plan:
+    """Contacts only this machine, and the remote hosts whose GPUs must be detected."""
+    rules, access = fleet.options.rules, fleet.options.access
+    check_size(hosts, rules)
+    checks_gpus = rules.gpu_check and not rules.cpu
+    asked = [
+        i
+        for i, host in enumerate(hosts)
+        if needs_detection(host, rules) or (checks_gpus and access.is_local(host))
+    ]
+    await fleet.connect([hosts[index] for index in asked])
+    found = dict(zip(asked, await take_inventories(fleet), strict=True))
+    return make_plan(hosts, [found.get(index) for index in range(len(hosts))], rules, dry_run=True)
+
+
+async def take_inventories(fleet: Fleet) -> list[p.Inventory]:
+    if fleet.options.rules.cpu or not fleet.options.rules.gpu_check:
+        return [p.Inventory([], link.hello.machine) for link in fleet.links]
+    return await fleet.on_each(lambda link: link.ask(p.TakeInventory(), p.Inventory))
+
+
+def warn_about_hosts(fleet: Fleet) -> None:
+    ours = str(zlib.crc32(os.fsencode(os.environ.get("LD_LIBRARY_PATH", ""))))
+    differing = [
+        link.host.label
+        for link in fleet.links
+        if link.hello.library_path != ours and not link.dialer.is_local and not link.dialer.startup.setup
+    ]
+    if differing and "LD_LIBRARY_PATH" not in fleet.options.env:
+        remedy = "To use this machine's there, pass --env LD_LIBRARY_PATH."
+        fleet.say(f"LD_LIBRARY_PATH is different on {wording.some(differing)}\n  {remedy}", "warning")
+    for link in fleet.links:
+        for run in sorted({each["run"] or "" for each in link.hello.leftovers}):
+            pids = [str(each["pid"]) for each in link.hello.leftovers if each["run"] == run]
+            left = f"{wording.count(len(pids), 'process', 'processes')} (pid {wording.some(pids)})"
+            remedy = f"To end them: {cleanup_command(run, link.host)}"
+            fleet.say(f"{link.host.label} still has {left} of the dead run {run}\n  {remedy}", "warning")
+
+
+def cleanup_command(run_id: str, host: Host) -> str:
+    resources = (
+        ["--resources", os.path.abspath(host.place.file)]
+        if host.place and os.path.isfile(host.place.file)
+        else []
+    )
+    return shlex.join(["launch", "cleanup", run_id, *resources])
+
+
+async def plan_and_claim(fleet: Fleet) -> Plan:
+    options = fleet.options
+    races = 0
+    announced: list[str] = []
+    while True:
+        inventories = await take_inventories(fleet)
+        plan = make_plan([link.host for link in fleet.links], inventories, options.rules)
+        held = busy.claimed_gpus(plan, [inventory.claims for inventory in inventories])
+        foreign = busy.foreign_holders(plan, inventories)
+        if not (options.wait_for_gpus and (held or foreign)):
+            lost_race = not held
+            if options.allow_busy_gpus or not held:
+                held = await _claim(fleet, plan)
+            if options.allow_busy_gpus or not held:
+                for warning in (*held, *foreign):
+                    fleet.say(warning, "warning")
+                return plan
+            # Two launches may each have won some of the hosts, so a lost race is worth another look.
+            races += 1
+            if not options.wait_for_gpus and (not lost_race or races > _RACES_RETRIED):
+                remedy = "Wait for it with --wait-for-gpus, or share the GPU with --allow-busy-gpus."
+                raise Refused("\n".join(held) + f"\n  {remedy}")
+        if options.wait_for_gpus and _without_sizes(held + foreign) != announced:
+            announced = _without_sizes(held + foreign)
+            fleet.say("\n  ".join(["waiting for GPUs:", *(held + foreign)[:8]]), "")
+        await asyncio.sleep(random.uniform(0.5, 1.5) if options.wait_for_gpus else random.uniform(0, 0.2))
+
+
+def _without_sizes(lines: list[str]) -> list[str]:
+    return [line.partition("(")[0] for line in lines]
+
+
+async def _claim(fleet: Fleet, plan: Plan) -> list[str]:
+    """Ends up holding every planned GPU, or none."""
+
+    async def claim(link: Link, release: bool = False) -> dict[str, str]:
+        keys = sorted({worker.device.claim for worker in plan.by_host[link.index] if worker.device.claim})
+        request = p.Claim([] if release else keys, fleet.options.allow_busy_gpus)
+        return (await link.ask(request, p.Claimed)).conflicts if keys else {}
+
+    held = busy.claimed_gpus(plan, await fleet.on_each(claim))
+    if held and not fleet.options.allow_busy_gpus:
+        await fleet.on_each(lambda link: claim(link, release=True))
+    return held
+
+
+async def find_network(fleet: Fleet) -> Network:
+    hosts, hellos = [link.host for link in fleet.links], [link.hello for link in fleet.links]
+    if len(hosts) == 1 and not (
+        fleet.options.interface or hosts[0].settings.keys() & {"interface", "address"}
+    ):
+        return Network([network.loopback_route(hellos[0])], [])
+    options = network.candidates(hosts, hellos, fleet.options.interface)
+    if len(hosts) == 1:
+        return Network([network.Route(options[0][0]["name"], options[0][0]["address"])], [])
+    addresses = [network.addresses_to_probe(*each) for each in zip(options, hellos, strict=True)]
+
+    async def probe(patient: bool) -> Network:
+        def ask(link: Link) -> "asyncio.Future[p.Reached]":
+            targets = [
+                (t, hellos[t].port, addresses[t]) for t in network.probe_targets(link.index, len(hosts))
+            ]
+            return asyncio.ensure_future(link.ask(p.Reach(targets, patient), p.Reached))
+
+        answers = await fleet.on_each(ask)
+        probes = {
+            (source, to): errors for source, answer in enumerate(answers) for to, errors in answer.results
+        }
+        routes = network.choose_routes(hosts, hellos, options, probes)
+        members = {route.address for route in routes} | {
+            source for answer in answers for source in answer.sources
+        }
+        return Network(routes, sorted(members) if len({hello.machine for hello in hellos}) > 1 else [])
+
+    try:
+        return await probe(patient=False)
+    except Unreachable:  # the quick look may have given up on an address that was merely slow
+        return await probe(patient=True)
+
+
+async def reserve_ports(fleet: Fleet, plan: Plan, found: Network) -> Meeting:
+    wanted, first = fleet.options.master_port, fleet.links[0]
+    request = p.Reserve(wanted or 0, found.members, horovod_scopes(plan))
+    (reserved,) = await fleet.on_each(lambda link: link.ask(request, p.Reserved), [first])
+    if reserved.error:
+        remedy = "Leave --master-port out, and a free port is chosen."
+        raise Refused(f"cannot use port {wanted} on {first.host.label}: {reserved.error}\n  {remedy}")
+    address = found.routes[0].address
+    horovod_address = address if found.members else "127.0.0.1"
+    return Meeting(
+        fleet.options.master_addr or address, reserved.master_port, horovod_address, reserved.horovod_port
+    )

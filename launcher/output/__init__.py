@@ -1,0 +1,1 @@
+"""Workers' bytes to whole, tagged lines on a terminal that may block."""

@@ -1,0 +1,127 @@
+"""The launcher's stdout and stderr. Neither can block the caller, and neither's failure harms the job."""
+
+import itertools
+import os
+import select
+import time
+from collections.abc import Callable
+
+from launcher import wording
+from launcher.common.spool import Record
+from launcher.output.writer import BackgroundWriter
+
+STDOUT, STDERR = 1, 2
+_TERMINAL_BACKLOG = 16 << 20
+_PIPE_BACKLOG = 256 << 20
+_ERASE_LINE = b"\r\x1b[K"
+_STYLES = {"": "2", "warning": "1;33", "error": "1;31"}
+_DROPPED = b"\nlaunch: warning: output came faster than it was read; what was skipped is in the run's logs\n"
+
+
+def wants_colour(fd: int) -> bool:
+    return os.isatty(fd) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def announcement(text: str, level: str, colour: bool) -> str:
+    prefix = f"launch: {level}:" if level else "launch:"
+    styled = f"\x1b[{_STYLES[level]}m{prefix}\x1b[0m" if colour else prefix
+    return f"{styled} {wording.printable(text)}\n"
+
+
+class Console:
+    def __init__(self, write: Callable[[int, bytes], None] | None = None) -> None:
+        """`write` replaces the file descriptors, for a caller such as a notebook that has none to speak of."""
+        self._write = write or self._write_fd
+        self.is_terminal = {fd: write is None and os.isatty(fd) for fd in (STDOUT, STDERR)}
+        self._colour = write is None and wants_colour(STDERR)
+        self._broken: set[int] = set()
+        # Streams that lead to one place share a thread, which keeps their order, and a cursor.
+        shared = write is not None or _same_file(STDOUT, STDERR)
+        self._place = {STDOUT: STDERR if shared else STDOUT, STDERR: STDERR}
+        self._writers = {
+            place: BackgroundWriter(
+                self._flush, _TERMINAL_BACKLOG if self.is_terminal[place] else _PIPE_BACKLOG
+            )
+            for place in set(self._place.values())
+        }
+        self._unfinished: dict[int, object] = {}
+        self._live = b""
+        capable = os.environ.get("TERM") != "dumb"
+        self._live_fd = next((fd for fd in (STDERR, STDOUT) if self.is_terminal[fd] and capable), None)
+
+    @property
+    def has_live_line(self) -> bool:
+        return self._live_fd is not None
+
+    def width(self) -> int:
+        try:
+            return os.get_terminal_size(self._live_fd or STDERR).columns or 80
+        except OSError:
+            return 80
+
+    def say(self, text: str, level: str = "") -> None:
+        reset = b"\x1b[0m" if self._colour else b""  # whatever style a worker left on
+        self.write(STDERR, reset + announcement(text, level, self._colour).encode())
+
+    def continues(self, fd: int, owner: object) -> bool:
+        """Whether the cursor stands in a line that `owner` began."""
+        return owner is not None and self._unfinished.get(self._place[fd]) == owner
+
+    def write(self, fd: int, data: bytes, owner: object = None) -> None:
+        """A line that one owner left unfinished is ended before another's text."""
+        place = self._place[fd]
+        if place in self._unfinished and not self.continues(fd, owner):
+            data = b"\n" + data
+        self._unfinished.pop(place, None)
+        if not data.endswith(b"\n"):
+            self._unfinished[place] = owner
+        if self._live and self._live_fd and self._place[self._live_fd] == place:
+            self._live = b"" if place in self._unfinished else self._live
+            data = _ERASE_LINE + data + self._live
+        self._writers[place].put(fd, data)
+
+    def show_live(self, line: bytes) -> None:
+        """Redraws the bottom line of a terminal, for progress. Empty bytes remove it."""
+        if self._live_fd and line != self._live and self._place[self._live_fd] not in self._unfinished:
+            self._live = line
+            self._writers[self._place[self._live_fd]].put(self._live_fd, _ERASE_LINE + line)
+
+    def skip_ahead(self) -> None:
+        for writer in self._writers.values():
+            writer.skip_ahead()
+
+    async def drain(self, fd: int, patience: Callable[[], float]) -> bool:
+        return await self._writers[self._place[fd]].drain(patience)
+
+    def close(self) -> None:
+        for writer in self._writers.values():
+            writer.close()
+
+    def _flush(self, batch: list[Record], dropped: bool) -> None:
+        if dropped:
+            self._writers[STDERR].put(STDERR, _DROPPED)
+        for fd, records in itertools.groupby(batch, key=lambda record: record[0]):
+            try:
+                if fd not in self._broken:
+                    self._write(fd, b"".join(data for _, data in records))
+            except (OSError, ValueError) as error:
+                self._broken.add(fd)
+                if fd == STDOUT:
+                    text = f"cannot write to stdout ({error}); the job goes on, and its output is in the run's logs"
+                    self._writers[STDERR].put(STDERR, announcement(text, "warning", self._colour).encode())
+
+    def _write_fd(self, fd: int, data: bytes) -> None:
+        view = memoryview(data)
+        while view:
+            try:
+                view = view[os.write(fd, view[: 1 << 14]) :]
+                self._writers[self._place[fd]].progressed = time.monotonic()
+            except BlockingIOError:  # another program made the terminal non-blocking
+                select.select([], [fd], [], 1)
+
+
+def _same_file(one: int, other: int) -> bool:
+    try:
+        return os.path.sameopenfile(one, other)
+    except OSError:
+        return False

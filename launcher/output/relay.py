@@ -1,0 +1,116 @@
+"""Workers' output on its way to the logs and the console."""
+
+import re
+from collections.abc import Callable, Container
+
+from launcher import wording
+from launcher.output.console import Console
+from launcher.output.lines import LineAssembler
+
+_FIRST_PROGRESS_LINE = 1.0
+_PROGRESS_LINE_INTERVAL = 10.0
+# Colours may stay. Whatever moves the cursor could overwrite a tag, or the launcher's own words.
+_CURSOR_CODES = re.compile(
+    rb"\x1b(?!\[[0-9;:]*m)(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[ -/]*[0-~])?"
+    rb"|[\x08\x0b-\x0f]|\xc2[\x80-\x9f]"
+)
+_MAY_HOLD_CODES = re.compile(rb"[\x08\x0b-\x0f\x1b\xc2]")
+_COLOURED_LINE = re.compile(rb"(\x1b[^\n]*)")
+
+Source = tuple[int, int]
+"""Rank and stream."""
+
+
+class Relay:
+    def __init__(
+        self,
+        console: Console,
+        log: Callable[[int, bytes], None],
+        ranks: int,
+        tag: bool,
+        shown: Container[int] | None,
+    ) -> None:
+        self.last_lines: dict[int, bytes] = {}
+        self._console = console
+        self._log = log
+        self._shown = shown
+        self._alone = ranks == 1
+        self._tag_width = len(str(ranks - 1)) if tag and not self._alone else 0
+        self._assemblers: dict[Source, LineAssembler] = {}
+        self._unfinished: set[Source] = set()
+        self._next_progress_line: dict[Source, float] = {}
+
+    def tag(self, rank: int) -> bytes:
+        return b"[%*d] " % (self._tag_width, rank) if self._tag_width else b""
+
+    def feed(self, rank: int, stream: int, data: bytes) -> None:
+        """Empty bytes end the stream."""
+        source = rank, stream
+        assembler = self._assemblers.get(source) or self._assemblers.setdefault(source, LineAssembler())
+        if self._alone and data and self._is_shown(rank):
+            self._console.write(stream, data, source)  # nothing to keep apart, so nothing is changed
+        lines = assembler.feed(data) if data else assembler.finish()
+        if assembler.pending:
+            self._unfinished.add(source)
+        elif source in self._unfinished:
+            self._unfinished.remove(source)
+            self._next_progress_line.pop(source, None)
+            self._draw_live_line()
+        if lines:
+            self._emit(source, lines)
+        if assembler.is_progress:
+            self._draw_live_line()
+
+    def tick(self, now: float) -> None:
+        """Where a bar cannot be redrawn, as in a file, its state becomes a line now and then."""
+        self._draw_live_line()
+        for source in self._unfinished:
+            assembler = self._assemblers[source]
+            if assembler.is_progress and now >= self._next_progress_line.setdefault(
+                source, now + _FIRST_PROGRESS_LINE
+            ):
+                self._next_progress_line[source] = now + _PROGRESS_LINE_INTERVAL
+                if not self.last_lines.get(source[0], b"").endswith(assembler.shown[-200:]):
+                    self._emit(source, assembler.shown + b"\n", to_console=not self._is_live(source))
+
+    def finish(self) -> None:
+        for source in list(self._unfinished):
+            self.feed(*source, b"")
+
+    def _is_shown(self, rank: int) -> bool:
+        return self._shown is None or rank in self._shown
+
+    def _is_live(self, source: Source) -> bool:
+        return self._console.has_live_line and self._console.is_terminal[source[1]]
+
+    def _emit(self, source: Source, lines: bytes, to_console: bool = True) -> None:
+        rank, stream = source
+        self._log(rank, lines)
+        self.last_lines[rank] = lines[-300:].rstrip().rpartition(b"\n")[2] or self.last_lines.get(rank, b"")
+        if self._alone or not to_console or not self._is_shown(rank):
+            return
+        if self._tag_width or self._console.is_terminal[stream]:
+            lines = _tame(lines)
+        if tag := self.tag(rank):
+            body = lines[:-1].replace(b"\n", b"\n" + tag) + lines[-1:]
+            lines = body if self._console.continues(stream, source) else tag + body
+        self._console.write(stream, lines, source)
+
+    def _draw_live_line(self) -> None:
+        if self._alone or not self._console.has_live_line:
+            return
+        live = [source for source in self._unfinished if self._is_shown(source[0]) and self._is_live(source)]
+        line = ""
+        if live:
+            source = min(live, key=lambda each: (not self._assemblers[each].is_progress, each))
+            text = self.tag(source[0]) + self._assemblers[source].shown[:4096]
+            line = wording.printable(text.decode(errors="ignore")).expandtabs()[: self._console.width() - 1]
+        self._console.show_live(line.encode())
+
+
+def _tame(lines: bytes) -> bytes:
+    if not lines.isascii():
+        lines = lines.decode(errors="replace").encode()
+    if _MAY_HOLD_CODES.search(lines):
+        lines = _COLOURED_LINE.sub(b"\\1\x1b[0m", _CURSOR_CODES.sub(b"", lines))
+    return lines

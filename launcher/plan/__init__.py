@@ -1,0 +1,1 @@
+"""Entries and inventories to a frozen plan. No I/O."""

@@ -1,0 +1,107 @@
+"""Hosts and their inventories to a plan, or to a refusal that lists all that is wrong."""
+
+from collections.abc import Sequence
+
+from launcher import wording
+from launcher.common.protocol import Inventory
+from launcher.errors import Refused
+from launcher.plan.devices import DeviceChooser
+from launcher.plan.hosts import Host, assigned_twice
+from launcher.plan.model import Device, Plan, Rules, Worker
+from launcher.spec.entry import MAX_WORKERS
+from launcher.spec.text import Mistake, refuse_if_any
+
+
+def needs_detection(host: Host, rules: Rules) -> bool:
+    """Whether the host's workers cannot be listed without asking it."""
+    return rules.gpu_check and not rules.cpu and not host.gpus
+
+
+def check_size(hosts: Sequence[Host], rules: Rules) -> None:
+    """Refuses what is certain to pass the limit, before any host is contacted."""
+    listed = sum(len(host.gpus) for host in hosts) * (1 if rules.cpu else rules.workers_per_gpu)
+    _check_limit(listed + sum(host.slots or rules.nproc_per_node or 1 for host in hosts if not host.gpus))
+
+
+def make_plan(
+    hosts: Sequence[Host], inventories: Sequence[Inventory | None], rules: Rules, dry_run: bool = False
+) -> Plan:
+    check_size(hosts, rules)
+    chooser = DeviceChooser(rules, dry_run)
+    chosen: list[list[Device]] = []
+    taken: set[str] = set()
+    for host, inventory in zip(hosts, inventories, strict=True):
+        chosen.append(chooser.choose(host, inventory, taken))
+        taken.update(device.uuid for device in chosen[-1] if device.uuid)
+    refuse_if_any([*chooser.mistakes, *_duplicates(hosts, inventories, chosen), *_mixed(hosts, chosen)])
+    _check_limit(sum(rules.workers_per_gpu if d.is_gpu else 1 for devices in chosen for d in devices))
+
+    workers: list[Worker] = []
+    for index, (host, devices) in enumerate(zip(hosts, chosen, strict=True)):
+        sharers = rules.workers_per_gpu if devices[0].is_gpu else 1
+        alone = sharers > 1 or any(device.is_mig for device in devices)
+        for local_rank, device in enumerate(d for d in devices for _ in range(sharers)):
+            workers.append(Worker(len(workers), local_rank, host.name, index, device, alone))
+    return Plan(tuple(hosts), tuple(workers), (*chooser.warnings, *_cautions(hosts, workers, rules)))
+
+
+def _check_limit(workers: int) -> None:
+    if workers > MAX_WORKERS:
+        raise Refused(f"{workers:,} workers are more than the limit of {MAX_WORKERS:,}\n  Ask for fewer.")
+
+
+def _duplicates(
+    hosts: Sequence[Host], inventories: Sequence[Inventory | None], chosen: list[list[Device]]
+) -> list[Mistake]:
+    mistakes = []
+    owners: dict[object, tuple[Host, Device]] = {}
+    for host, inventory, devices in zip(hosts, inventories, chosen, strict=True):
+        for position, device in enumerate(devices):
+            if device.id is None:
+                continue
+            # Without a UUID, the same id on the same machine is the best evidence there is.
+            key = device.uuid or (
+                inventory.machine if inventory else (host.name.lower(), host.port),
+                device.id,
+            )
+            if key not in owners:
+                owners[key] = host, device
+                continue
+            owner, same = owners[key]
+            where = f" at {owner.place}" if owner.place else ""
+            earlier = f"it is also GPU {same.id} of {owner.label}{where}"
+            earlier += f" ({device.uuid})" if device.uuid else ""
+            earlier += ", the same machine under another name" if owner is not host else ""
+            place = host.gpus[position][1] if host.gpus else host.place
+            mistakes.append(assigned_twice(device.id, host.label, place, earlier))
+    return mistakes
+
+
+def _mixed(hosts: Sequence[Host], chosen: list[list[Device]]) -> list[Mistake]:
+    without = [host for host, devices in zip(hosts, chosen, strict=True) if devices and not devices[0].is_gpu]
+    if not without or not any(devices and devices[0].is_gpu for devices in chosen):
+        return []
+    problem = (
+        f"no GPU was found on {wording.some([host.label for host in without])}, but other hosts have some"
+    )
+    remedy = "Check `nvidia-smi` there, remove the host, or use --cpu to run everything on CPUs."
+    return [Mistake(without[0].place, problem, remedy)]
+
+
+def _cautions(hosts: Sequence[Host], workers: Sequence[Worker], rules: Rules) -> list[str]:
+    cautions = []
+    if rules.workers_per_gpu > 1 and workers[0].device.is_gpu:
+        cautions.append(
+            f"{rules.workers_per_gpu} workers share each GPU. NCCL refuses two ranks on one device: "
+            "use Gloo (Horovod on CPU tensors works too)"
+        )
+    elif rules.workers_per_gpu > 1:
+        cautions.append("--workers-per-gpu has no effect on CPU workers; slots= sets their number")
+    lone_ids = [host.gpus[0][0] if len(host.gpus) == 1 else None for host in hosts]
+    if all(isinstance(id, int) and id > 0 for id in lone_ids) and (len(hosts) > 1 or not workers[0].verified):
+        name, id = hosts[0].name, lone_ids[0]
+        cautions.append(
+            f"{name}:{id} means the one GPU with id {id}, whereas in MPI files it is a count. "
+            f"For a count, write: {name} slots={id}" + ("; for an SSH port: port=22" if id == 22 else "")
+        )
+    return cautions

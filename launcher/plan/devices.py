@@ -1,0 +1,161 @@
+"""Which devices one host's lines stand for, given what the host has."""
+
+from collections.abc import Sequence
+
+from launcher import wording
+from launcher.common.protocol import Gpu, Inventory
+from launcher.plan.hosts import Host
+from launcher.plan.model import Device, Rules
+from launcher.spec.entry import GpuId
+from launcher.spec.text import Mistake, Place
+
+_NO_GPU_REMEDY = "Use --cpu for CPU workers, or --no-gpu-check for GPUs that NVML cannot see."
+
+
+class DeviceChooser:
+    """Chooses for one host after another, and collects what is wrong on the way."""
+
+    def __init__(self, rules: Rules, dry_run: bool) -> None:
+        self._rules = rules
+        self._dry_run = dry_run
+        self.mistakes: list[Mistake] = []
+        self.warnings: list[str] = []
+
+    def choose(self, host: Host, inventory: Inventory | None, taken: set[str]) -> list[Device]:
+        """`inventory` is None for a host that was not asked. `taken` holds UUIDs that earlier hosts got."""
+        slots = host.slots or (None if host.gpus else self._rules.nproc_per_node)
+        if self._rules.cpu:
+            return [Device()] * (len(host.gpus) or slots or len(host.places) or 1)
+        if not self._rules.gpu_check or inventory is None:
+            return self._trusted(host, slots)
+        if inventory.error:
+            return self._wrong(host.place, f"{host.label}: {inventory.error}", inventory.remedy)
+        if host.gpus:
+            return self._listed(host, inventory)
+        visible = visible_gpus(inventory)
+        if not visible:
+            if inventory.gpus:
+                self.warnings.append(f"{host.label}: CUDA_VISIBLE_DEVICES hides every GPU; using the CPU")
+            return [Device()] * (slots or len(host.places) or 1)
+        if slots:
+            return self._counted(host, slots, inventory, visible, taken)
+        if len(host.places) > 1:
+            lines = " and ".join(f"line {place.line}" for place in host.places[:2])
+            problem = f"{host.label} is listed on {lines}, and each stands for all of its GPUs"
+            remedy = (
+                "List it once. For two workers use --cpu (on the CPU), slots=2 (on two GPUs) "
+                "or --workers-per-gpu 2 (on one)."
+            )
+            return self._wrong(host.places[1], problem, remedy)
+        return _devices(visible, inventory)
+
+    def _wrong(self, place: Place | None, problem: str, remedy: str) -> list[Device]:
+        self.mistakes.append(Mistake(place, problem, remedy))
+        return []
+
+    def _trusted(self, host: Host, slots: int | None) -> list[Device]:
+        if host.gpus:
+            return [Device(True, gpu, mask=str(gpu)) for gpu, _ in host.gpus]
+        if slots and self._rules.workers_per_gpu == 1:
+            return [Device(True)] * slots
+        if slots:
+            problem = f"with --no-gpu-check, --workers-per-gpu needs to know the GPU ids on {host.label}"
+            return self._wrong(host.place, problem, f"List them, like {host.name}:0,1.")
+        problem = f"with --no-gpu-check, nothing says how many GPUs {host.label} has"
+        return self._wrong(host.place, problem, "Give ids (host:0,1), slots=N or --nproc-per-node N.")
+
+    def _counted(
+        self, host: Host, slots: int, inventory: Inventory, visible: list[Gpu], taken: set[str]
+    ) -> list[Device]:
+        if slots > len(visible):
+            mask = "" if inventory.mask is None else f" within CUDA_VISIBLE_DEVICES={inventory.mask}"
+            problem = (
+                f"{host.label} has {wording.count(len(visible), 'GPU')}{mask}, too few for {slots} slots"
+            )
+            remedy = f"Ask for {len(visible)}, share GPUs with --workers-per-gpu N, or use --cpu."
+            return self._wrong(host.place, problem, remedy)
+
+        def busyness(gpu: Gpu) -> tuple[bool, ...]:
+            # In a container NVML may list no process, so memory in use counts too.
+            in_use = bool(gpu["holders"]) or gpu["used"] > gpu["total"] / 10
+            return gpu["uuid"] in taken, gpu["uuid"] in inventory.claims, in_use
+
+        idlest = sorted(visible, key=busyness)[:slots]
+        return _devices([gpu for gpu in visible if gpu in idlest], inventory)
+
+    def _listed(self, host: Host, inventory: Inventory) -> list[Device]:
+        if not inventory.gpus and self._dry_run:
+            self.warnings.append(f"{host.label} has no GPU, so a launch would be refused. {_NO_GPU_REMEDY}")
+            return self._trusted(host, None)
+        if not inventory.gpus:
+            gpu, place = host.gpus[0]
+            return self._wrong(place, f"{host.label} has no GPU, so no GPU {gpu}", _NO_GPU_REMEDY)
+        found = [self._find(host, gpu, place, inventory) for gpu, place in host.gpus]
+        chosen = [gpu for gpu in found if gpu]
+        if len(chosen) < len(found):
+            return []
+        visible = visible_gpus(inventory)
+        if outside := [str(_id(gpu)) for gpu in chosen if gpu not in visible]:
+            problem = f"GPU {', '.join(outside)} on {host.label} is outside "
+            if inventory.in_slurm:
+                remedy = "Name the host without ids, to use the GPUs that Slurm gave it."
+                return self._wrong(host.gpus[0][1], problem + "this Slurm allocation", remedy)
+            self.warnings.append(problem + f"its CUDA_VISIBLE_DEVICES={inventory.mask}; the file's ids win")
+        return _devices(chosen, inventory, [isinstance(gpu, str) for gpu, _ in host.gpus])
+
+    def _find(self, host: Host, wanted: GpuId, place: Place, inventory: Inventory) -> Gpu | None:
+        matches = _matching(wanted, inventory.gpus)
+        if len(matches) > 1:
+            self._wrong(place, f"{wanted} fits several GPUs on {host.label}", "Write more of its UUID.")
+        elif not matches:
+            existing = wording.some([f"{_id(gpu)} ({gpu['name']})" for gpu in inventory.gpus], 16)
+            remedy = "Use an id that `nvidia-smi -L` shows there."
+            if isinstance(wanted, int) and len(host.gpus) == 1:
+                remedy = f"Ids start at 0. If you meant a count, write: {host.name} slots={wanted}"
+                remedy += f"; for an SSH port: port={wanted}" if wanted >= 22 else ""
+            self._wrong(place, f"{host.label} has no GPU {wanted}; it has GPU {existing}", remedy)
+        elif parts := _instances(matches[0], inventory.gpus):
+            remedy = f"Name its instances: {', '.join(part['uuid'] for part in parts)}"
+            self._wrong(place, f"GPU {wanted} on {host.label} is split with MIG", remedy)
+        else:
+            return matches[0]
+        return None
+
+
+def visible_gpus(inventory: Inventory) -> list[Gpu]:
+    """The usable GPUs inside the host's own mask, which, as in CUDA, ends at its first invalid entry."""
+    if inventory.mask is None:
+        return [gpu for gpu in inventory.gpus if not _instances(gpu, inventory.gpus)]
+    visible: list[Gpu] = []
+    for entry in map(str.strip, inventory.mask.split(",")):
+        matches = _matching(int(entry) if entry.isdecimal() else entry, inventory.gpus) if entry else []
+        if len(matches) != 1:
+            break
+        visible += [gpu for gpu in _instances(matches[0], inventory.gpus) or matches if gpu not in visible]
+    return visible
+
+
+def _matching(wanted: GpuId, gpus: Sequence[Gpu]) -> list[Gpu]:
+    if isinstance(wanted, int):
+        return [gpu for gpu in gpus if gpu["index"] == wanted and not gpu["parent"]]
+    exact = [gpu for gpu in gpus if gpu["uuid"].lower() == wanted.lower()]
+    return exact or [gpu for gpu in gpus if gpu["uuid"].lower().startswith(wanted.lower())]
+
+
+def _instances(gpu: Gpu, gpus: Sequence[Gpu]) -> list[Gpu]:
+    return [other for other in gpus if other["parent"] == gpu["uuid"]]
+
+
+def _id(gpu: Gpu) -> GpuId:
+    return gpu["uuid"] if gpu["parent"] else gpu["index"]
+
+
+def _devices(gpus: Sequence[Gpu], inventory: Inventory, named_by_uuid: Sequence[bool] = ()) -> list[Device]:
+    ids = [gpu["uuid"] if named_by_uuid and named_by_uuid[i] else _id(gpu) for i, gpu in enumerate(gpus)]
+    # CUDA numbers only the GPUs that it may open, and a mask cannot mix indices with UUIDs.
+    indices = [gpu["index"] for gpu in inventory.gpus if not gpu["parent"]]
+    by_index = indices == list(range(len(indices))) and all(isinstance(id, int) for id in ids)
+    return [
+        Device(True, id, gpu["uuid"], str(id) if by_index else gpu["uuid"], gpu["name"])
+        for id, gpu in zip(ids, gpus, strict=True)
+    ]

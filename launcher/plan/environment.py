@@ -1,0 +1,140 @@
+"""The variables that tell each worker who it is, and those that travel to remote hosts."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from launcher.plan.model import Plan, Worker
+
+FORWARDED_PREFIXES = (
+    "ACCELERATE_", "CUBLAS_", "CUDNN_", "DEEPSPEED_", "DS_", "FI_", "GLOO_", "HF_", "HOROVOD_", "MKL_",
+    "MLFLOW_", "NCCL_", "OMP_", "PL_", "PYTHON", "PYTORCH_", "TOKENIZERS_", "TORCH_", "TORCHDYNAMO_",
+    "TORCHINDUCTOR_", "TRANSFORMERS_", "TRITON_", "UCX_", "WANDB_", "CUDA_LAUNCH_BLOCKING",
+)  # fmt: skip
+# These describe the launcher's own interpreter or terminal session, and would break another's.
+_NEVER_FORWARDED = ("PYTHONHOME", "PYTHONEXECUTABLE", "PYTHONSTARTUP", "PYTHONINSPECT", "WANDB_SERVICE")
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """Where one attempt's workers find each other."""
+
+    address: str
+    master_port: int
+    horovod_address: str
+    horovod_port: int
+
+
+def forwarded(environment: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in environment.items()
+        if name.startswith(FORWARDED_PREFIXES) and name not in _NEVER_FORWARDED
+    }
+
+
+def job_variables(
+    plan: Plan, meeting: Meeting, run_id: str, attempt: int, max_restarts: int
+) -> dict[str, str]:
+    variables = {
+        "WORLD_SIZE": plan.world_size,
+        "ROLE_WORLD_SIZE": plan.world_size,
+        "ROLE_NAME": "default",
+        "MASTER_ADDR": meeting.address,
+        "MASTER_PORT": meeting.master_port,
+        "TORCHELASTIC_RUN_ID": run_id,
+        "TORCHELASTIC_RESTART_COUNT": attempt,
+        "TORCHELASTIC_MAX_RESTARTS": max_restarts,
+        "TORCHELASTIC_USE_AGENT_STORE": "False",
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
+        "HOROVOD_SIZE": plan.world_size,
+        "HOROVOD_CONTROLLER": "gloo",
+        "HOROVOD_CPU_OPERATIONS": "gloo",
+        "HOROVOD_GLOO_RENDEZVOUS_ADDR": meeting.horovod_address,
+        "HOROVOD_GLOO_RENDEZVOUS_PORT": meeting.horovod_port,
+    }
+    return {name: str(value) for name, value in variables.items()}
+
+
+def host_defaults(crew: tuple[Worker, ...]) -> dict[str, str]:
+    """Set only where the user has no value of their own."""
+    defaults = {
+        "PYTHONUNBUFFERED": "1",
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
+        "HOROVOD_GLOO_TIMEOUT_SECONDS": "1800",
+    }
+    if len(crew) > 1:
+        defaults["OMP_NUM_THREADS"] = "1"
+    if not crew[0].device.is_gpu:
+        defaults["ACCELERATE_USE_CPU"] = "true"
+    return defaults
+
+
+def own_variables(plan: Plan, worker: Worker) -> dict[str, str]:
+    """The worker's true position and its view of the GPUs."""
+    variables = {"LAUNCH_RANK": str(worker.rank), "LAUNCH_LOCAL_RANK": str(worker.local_rank)}
+    if worker.gpu is not None:
+        variables["LAUNCH_GPU"] = str(worker.gpu)
+    if not worker.device.is_gpu:
+        variables["CUDA_VISIBLE_DEVICES"] = variables["HIP_VISIBLE_DEVICES"] = ""
+    elif worker.device.mask is not None:
+        seen = [worker] if worker.alone else plan.by_host[worker.host_index]
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(str(other.device.mask) for other in seen)
+        variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+        if worker.device.uuid is None:  # perhaps an AMD card, where this variable would win
+            variables["HIP_VISIBLE_DEVICES"] = variables["CUDA_VISIBLE_DEVICES"]
+    return variables
+
+
+def group_variables(plan: Plan) -> list[dict[str, str]]:
+    """For each rank, its position as torchrun, DeepSpeed and Horovod spell it."""
+    nodes = _nodes(plan)
+    cross_sizes = Counter(local_rank for node in nodes.values() for local_rank in range(len(node)))
+    cross_ranks: Counter[int] = Counter()
+    result = []
+    for node_rank, (hostname, node) in enumerate(nodes.items()):
+        for local_rank, worker in enumerate(node):
+            variables = {
+                "RANK": worker.rank,
+                "ROLE_RANK": worker.rank,
+                "LOCAL_RANK": local_rank,
+                "LOCAL_WORLD_SIZE": len(node),
+                "GROUP_RANK": node_rank,
+                "GROUP_WORLD_SIZE": len(nodes),
+                "LOCAL_SIZE": len(node),
+                "CROSS_RANK": node_rank,
+                "CROSS_SIZE": len(nodes),
+                "HOROVOD_HOSTNAME": hostname,
+                "HOROVOD_RANK": worker.rank,
+                "HOROVOD_LOCAL_RANK": local_rank,
+                "HOROVOD_LOCAL_SIZE": len(node),
+                "HOROVOD_CROSS_RANK": cross_ranks[local_rank],
+                "HOROVOD_CROSS_SIZE": cross_sizes[local_rank],
+            }
+            cross_ranks[local_rank] += 1
+            result.append({name: str(value) for name, value in variables.items()})
+    return result
+
+
+def horovod_scopes(plan: Plan) -> dict[str, int]:
+    """How many ranks meet in each scope of Horovod's rendezvous."""
+    scopes = Counter({"global": plan.world_size})
+    for hostname, node in _nodes(plan).items():
+        scopes[f"local_{hostname}"] = len(node)
+        scopes.update(f"cross_{local_rank}" for local_rank in range(len(node)))
+    return dict(scopes)
+
+
+def _nodes(plan: Plan) -> dict[str, tuple[Worker, ...]]:
+    """The nodes as frameworks see them, under distinct names that are safe in a URL."""
+    nodes: dict[str, tuple[Worker, ...]] = {}
+    for crew in plan.by_host:
+        for node in [(worker,) for worker in crew] if crew[0].alone else [crew]:
+            name = re.sub(r"[^\w.-]", "-", node[0].host)
+            if node[0].alone:
+                name += f"-rank{node[0].rank}"
+            while name in nodes:
+                name += f"-{len(nodes)}"
+            nodes[name] = node
+    return nodes

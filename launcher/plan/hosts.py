@@ -1,0 +1,79 @@
+"""Entries merged into one description for each host."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from launcher.spec.entry import Entry, GpuId
+from launcher.spec.text import Mistake, Place
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    user: str | None = None
+    port: int | None = None
+    places: tuple[Place, ...] = ()
+    gpus: tuple[tuple[GpuId, Place], ...] = ()
+    slots: int | None = None
+    spare: bool = False
+    settings: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        """Tells apart hosts that share a name."""
+        user = f"{self.user}@" if self.user else ""
+        return f"{user}{self.name}" + (f" port={self.port}" if self.port else "")
+
+    @property
+    def place(self) -> Place | None:
+        return self.places[0] if self.places else None
+
+
+def merge_entries(entries: Sequence[Entry]) -> tuple[list[Host], list[Mistake]]:
+    groups: dict[tuple[str, str | None, int | None], list[Entry]] = {}
+    for entry in entries:
+        groups.setdefault((entry.host.lower(), entry.user, entry.port), []).append(entry)
+    mistakes: list[Mistake] = []
+    return [_merge(group, mistakes) for group in groups.values()], mistakes
+
+
+def assigned_twice(gpu: GpuId, host: str, place: Place | None, earlier: str) -> Mistake:
+    remedy = "List each GPU once. To share a GPU on purpose, use --workers-per-gpu N."
+    return Mistake(place, f"GPU {gpu} is assigned twice on {host}: {earlier}", remedy)
+
+
+def _form(entry: Entry) -> str:
+    return "GPU ids" if entry.gpus else "slots=" if entry.slots else "neither ids nor slots="
+
+
+def _merge(entries: list[Entry], mistakes: list[Mistake]) -> Host:
+    first = entries[0]
+    settings: dict[str, tuple[str, Place]] = {}
+    gpus: dict[str, tuple[GpuId, Place]] = {}
+    for entry in entries:
+        if _form(entry) != _form(first):
+            problem = f"{first.host} has {_form(entry)} here, but {_form(first)} on line {first.place.line}"
+            mistakes.append(Mistake(entry.place, problem, "Describe each host in one way only."))
+        if entry.spare != first.spare:
+            problem = f"{first.host} is both a spare and in use: see line {first.place.line}"
+            mistakes.append(Mistake(entry.place, problem, "Remove one of the two lines."))
+        for key, value in entry.settings.items():
+            known, place = settings.setdefault(key, (value, entry.place))
+            if known != value:
+                problem = f"{first.host} has a different {key}= on line {place.line}"
+                mistakes.append(Mistake(entry.place, problem, f"Give each host one {key}=."))
+        for gpu, place in entry.gpus:
+            if earlier := gpus.get(str(gpu).lower()):
+                mistakes.append(assigned_twice(gpu, first.host, place, f"here and at {earlier[1]}"))
+            else:
+                gpus[str(gpu).lower()] = (gpu, place)
+    return Host(
+        name=first.host,
+        user=first.user,
+        port=first.port,
+        places=tuple(entry.place for entry in entries),
+        gpus=tuple(gpus.values()),
+        slots=sum(entry.slots or 0 for entry in entries) or None,
+        spare=first.spare,
+        settings={key: value for key, (value, _) in settings.items()},
+    )

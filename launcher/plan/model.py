@@ -1,0 +1,109 @@
+"""The plan: which worker runs where."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from launcher.plan.hosts import Host
+from launcher.spec.entry import GpuId
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The options that shape a plan."""
+
+    cpu: bool = False
+    nproc_per_node: int | None = None
+    workers_per_gpu: int = 1
+    gpu_check: bool = True
+
+
+@dataclass(frozen=True)
+class Device:
+    """What one worker computes on: the CPU, or a GPU that is known to some degree."""
+
+    is_gpu: bool = False
+    id: GpuId | None = None
+    uuid: str | None = None
+    mask: str | None = None
+    """Its name in CUDA_VISIBLE_DEVICES; None where the host's own masks are left alone."""
+    name: str = ""
+
+    @property
+    def is_mig(self) -> bool:
+        return str(self.id).startswith("MIG-")
+
+    @property
+    def claim(self) -> str | None:
+        """The key under which a run holds this GPU on its host."""
+        return self.uuid or (None if self.id is None else str(self.id))
+
+
+@dataclass(frozen=True)
+class Worker:
+    rank: int
+    local_rank: int
+    host: str
+    host_index: int
+    device: Device
+    alone: bool = False
+    """Sees only its own GPU, and is presented to frameworks as a node of its own."""
+
+    @property
+    def gpu(self) -> GpuId | None:
+        return self.device.id
+
+    @property
+    def verified(self) -> bool:
+        return not self.device.is_gpu or self.device.uuid is not None
+
+
+@dataclass(frozen=True)
+class Plan:
+    hosts: tuple[Host, ...]
+    workers: tuple[Worker, ...]
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def world_size(self) -> int:
+        return len(self.workers)
+
+    @cached_property
+    def by_host(self) -> tuple[tuple[Worker, ...], ...]:
+        crews: list[list[Worker]] = [[] for _ in self.hosts]
+        for worker in self.workers:
+            crews[worker.host_index].append(worker)
+        return tuple(map(tuple, crews))
+
+    def to_json(self) -> dict[str, Any]:
+        workers = [
+            {
+                "rank": worker.rank,
+                "local_rank": worker.local_rank,
+                "host": worker.host,
+                "gpu": worker.gpu,
+                "host_index": worker.host_index,
+                "gpu_uuid": worker.device.uuid,
+                "verified": worker.verified,
+            }
+            for worker in self.workers
+        ]
+        return {
+            "format": 1,
+            "world_size": self.world_size,
+            "workers": workers,
+            "hosts": [{"name": host.name, "user": host.user, "port": host.port} for host in self.hosts],
+            "warnings": list(self.warnings),
+        }
+
+    @staticmethod
+    def from_json(document: dict[str, Any]) -> "Plan":
+        """Enough of a recorded plan to report on its run."""
+        workers = []
+        for each in document["workers"]:
+            device = Device(each["gpu"] is not None, each["gpu"], each["gpu_uuid"])
+            workers.append(Worker(each["rank"], each["local_rank"], each["host"], each["host_index"], device))
+        return Plan(tuple(Host(**host) for host in document["hosts"]), tuple(workers))
+
+    def ranks_on(self, host: int) -> list[int]:
+        return [worker.rank for worker in self.by_host[host]]

@@ -1,0 +1,126 @@
+"""Writing a run's folder. A slow or full disk costs the record, never the job."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from launcher.common import runtime
+from launcher.common.spool import Record
+from launcher.errors import Refused
+from launcher.output.writer import BackgroundWriter
+from launcher.record.folder import FORMAT, RunFolder, launcher_file, private, runs_dir
+
+LOG_LIMIT = 128 << 20
+_BACKLOG = 128 << 20
+_DOCUMENTS = ("run.json", "plan.json", "report.json")
+_OWN_NAMES = (*_DOCUMENTS, "events.jsonl", "logs")
+_EVENTS = -1  # a record's key is a rank, this, or below it a document
+_GAP = b"\n[launch: output is missing here, to keep this log within its size limit]\n"
+
+
+class Recorder:
+    def __init__(
+        self, run_id: str, chosen: str | None, warn: Callable[[str], None], log_limit: int = LOG_LIMIT
+    ) -> None:
+        """`warn` is called from another thread."""
+        self.folder = RunFolder(os.path.abspath(chosen or os.path.join(runs_dir(), run_id)))
+        self._run_id = run_id
+        self._warn = warn
+        self._warned = False
+        self._log_limit = log_limit
+        self._lock: int | None = None
+        try:
+            self._create(chosen is not None)
+        except OSError as error:
+            if chosen:
+                raise Refused(
+                    f"cannot use {chosen} as the run's folder: {error.strerror}\n  Choose another."
+                ) from None
+            self._complain(error)
+        with contextlib.suppress(OSError):
+            self._lock = runtime.hold_lock(launcher_file(run_id, "lock"))
+        self._writer = BackgroundWriter(self._flush, _BACKLOG)
+
+    def document(self, name: str, content: dict[str, Any]) -> None:
+        text = json.dumps({"format": FORMAT, **content}, indent=1 if len(str(content)) < 100_000 else None)
+        self._writer.put(_EVENTS - 1 - _DOCUMENTS.index(name), text.encode() + b"\n")
+
+    def event(self, event: dict[str, Any]) -> None:
+        self._writer.put(_EVENTS, json.dumps({"format": FORMAT, **event}).encode() + b"\n")
+
+    def log(self, rank: int, data: bytes) -> None:
+        self._writer.put(rank, data)
+
+    async def drain(self, patience: Callable[[], float]) -> None:
+        if not await self._writer.drain(patience):
+            self._complain(TimeoutError("the disk does not respond"))
+
+    def close(self) -> None:
+        self._writer.close()
+        if self._lock is not None:
+            runtime.remove(launcher_file(self._run_id, "lock"))
+            os.close(self._lock)
+
+    def _create(self, chosen: bool) -> None:
+        path = self.folder.path
+        os.makedirs(path, 0o700, exist_ok=True)
+        if (self.folder.read("report.json") or {}).get("outcome") == "refused":
+            runtime.remove(*map(self.folder.file, _OWN_NAMES))  # nothing ran, so nothing is lost
+            with contextlib.suppress(OSError):
+                os.rmdir(self.folder.file("logs"))
+        present = os.listdir(path)
+        if taken := [name for name in _OWN_NAMES if name in present]:
+            raise Refused(f"{path} already holds {taken[0]}\n  Give each run a --run-dir of its own.")
+        if not present:
+            os.chmod(path, 0o700)
+        os.mkdir(self.folder.file("logs"), 0o700)
+        if chosen:  # so that commands find it by its id
+            with contextlib.suppress(OSError):
+                os.makedirs(runs_dir(), 0o700, exist_ok=True)
+                os.symlink(path, os.path.join(runs_dir(), self._run_id))
+
+    def _flush(self, batch: list[Record], dropped: bool) -> None:
+        if dropped:
+            self._complain(TimeoutError("the disk is too slow"))
+        parts = defaultdict(list)
+        for key, data in batch:
+            parts[key].append(data)
+        for key, chunks in parts.items():
+            try:
+                if key < _EVENTS:
+                    self.folder.write(_DOCUMENTS[_EVENTS - 1 - key], chunks[-1])
+                else:
+                    self._append(key, b"".join(chunks))
+            except OSError as error:
+                self._complain(error)
+
+    def _append(self, key: int, data: bytes) -> None:
+        path = self.folder.file("events.jsonl") if key == _EVENTS else self.folder.log(key)
+        with open(path, "ab", opener=private) as file:
+            file.write(data)
+            size = file.tell()
+        if key != _EVENTS and size > self._log_limit:
+            _shorten(path, size, self._log_limit)
+
+    def _complain(self, error: OSError) -> None:
+        if not self._warned:
+            self._warned = True
+            reason = error.strerror or error
+            self._warn(
+                f"cannot write to {self.folder.path} ({reason}); the job goes on, with gaps in its record"
+            )
+
+
+def _shorten(path: str, size: int, limit: int) -> None:
+    """Keeps the first eighth and the last three eighths of the limit, in whole lines."""
+    with open(path, "rb") as old, open(path + ".new", "wb", opener=private) as new:
+        start = old.read(limit // 8)
+        new.write(start[: start.rfind(b"\n")] + _GAP)
+        old.seek(size - limit * 3 // 8)
+        old.readline(1 << 16)
+        shutil.copyfileobj(old, new)
+    os.replace(path + ".new", path)

@@ -1,0 +1,103 @@
+"""Finding recorded runs, and reading what became of them."""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from launcher import wording
+from launcher.common import runtime
+from launcher.errors import Refused
+from launcher.plan.model import Plan
+from launcher.record.folder import RunFolder, launcher_file, runs_dir
+from launcher.watch.events import Event
+from launcher.watch.report import replay
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: RunFolder
+    about: dict[str, Any]
+    """run.json"""
+
+    @property
+    def id(self) -> str:
+        return str(self.about["run_id"])
+
+    @property
+    def launched_here(self) -> bool:
+        return bool(self.about["launcher_host"] == os.uname().nodename)
+
+    @property
+    def launcher_is_alive(self) -> bool | None:
+        """None for a run from another machine."""
+        if not self.launched_here:
+            return None
+        try:
+            return bool(runtime.is_locked(launcher_file(self.id, "lock")))
+        except OSError:
+            return None
+
+    def report(self) -> dict[str, Any]:
+        """report.json, or what the events tell when the launcher could not finish it."""
+        alive = self.launcher_is_alive  # asked first: a launcher lets go of its lock after its last write
+        written = self.folder.read("report.json")
+        if written and written["outcome"] != "running":
+            return written
+        return replay(self.id, self.plan(), self.events(), launcher_lost=alive is False)
+
+    def plan(self) -> Plan | None:
+        document = self.folder.read("plan.json")
+        return Plan.from_json(document) if document else None
+
+    def events(self) -> Iterator[Event]:
+        try:
+            with open(self.folder.file("events.jsonl"), "rb") as file:
+                for line in file:
+                    try:
+                        event = Event.from_json(json.loads(line))
+                    except (ValueError, KeyError, TypeError):
+                        continue  # cut short by a crash or a full disk
+                    if event:
+                        yield event
+        except OSError:
+            return
+
+
+def all_runs() -> list[Run]:
+    """Oldest first."""
+    try:
+        names = os.listdir(runs_dir())
+    except OSError:
+        return []
+    runs = []
+    for name in names:
+        try:
+            run = _open(os.path.join(runs_dir(), name))
+        except Refused:
+            continue  # written by a later version
+        if run and run.id == name:
+            runs.append(run)
+    return sorted(runs, key=lambda run: run.about["started"])
+
+
+def find_run(name: str | None) -> Run:
+    """By id, by a prefix of it, or by folder; the latest if no name is given."""
+    if name and (run := _open(name)):
+        return run
+    matches = [run for run in all_runs() if run.id.startswith(name or "")]
+    if not matches:
+        problem = f"there is no run {name}" if name else f"there are no runs in {runs_dir()}"
+        raise Refused(f"{problem}\n  `launch status` lists the recorded ones.")
+    if name and len(matches) > 1:
+        raise Refused(
+            f"{name} fits several runs: {wording.some([r.id for r in matches])}\n  Give more of the id."
+        )
+    return matches[-1]
+
+
+def _open(path: str) -> Run | None:
+    folder = RunFolder(os.path.realpath(path))
+    about = folder.read("run.json")
+    return Run(folder, about) if about else None

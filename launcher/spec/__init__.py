@@ -1,0 +1,1 @@
+"""Text to entries with line numbers."""

@@ -1,0 +1,22 @@
+"""What one line of a resource file says about one host."""
+
+from dataclasses import dataclass, field
+
+from launcher.spec.text import Place
+
+MAX_WORKERS = 65_536
+
+GpuId = int | str
+"""An index as nvidia-smi shows it, or a `GPU-` or `MIG-` UUID."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    place: Place
+    host: str
+    user: str | None = None
+    port: int | None = None
+    gpus: tuple[tuple[GpuId, Place], ...] = ()
+    slots: int | None = None
+    spare: bool = False
+    settings: dict[str, str] = field(default_factory=dict)

@@ -1,0 +1,1 @@
+"""Start the agent on a host and return a byte stream to it."""

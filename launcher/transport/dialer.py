@@ -1,0 +1,110 @@
+"""Choosing the way to each host, and trying until its agent runs."""
+
+import asyncio
+import os
+import random
+import shlex
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from launcher.common.threads import in_thread
+from launcher.plan.hosts import Host
+from launcher.transport import openssh
+from launcher.transport.command import CommandStream
+from launcher.transport.handshake import start_agent
+from launcher.transport.script import Startup, shell_command
+from launcher.transport.stream import HostError, Stream
+
+_TRIES = 8
+_LOGIN_TIMEOUT = 90.0
+_SETUP_TIMEOUT = 900.0
+_LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
+
+
+@dataclass(frozen=True)
+class Access:
+    """How hosts are reached."""
+
+    transport: str = "auto"
+    ssh_config: str | None = None
+
+    def is_local(self, host: Host) -> bool:
+        own = os.uname().nodename.lower()
+        names = (*_LOOPBACK_NAMES, own, own.partition(".")[0])
+        return host.user is None and host.port is None and host.name.lower() in names
+
+
+class Dialer:
+    def __init__(self, access: Access, host: Host, startup: Startup) -> None:
+        self.access = access
+        self.host = host
+        self.startup = startup
+        self.is_local = access.is_local(host)
+        self.via = ""
+
+    async def dial(self, startup: Startup | None = None) -> Stream:
+        """Returns a stream on which the agent awaits its first message."""
+        startup = startup or self.startup
+        for tried in range(1, _TRIES):
+            try:
+                return await self._dial_once(startup)
+            except HostError as error:
+                if not error.transient:
+                    raise
+            await asyncio.sleep(random.uniform(0.5, 1.5) * min(0.1 * 2**tried, 2.0))
+        return await self._dial_once(startup)
+
+    async def _dial_once(self, startup: Startup) -> Stream:
+        limit = _SETUP_TIMEOUT if startup.setup else _LOGIN_TIMEOUT
+        try:
+            return await asyncio.wait_for(self._start(startup), limit)
+        except asyncio.TimeoutError:
+            remedy = "Check that neither the login nor --setup waits for input, and that its disks respond."
+            raise HostError(f"the agent had not started after {limit:.0f} s", remedy) from None
+
+    async def _start(self, startup: Startup) -> Stream:
+        stream, explain = await self._open_shell(startup)
+        try:
+            await start_agent(stream, startup, explain)
+        except BaseException:
+            stream.abort(agent_started=False)
+            raise
+        return stream
+
+    async def _open_shell(self, startup: Startup) -> tuple[Stream, Callable[[str], HostError]]:
+        command = shell_command(startup, login=not self.is_local)
+        if self.is_local:
+            self.via = "local"
+            stream = CommandStream(["/bin/sh", "-c", command], None, is_agent=True)
+            return stream, lambda said: HostError(
+                said.strip() or "the shell ended", "Check /bin/sh.", reached=True
+            )
+        ssh = await self._over_ssh(f"exec sh -c {shlex.quote(command)}")
+        return ssh, lambda said: openssh.explain(self.host, said)
+
+    async def _over_ssh(self, command: str) -> Stream:
+        from launcher.transport import knownhosts, sshconfig
+
+        settings = await in_thread(lambda: sshconfig.read_settings(self.host, self.access.ssh_config))
+        forced = self.access.transport == "paramiko" or (
+            self.access.transport == "auto" and not shutil.which("ssh")
+        )
+        if forced and settings.is_routed:
+            remedy = "Use --transport auto or openssh, with OpenSSH's client installed."
+            raise HostError("paramiko is not used for ProxyJump or ProxyCommand", remedy, reached=True)
+        if forced or (self.access.transport == "auto" and settings.is_plain and self.via != "openssh"):
+            known = await in_thread(lambda: knownhosts.look_up(settings.key_name, settings.known_hosts_files))
+            if forced or known.trusted:
+                from launcher.transport import direct
+
+                try:
+                    self.via = "paramiko"
+                    return await direct.open_stream(settings, known, command)
+                except direct.SshFailure as failure:
+                    # Otherwise OpenSSH gets its turn: it has more ways to log in, and better words for failing.
+                    if forced or failure.network:
+                        raise openssh.explain(self.host, str(failure)) from None
+        self.via = "openssh"
+        argv = openssh.ssh_argv(self.host, self.access.ssh_config, command, settings.connect_timeout)
+        return CommandStream(argv, openssh.ssh_environment())

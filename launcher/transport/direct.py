@@ -1,0 +1,176 @@
+"""A stream over paramiko, for a host that is reached directly."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import os
+import socket
+import threading
+from collections.abc import Iterator
+
+import paramiko
+
+from launcher.common.threads import in_thread
+from launcher.transport.knownhosts import KnownKeys
+from launcher.transport.sshconfig import SshSettings
+from launcher.transport.stream import Stream
+
+logging.getLogger("paramiko").addHandler(logging.NullHandler())  # or it prints tracebacks of its own
+
+
+class SshFailure(Exception):
+    """Worded as OpenSSH words it, so that one table explains both."""
+
+    def __init__(self, complaint: str, *, network: bool = False) -> None:
+        super().__init__(complaint)
+        self.network = network
+        """No other client would have fared better."""
+
+
+class ParamikoStream(Stream):
+    """Threads carry bytes between the channel and a socket pair, whose other end the event loop reads."""
+
+    def __init__(self, transport: paramiko.Transport, channel: paramiko.Channel) -> None:
+        ours, self._bridge = socket.socketpair()
+        fd = ours.detach()
+        super().__init__(fd, fd)
+        self._transport = transport
+        self._channel = channel
+        self._over = threading.Event()
+        threading.Thread(target=self._carry_in, daemon=True).start()
+        threading.Thread(target=self._carry_out, daemon=True).start()
+
+    async def ended(self) -> None:
+        await in_thread(self._over.wait)
+
+    def abort(self, agent_started: bool = True) -> None:
+        self.pipe.close()
+        with contextlib.suppress(OSError):
+            self._transport.sock.shutdown(socket.SHUT_RDWR)
+
+    def _carry_in(self) -> None:
+        with contextlib.suppress(OSError, EOFError, paramiko.SSHException):
+            while data := self._channel.recv(1 << 17):
+                self._drain_stderr()  # it shares stdout's window, so it must not be left unread
+                self._bridge.sendall(data)
+        with contextlib.suppress(OSError):
+            self._bridge.shutdown(socket.SHUT_WR)
+        self._channel.status_event.wait()
+        self._drain_stderr()
+        self._over.set()
+
+    def _drain_stderr(self) -> None:
+        while self._channel.recv_stderr_ready():
+            self.note_stderr(self._channel.recv_stderr(1 << 16))
+
+    def _carry_out(self) -> None:
+        with contextlib.suppress(OSError, EOFError, paramiko.SSHException):
+            while data := self._bridge.recv(1 << 17):
+                self._channel.sendall(data)
+        self._over.wait()
+        self._bridge.close()
+        self._transport.close()
+
+
+async def open_stream(settings: SshSettings, known: KnownKeys, command: str) -> ParamikoStream:
+    sockets: list[socket.socket] = []
+    try:
+        return ParamikoStream(*await in_thread(lambda: _log_in(settings, known, command, sockets)))
+    except (SshFailure, asyncio.CancelledError):
+        for connection in sockets:  # wakes paramiko from waits that have no timeout
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        raise
+
+
+def _log_in(
+    settings: SshSettings, known: KnownKeys, command: str, sockets: list[socket.socket]
+) -> tuple[paramiko.Transport, paramiko.Channel]:
+    where = f"{settings.hostname} port {settings.port}"
+    try:
+        connection = socket.create_connection((settings.hostname, settings.port), settings.connect_timeout)
+        sockets.append(connection)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if not connection.recv(1, socket.MSG_PEEK):
+            raise ConnectionResetError
+    except (socket.gaierror, UnicodeError) as error:
+        raise SshFailure(f"Could not resolve hostname {settings.hostname}: {error}", network=True) from None
+    except ConnectionResetError:
+        raise SshFailure(f"Connection closed by {where}", network=True) from None
+    except OSError as error:
+        raise SshFailure(f"connect to host {where}: {error.strerror or error}", network=True) from None
+    transport = paramiko.Transport(connection)
+    try:
+        _prefer_recorded_key_types(transport, known)
+        transport.start_client(timeout=settings.connect_timeout)
+        _check_host_key(transport.get_remote_server_key().asbytes(), settings, known)
+        _authenticate(transport, settings)
+        channel = transport.open_session(timeout=settings.connect_timeout)
+        channel.exec_command(command)
+    except (OSError, EOFError, paramiko.SSHException) as error:
+        dropped = "protocol banner" in str(error)
+        complaint = (
+            f"Connection closed by {where}" if dropped else f"SSH to {where} failed: {error or 'closed'}"
+        )
+        raise SshFailure(complaint, network=dropped) from None
+    return transport, channel
+
+
+def _prefer_recorded_key_types(transport: paramiko.Transport, known: KnownKeys) -> None:
+    options = transport.get_security_options()
+    recorded = set(known.trusted.values())
+    if "ssh-rsa" in recorded:
+        recorded |= {"rsa-sha2-512", "rsa-sha2-256"}
+    options.key_types = sorted(options.key_types, key=lambda kind: kind not in recorded)
+
+
+def _check_host_key(key: bytes, settings: SshSettings, known: KnownKeys) -> None:
+    if key in known.revoked:
+        raise SshFailure(f"The host key for {settings.key_name} is marked as REVOKED.")
+    if key in known.trusted:
+        return
+    if known.trusted:
+        raise SshFailure(f"Host key for {settings.key_name} has changed.")
+    # accept-new is left to OpenSSH, which also records the key.
+    if settings.get("stricthostkeychecking") not in ("no", "false", "off"):
+        raise SshFailure(f"No key is recorded for {settings.key_name}. Host key verification failed.")
+
+
+def _authenticate(transport: paramiko.Transport, settings: SshSettings) -> None:
+    for key in _keys(settings):
+        with contextlib.suppress(paramiko.SSHException):
+            transport.auth_publickey(settings.user, key)
+        if transport.is_authenticated():
+            return
+    raise SshFailure(f"{settings.user}@{settings.hostname}: Permission denied (publickey).")
+
+
+def _keys(settings: SshSettings) -> Iterator[paramiko.PKey]:
+    """The configured keys first: sshd allows few tries, and an agent may hold many."""
+    yield from filter(None, map(_load_key, settings.identity_files))
+    wanted = [_public_half(path) for path in settings.identity_files]
+    with contextlib.suppress(paramiko.SSHException), contextlib.closing(paramiko.Agent()) as agent:
+        for key in sorted(agent.get_keys(), key=lambda key: key.get_base64() not in wanted):
+            if key.get_base64() in wanted or settings.get("identitiesonly") != "yes":
+                yield key
+
+
+def _load_key(path: str) -> paramiko.PKey | None:
+    return _read_key(path, os.stat(path).st_mtime_ns) if os.path.exists(path) else None
+
+
+@functools.lru_cache(32)
+def _read_key(path: str, _modified: int) -> paramiko.PKey | None:
+    try:
+        return paramiko.PKey.from_path(path)
+    except Exception:  # it has a passphrase, or is of a kind that paramiko lacks; the agent may have it
+        return None
+
+
+def _public_half(path: str) -> str | None:
+    try:
+        with open(path if path.endswith(".pub") else f"{path}.pub") as file:
+            return file.read().split()[1]
+    except (OSError, IndexError, ValueError):
+        return None

@@ -1,0 +1,125 @@
+"""The shell script that leads from a host's login to the agent. It goes over stdin, never on a command line."""
+
+import math
+from dataclasses import dataclass, field
+from shlex import quote
+
+from launcher.spec.envfile import VARIABLE_NAME
+from launcher.transport import bundle
+
+_FIRST_LINE = (
+    "import os,sys;"
+    "sys.version_info<(3,9) and sys.exit('Python 3.9 or newer is needed, not '+sys.version.split()[0]);"
+    "exec(os.environ.pop('LAUNCH_STAGE0'))"
+)
+
+# `conda` and `module` are shell functions that most profiles define only for interactive shells.
+_SETUP_HELPERS = r"""
+launch_hook() {
+  launch_tool=$1; launch_hook=$2; shift 2; unset -f "$launch_tool"
+  for launch_path in "$CONDA_EXE" "$MAMBA_EXE" "$(command -v "$launch_tool")" \
+      "$HOME"/miniforge3/bin/$launch_tool "$HOME"/miniconda3/bin/$launch_tool "$HOME"/anaconda3/bin/$launch_tool \
+      "$HOME"/mambaforge/bin/$launch_tool "$HOME"/.local/bin/$launch_tool /opt/conda/bin/$launch_tool; do
+    if [ "${launch_path##*/}" = "$launch_tool" ] && [ -x "$launch_path" ]; then
+      eval "$("$launch_path" $launch_hook)"; break
+    fi
+  done
+  "$launch_tool" "$@"
+}
+launch_lacks() { case $(command -v "$1") in "$1") return 1;; esac; }
+launch_lacks conda && conda() { launch_hook conda 'shell.posix hook' "$@"; }
+launch_lacks micromamba && micromamba() { launch_hook micromamba 'shell hook -s posix' "$@"; }
+launch_lacks module && module() {
+  unset -f module
+  for launch_path in /etc/profile.d/modules.sh /etc/profile.d/*lmod.sh; do
+    [ -r "$launch_path" ] && . "$launch_path" && break
+  done
+  module "$@"
+}
+"""
+
+
+@dataclass(frozen=True)
+class Startup:
+    """How one host gets from a shell to the workers' interpreter."""
+
+    python: str
+    python_is_default: bool = True
+    """If so, the `python` that `setup` leaves on PATH replaces it."""
+    any_python: bool = False
+    """For errands such as cleanup, which any interpreter can run."""
+    workdir: str | None = None
+    setup: str | None = None
+    exports: dict[str, str] = field(default_factory=dict)
+    extend_path: bool = True
+    patience: float = 60.0
+
+
+def shell_command(startup: Startup, login: bool) -> str:
+    """One line that any login shell can run. Bash passes on exported functions, and `setup` expects it."""
+    flag = " -l" if login and startup.setup else ""
+    return (
+        f"command -v bash >/dev/null && exec bash{flag}; exec sh{flag}"
+        if startup.setup or not login
+        else "exec sh"
+    )
+
+
+def startup_script(startup: Startup, marker: str) -> bytes:
+    def say(words: str) -> str:
+        return f"printf '\\n%s %s\\n' {marker} \"{words}\""
+
+    lines = [say("shell"), "launch_ok=1", f"launch_python={_path(startup.python)}"]
+    lines += [f"export {n}={quote(v)}" for n, v in startup.exports.items() if VARIABLE_NAME.fullmatch(n)]
+    if startup.workdir:
+        lines.append(f"launch_folder={_path(startup.workdir)}")
+        lines.append(
+            f'cd -- "$launch_folder" 2>/dev/null || {{ {say("no-folder $launch_folder")}; launch_ok=; }}'
+        )
+    extend_path = 'case $launch_python in /*) export PATH="${launch_python%/*}:$PATH";; esac'
+    if startup.setup:
+        lines += [extend_path, *_setup_lines(startup, say("setup-failed $launch_status"))]
+    elif startup.extend_path:
+        lines.append(extend_path)
+    if startup.any_python:
+        lines.append('[ -x "$launch_python" ] || launch_python=$(command -v python3 || command -v python)')
+    runnable = (
+        'launch_found=$(command -v "$launch_python") && [ -f "$launch_found" ] && [ -x "$launch_found" ]'
+    )
+    lines.append(f"{runnable} || {{ {say('no-python $launch_python')}; launch_ok=; }}")
+    stage0 = f"{bundle.first_stage()}\nstart({marker!r}, {bundle.digest()!r}, {math.ceil(startup.patience)})"
+    lines.append('[ -n "$launch_ok" ] || exit 1')
+    lines.append(f"export LAUNCH_STAGE0={quote(stage0)}")
+    lines.append(f'exec "$launch_python" -c {quote(_FIRST_LINE)} launch-agent')
+    # The braces make the shell read all of it before it runs any, so nothing is left on stdin for Python.
+    return "\n".join(["{", *lines, "}", ""]).encode(errors="surrogateescape")
+
+
+def _setup_lines(startup: Startup, say_failed: str) -> list[str]:
+    assert startup.setup
+    lines = [
+        '[ -n "$launch_ok" ] || exit 1',
+        _SETUP_HELPERS,
+        # Nothing arrives on stdin during the setup but its end, which means that the launcher is gone.
+        "exec 9<&0",
+        "{ read -r launch_line <&9; kill -s KILL -- -$$; } >/dev/null 2>&1 &",
+        "launch_guard=$! launch_conda=$CONDA_PREFIX",
+        f"eval {quote(startup.setup)} </dev/null >&2 9<&-",
+        "launch_status=$?",
+        "set +eu",
+        'kill -s KILL "$launch_guard"; wait "$launch_guard" 2>/dev/null',
+        "exec 9<&-",
+        f'[ "$launch_status" = 0 ] || {{ {say_failed}; exit 1; }}',
+        # conda replaces its earlier entry on PATH where it stands, which may be behind the default interpreter.
+        '[ "$CONDA_PREFIX" = "$launch_conda" ] || export PATH="${CONDA_PREFIX:+$CONDA_PREFIX/bin:}$PATH"',
+    ]
+    if startup.python_is_default:
+        lines.append("hash -r; launch_python=$(command -v python || command -v python3 || echo python)")
+    return lines
+
+
+def _path(path: str) -> str:
+    """Quoted, but for a leading `~`, which means the home on that host."""
+    if path == "~" or path.startswith("~/"):
+        return '"$HOME"' + (quote(path[1:]) if path[1:] else "")
+    return quote(path)

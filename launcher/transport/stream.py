@@ -1,0 +1,59 @@
+"""What every transport returns: a byte stream to a shell on a host."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from launcher.common.pipe import Pipe
+
+_STDERR_KEPT = 4096
+
+
+class HostError(Exception):
+    """Why one host cannot take part."""
+
+    def __init__(self, problem: str, remedy: str, *, reached: bool = False, transient: bool = False) -> None:
+        super().__init__(problem)
+        self.problem = problem
+        self.remedy = remedy
+        self.reached = reached
+        """The connection worked; the fault is in what the host has."""
+        self.transient = transient
+        """sshd dropped us before the login, as it does at random under MaxStartups."""
+
+
+class Stream(ABC):
+    def __init__(self, read_fd: int, write_fd: int) -> None:
+        self.stderr = b""
+        self._early: list[bytes] = []
+        self.pipe = Pipe(read_fd, write_fd, self._early.append)
+
+    def listen(self, on_data: Callable[[bytes], None]) -> None:
+        """Hands over what has arrived so far, and all that follows."""
+        early, self._early = self._early, []
+        self.pipe.on_data = on_data
+        for data in early:
+            self.pipe.on_data(data)
+
+    def pause(self, unread: bytes = b"") -> None:
+        """Keeps `unread`, and what arrives after it, for the next listener."""
+        self._early += [unread] if unread else []
+        self.pipe.on_data = self._early.append
+
+    def note_stderr(self, data: bytes) -> None:
+        self.stderr = (self.stderr + data)[-_STDERR_KEPT:]
+
+    @abstractmethod
+    async def ended(self) -> None:
+        """Returns when the command on the host has ended and its stderr has been read."""
+
+    @abstractmethod
+    def abort(self, agent_started: bool = True) -> None:
+        """Drops the connection. An agent that has started is left to end its workers."""
+
+    async def close(self, timeout: float) -> None:
+        """Gives the other side time to end first, so that nothing outlasts the launcher."""
+        try:
+            await asyncio.wait([asyncio.ensure_future(self.ended())], timeout=timeout)
+        finally:
+            self.abort()

@@ -1,0 +1,1 @@
+"""Events and a clock value to findings and one verdict. No I/O."""

@@ -1,0 +1,66 @@
+"""report.json, from the ledgers of a run's attempts."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from launcher.errors import EXIT_UNREACHABLE
+from launcher.plan.model import Plan, Worker
+from launcher.watch.events import Began, Event
+from launcher.watch.ledger import Ledger
+from launcher.watch.teardown import is_clean, teardown_notes
+from launcher.watch.verdict import Verdict, judge
+
+RUNNING = Verdict("running", 0, "running")
+
+
+def build_report(run_id: str, verdict: Verdict, ledgers: Sequence[Ledger] = ()) -> dict[str, Any]:
+    last = ledgers[-1] if ledgers else None
+    over = verdict.outcome != "running"
+    return {
+        "format": 1,
+        "run_id": run_id,
+        "outcome": verdict.outcome,
+        "exit_code": verdict.exit_code if over else None,
+        "summary": verdict.summary,
+        "culprits": list(verdict.culprits),
+        "traceback": verdict.traceback,
+        "slow_ranks": [],
+        "restarts": max(0, len(ledgers) - 1),
+        "seconds": round(last.latest - ledgers[0].began, 1) if last else 0,
+        "clean": over and all(map(is_clean, ledgers)) and verdict.outcome != "launcher-lost",
+        "notes": [note for ledger in ledgers for note in teardown_notes(ledger, run_id)],
+        "ranks": [_rank(last, worker) for worker in last.plan.workers] if last else [],
+    }
+
+
+def replay(run_id: str, plan: Plan | None, events: Iterable[Event], launcher_lost: bool) -> dict[str, Any]:
+    """The report of a run whose launcher has not written one, or not yet."""
+    ledgers: list[Ledger] = []
+    for event in events if plan else ():
+        if isinstance(event.what, Began) and plan:
+            ledgers.append(Ledger(plan, event))
+        elif ledgers:
+            ledgers[-1].apply(event)
+    if not launcher_lost:
+        return build_report(run_id, RUNNING, ledgers)
+    summary = "the launcher died before the run ended; agents that could hear it then ended their workers"
+    verdict = Verdict("launcher-lost", EXIT_UNREACHABLE, summary)
+    if ledgers and (ledgers[-1].causes or ledgers[-1].all_exited):
+        before = judge(ledgers[-1])
+        summary = f"the launcher died while the run was ending. Before that:\n{before.summary}"
+        verdict = Verdict(verdict.outcome, verdict.exit_code, summary, before.culprits, before.traceback)
+    return build_report(run_id, verdict, ledgers)
+
+
+def _rank(ledger: Ledger, worker: Worker) -> dict[str, Any]:
+    facts = ledger.ranks[worker.rank]
+    code = facts.exit.code if facts.exit else None
+    return {
+        "rank": worker.rank,
+        "host": ledger.plan.hosts[worker.host_index].name,
+        "gpu": worker.gpu,
+        "pid": facts.pid,
+        "exit_code": 128 - code if code and code < 0 else code,
+        "stopped": bool(facts.exit and facts.exit.asked),
+        "peak_memory": facts.exit.peak_memory if facts.exit else None,
+    }
