@@ -1,0 +1,75 @@
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from support.cluster import Cluster
+from support.gpus import build_nvml, set_gpus
+from support.sandbox import Sandbox
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=400)
+settings.load_profile("seeded")
+
+_LAUNCHER_ONLY = ("launcher", "resource_launcher", "__editable__", "psutil", "pynvml", "nvidia_ml", "paramiko")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "make_cluster" in item.fixturenames:
+            item.add_marker("cluster")
+
+
+@pytest.fixture(scope="session")
+def agent_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture
+def box(agent_cache):
+    sandbox = Sandbox(agent_cache)
+    yield sandbox
+    sandbox.close()
+
+
+@pytest.fixture
+def make_cluster(box):
+    made = []
+
+    def make(*args, **kwargs):
+        made.append(Cluster(box, *args, **kwargs))
+        return made[-1]
+
+    yield make
+    for cluster in made:
+        cluster.close()
+
+
+@pytest.fixture
+def cluster(make_cluster):
+    return make_cluster(2)
+
+
+@pytest.fixture(scope="session")
+def nvml(tmp_path_factory):
+    return {"LD_LIBRARY_PATH": str(build_nvml(tmp_path_factory.mktemp("nvml")))}
+
+
+@pytest.fixture
+def gpus(box, nvml):
+    """Gives this machine the stand-in GPUs that it is called with."""
+    box.env |= nvml | {"STANDIN_GPUS": str(box.root / "gpus")}
+    return lambda *lines: set_gpus(box.root, *lines)
+
+
+@pytest.fixture(scope="session")
+def host_python(tmp_path_factory):
+    """An interpreter with torch and Horovod, but neither this package nor its libraries."""
+    venv = tmp_path_factory.mktemp("hostenv")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    (packages,) = venv.glob("lib/*/site-packages")
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if not entry.name.startswith(_LAUNCHER_ONLY) and entry.name != "__pycache__":
+            (packages / entry.name).symlink_to(entry)
+    return str(venv / "bin" / "python")

@@ -1,0 +1,158 @@
+"""Running the real `launch` with a home, a state folder and a runtime folder of its own."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from support import until
+
+LAUNCH = [sys.executable, "-m", "launcher"]
+MARK = "PYTHON_TEST_SANDBOX"  # its prefix makes it travel to remote hosts
+_INHERITED = ("PATH", "LANG", "LD_LIBRARY_PATH", "PYTHONPYCACHEPREFIX")
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Launch:
+    """A running `launch`, whose output goes to files."""
+
+    def __init__(self, sandbox, argv, env, **popen):
+        self.sandbox = sandbox
+        self._out, self._err = (sandbox.root / f"{name}-{len(sandbox.launches)}" for name in ("out", "err"))
+        with self._out.open("wb") as out, self._err.open("wb") as err:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, "cwd": sandbox.work}
+            if "process_group" not in popen:
+                streams["start_new_session"] = True
+            self.process = subprocess.Popen(argv, env=env, **streams | popen)
+
+    @property
+    def raw(self):
+        return self._out.read_bytes()
+
+    @property
+    def out(self):
+        return self.raw.decode(errors="replace")
+
+    @property
+    def err(self):
+        return self._err.read_bytes().decode(errors="replace")
+
+    @property
+    def code(self):
+        return self.process.poll()
+
+    @property
+    def run_id(self):
+        return self.wait_for(r"launch: run (\w+):")[1]
+
+    @property
+    def folder(self):
+        return self.sandbox.runs / self.run_id
+
+    @property
+    def report(self):
+        return json.loads((self.folder / "report.json").read_text())
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    def records(self):
+        """The JSON lines that the workers printed."""
+        return [json.loads(match) for match in re.findall(r"(?m)^(?:\[ *\d+\] )?(\{.*\})$", self.out)]
+
+    def wait_for(self, pattern, count=1, timeout=120):
+        def found():
+            ended = self.code is not None
+            matches = list(re.finditer(pattern, self.out + self.err))
+            assert len(matches) >= count or not ended, f"ended without {pattern!r}\n{self}"
+            return len(matches) >= count and matches[count - 1]
+
+        return until(found, timeout, lambda: f"{pattern!r}\n{self}")
+
+    def signal(self, signum):
+        self.process.send_signal(signum)
+
+    def wait(self, expect=None, timeout=180):
+        until(lambda: self.code is not None, timeout, lambda: f"the end of\n{self}")
+        assert expect is None or self.code == expect, str(self)
+        assert "internal error" not in self.err, str(self)
+        assert not re.search(r'(?m)^  File ".*/launcher/(cli|job|watch|transport)/', self.err), str(self)
+        return self
+
+    def __str__(self):
+        return f"exit {self.code}\n--- stdout\n{self.out[-3000:]}\n--- stderr\n{self.err[-6000:]}"
+
+
+class Sandbox:
+    def __init__(self, cache):
+        self.root = Path(tempfile.mkdtemp(prefix="lt", dir="/tmp")).resolve()  # short, for socket paths
+        self.work, self.home = self.root / "work", self.root / "home"
+        self.runs = self.root / "state" / "launcher" / "runs"
+        self.work.mkdir()
+        self.home.mkdir()
+        self.places = {"HOME": str(self.home), "XDG_CACHE_HOME": str(cache), "LAUNCH_RUNTIME_DIR": str(self.root / "rt")}
+        self.env = {name: os.environ[name] for name in _INHERITED if name in os.environ} | self.places
+        self.env |= {"XDG_STATE_HOME": str(self.root / "state"), MARK: str(self.root)}
+        self.prefix = []
+        self.options = []
+        self.launches = []
+
+    def write(self, name, content):
+        path = self.work / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    def hosts(self, *lines):
+        """The options for a resource file of these lines."""
+        name = f"hosts{len(list(self.work.glob('hosts*'))) or ''}"
+        self.write(name, "\n".join(lines) + "\n")
+        return ["--resources", name, *self.options]
+
+    def spawn(self, argv, env=None, **popen):
+        launch = Launch(self, [*self.prefix, *map(str, argv)], self.env | (env or {}), **popen)
+        self.launches.append(launch)
+        return launch
+
+    def start(self, *args, **how):
+        return self.spawn([*LAUNCH, *args], **how)
+
+    def run(self, *args, expect=0, **how):
+        return self.start(*args, **how).wait(expect)
+
+    def processes(self):
+        """Everything that was started from this sandbox and has kept its environment, on any host."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get(MARK) == str(self.root) and is_alive(process):
+                    found.append(process)
+        return found
+
+    def assert_nothing_left(self, timeout=30):
+        until(lambda: not self.processes(), timeout, lambda: [p.cmdline() for p in self.processes()])
+
+    def close(self):
+        for launch in self.launches:
+            if launch.code is None:
+                launch.signal(signal.SIGKILL)
+                launch.process.wait()
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        shutil.rmtree(self.root, ignore_errors=True)
