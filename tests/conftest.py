@@ -7,12 +7,13 @@ import pytest
 from hypothesis import settings
 from support.cluster import Cluster
 from support.gpus import build_nvml, set_gpus
+from support.jobs import FAMILY, Family
 from support.sandbox import Sandbox
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=400)
 settings.load_profile("seeded")
 
-_LAUNCHER_ONLY = ("launcher", "resource_launcher", "__editable__", "psutil", "pynvml", "nvidia_ml", "paramiko")
+_LAUNCHER_ONLY = ("launcher", "resource_launcher", "__editable__", "pynvml", "nvidia_ml", "paramiko")
 
 
 def pytest_collection_modifyitems(items):
@@ -65,7 +66,7 @@ def gpus(box, nvml):
 
 @pytest.fixture(scope="session")
 def host_python(tmp_path_factory):
-    """An interpreter with torch and Horovod, but neither this package nor its libraries."""
+    """An interpreter with torch and Horovod, but without this package. Horovod itself needs psutil."""
     venv = tmp_path_factory.mktemp("hostenv")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
     (packages,) = venv.glob("lib/*/site-packages")
@@ -73,3 +74,17 @@ def host_python(tmp_path_factory):
         if not entry.name.startswith(_LAUNCHER_ONLY) and entry.name != "__pycache__":
             (packages / entry.name).symlink_to(entry)
     return str(venv / "bin" / "python")
+
+
+@pytest.fixture
+def start_family(box):
+    """Starts workers/family.py with the given options, and ends whatever a failed test leaves of it."""
+    started = []
+
+    def start(*options, workers=2, args=(), cluster=None, **how):
+        started.append(Family(box.start(*options, FAMILY, *args, **how), workers, cluster))
+        return started[-1]
+
+    yield start
+    for family in started:
+        family.destroy()

@@ -38,7 +38,14 @@ def test_the_run_folder(box):
     folder = box.work / "out/run"
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     assert (folder / "logs/rank-1.log").read_text() == "hello\n"
-    fixed = {"format": 1, "outcome": "succeeded", "culprits": [], "slow_ranks": [], "restarts": 0, "clean": True}
+    fixed = {
+        "format": 1,
+        "outcome": "succeeded",
+        "culprits": [],
+        "slow_ranks": [],
+        "restarts": 0,
+        "clean": True,
+    }
     assert launch.report.items() >= fixed.items()
     assert {"plan.json", "events.jsonl"} <= {path.name for path in folder.iterdir()}
     assert not any(b"hunter2" in path.read_bytes() for path in folder.rglob("*") if path.is_file())
@@ -67,7 +74,10 @@ def test_option_parsing_stops_at_the_script(box):
         (["--grace", "nan", "x.py"], "seconds"),
         (["--env", "ABSENT", "x.py"], "no such variable"),
         (["--env", "A B=1", "x.py"], "not a variable's name"),
-        (["--python", "/absent/python", "--workdir", "/absent", "x.py"], "no folder /absent\n      there is no interpreter"),
+        (
+            ["--python", "/absent/python", "--workdir", "/absent", "x.py"],
+            "no folder /absent\n      there is no interpreter",
+        ),
         (["--setup", "echo why >&2; false", "x.py"], "ended with status 1\n      why"),
         (["--interface", "absent0", "x.py"], "no interface absent0"),
         (["--run-dir", "/dev/null/x", "x.py"], "cannot use"),
@@ -95,7 +105,9 @@ def test_dry_run_lists_the_plan_and_contacts_nobody(box, gpus):
     hosts = [*box.hosts("localhost", "far.invalid:3,GPU-c"), "--dry-run"]
     document = box.run(*hosts, "--json", "absent.py").json
     assert (document["format"], document["world_size"]) == (1, 4)
-    assert [[w[key] for key in ("rank", "local_rank", "host", "gpu", "verified")] for w in document["workers"]] == [
+    assert [
+        [w[key] for key in ("rank", "local_rank", "host", "gpu", "verified")] for w in document["workers"]
+    ] == [
         [0, 0, "localhost", 0, True],
         [1, 1, "localhost", 1, True],
         [2, 0, "far.invalid", 3, False],
@@ -128,7 +140,9 @@ def test_mig_instances_and_denied_gpus(box, gpus):
     assert [record["CUDA_VISIBLE_DEVICES"] for record in box.run(REPORT).records()] == ["GPU-b"]
 
 
-@pytest.mark.parametrize(("state", "words"), [("fail 18", "mismatch"), ("fail 9", "Not Loaded"), ("hang", "no answer")])
+@pytest.mark.parametrize(
+    ("state", "words"), [("fail 18", "mismatch"), ("fail 9", "Not Loaded"), ("hang", "no answer")]
+)
 def test_a_sick_driver_is_never_taken_for_no_gpu(box, gpus, state, words):
     gpus(state)
     launch = box.run(REPORT, expect=2, env={"LAUNCH_NVML_TIMEOUT": "1"} if state == "hang" else {})
@@ -137,7 +151,9 @@ def test_a_sick_driver_is_never_taken_for_no_gpu(box, gpus, state, words):
     assert len(box.run("--cpu", REPORT).records()) == 1
 
 
-@pytest.mark.parametrize(("ending", "code"), [("sys.exit(7)", 7), ("os.kill(os.getpid(), 9)", 137), ("1 / 0", 1)])
+@pytest.mark.parametrize(
+    ("ending", "code"), [("sys.exit(7)", 7), ("os.kill(os.getpid(), 9)", 137), ("1 / 0", 1)]
+)
 def test_the_first_failure_stops_everyone(box, ending, code):
     box.write("x.py", f"import os, signal, sys\nif os.environ['RANK'] == '1':\n    {ending}\nsignal.pause()")
     launch = box.run(*TWO, "x.py", expect=code)
@@ -158,7 +174,9 @@ def test_a_signal_stops_everyone(box, signum):
 def test_a_users_modules_cannot_shadow_the_agents(box):
     for name in ("psutil", "json", "launcher"):
         box.write(f"lib/{name}.py", "raise SystemExit('shadowed')")
-    launch = box.run("--cpu", "--workdir", "lib", "--setup", "export PYTHONPATH=$PWD", "--no-python", "echo", "fine")
+    launch = box.run(
+        "--cpu", "--workdir", "lib", "--setup", "export PYTHONPATH=$PWD", "--no-python", "echo", "fine"
+    )
     assert launch.out == "fine\n"
 
 
@@ -200,3 +218,12 @@ def test_groups_form_on_a_shared_gpu(box, gpus, library):
     launch = box.run("--workers-per-gpu", "2", WORKERS / "allreduce.py", library, "twice")
     assert [record["sum"] for record in launch.records()] == [3, 3]
     assert "NCCL refuses two ranks on one device" in launch.err
+
+
+@pytest.mark.torch
+def test_a_horovod_without_gloo_gets_a_clear_message(box):
+    need_module("horovod")
+    box.write(
+        "x.py", "import horovod.torch as hvd\nhvd.mpi_ops._basics.gloo_built = lambda: False\nhvd.init()"
+    )
+    assert "built without Gloo, so only mpirun can start it" in box.run("--cpu", "x.py", expect=1).err

@@ -37,9 +37,15 @@ def test_infiniband_is_preferred_unless_the_user_chooses(box, cluster):
     assert chosen(launch, "GLOO_SOCKET_IFNAME") == chosen(launch, "HOROVOD_GLOO_IFACE") == ["ib0", "ib1"]
     assert chosen(launch, "MASTER_ADDR") == ["10.88.0.1"] * 2
     assert chosen(launch, "NCCL_SOCKET_IFNAME") == [None, None]
-    assert chosen(box.run(*hosts, REPORT, env={"GLOO_SOCKET_IFNAME": "x"}), "GLOO_SOCKET_IFNAME") == ["x", "x"]
+    assert chosen(box.run(*hosts, REPORT, env={"GLOO_SOCKET_IFNAME": "x"}), "GLOO_SOCKET_IFNAME") == [
+        "x",
+        "x",
+    ]
     launch = box.run(*hosts, "--interface", "eth0", "--master-addr", "node1", REPORT)
-    assert chosen(launch, "GLOO_SOCKET_IFNAME") == ["eth0"] * 2 and chosen(launch, "MASTER_ADDR") == ["node1"] * 2
+    assert (
+        chosen(launch, "GLOO_SOCKET_IFNAME") == ["eth0"] * 2
+        and chosen(launch, "MASTER_ADDR") == ["node1"] * 2
+    )
     launch = box.run(*box.hosts("node1 address=10.77.0.1", "node2 interface=eth0"), "--cpu", REPORT)
     assert chosen(launch, "GLOO_SOCKET_IFNAME") == ["eth0"] * 2
 
@@ -77,7 +83,9 @@ def test_horovods_rendezvous_serves_only_the_jobs_hosts(box, make_cluster):
     def answer(host, url):
         return cluster[host].sh(f"{sys.executable} {box.work}/call.py {url}").strip()
 
-    url = box.start(*box.hosts("node1", "node2"), "--cpu", "--no-python", "sh", "-c", show).wait_for(r"http\S+")[0]
+    url = box.start(*box.hosts("node1", "node2"), "--cpu", "--no-python", "sh", "-c", show).wait_for(
+        r"http\S+"
+    )[0]
     assert [answer(host, url) for host in ("node2", "node3", "head")] == ["404", "turned away", "turned away"]
     url = box.start(*box.hosts("node1"), "--cpu", "--no-python", "sh", "-c", show).wait_for(r"http\S+")[0]
     assert answer("node1", url) == "404"

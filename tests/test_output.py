@@ -73,7 +73,10 @@ def test_tqdm_on_a_terminal(box):
     terminal = Terminal()
     launch = terminal.spawn(box, [*LAUNCH, *workers(box, 2, BAR)])
     terminal.wait_for("a line from the side")
-    until(lambda: re.search(r"\[1\] a line from the side\n\[0\]  50%.*50/100.*\]$", terminal.text()), what=terminal.text)
+    until(
+        lambda: re.search(r"\[1\] a line from the side\n\[0\]  50%.*50/100.*\]$", terminal.text()),
+        what=terminal.text,
+    )
     box.write("go", "")
     terminal.wait_for("finished")
     launch.wait(0)
@@ -110,7 +113,11 @@ def test_lines_do_not_depend_on_how_the_bytes_were_split(chunks):
 
 
 def test_a_spool_keeps_order_and_drops_only_its_oldest(tmp_path):
-    for limit, folder, all_kept in [(64 << 20, tmp_path, True), (4 << 20, tmp_path, False), (64 << 20, "/absent", False)]:
+    for limit, folder, all_kept in [
+        (64 << 20, tmp_path, True),
+        (4 << 20, tmp_path, False),
+        (64 << 20, "/absent", False),
+    ]:
         spool = Spool(limit, str(folder))
         for number in range(2000):
             spool.push(number, bytes(10_000))

@@ -100,7 +100,12 @@ def test_sharing_counts_against_the_limit():
 
 
 @given(
-    st.lists(st.tuples(st.sampled_from("abcA"), st.sampled_from(["", ":0", ":1", ":0-2", ":GPU-x0", " slots=1", " slots=2"]))),
+    st.lists(
+        st.tuples(
+            st.sampled_from("abcA"),
+            st.sampled_from(["", ":0", ":1", ":0-2", ":GPU-x0", " slots=1", " slots=2"]),
+        )
+    ),
     st.lists(st.sampled_from("xy"), min_size=3, max_size=3),
 )
 def test_no_plan_holds_a_gpu_twice(lines, machines):
@@ -153,10 +158,14 @@ def routes(per_host, dead=(), nccl_configured=False):
     hellos = [Hello("", f"m{n}", "", "", [], per_host(n), None, 1, nccl_configured, "", []) for n in (1, 2)]
     options = network.candidates(hosts, hellos, None)
     probes = {
-        (1 - to, to): {a: "no answer" * a.startswith(dead) for a in network.addresses_to_probe(options[to], hellos[to])}
+        (1 - to, to): {
+            a: "no answer" * a.startswith(dead) for a in network.addresses_to_probe(options[to], hellos[to])
+        }
         for to in (0, 1)
     }
-    return [(route.interface, route.pin_nccl) for route in network.choose_routes(hosts, hellos, options, probes)]
+    return [
+        (route.interface, route.pin_nccl) for route in network.choose_routes(hosts, hellos, options, probes)
+    ]
 
 
 def three_networks(n):

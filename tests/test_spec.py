@@ -45,8 +45,15 @@ def test_forms(text, label, gpus, slots):
 
 
 def test_settings_keep_their_text():
-    line = r"""a spare python=/x#y/python workdir='/my data' setup="echo \"$HOME\" '#' \n" interface=ib0 # c"""
-    settings = {"python": "/x#y/python", "workdir": "/my data", "setup": r"""echo "$HOME" '#' \n""", "interface": "ib0"}
+    line = (
+        r"""a spare python=/x#y/python workdir='/my data' setup="echo \"$HOME\" '#' \n" interface=ib0 # c"""
+    )
+    settings = {
+        "python": "/x#y/python",
+        "workdir": "/my data",
+        "setup": r"""echo "$HOME" '#' \n""",
+        "interface": "ib0",
+    }
     assert meaning(f"b\n{line}")[1] == ("a", [], None, True, settings)
 
 
@@ -132,7 +139,15 @@ def test_a_mistake_gets_a_place_a_caret_and_a_remedy(line, column, words):
 
 def test_all_mistakes_come_in_one_go():
     text = refusal("a:0\nb:x\na:0\nc python=x\nc python=y\nd\nd:0\ne slots=x port=y\nf\nf spare")
-    assert [line.split(":")[1] for line in text.splitlines() if line.startswith("f:")] == "2 3 5 7 8 8 10".split()
+    assert [line.split(":")[1] for line in text.splitlines() if line.startswith("f:")] == [
+        "2",
+        "3",
+        "5",
+        "7",
+        "8",
+        "8",
+        "10",
+    ]
 
 
 @pytest.mark.parametrize("text", ["", "# nothing\n", "a spare"])
@@ -165,7 +180,11 @@ def test_every_shipped_example_plans():
 PIECES = [*"ab:,-@[]=#\"' \n\t0129", "::", "slots", "port=", "spare", "GPU-", "setup=", "\x00", "\u00a0", "²"]
 
 
-@given(st.one_of(st.binary(), st.text().map(str.encode), st.lists(st.sampled_from(PIECES)).map("".join).map(str.encode)))
+@given(
+    st.one_of(
+        st.binary(), st.text().map(str.encode), st.lists(st.sampled_from(PIECES)).map("".join).map(str.encode)
+    )
+)
 def test_any_text_gives_a_plan_or_a_clean_refusal(data):
     try:
         hosts = [host for host in parse_hosts(decode(data), "f") if not host.spare]
@@ -177,8 +196,18 @@ def test_any_text_gives_a_plan_or_a_clean_refusal(data):
 
 
 def test_env_files():
-    text = "\ufeff# c\r\nA=1\r\nexport B = two words # c\nC=\nD=\"x\\n\\\"y\" # c\nE='$A\n#'\nF=a#b=c\nG={\"k\": 1}"
-    expected = {"A": "1", "B": "two words", "C": "", "D": 'x\n"y', "E": "$A\n#", "F": "a#b=c", "G": '{"k": 1}'}
+    text = (
+        '\ufeff# c\r\nA=1\r\nexport B = two words # c\nC=\nD="x\\n\\"y" # c\nE=\'$A\n#\'\nF=a#b=c\nG={"k": 1}'
+    )
+    expected = {
+        "A": "1",
+        "B": "two words",
+        "C": "",
+        "D": 'x\n"y',
+        "E": "$A\n#",
+        "F": "a#b=c",
+        "G": '{"k": 1}',
+    }
     assert parse_env_file(text, "f") == expected
 
 

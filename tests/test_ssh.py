@@ -33,7 +33,7 @@ def same_weights(box, one, other):
 @pytest.mark.torch
 def test_ddp_and_horovod_over_two_bare_hosts_match_one_process(box, cluster, host_python):
     need_module("horovod")
-    for module in ("launcher", "psutil", "pynvml"):
+    for module in ("launcher", "pynvml"):
         assert box.spawn([host_python, "-c", f"import {module}"]).wait().code == 1
     hosts = [*box.hosts("node1", "node2 slots=2"), "--cpu", "--python", host_python]
     box.run("--cpu", EXAMPLES / "train.py", "--save", "one.pt")
@@ -47,7 +47,11 @@ def test_ddp_and_horovod_over_two_bare_hosts_match_one_process(box, cluster, hos
 def test_horovod_on_uneven_hosts(box, cluster):
     need_module("horovod")
     launch = box.run(*box.hosts("localhost", "node2 slots=2"), "--cpu", WORKERS / "allreduce.py", "horovod")
-    assert sorted(record["place"] for record in launch.records()) == [[0, 0, 1, 0, 2], [1, 0, 2, 1, 2], [2, 1, 2, 0, 1]]
+    assert sorted(record["place"] for record in launch.records()) == [
+        [0, 0, 1, 0, 2],
+        [1, 0, 2, 1, 2],
+        [2, 1, 2, 0, 1],
+    ]
 
 
 @each_transport
@@ -69,7 +73,15 @@ def test_arguments_and_variables_arrive_byte_for_byte(box, cluster, transport):
 def test_values_are_on_no_command_line(box, cluster):
     options = ["--cpu", "--transport", "openssh", "--env", "SECRET"]
     secret = os.urandom(8).hex()
-    launch = box.start(*box.hosts("node1"), *options, "--no-python", "sh", "-c", "echo up; exec sleep 600", env={"SECRET": secret, "HF_TOKEN": secret})  # fmt: skip
+    launch = box.start(
+        *box.hosts("node1"),
+        *options,
+        "--no-python",
+        "sh",
+        "-c",
+        "echo up; exec sleep 600",
+        env={"SECRET": secret, "HF_TOKEN": secret},
+    )
     launch.wait_for("up\n")
     assert not any(secret in " ".join(p.info["cmdline"] or []) for p in psutil.process_iter(["cmdline"]))
     assert not any(secret.encode() in path.read_bytes() for path in box.root.rglob("*") if path.is_file())
@@ -123,8 +135,13 @@ def test_every_hosts_trouble_is_reported_together(box, make_cluster, transport):
     other = keygen(box.root / "other")
     cluster["node3"].start_sshd("AuthorizedKeysFile /dev/null", "PasswordAuthentication yes", port=23)
     cluster.configure_ssh(f"Host node3\n  IdentityFile {box.root}/locked\nHost *\n  ConnectTimeout 5")
-    lines = [f"node2 {other}", *(f"{name} {cluster.host_key}" for name in ("[node3]:23", "node4", "root@node4", "node5"))]
-    cluster.known_hosts.write_text("\n".join([*lines, f"10.77.0.4,10.77.0.99,[node4]:9 {cluster.host_key}", ""]))
+    lines = [
+        f"node2 {other}",
+        *(f"{name} {cluster.host_key}" for name in ("[node3]:23", "node4", "root@node4", "node5")),
+    ]
+    cluster.known_hosts.write_text(
+        "\n".join([*lines, f"10.77.0.4,10.77.0.99,[node4]:9 {cluster.host_key}", ""])
+    )
     box.write("x.py", "open('started', 'w')")
     hosts = box.hosts(
         "node1", "node2", "node3 port=23", "node4 python=/no/python", "root@node4 workdir=/no/dir",
@@ -156,7 +173,9 @@ def test_max_startups_drops_are_retried(box, make_cluster, transport):
 
 
 def test_setup_brings_an_environment_to_life(box, cluster, host_python):
-    (box.home / ".bash_profile").write_text("module() { echo loading; export LOADED=$2 PYTHONPATH=/mod:$PYTHONPATH; }")
+    (box.home / ".bash_profile").write_text(
+        "module() { echo loading; export LOADED=$2 PYTHONPATH=/mod:$PYTHONPATH; }"
+    )
     activate = os.path.join(os.path.dirname(host_python), "activate")
     hosts = box.hosts("node1", 'node2 setup="module load cuda"')
     launch = box.run(*hosts, "--cpu", "--setup", f"source {activate}", REPORT, env={"PYTHONPATH": "/mine"})

@@ -7,14 +7,17 @@ import contextlib
 import os
 import signal
 import subprocess
+import time
 from collections.abc import Callable
+from typing import Any
 
 import psutil
 
-from launcher.agent import processes
+from launcher.agent import activity, processes
 from launcher.agent.children import Children
+from launcher.agent.probes import Probe, Probes
 from launcher.agent.uplink import Uplink
-from launcher.common.protocol import Exited, Note, Output, Start, Started, WorkerSpec
+from launcher.common.protocol import Exited, Note, Output, Raised, Start, Started, WorkerSpec
 
 _STDERR_KEPT = 8192
 _READ_BYTES = 1 << 16
@@ -22,8 +25,10 @@ _COULD_NOT_START = 127
 
 
 class Member:
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, gpu: str | None) -> None:
         self.rank = rank
+        self.gpu = gpu
+        self.gpu_memory = self.peak_gpu_memory = 0
         self.process: psutil.Process | None = None
         self.code: int | None = None
         self.asked = False
@@ -35,7 +40,10 @@ class Crew:
         self, children: Children, uplink: Uplink, env: dict[str, str], on_exit: Callable[[], None]
     ) -> None:
         self.members: dict[int, Member] = {}
+        self.probes = Probes(self._raised)
         self._children = children
+        self._oom_kills: dict[str, int] = {}
+        self._last_start = 0.0
         self._uplink = uplink
         self._env = env
         self._on_exit = on_exit
@@ -51,12 +59,21 @@ class Crew:
     def failed(self) -> bool:
         return any(member.code for member in self.members.values())
 
+    @property
+    def is_young(self) -> bool:
+        """Short tasks would come and go unseen at the usual rate of looking."""
+        return time.monotonic() - self._last_start < 30
+
     def start(self, order: Start) -> None:
         failures = []
+        self._oom_kills, self._last_start = activity.oom_kills(), time.monotonic()
+        shared = {**order.defaults, **self._env, **order.env}
+        shared = self.probes.inject(shared) if order.probe else shared
         for spec in order.workers:
-            member = self.members[spec["rank"]] = Member(spec["rank"])
+            member = self.members[spec["rank"]] = Member(spec["rank"], spec["gpu"])
+            self.probes.forget(member.rank)
             try:
-                self._spawn(member, spec, {**order.defaults, **self._env, **order.env, **spec["env"]})
+                self._spawn(member, spec, {**shared, **spec["env"]})
             except (OSError, ValueError) as error:
                 member.stderr = f"cannot start {spec['argv'][0]}: {error}\n".encode(errors="replace")
                 failures.append(member)
@@ -68,7 +85,9 @@ class Crew:
             self._exited(member, _COULD_NOT_START, 0)
 
     def trainers(self, member: Member) -> list[psutil.Process]:
-        return processes.trainers(member.process) if member.process and member.code is None else []
+        if member.process is None or member.code is not None:
+            return []
+        return self.probes.processes_of(member.rank) or processes.trainers(member.process)
 
     def dismiss(self) -> list[psutil.Process]:
         """Marks the running workers as asked to stop, and returns the processes to ask."""
@@ -127,8 +146,20 @@ class Crew:
         for fd in [fd for fd, (owner, _) in self._pipes.items() if owner is member]:
             self._drain(fd)
         stderr = member.stderr.decode(errors="replace") if code else ""
-        self._uplink.send(Exited(member.rank, code, member.asked, stderr, peak_memory, {}))
+        evidence = activity.memory_evidence(self._oom_kills) if code else {}
+        evidence["peak_gpu_memory"] = member.peak_gpu_memory or None
+        self.probes.catch_up()
+        if probe := self.probes.of(member.rank):
+            evidence["last"] = {**probe.status, **probe.last}
+            evidence["crash"] = probe.crash.decode(errors="replace")
+        self._uplink.send(Exited(member.rank, code, member.asked, stderr, peak_memory, evidence))
         self._on_exit()
+
+    def _raised(self, probe: Probe, error: dict[str, Any]) -> None:
+        member = self.members.get(probe.rank)
+        # Behind a wrapper it is the wrapper that decides whether this is a failure.
+        if member and member.process and member.process.pid == probe.pid and not member.asked:
+            self._uplink.send(Raised(member.rank, error))
 
     def _drain(self, fd: int) -> None:
         for _ in range(17):  # more than the largest pipe holds, but not for ever

@@ -15,6 +15,8 @@ from launcher.agent import fate, greeting, peers, processes, resume, system
 from launcher.agent.children import Children
 from launcher.agent.crew import Crew
 from launcher.agent.gpus import GpuReader
+from launcher.agent.observer import Observer
+from launcher.agent.probes import listen_on
 from launcher.agent.registry import Registration
 from launcher.agent.rendezvous import Rendezvous
 from launcher.agent.sweep import Sweep
@@ -49,6 +51,7 @@ class Session:
         self._uplink = Uplink(self._clock, self._obey, self._stream_closed)
         self._crew = Crew(self._children, self._uplink, self._env, self._decide)
         self._gpus = GpuReader(self._children, request.run_id, self._env)
+        self._observer = Observer(self._crew, self._crew.probes, self._gpus, request.run_id)
         self._peers = peers.Peers(request.host, request.token, self._clock)
         self._rendezvous = Rendezvous()
         self._keeper = Pipe(keeper, keeper, lambda _: self._end("keeper-died"))
@@ -75,15 +78,14 @@ class Session:
 
     async def _greet(self) -> p.Hello:
         try:
-            listener = socket.socket(socket.AF_UNIX)
-            listener.bind(self._registration.path("agent"))
-            listener.listen()
-            listener.setblocking(False)
-            asyncio.get_running_loop().add_reader(listener, self._welcome_back, listener)
+            listener: socket.socket = listen_on(
+                self._registration.path("agent"), lambda: self._welcome_back(listener)
+            )
+            self._crew.probes.listen(self._registration.path("probe"))
         except OSError as error:
             self._registration.error = str(error)
         if self._registration.error:
-            lack = "cleanup, GPU claims and reconnection will not work there"
+            lack = "cleanup, GPU claims, reconnection and diagnosis may not work there"
             self._uplink.send(
                 p.Note(f"cannot keep a record of this run ({self._registration.error}): {lack}")
             )
@@ -112,6 +114,8 @@ class Session:
             self._peers.join(command)
         elif isinstance(command, p.Start) and not self._leaving.is_set():
             self._start(command)
+        elif isinstance(command, p.Inspect):
+            self._reply(self._observer.inspect(command))
         elif isinstance(command, p.Forward):
             self._crew.forward(command.signum)
         elif isinstance(command, p.Stop):
@@ -200,9 +204,13 @@ class Session:
         self._crew.pace()
         self._decide()
         self._take_census()
+        if not self._leaving.is_set() and (poll := self._observer.gpu_poll()):
+            self._background(poll)
 
     def _beat(self) -> None:
-        self._uplink.beat(p.Beat(self._clock.now(), self._uplink.received, self._peers.silences(), []))
+        self._uplink.beat(
+            p.Beat(self._clock.now(), self._uplink.received, self._peers.silences(), self._observer.news())
+        )
 
     def _decide(self) -> None:
         limit = silence_limit(self._request.peer_timeout)

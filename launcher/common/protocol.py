@@ -62,6 +62,7 @@ class WorkerSpec(TypedDict):
     rank: int
     argv: list[str]
     env: dict[str, str]
+    gpu: str | None  # its UUID
 
 
 # From the launcher. The first message is one of the next three, and says what the connection is for.
@@ -133,6 +134,11 @@ class Start(NamedTuple):
 
 class Forward(NamedTuple):
     signum: int
+
+
+class Inspect(NamedTuple):
+    round: int
+    activity: bool  # also watch for a moment what each worker is busy with
 
 
 class Stop(NamedTuple):
@@ -213,6 +219,19 @@ class Started(NamedTuple):
 class Output(NamedTuple):
     rank: int
     stream: int  # 1 or 2; the bytes follow, and none mean the end
+
+
+class Raised(NamedTuple):
+    """An exception has ended the worker's main thread. Its exit may take much longer."""
+
+    rank: int
+    error: dict[str, Any]
+
+
+class Inspected(NamedTuple):
+    round: int
+    snapshots: list[dict[str, Any]]
+    gpus: list[Gpu]
 
 
 class Exited(NamedTuple):

@@ -24,7 +24,12 @@ def start_orders(
     for link, crew, route in zip(links, plan.by_host, routes, strict=True):
         argv = options.command.argv(link.hello.python)
         workers = [
-            p.WorkerSpec(rank=w.rank, argv=argv, env=positions[w.rank] | environment.own_variables(plan, w))
+            p.WorkerSpec(
+                rank=w.rank,
+                argv=argv,
+                env=positions[w.rank] | environment.own_variables(plan, w),
+                gpu=w.device.uuid,
+            )
             for w in crew
         ]
         # An interface that was asked for by name beats a variable that the host's profile happens to set.

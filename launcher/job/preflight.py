@@ -64,17 +64,17 @@ def warn_about_hosts(fleet: Fleet) -> None:
         for run in sorted({each["run"] or "" for each in link.hello.leftovers}):
             pids = [str(each["pid"]) for each in link.hello.leftovers if each["run"] == run]
             left = f"{wording.count(len(pids), 'process', 'processes')} (pid {wording.some(pids)})"
-            remedy = f"To end them: {cleanup_command(run, link.host)}"
+            remedy = f"To end them: {cleanup_command(run, link)}"
             fleet.say(f"{link.host.label} still has {left} of the dead run {run}\n  {remedy}", "warning")
 
 
-def cleanup_command(run_id: str, host: Host) -> str:
-    resources = (
-        ["--resources", os.path.abspath(host.place.file)]
-        if host.place and os.path.isfile(host.place.file)
-        else []
-    )
-    return shlex.join(["launch", "cleanup", run_id, *resources])
+def cleanup_command(run_id: str, link: Link) -> str:
+    """One that works even if the dead run was launched from elsewhere."""
+    words, place = ["launch", "cleanup", run_id], link.host.place
+    if place and os.path.isfile(place.file) and not link.dialer.is_local:
+        words += ["--resources", os.path.abspath(place.file)]
+        words += ["--ssh-config", link.dialer.access.ssh_config] if link.dialer.access.ssh_config else []
+    return shlex.join(words)
 
 
 async def plan_and_claim(fleet: Fleet) -> Plan:

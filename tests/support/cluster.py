@@ -38,9 +38,21 @@ class Machine:
             "mount -t sysfs none /sys; mkdir /run/sshd; ip link set lo up; echo up; cat >/dev/null; :"
         )
         self._unshare = subprocess.Popen(
-            ["unshare", "--net", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child", "bash", "-ec", boot],
+            [
+                "unshare",
+                "--net",
+                "--uts",
+                "--pid",
+                "--fork",
+                "--mount-proc",
+                "--kill-child",
+                "bash",
+                "-ec",
+                boot,
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
             env=_ENV,
             start_new_session=True,
         )
@@ -124,7 +136,15 @@ class Cluster:
         # The launcher keeps our process table, so that a test can signal it like any other child.
         hosts = shlex.quote(str(self["head"].folder / "hosts"))
         with_names = f'mount --bind {hosts} /etc/hosts && mount -t sysfs none /sys && exec "$@"'
-        sandbox.prefix = [*self["head"].enter(own_pids=False), "unshare", "--mount", "sh", "-c", with_names, "-"]
+        sandbox.prefix = [
+            *self["head"].enter(own_pids=False),
+            "unshare",
+            "--mount",
+            "sh",
+            "-c",
+            with_names,
+            "-",
+        ]
         sandbox.options = ["--ssh-config", str(self.ssh_config)]
         sandbox.env |= self.env
 
@@ -151,7 +171,11 @@ class Cluster:
             network = f"{address}/64 nodad" if ":" in address else f"{address}/24"
             self[host].sh(f"ip address add {network} dev {interface}; ip link set {interface} up")
         for host in plugs:
-            until(lambda host=host: json.loads(self._on_switch([f"link show {name}-{host}"]))[0]["operstate"] == "UP")
+            until(
+                lambda host=host: (
+                    json.loads(self._on_switch([f"link show {name}-{host}"]))[0]["operstate"] == "UP"
+                )
+            )
 
     def cut(self, host):
         """Drops its packets without a word, as a pulled cable does."""
@@ -172,4 +196,6 @@ class Cluster:
     def _on_switch(self, commands):
         argv = [*self._switch.enter(own_pids=False), "ip", "-json", "-batch", "-"]
         text = "\n".join(commands) + "\n"
-        return subprocess.run(argv, input=text, check=True, env=_ENV, stdout=subprocess.PIPE, text=True).stdout
+        return subprocess.run(
+            argv, input=text, check=True, env=_ENV, stdout=subprocess.PIPE, text=True
+        ).stdout

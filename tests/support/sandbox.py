@@ -105,7 +105,11 @@ class Sandbox:
         self.runs = self.root / "state" / "launcher" / "runs"
         self.work.mkdir()
         self.home.mkdir()
-        self.places = {"HOME": str(self.home), "XDG_CACHE_HOME": str(cache), "LAUNCH_RUNTIME_DIR": str(self.root / "rt")}
+        self.places = {
+            "HOME": str(self.home),
+            "XDG_CACHE_HOME": str(cache),
+            "LAUNCH_RUNTIME_DIR": str(self.root / "rt"),
+        }
         self.env = {name: os.environ[name] for name in _INHERITED if name in os.environ} | self.places
         self.env |= {"XDG_STATE_HOME": str(self.root / "state"), MARK: str(self.root)}
         self.prefix = []

@@ -5,5 +5,11 @@ import os
 import socket
 import sys
 
-facts = {"argv": sys.argv, "path": sys.path, "python": sys.executable, "cwd": os.getcwd(), "host": socket.gethostname()}
+facts = {
+    "argv": sys.argv,
+    "path": sys.path,
+    "python": sys.executable,
+    "cwd": os.getcwd(),
+    "host": socket.gethostname(),
+}
 print(json.dumps({**os.environ, **facts}))

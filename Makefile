@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+# The version that the demo and the tests are known to work with. The package itself takes any.
+TORCH = torch==2.13.0
+
+.PHONY: demo test quick lint bench clean
+
+demo: $(VENV)/.demo
+	$(BIN)/launch --resources resource_specs/two_cpu_workers --cpu examples/train.py
+
+test: $(VENV)/.horovod
+	$(BIN)/pytest -n 3
+
+quick: $(VENV)/.dev
+	$(BIN)/pytest -n 3 -m "not torch and not cluster and not slow"
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy --strict launcher
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info
+
+$(VENV)/.demo: setup.cfg
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(TORCH) numpy --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.demo
+	$(BIN)/pip install --quiet $(TORCH) --editable '.[dev]'
+	touch $@
+
+# Status 3 means no compiler. Horovod's tests then skip, or under CI fail.
+$(VENV)/.horovod: $(VENV)/.dev scripts/install-horovod
+	scripts/install-horovod $(BIN)/python && touch $@ || test $$? = 3

@@ -1,0 +1,71 @@
+"""What the kernel says about a worker: what it is busy with, and what may have killed it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from typing import Any, NamedTuple
+
+import psutil
+
+from launcher.agent import system
+
+# Kernel functions in which a thread waits for a file, a pipe or a socket.
+_WAITING_FOR_IO = re.compile(
+    r"pipe|fifo|partner|sk_wait|wait_woken|unix_stream|tcp_|inet_|io_sched|folio|nfs|rpc|fuse"
+)
+_PROBE_BYTES = 64 << 10  # more than the probe itself reads and writes meanwhile
+
+
+class Reading(NamedTuple):
+    cpu: float
+    io: int
+    state: str
+
+
+def take_reading(process: psutil.Process) -> Reading:
+    cpu, io, state = 0.0, 0, ""
+    with contextlib.suppress(psutil.Error, AttributeError):
+        state = process.status()
+        cpu = sum(process.cpu_times()[:2])
+        counters = process.io_counters()
+        io = counters.read_chars + counters.write_chars
+    return Reading(cpu, io, state)
+
+
+def activity(process: psutil.Process, before: Reading, seconds: float) -> str:
+    now = take_reading(process)
+    if now.state in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+        return "stopped"
+    if psutil.STATUS_DISK_SLEEP in (before.state, now.state) or now.io - before.io > _PROBE_BYTES:
+        return "doing I/O"
+    if now.state == before.state == psutil.STATUS_RUNNING or now.cpu - before.cpu > seconds * 0.6:
+        return "computing"
+    return "doing I/O" if _WAITING_FOR_IO.search(system.read(f"/proc/{process.pid}/wchan")) else "asleep"
+
+
+def oom_kills() -> dict[str, int]:
+    """The kernel's counts, for our own cgroup and for the whole host."""
+    files = {"host": "/proc/vmstat"}
+    for line in system.read("/proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers == "memory":
+            files["cgroup"] = f"/sys/fs/cgroup/memory{path}/memory.oom_control"
+        elif not controllers:
+            files.setdefault("cgroup", f"/sys/fs/cgroup{path}/memory.events")
+    counts = {
+        scope: re.search(r"^oom_kill (\d+)", system.read(file), re.MULTILINE) for scope, file in files.items()
+    }
+    return {scope: int(match[1]) for scope, match in counts.items() if match}
+
+
+def memory_evidence(oom_kills_before: dict[str, int]) -> dict[str, Any]:
+    now = oom_kills()
+    evidence: dict[str, Any] = {
+        "oom_kills": {scope: now[scope] - n for scope, n in oom_kills_before.items() if scope in now}
+    }
+    with contextlib.suppress(OSError):
+        shm = os.statvfs("/dev/shm")
+        evidence["shm"] = {"total": shm.f_blocks * shm.f_frsize, "free": shm.f_bavail * shm.f_frsize}
+    return evidence

@@ -1,0 +1,130 @@
+"""What the agent can tell about its workers: a little with every beat, and everything on request."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable
+from typing import Any
+
+import psutil
+
+from launcher.agent import activity
+from launcher.agent.crew import Crew, Member
+from launcher.agent.gpus import GpuReader
+from launcher.agent.probes import Probe, Probes
+from launcher.common.protocol import Gpu, Inspect, Inspected
+
+_ANSWER_WAIT = 0.8
+_ACTIVITY_WINDOW = 0.2
+_GPU_INTERVAL = 3.0
+
+
+class Observer:
+    def __init__(self, crew: Crew, probes: Probes, gpus: GpuReader, run_id: str) -> None:
+        self._crew = crew
+        self._probes = probes
+        self._reader = gpus
+        self._run_id = run_id
+        self._gpus: list[Gpu] = []
+        self._gpus_due = 0.0
+        self._reported: dict[int, float] = {}
+
+    def news(self) -> list[dict[str, Any]]:
+        """The statuses that have come since the last call."""
+        statuses = []
+        for member in self._crew.running:
+            probe = self._probes.of(member.rank)
+            if probe and probe.status and self._reported.get(member.rank) != probe.heard:
+                self._reported[member.rank] = probe.heard
+                quiet = round(probe.status["quiet"] + time.monotonic() - probe.heard, 2)
+                statuses.append({**probe.status, "rank": member.rank, "quiet": quiet})
+        return statuses
+
+    def gpu_poll(self) -> Awaitable[None] | None:
+        """Returns work only when some is due."""
+        if time.monotonic() < self._gpus_due or not any(member.gpu for member in self._crew.running):
+            return None
+        self._gpus_due = float("inf")
+        return self._read_gpus()
+
+    async def inspect(self, request: Inspect) -> Inspected:
+        members = self._crew.running
+        probes = [self._probes.of(member.rank) for member in members]
+        watched = [self._process(member, probe) for member, probe in zip(members, probes)]
+        for probe in filter(None, probes):
+            self._probes.ask_for_snapshot(probe)
+        reading_gpus = (
+            asyncio.ensure_future(self._read_gpus())
+            if any(m.gpu for m in self._crew.members.values())
+            else None
+        )
+        began = time.monotonic()
+        before = [activity.take_reading(process) if process else None for process in watched]
+        await asyncio.sleep(_ACTIVITY_WINDOW if request.activity else 0)
+        seconds = time.monotonic() - began
+        doing = [
+            activity.activity(p, b, seconds) if p and b and request.activity else ""
+            for p, b in zip(watched, before)
+        ]
+
+        def is_pending() -> bool:
+            silent = any(
+                p and p.connection and not p.snapshot and d != "stopped" for p, d in zip(probes, doing)
+            )
+            return silent or bool(reading_gpus and not reading_gpus.done())
+
+        while is_pending() and time.monotonic() < began + _ANSWER_WAIT:
+            await asyncio.sleep(0.005)
+        snapshots = [
+            {**_snapshot(probe), **_usage(member, process), "rank": member.rank, "activity": busy_with}
+            for member, probe, process, busy_with in zip(members, probes, watched, doing)
+        ]
+        return Inspected(request.round, snapshots, self._gpus)
+
+    def _process(self, member: Member, probe: Probe | None) -> psutil.Process | None:
+        return probe.process if probe and probe.connection else next(iter(self._crew.trainers(member)), None)
+
+    async def _read_gpus(self) -> None:
+        self._gpus = (await self._reader.inventory()).gpus or self._gpus
+        self._gpus_due = time.monotonic() + (_GPU_INTERVAL / 6 if self._crew.is_young else _GPU_INTERVAL)
+        running = self._crew.running
+        for member in running:
+            for gpu in [gpu for gpu in self._gpus if gpu["uuid"] == member.gpu]:
+                own = [
+                    h["memory"] or 0
+                    for h in gpu["holders"]
+                    if (h["run"], h["rank"]) == (self._run_id, member.rank)
+                ]
+                # In a container NVML's pids mean nothing, but a GPU that is not shared tells as much.
+                alone = sum(other.gpu == member.gpu for other in running) == 1
+                unknown = all(holder["user"] is None for holder in gpu["holders"])
+                member.gpu_memory = sum(own) or (gpu["used"] if alone and unknown else 0)
+                member.peak_gpu_memory = max(member.peak_gpu_memory, member.gpu_memory)
+
+
+def _snapshot(probe: Probe | None) -> dict[str, Any]:
+    if probe is None:
+        return {"source": "none"}
+    if probe.snapshot:
+        return {**probe.snapshot, "source": "probe"}
+    if not probe.connection or "stack" in probe.last:
+        return {**probe.last, "source": "ended"}
+    if probe.same_python and probe.thread_state:
+        from launcher.agent.peek import read_stack
+
+        if stack := read_stack(probe.pid, probe.thread_state):
+            return {**probe.last, "stack": stack, "source": "memory"}
+    return {
+        **probe.last,
+        "stack": [probe.status["at"]] if probe.status.get("at") else [],
+        "source": "earlier",
+    }
+
+
+def _usage(member: Member, process: psutil.Process | None) -> dict[str, Any]:
+    usage = {"pid": process and process.pid, "memory": None, "gpu_memory": member.gpu_memory or None}
+    with contextlib.suppress(psutil.Error):
+        usage["memory"] = process and process.memory_info().rss
+    return usage

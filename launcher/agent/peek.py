@@ -1,0 +1,138 @@
+"""Reads the Python stack of a worker that cannot answer, because it is stopped or holds the GIL in C code.
+
+It is read from the worker's memory, which disturbs nothing. A signal would cut its system calls short.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import dis
+import functools
+import os
+import queue
+import sys
+import threading
+from typing import Any, NamedTuple
+
+from launcher.probe import frames
+
+_LONGEST_STRING = 1 << 20
+_ASCII_HEADER, _UNICODE_HEADER = (48, 72) if sys.version_info < (3, 12) else (40, 56)
+
+
+class Layout(NamedTuple):
+    """Offsets into CPython's structures on 64-bit machines."""
+
+    to_frame: tuple[int, ...]  # the pointers that lead from a thread's state to its frame
+    previous: int
+    code: int
+    position: int
+    first_line: int
+    file: int
+    name: int
+    line_table: int
+    instructions: int  # in the code object; 0 where `position` is an index and not a pointer
+
+
+_LAYOUT = {
+    (3, 9): Layout((24,), 24, 32, 104, 40, 104, 112, 120, 0),
+    (3, 10): Layout((24,), 24, 32, 96, 40, 104, 112, 120, 0),
+    (3, 11): Layout((56, 8), 48, 32, 56, 72, 112, 120, 136, 184),
+    (3, 12): Layout((56, 0), 8, 0, 56, 68, 112, 120, 136, 192),
+    (3, 13): Layout((72,), 8, 0, 56, 68, 112, 120, 136, 200),
+}.get(sys.version_info[:2])
+
+
+def read_stack(pid: int, thread_state: int) -> list[frames.Frame] | None:
+    """For a worker on the same build of Python as ours."""
+    return _read(pid, thread_state) if _layout_fits() else None
+
+
+@functools.cache
+def _layout_fits() -> bool:
+    """Tried first on a thread of our own, which stands still meanwhile."""
+    parked: queue.SimpleQueue[tuple[int, frames.Frame]] = queue.SimpleQueue()
+    done: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def park() -> None:
+        parked.put((frames.thread_state(ctypes), frames.describe(sys._getframe(1))))
+        done.get()
+
+    threading.Thread(target=park, daemon=True).start()
+    state, caller = parked.get()
+    try:
+        return caller in (_read(os.getpid(), state) or [])
+    finally:
+        done.put(None)
+
+
+def _read(pid: int, thread_state: int) -> list[frames.Frame] | None:
+    try:
+        with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+            return _LAYOUT and _Reader(memory.fileno(), _LAYOUT).stack(thread_state)
+    except (OSError, ValueError, OverflowError, KeyError):
+        return None
+
+
+class _Reader:
+    def __init__(self, memory: int, layout: Layout) -> None:
+        self._memory = memory
+        self._layout = layout
+
+    def stack(self, frame: int) -> list[frames.Frame]:
+        for offset in self._layout.to_frame:
+            frame = self._number(frame + offset)
+        found = []
+        for _ in range(500):
+            if not frame:
+                break
+            # From 3.12 on, each call from C leaves a marker frame, which says so in its `owner` byte.
+            if sys.version_info < (3, 12) or self._number(frame + 70, 1) != 3:
+                found.append(self._frame(frame))
+            frame = self._number(frame + self._layout.previous)
+        return frames.shortened(found)
+
+    def _frame(self, frame: int) -> frames.Frame:
+        layout = self._layout
+        code = self._number(frame + layout.code)
+        file, name = (
+            self._text(self._number(code + layout.file)),
+            self._text(self._number(code + layout.name)),
+        )
+        if layout.instructions:
+            offset = self._number(frame + layout.position) - code - layout.instructions
+        else:
+            offset = self._number(frame + layout.position, 4) * (1 if sys.version_info < (3, 10) else 2)
+        table = self._number(code + layout.line_table)
+        line = _line_at(
+            self._bytes(table + 32, self._number(table + 16)),
+            self._number(code + layout.first_line, 4),
+            offset,
+        )
+        return file, line, name, frames.is_users(file)
+
+    def _bytes(self, address: int, size: int) -> bytes:
+        if not 0 <= size <= _LONGEST_STRING:
+            raise ValueError("not what it should be")
+        return os.pread(self._memory, size, address)
+
+    def _number(self, address: int, size: int = 8) -> int:
+        return int.from_bytes(self._bytes(address, size), sys.byteorder, signed=True)
+
+    def _text(self, address: int) -> str:
+        state = self._number(address + 32, 1)
+        width, is_ascii = state >> 2 & 7, state >> 6 & 1
+        header = _ASCII_HEADER if is_ascii else _UNICODE_HEADER
+        encoding = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}[width]
+        return self._bytes(address + header, width * self._number(address + 16)).decode(encoding, "replace")
+
+
+def _line_at(table: bytes, first_line: int, offset: int) -> int:
+    """Lets our own interpreter decode the table, by lending it a code object."""
+    if not -2 <= offset <= _LONGEST_STRING:
+        raise ValueError("not what it should be")
+    fields: dict[str, Any] = {"co_lnotab" if sys.version_info < (3, 10) else "co_linetable": table}
+    nothing = bytes([dis.opmap["NOP"], 0]) * (offset // 2 + 2)
+    code = (lambda: None).__code__.replace(co_code=nothing, co_firstlineno=first_line, **fields)
+    lines = [line for start, line in dis.findlinestarts(code) if start <= offset and line]
+    return lines[-1] if lines else first_line

@@ -1,0 +1,165 @@
+"""The agent's side of the probes inside its workers."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import marshal
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+from launcher.agent import processes
+from launcher.agent.interfaces import interfaces
+
+_SITE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "probe", "site")
+_MOST_BUFFERED = 8 << 20
+_MOST_CRASH_BYTES = 16 << 10
+
+
+class Probe:
+    """One Python process of a rank. A wrapper script may start several."""
+
+    def __init__(self, hello: dict[str, Any]) -> None:
+        self.rank: int = hello["rank"]
+        self.pid: int = hello["pid"]
+        self.same_python: bool = hello["python"] == sys.version
+        self.process = processes.find(self.pid)
+        self.connection: socket.socket | None = None
+        self.status: dict[str, Any] = {}
+        self.heard = time.monotonic()
+        self.thread_state: int | None = None
+        self.snapshot: dict[str, Any] | None = None
+        self.last: dict[str, Any] = {}
+        self.crash = b""
+
+
+class Probes:
+    def __init__(self, on_raised: Callable[[Probe, dict[str, Any]], None]) -> None:
+        self._on_raised = on_raised
+        self._path = ""
+        self._listener: socket.socket | None = None
+        self._by_rank: dict[int, list[Probe]] = {}
+        self._connections: dict[socket.socket, _Connection] = {}
+        self._loop = asyncio.get_running_loop()
+
+    def listen(self, path: str) -> None:
+        self._listener = listen_on(path, self._accept)
+        self._path = path
+
+    def inject(self, env: dict[str, str]) -> dict[str, str]:
+        if not self._path:
+            return env
+        wanted = env.get("HOROVOD_GLOO_IFACE")
+        address = next((each["address"] for each in interfaces() if each["name"] == wanted), "")
+        path = os.pathsep.join(filter(None, [_SITE, env.get("PYTHONPATH")]))
+        return {**env, "PYTHONPATH": path, "LAUNCH_PROBE": self._path, "LAUNCH_PROBE_ADDRESS": address}
+
+    def forget(self, rank: int) -> None:
+        self._by_rank.pop(rank, None)
+
+    def of(self, rank: int) -> Probe | None:
+        """The one that trains: it communicates, or else it is the newest."""
+        probes = self._by_rank.get(rank, [])
+        living = [probe for probe in probes if probe.connection]
+        return max(reversed(living or probes), key=lambda p: bool(p.status.get("marks")), default=None)
+
+    def processes_of(self, rank: int) -> list[psutil.Process]:
+        return [p.process for p in self._by_rank.get(rank, []) if p.process and processes.is_alive(p.process)]
+
+    def ask_for_snapshot(self, probe: Probe) -> None:
+        probe.snapshot = None
+        with contextlib.suppress(OSError):
+            if probe.connection:
+                probe.connection.send(b"?")
+
+    def catch_up(self) -> None:
+        """A worker's last words must be read before its exit is reported."""
+        self._accept()
+        for connection in list(self._connections):
+            self._read(connection)
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while self._listener:
+                connection, _ = self._listener.accept()
+                connection.setblocking(False)
+                self._connections[connection] = _Connection()
+                self._loop.add_reader(connection, self._read, connection)
+
+    def _read(self, connection: socket.socket) -> None:
+        state = self._connections[connection]
+        try:
+            while len(state.buffer) < _MOST_BUFFERED and (data := connection.recv(1 << 16)):
+                state.buffer += data
+                self._parse(connection, state)
+        except BlockingIOError:
+            return
+        except (OSError, ValueError, EOFError, TypeError, KeyError):
+            pass
+        if state.probe and state.probe.connection is connection:
+            state.probe.connection = None
+        del self._connections[connection]
+        self._loop.remove_reader(connection)
+        connection.close()
+
+    def _parse(self, connection: socket.socket, state: _Connection) -> None:
+        while not state.is_for_crashes and len(state.buffer) >= (
+            end := 4 + int.from_bytes(state.buffer[:4], "big")
+        ):
+            kind, content = marshal.loads(state.buffer[4:end])
+            state.buffer = state.buffer[end:]
+            if state.probe is None:
+                state.probe, state.is_for_crashes = self._welcome(content), content["role"] == "crashes"
+                if not state.is_for_crashes:
+                    state.probe.connection = connection
+            else:
+                self._take(state.probe, kind, content)
+        if state.probe and state.is_for_crashes:
+            state.probe.crash, state.buffer = (state.probe.crash + state.buffer)[:_MOST_CRASH_BYTES], b""
+
+    def _welcome(self, hello: dict[str, Any]) -> Probe:
+        known = self._by_rank.setdefault(hello["rank"], [])
+        for probe in known:
+            if probe.pid == hello["pid"]:
+                return probe
+        known[:] = [probe for probe in known if probe.connection] + [p for p in known if not p.connection][
+            -4:
+        ]
+        known.append(Probe(hello))
+        return known[-1]
+
+    def _take(self, probe: Probe, kind: str, content: dict[str, Any]) -> None:
+        probe.heard = time.monotonic()
+        if kind == "status":
+            probe.status = content
+        elif kind == "snapshot":
+            probe.snapshot = content
+        elif kind == "last":
+            probe.last = content
+        elif kind == "thread":
+            probe.thread_state = content["address"]
+        elif kind == "raised":
+            probe.last = {**probe.last, "raised": content}
+            self._on_raised(probe, content)
+
+
+class _Connection:
+    def __init__(self) -> None:
+        self.buffer = b""
+        self.probe: Probe | None = None
+        self.is_for_crashes = False
+
+
+def listen_on(path: str, on_caller: Callable[[], None]) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(path)
+    listener.listen(1024)
+    listener.setblocking(False)
+    asyncio.get_running_loop().add_reader(listener, on_caller)
+    return listener

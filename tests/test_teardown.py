@@ -1,0 +1,362 @@
+"""How a job ends, and what it lives through."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+from support import need_programs, need_root, until
+from support.sandbox import LAUNCH, is_alive
+from support.terminal import Terminal
+
+TWO = ["--cpu", "--nproc-per-node", "2"]
+WAIT = "import os, signal, sys, time\ndef await_file(name):\n    while not os.path.exists(name):\n        time.sleep(0.01)\n"
+
+
+def test_a_forced_kill_is_reported(start_family):
+    job = start_family(*TWO, "--grace", "0.5", args=["stubborn"])
+    job.launch.signal(signal.SIGTERM)
+    assert "10 processes killed with SIGKILL" in job.launch.wait(143).err
+    assert job.survivors() == [] and job.launch.report["clean"]
+
+
+def test_a_second_ctrl_c_skips_the_grace_but_not_the_sweep(start_family):
+    job = start_family(*TWO, "--grace", "600", args=["stubborn"])
+    job.launch.signal(signal.SIGINT)
+    job.launch.wait_for("ignoring SIGTERM", 2)
+    assert job.survivors() == job.everyone  # children are left alone while the training process lives
+    while job.launch.code is None:
+        job.launch.signal(signal.SIGINT)
+        until(lambda: "killing" in job.launch.err)
+    assert job.survivors() == [] and job.launch.report["outcome"] == "stopped"
+
+
+def test_leftovers_of_a_successful_run_are_swept_and_reported(box, start_family):
+    job = start_family(*TWO, "--grace", "0.5")
+    box.write("finish", "")
+    assert "8 processes still running" in job.launch.wait(0).err
+    assert job.survivors() == []
+
+
+def test_an_uploader_may_finish_after_a_successful_run(box):
+    uploader = "while [ ! -e go ]; do sleep 0.05; done; echo uploaded"
+    launch = box.start("--cpu", "--grace", "600", "--no-python", "sh", "-c", f"({uploader}) & echo done")
+    until(lambda: launch.out and '"Stopping"' in (launch.folder / "events.jsonl").read_text())
+    box.write("go", "")
+    assert launch.wait(0).out == "done\nuploaded\n" and "warning" not in launch.err
+
+
+def test_a_process_that_outlives_sigkill_is_named(box, start_family):
+    need_root()
+    freezer = "/sys/fs/cgroup/freezer"
+    mounted = not os.path.exists(f"{freezer}/tasks")
+    if mounted:
+        freezer = str(box.root / "freezer")
+        os.mkdir(freezer)
+        if subprocess.run(
+            ["mount", "-t", "cgroup", "-o", "freezer", "none", freezer], check=False
+        ).returncode:
+            pytest.skip("this kernel has no cgroup v1 freezer, which alone holds SIGKILL back")
+    group = f"{freezer}/launch-test-{os.getpid()}"
+    os.mkdir(group)
+
+    def write(name, text):
+        with open(f"{group}/{name}", "w") as file:
+            file.write(text)
+
+    job = start_family(*TWO, "--grace", "0")
+    stuck = job.children[0]
+    try:
+        write("cgroup.procs", str(stuck.pid))
+        write("freezer.state", "FROZEN")
+        job.launch.signal(signal.SIGINT)
+        assert f"STILL RUNNING after SIGKILL (stuck in a driver or on a file system?):\n  localhost, pid {stuck.pid}" in job.launch.wait(130).err  # fmt: skip  # noqa: E501
+        assert not job.launch.report["clean"]
+    finally:
+        write("freezer.state", "THAWED")
+        stuck.kill() if is_alive(stuck) else None
+        until(lambda: subprocess.run(["rmdir", group], capture_output=True, check=False).returncode == 0)
+        if mounted:
+            subprocess.run(["umount", freezer], check=True)
+
+
+@pytest.mark.torch
+def test_sigterm_lets_a_wrapped_worker_save_with_its_dataloader_alive(box):
+    box.write("run.sh", '"$1" x.py | tee copy\necho "the wrapper went on" >&2; sleep 600')
+    box.write(
+        "x.py",
+        WAIT
+        + """
+import torch
+asked = []
+batches = iter(torch.utils.data.DataLoader(range(10**9), num_workers=2))
+signal.signal(signal.SIGTERM, lambda *_: asked.append(1))
+print("training")
+while not asked:
+    next(batches)
+print("saved", len([next(batches) for _ in range(300)]), "asked", len(asked))
+""",
+    )
+    launch = box.start("--cpu", "--no-python", "bash", "run.sh", sys.executable)
+    launch.wait_for("training")
+    launch.signal(signal.SIGTERM)
+    launch.wait(143)
+    assert "Traceback" not in launch.err and "SIGKILL" not in launch.err
+    assert "saved 300 asked 1" in launch.out
+
+
+def test_user_signals_reach_those_who_handle_them_once(box):
+    handler = "if os.environ['RANK'] == '0':\n    signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b'got it\\n'))\n"
+    box.write("x.py", WAIT + handler + "print('up')\nawait_file('finish')")
+    launch = box.start(*TWO, "--no-python", "sh", "-c", f"{sys.executable} x.py; true")
+    launch.wait_for("up", 2)
+    os.killpg(launch.process.pid, signal.SIGUSR1)
+    launch.wait_for("SIGUSR1 was not sent to rank 1:")
+    launch.signal(signal.SIGUSR2)
+    launch.wait_for("SIGUSR2 was not sent to ranks 0, 1:")
+    box.write("finish", "")
+    assert launch.wait(0).out.count("got it") == 1
+
+
+@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("transport", ["paramiko", "openssh"])
+def test_connecting_can_be_interrupted(box, cluster, transport, signum):
+    cluster.cut("node2")
+    cluster.configure_ssh("ConnectTimeout 5")
+    setup = ["--setup", "touch began-$(hostname); sleep 600"]
+    launch = box.start(
+        *box.hosts("localhost", "node1", "node2"), "--transport", transport, *setup, "-m", "json"
+    )
+    until(lambda: len(list(box.work.glob("began-*"))) == 2)
+    launch.wait_for("still connecting to localhost, node1")
+    launch.signal(signum)
+    launch.wait(130 if signum == signal.SIGINT else -9)
+    box.assert_nothing_left()
+
+
+def test_workers_do_not_inherit_nohups_ignored_signals(box):
+    argv = ["nohup", *LAUNCH, "--cpu", "--no-python", "grep", "-E", "SigIgn|SigBlk", "/proc/self/status"]
+    assert [int(line.split()[1], 16) for line in box.spawn(argv).wait(0).out.splitlines()] == [0, 0]
+
+
+def test_a_job_outlives_its_terminal(box):
+    box.write("x.py", WAIT + "print('up')\nawait_file('finish')\nprint('after')")
+    terminal = Terminal()
+    launch = terminal.spawn(box, [*LAUNCH, *TWO, "x.py"])
+    terminal.wait_for("up", 2)
+    terminal.close()
+    box.write("finish", "")
+    launch.wait(0)
+    assert next(box.runs.glob("*/logs/rank-1.log")).read_text() == "up\nafter\n"
+
+
+FLOOD = (
+    WAIT
+    + "for n in range(200_000):\n    os.write(1, b'%d %s\\n' % (n, b'x' * 90))\nopen('done' + os.environ['RANK'], 'w')"
+)
+
+
+def test_a_closed_stdout_costs_only_the_output(box):
+    box.write("x.py", FLOOD)
+    launch = box.start(*TWO, "x.py", stdout=subprocess.PIPE)
+    launch.process.stdout.readline()
+    launch.process.stdout.close()
+    assert "cannot write to stdout" in launch.wait(0).err
+    assert len((launch.folder / "logs/rank-0.log").read_bytes().splitlines()) == 200_000
+
+
+def test_a_blocked_stdout_holds_nobody_up_and_loses_nothing(box):
+    box.write("x.py", FLOOD)
+    launch = box.start(*TWO, "--peer-timeout", "2", "x.py", stdout=subprocess.PIPE)
+    until(
+        lambda: (
+            launch.run_id
+            and (launch.folder / "report.json").exists()
+            and launch.report["outcome"] != "running"
+        )
+    )
+    with launch.process.stdout as stdout:
+        lines = stdout.read().splitlines()
+    launch.wait(0)
+    assert [int(line.split()[1]) for line in lines if line.startswith(b"[1]")] == list(range(200_000))
+
+
+def test_an_endless_flood_neither_loses_a_host_nor_blocks_ctrl_c(box, cluster):
+    flood = ["--peer-timeout", "2", "--no-python", "yes", "a line of output"]
+    launch = box.start(*box.hosts("node1", "node2"), "--cpu", *flood, stdout=subprocess.DEVNULL)
+    log = launch.folder / "logs/rank-1.log"
+    until(lambda: launch.code is not None or (log.exists() and log.stat().st_size > 100 << 20), 180)
+    launch.signal(signal.SIGINT)
+    assert "warning" not in launch.wait(130).err
+
+
+def test_a_full_log_disk_costs_only_the_log(box):
+    need_root()
+    box.write("x.py", FLOOD)
+    (box.work / "small").mkdir()
+    mount = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=64k none small && exec "$@"', "-"]
+    launch = box.spawn([*mount, *LAUNCH, *TWO, "--run-dir", "small/run", "x.py"]).wait(0)
+    assert launch.err.count("No space left") == 1 and len(launch.raw.splitlines()) == 400_000
+
+
+TICKS = (
+    WAIT
+    + "n = 0\nwhile not os.path.exists('finish'):\n    n += 1\n    print('tick', n)\n    open('ticks' + os.environ['RANK'], 'a').write('.')\n    time.sleep(0.1)\nprint('total', n)"
+)
+
+
+def train_for(box, seconds):
+    """Lets the workers themselves count the time, which also shows that they are still training."""
+    path = box.work / "ticks1"
+    until(path.exists)
+    goal = path.stat().st_size + seconds * 10
+    until(lambda: path.stat().st_size >= goal)
+
+
+def assert_every_tick_came_once(launch):
+    for rank in (0, 1):
+        *ticks, total = (
+            int(line.split()[2]) for line in launch.out.splitlines() if line.startswith(f"[{rank}]")
+        )
+        assert ticks == list(range(1, total + 1))
+
+
+def start_ticking(box, *options, hosts=("node1", "node2"), **how):
+    box.write("x.py", TICKS)
+    launch = box.start(*box.hosts(*hosts), "--cpu", *options, "x.py", **how)
+    launch.wait_for("tick 1\n", 2)
+    return launch
+
+
+@pytest.mark.parametrize("ends_meanwhile", [False, True])
+def test_ctrl_z_and_fg(box, cluster, ends_meanwhile):
+    launch = start_ticking(box, "--peer-timeout", "1", hosts=("localhost", "node1"))
+    launch.signal(signal.SIGTSTP)
+    train_for(box, 4)
+    assert psutil.Process(launch.process.pid).status() == psutil.STATUS_STOPPED
+    box.write("finish", "")
+    if ends_meanwhile:
+        until(lambda: len(list(box.root.glob("rt/*/*.remains"))) == 2)
+    launch.signal(signal.SIGCONT)
+    assert_every_tick_came_once(launch.wait(0))
+    assert "warning" not in launch.err and box.processes() == []
+
+
+def test_kill_9_of_a_suspended_launcher(box, cluster):
+    launch = start_ticking(box, "--peer-timeout", "1", hosts=("localhost", "node1"))
+    launch.signal(signal.SIGTSTP)
+    train_for(box, 3)
+    launch.signal(signal.SIGKILL)
+    box.assert_nothing_left()
+
+
+def test_a_short_outage_costs_nothing(box, cluster):
+    launch = start_ticking(box, "--peer-timeout", "10")
+    cluster.cut("node2")
+    train_for(box, 7)
+    cluster.mend("node2")
+    train_for(box, 6)
+    box.write("finish", "")
+    assert_every_tick_came_once(launch.wait(0))
+
+
+@pytest.mark.parametrize("transport", ["paramiko", "openssh"])
+@pytest.mark.parametrize("then", ["mended", "reset", "job-ends"])
+def test_a_launcher_that_is_cut_off_comes_back(box, cluster, transport, then):
+    launch = start_ticking(box, "--peer-timeout", "2", "--transport", transport)
+    cluster.cut("head")
+    launch.wait_for("no host has been heard for 2 s")
+    if then != "mended":  # every packet of the old connections is now answered with a reset, on both sides
+        ports = [
+            line.split()[2].rpartition(":")[2]
+            for line in cluster["head"].sh("ss -Htn state established").splitlines()
+        ]
+        for host in cluster.machines:
+            cluster.firewall(
+                host,
+                *(f"tcp {end} {port} reject with tcp reset" for port in ports for end in ("sport", "dport")),
+            )
+    train_for(box, 1)
+    if then == "job-ends":
+        box.write("finish", "")
+        until(lambda: len(list(box.root.glob("rt/*/*.remains"))) == 2)
+    cluster.mend("head")
+    if then != "job-ends":
+        launch.wait_for("hearing .* again")
+        train_for(box, 3)
+        box.write("finish", "")
+    assert_every_tick_came_once(launch.wait(0))
+    assert launch.report["clean"]
+    box.assert_nothing_left()
+
+
+def test_a_failure_while_the_launcher_is_away_ends_the_job_and_is_reported(box, cluster, start_family):
+    job = start_family(*box.hosts("node1", "node2"), "--cpu", "--peer-timeout", "2", cluster=cluster)
+    cluster.cut("head")
+    job.workers[1].kill()
+    job.await_no_survivor()
+    cluster.mend("head")
+    assert job.launch.wait(137).report["culprits"] == [1]
+
+
+def test_a_host_that_only_the_launcher_cannot_hear_is_not_lost(box, cluster):
+    launch = start_ticking(box, "--peer-timeout", "1")
+    cluster.firewall("head", "ip saddr 10.77.0.2 drop")
+    launch.wait_for("node2 has not been heard for 1 s, but no peer has lost it")
+    train_for(box, 2)
+    cluster.firewall("head")
+    box.write("finish", "")
+    assert_every_tick_came_once(launch.wait(0))
+
+
+def test_a_host_that_has_finished_may_vanish(box, cluster):
+    box.write("x.py", "import os\nos.environ['RANK'] == '0' and exit()\n" + TICKS)
+    launch = box.start(*box.hosts("node1", "node2"), "--cpu", "--peer-timeout", "1", "x.py")
+    until(lambda: launch.out and '"Exited"' in (launch.folder / "events.jsonl").read_text())
+    cluster.cut("head")
+    train_for(box, 7)  # node1 leaves meanwhile, and node2 must not take that for being cut off
+    cluster.mend("head")
+    box.write("finish", "")
+    launch.wait(0)
+
+
+def test_hosts_give_up_at_the_launcher_timeout(box, cluster, start_family):
+    timeouts = ["--peer-timeout", "1", "--launcher-timeout", "3"]
+    job = start_family(*box.hosts("node1", "node2"), "--cpu", *timeouts, cluster=cluster)
+    cluster.cut("head")
+    job.await_no_survivor()
+    assert not job.launch.wait(69).report["clean"]
+
+
+def test_a_partition_ends_both_sides(box, make_cluster, start_family):
+    cluster = make_cluster(6)
+    job = start_family(*box.hosts("node[1-6]"), "--cpu", "--peer-timeout", "3", workers=6, cluster=cluster)
+    for host in ("node4", "node5", "node6"):
+        cluster.firewall(host, "ip saddr { 10.77.0.1-10.77.0.3, 10.77.0.254 } drop")
+    assert set(job.launch.wait(69).report["culprits"]) <= {3, 4, 5}
+    job.await_no_survivor()
+
+
+def test_wall_clock_jumps_change_nothing(box):
+    need_programs("faketime")
+    library = subprocess.check_output(["faketime", "now", "printenv", "LD_PRELOAD"], text=True).strip()
+    offset = box.write("offset", "+0")
+    env = {"LD_PRELOAD": library.replace("time.so", "timeMT.so"), "FAKETIME_TIMESTAMP_FILE": str(offset)}
+    env |= {
+        "FAKETIME_NO_CACHE": "1",
+        "FAKETIME_DONT_FAKE_MONOTONIC": "1",
+        "FAKETIME_FORCE_MONOTONIC_FIX": "0",
+    }
+    launch = box.start(
+        *TWO, "--peer-timeout", "2", "--launcher-timeout", "60", "--no-python", "sh", "-c", CLOCK, env=env
+    )
+    for jump, year in (("+4000d", "203[0-9]|20[4-9][0-9]"), ("-8000d", "200[0-9]|201[0-9]")):
+        offset.write_text(jump)
+        launch.wait_for(rf"\] ({year})\n", 40)
+    box.write("finish", "")
+    assert "warning" not in launch.wait(0).err
+
+
+CLOCK = "while [ ! -e finish ]; do date +%Y; sleep 0.1; done"
