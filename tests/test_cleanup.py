@@ -28,7 +28,7 @@ def abandoned(start_family, *options, **more):
 def test_cleanup_ends_leftovers_and_nothing_else(box, start_family):
     dead = abandoned(start_family, *TWO)
     live = start_family(*TWO)
-    same_script = box.spawn([sys.executable, FAMILY, "tidy"], {"LAUNCH_RANK": "0"})
+    same_script = box.spawn([sys.executable, "-u", FAMILY, "tidy"], {"LAUNCH_RANK": "0"})
     batch_job = box.spawn(["sleep", "600"], {"LAUNCH_RUN_ID": dead.launch.run_id, "SLURM_JOB_ID": "7"})
     same_script.wait_for("children")
 

@@ -1,6 +1,7 @@
 """How a job ends, and what it lives through."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,7 +13,12 @@ from support.sandbox import LAUNCH, is_alive
 from support.terminal import Terminal
 
 TWO = ["--cpu", "--nproc-per-node", "2"]
-WAIT = "import os, signal, sys, time\ndef await_file(name):\n    while not os.path.exists(name):\n        time.sleep(0.01)\n"
+WAIT = """
+import os, signal, sys, time
+def await_file(name):
+    while not os.path.exists(name):
+        time.sleep(0.01)
+"""
 
 
 def test_a_forced_kill_is_reported(start_family):
@@ -72,7 +78,7 @@ def test_a_process_that_outlives_sigkill_is_named(box, start_family):
         write("cgroup.procs", str(stuck.pid))
         write("freezer.state", "FROZEN")
         job.launch.signal(signal.SIGINT)
-        assert f"STILL RUNNING after SIGKILL (stuck in a driver or on a file system?):\n  localhost, pid {stuck.pid}" in job.launch.wait(130).err  # fmt: skip  # noqa: E501
+        assert re.search(f"STILL RUNNING.*\n  localhost, pid {stuck.pid}", job.launch.wait(130).err)
         assert not job.launch.report["clean"]
     finally:
         write("freezer.state", "THAWED")
@@ -201,10 +207,16 @@ def test_a_full_log_disk_costs_only_the_log(box):
     assert launch.err.count("No space left") == 1 and len(launch.raw.splitlines()) == 400_000
 
 
-TICKS = (
-    WAIT
-    + "n = 0\nwhile not os.path.exists('finish'):\n    n += 1\n    print('tick', n)\n    open('ticks' + os.environ['RANK'], 'a').write('.')\n    time.sleep(0.1)\nprint('total', n)"
-)
+TICKS = """
+import os, time
+n = 0
+while not os.path.exists("finish"):
+    n += 1
+    print("tick", n)
+    open("ticks" + os.environ["RANK"], "a").write(".")
+    time.sleep(0.1)
+print("total", n)
+"""
 
 
 def train_for(box, seconds):

@@ -12,7 +12,7 @@ import psutil
 from launcher.agent import processes, registry, system
 from launcher.agent.registry import RunRecord
 from launcher.agent.sweep import Sweep
-from launcher.common.protocol import Cleaned, Cleanup, ProcessInfo
+from launcher.common.protocol import LIVE, Cleaned, Cleanup, ProcessInfo
 from launcher.common.timing import KILL_WAIT
 
 Found = dict[psutil.Process, ProcessInfo]
@@ -106,7 +106,7 @@ def _survey(named: str | None, known: Found | None = None) -> Found:
         if known and process in known and known[process]["state"] == "leftover":
             found[process] = known[process]
         elif run and named in (None, run):
-            doubt = "its run is live" if run in live else ""
+            doubt = LIVE if run in live else ""
             if not doubt and (process.pid, started) not in recorded:
                 doubt = _doubt(process, env, started, records[run])
             info = found[process] = processes.describe(process, "spared" if doubt else "leftover", doubt)
@@ -119,7 +119,7 @@ def _survey(named: str | None, known: Found | None = None) -> Found:
             if child not in found:
                 info = found[child] = processes.describe(child, "leftover")
                 if info["run"] in live:
-                    info["state"], info["reason"] = "spared", "its run is live"
+                    info["state"], info["reason"] = "spared", LIVE
                     continue
                 info["run"], info["rank"] = elder["run"], elder["rank"]
                 pending.append(child)

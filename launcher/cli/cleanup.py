@@ -9,7 +9,7 @@ from launcher import wording
 from launcher.cli import options as shared
 from launcher.cli import terminal
 from launcher.cli.parser import Parser, seconds
-from launcher.common.protocol import Cleanup
+from launcher.common.protocol import LIVE, Cleanup
 from launcher.errors import EXIT_UNREACHABLE, Refused
 from launcher.job import cleanup
 from launcher.job.fleet import hosts_error
@@ -42,7 +42,7 @@ def main(words: list[str]) -> int:
     outcome = asyncio.run(cleanup.clean_hosts(dialers, Cleanup(run_id, parsed.dry_run, parsed.grace)))
 
     unreached = {host.label for host, _ in outcome.failures}
-    unfinished = {each["run"] for _, each in outcome.processes if each["state"] != "ended"}
+    unfinished = {each["run"] for _, each in outcome.processes if each["state"] == "survived" or each["reason"] == LIVE}
     for run in [] if parsed.dry_run else runs:
         hosts = {dialer.host.label for dialer in cleanup.recorded_dialers(run, options)}
         if run.id not in unfinished and not hosts & unreached and run.launcher_is_alive is False:

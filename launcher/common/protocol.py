@@ -14,6 +14,9 @@ VERSION = 1
 MAX_FRAME_BYTES = 32 << 20
 _HEADER = struct.Struct("!II")
 
+LIVE = "its run is live; name the run to end it"
+"""One of the reasons for which cleanup spares a process."""
+
 Message = tuple[Any, ...]
 
 
