@@ -13,6 +13,22 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub("\ufffd", _ESCAPE_SEQUENCE.sub("", text))
 
 
+def wrap(text: str, width: int) -> str:
+    """Breaks long lines between words. Quoted code, and commands that are meant to be pasted, stay whole."""
+    import textwrap
+
+    lines = []
+    for line in text.split("\n"):
+        if len(line) <= width or re.match(r" *\| |    \S*[:^]|.*: launch cleanup ", line):
+            lines.append(line)
+            continue
+        indent = " " * (len(line) - len(line.lstrip()) + 4)
+        lines += textwrap.wrap(
+            line, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+        )
+    return "\n".join(lines)
+
+
 def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 

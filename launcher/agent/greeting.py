@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.machinery
-import importlib.util
 import os
 import re
 import shutil
@@ -14,6 +13,8 @@ import zlib
 from launcher.agent import leftovers, system
 from launcher.agent.interfaces import interfaces
 from launcher.common.protocol import Hello, Open
+
+_OUR_OWN_CODE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 
 
 def greet(request: Open, env: dict[str, str], port: int) -> Hello:
@@ -54,18 +55,21 @@ def _missing_target(target: list[str], env: dict[str, str]) -> list[tuple[str, s
     if kind == "program" and not shutil.which(name, path=env.get("PATH")):
         remedy = f"Write ./{name}, and make it executable." if os.path.exists(name) else "Check its path."
         return [(f"{name} is not a program that can be run", remedy.replace("././", "./"))]
-    if kind == "module" and not _has_module(name.partition(".")[0], env):
+    if kind == "module" and not has_module(name.partition(".")[0], target, env):
         return [
             (f"{sys.executable} finds no module {name}", "Install it there, or choose --python or --workdir.")
         ]
     return []
 
 
-def _has_module(name: str, env: dict[str, str]) -> bool:
-    """Without importing it."""
-    path = [os.getcwd(), *env.get("PYTHONPATH", "").split(os.pathsep)]
-    return bool(
-        name and (importlib.machinery.PathFinder.find_spec(name, path) or importlib.util.find_spec(name))
+def has_module(name: str, target: list[str], env: dict[str, str]) -> bool:
+    """Whether a worker would find it. Nothing is imported."""
+    first = os.path.dirname(os.path.realpath(target[1])) if target[:1] == ["script"] else os.getcwd()
+    path = [first, *filter(None, env.get("PYTHONPATH", "").split(os.pathsep))]
+    path += [entry for entry in sys.path if not entry.startswith(_OUR_OWN_CODE)]
+    return bool(name) and any(
+        finder.find_spec(name, path if finder is importlib.machinery.PathFinder else None)
+        for finder in sys.meta_path
     )
 
 

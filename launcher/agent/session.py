@@ -115,7 +115,7 @@ class Session:
         elif isinstance(command, p.Start) and not self._leaving.is_set():
             self._start(command)
         elif isinstance(command, p.Inspect):
-            self._reply(self._observer.inspect(command))
+            self._reply(self._inspect(command))
         elif isinstance(command, p.Forward):
             self._crew.forward(command.signum)
         elif isinstance(command, p.Stop):
@@ -123,6 +123,13 @@ class Session:
         elif isinstance(command, p.Exit):
             self._reason = "dismissed"
             self._leaving.set()
+
+    async def _inspect(self, request: p.Inspect) -> p.Inspected:
+        answer = await self._observer.inspect(request)
+        if not request.module:
+            return answer
+        found = await in_thread(lambda: greeting.has_module(request.module, self._request.target, self._env))
+        return answer._replace(has_module=found)
 
     def _reply(self, answer: Awaitable[p.Message]) -> None:
         async def send() -> None:

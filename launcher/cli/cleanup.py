@@ -42,7 +42,9 @@ def main(words: list[str]) -> int:
     outcome = asyncio.run(cleanup.clean_hosts(dialers, Cleanup(run_id, parsed.dry_run, parsed.grace)))
 
     unreached = {host.label for host, _ in outcome.failures}
-    unfinished = {each["run"] for _, each in outcome.processes if each["state"] == "survived" or each["reason"] == LIVE}
+    unfinished = {
+        each["run"] for _, each in outcome.processes if each["state"] == "survived" or each["reason"] == LIVE
+    }
     for run in [] if parsed.dry_run else runs:
         hosts = {dialer.host.label for dialer in cleanup.recorded_dialers(run, options)}
         if run.id not in unfinished and not hosts & unreached and run.launcher_is_alive is False:

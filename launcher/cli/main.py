@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from launcher.errors import LaunchError, Refused
 
 COMMANDS = {
+    "report": "show a run's verdict, and how each rank fared",
     "cleanup": "end what dead runs left behind",
 }
 

@@ -51,6 +51,10 @@ def add_job_options(parser: Parser) -> None:
 
 def add_supervision_options(parser: Parser) -> None:
     add = parser.add_argument_group("supervision (in seconds)").add_argument
+    add(
+        "--stall-warning", type=positive_seconds, metavar="S", help="explain a wait that lasts this long (30)"
+    )
+    add("--stall-timeout", type=positive_seconds, metavar="S", help="end the job for one this long (never)")
     add("--peer-timeout", type=positive_seconds, metavar="S", help="silence that makes a host lost (30)")
     add(
         "--launcher-timeout",
@@ -59,6 +63,7 @@ def add_supervision_options(parser: Parser) -> None:
         help="how long hosts go on without us (86400)",
     )
     add("--grace", type=seconds, metavar="S", help="from SIGTERM to SIGKILL (30)")
+    add("--no-probe", action="store_true", help="run nothing inside the workers, and diagnose less")
 
     add = parser.add_argument_group("output").add_argument
     add("--show-ranks", type=rank_set, metavar="LIST", help="print only these ranks, such as 0,4-7")

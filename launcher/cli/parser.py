@@ -42,6 +42,13 @@ class Parser(argparse.ArgumentParser):
         raise Refused(f"there is no option {name}\n  {remedy} See `{self.prog} --help`.")
 
 
+def run_parser(command: str, description: str) -> Parser:
+    """For the commands that are about one recorded run."""
+    parser = Parser(f"launch {command}", description, usage=f"launch {command} [RUN] [OPTIONS]")
+    parser.add_argument("run", nargs="?", metavar="RUN", help="an id, its prefix or a run folder")
+    return parser
+
+
 def whole(text: str, least: int = 1, most: int = MAX_WORKERS) -> int:
     if not (re.fullmatch("[0-9]{1,9}", text) and least <= int(text) <= most):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to {most:,}")

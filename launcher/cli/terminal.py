@@ -6,19 +6,20 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from launcher import wording
-from launcher.output.console import STDERR, STDOUT, announcement, wants_colour
+from launcher.output.console import STDERR, STDOUT, announcement, terminal_width, wants_colour
 
 if TYPE_CHECKING:
     from rich.table import Table
 
 
 def say(text: str, level: str = "") -> None:
-    sys.stderr.write(announcement(text, level, wants_colour(STDERR)))
+    sys.stderr.write(announcement(text, level, wants_colour(STDERR), terminal_width(STDERR)))
 
 
 def show(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    print(wording.printable(text).encode(encoding, "replace").decode(encoding))
+    text, width = wording.printable(text), terminal_width(STDOUT)
+    print((wording.wrap(text, width) if width else text).encode(encoding, "replace").decode(encoding))
 
 
 def show_json(document: dict[str, Any]) -> None:

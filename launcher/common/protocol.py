@@ -142,6 +142,7 @@ class Forward(NamedTuple):
 class Inspect(NamedTuple):
     round: int
     activity: bool  # also watch for a moment what each worker is busy with
+    module: str  # also say whether this can be imported
 
 
 class Stop(NamedTuple):
@@ -235,6 +236,7 @@ class Inspected(NamedTuple):
     round: int
     snapshots: list[dict[str, Any]]
     gpus: list[Gpu]
+    has_module: bool = False
 
 
 class Exited(NamedTuple):

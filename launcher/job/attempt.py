@@ -10,6 +10,7 @@ from launcher.common import protocol as p
 from launcher.common.timing import KILL_WAIT, hearing_window, silence_limit
 from launcher.job import errands
 from launcher.job.fleet import Fleet
+from launcher.job.inspection import Inspector
 from launcher.job.link import Link
 from launcher.output.relay import Relay
 from launcher.plan.model import Plan
@@ -17,8 +18,11 @@ from launcher.plan.network import Route
 from launcher.record.recorder import Recorder
 from launcher.transport.stream import HostError
 from launcher.watch import hosts
-from launcher.watch.events import Began, Event, HostLost, Interrupted, Stopping, Unchecked
+from launcher.watch.events import Began, Event, Examined, HostLost, Interrupted, Stopping, Unchecked
+from launcher.watch.failure import EVIDENCE_WAIT, failures, is_worth_waiting, missing_module
+from launcher.watch.findings import announcement
 from launcher.watch.ledger import Ledger
+from launcher.watch.watchdog import Watchdog
 
 _TICK = 0.25
 _SHORTEST_STEP = 0.005
@@ -36,11 +40,13 @@ class Attempt:
         self.ledger = Ledger(plan, event)
         self.lost: set[Link] = set()
         """Hosts that are not waited for."""
+        self.watchdog = Watchdog(self.ledger)
+        self._inspector = Inspector()
         self._wake = asyncio.Event()
         self._ending: set[Link] = set()
         self._drained: set[Link] = set()
         self._missed: set[Link] = set()
-        self._inspections: dict[Link, asyncio.Task[None]] = {}
+        self._sweeps_from_outside: dict[Link, asyncio.Task[None]] = {}
         self._hurried: float | None = None
         self._interrupts = 0
 
@@ -58,10 +64,12 @@ class Attempt:
         try:
             while not self._is_decided():
                 await self._step()
+                await self._watch_workers()
+            await self._gather_evidence()
             await self._tear_down()
         finally:
-            for inspection in self._inspections.values():
-                inspection.cancel()
+            for sweep in self._sweeps_from_outside.values():
+                sweep.cancel()
             self._relay.finish()
 
     def interrupt(self, signum: int, hurry: bool) -> None:
@@ -79,6 +87,43 @@ class Attempt:
     def forward(self, signum: int) -> None:
         for link in self._fleet.links:
             link.send(p.Forward(signum))
+
+    async def look(self, activity: bool = True, module: str = "") -> Examined:
+        return await self._inspector.look(self._fleet.links, activity, module)
+
+    async def _watch_workers(self) -> None:
+        if not self._is_decided():
+            self._announce(self.watchdog.tick(self._fleet.clock.now()))
+            if self.watchdog.wants_a_look(self._fleet.clock.now()):
+                seen = await self.look()
+                if not self._is_decided():
+                    self._announce(self.watchdog.examine(self._fleet.clock.now(), seen))
+
+    def _announce(self, findings: list[p.Message]) -> None:
+        for finding in findings:
+            self._note(None, finding)
+            if said := announcement(finding, self.ledger.plan):
+                self._fleet.say(*said)
+
+    async def _gather_evidence(self) -> None:
+        """Whatever the ranks can tell about a failure, they can tell only until they are stopped."""
+        ledger = self.ledger
+        if not ledger.causes:
+            return self._announce(self.watchdog.end_episode(self._fleet.clock.now()))
+        if not isinstance(ledger.causes[0].what, p.Exited | p.Raised):
+            return
+        found = failures(ledger)
+        self._note(None, await self.look(found[0].is_consequence, missing_module(found)))
+        told = False
+        while not (self.lost or self._interrupts) and is_worth_waiting(
+            ledger, self._fleet.clock.now(), self._options.grace
+        ):
+            if not told and self._fleet.clock.now() > ledger.causes[0].time + EVIDENCE_WAIT + 1:
+                told = True
+                self._fleet.say(
+                    f"rank {found[0].rank} raised an exception, and has the grace to exit by itself", ""
+                )
+            await self._step()
 
     def _is_decided(self) -> bool:
         given_up = any(not self.ledger.has_finished(link.index) for link in self._ending & self._drained)
@@ -101,7 +146,11 @@ class Attempt:
         elif isinstance(message, p.Drained):
             self._drained.add(link)
             self._wake.set()
-        elif not isinstance(message, p.Beat):
+        elif isinstance(message, p.Beat):
+            self.ledger.hear(self._fleet.clock.now(), message.ranks)
+        elif isinstance(message, p.Inspected):
+            self._inspector.take(link, message)
+        else:
             if isinstance(message, p.Ending):
                 self._ending.add(link)
             self._note(link, message)
@@ -122,7 +171,7 @@ class Attempt:
             link.keep_connected()
             if link.gone:
                 self._lose(link, "its agent was killed, crashed or froze")
-                self._inspections[link] = asyncio.create_task(self._inspect(link))
+                self._sweeps_from_outside[link] = asyncio.create_task(self._sweep_from_outside(link))
             elif link.index in unheard:
                 self._lose(link, f"neither the launcher nor its peers have heard it for {timeout:g} s")
             elif link.silence > self._options.launcher_timeout + silence_limit(timeout):
@@ -154,7 +203,7 @@ class Attempt:
                 text = f"{names} has not been heard for {timeout:g} s, but no peer has lost it"
             self._fleet.say(f"{text}; the job is left running, and the launcher keeps trying", "warning")
 
-    async def _inspect(self, link: Link) -> None:
+    async def _sweep_from_outside(self, link: Link) -> None:
         """With its agent gone, a host is swept from outside, which also covers the death of its keeper."""
         with contextlib.suppress(HostError):
             request = p.Cleanup(
@@ -183,8 +232,8 @@ class Attempt:
         now, timeout = self._fleet.clock.now(), self._options.peer_timeout
         if self._hurried and now > self._hurried + KILL_WAIT + 2:
             return False
-        if link in self._inspections:
-            return not self._inspections[link].done()
+        if link in self._sweeps_from_outside:
+            return not self._sweeps_from_outside[link].done()
         if link in self.lost or link in self._drained:
             return False
         # A host that is out of earshot gets the usual time to come back, unless the user is waiting.

@@ -25,8 +25,9 @@ from launcher.plan.network import describe_routes
 from launcher.plan.text import summarise
 from launcher.record.recorder import Recorder
 from launcher.watch.ledger import Ledger
+from launcher.watch.outcome import Verdict
 from launcher.watch.report import RUNNING, build_report
-from launcher.watch.verdict import Verdict, judge
+from launcher.watch.verdict import judge
 
 _OUTPUT_PATIENCE = 30.0
 
@@ -41,7 +42,7 @@ class Job:
         self._console = console
         self._fleet = Fleet(self.run_id, options, console.say)
         self._ledgers: list[Ledger] = []
-        self._attempt: Attempt | None = None
+        self.attempt: Attempt | None = None
         self._phases: asyncio.Task[Verdict] | None = None
         self._signum: int | None = None
         self._started = time.time()
@@ -80,14 +81,14 @@ class Job:
         hurry = self._signum is not None and signum in (signal.SIGINT, signal.SIGQUIT)
         self._signum = self._signum or signum
         self._console.skip_ahead()
-        if self._attempt:
-            self._attempt.interrupt(signum, hurry)
+        if self.attempt:
+            self.attempt.interrupt(signum, hurry)
         elif self._phases:
             self._phases.cancel()
 
     def forward(self, signum: int) -> None:
-        if self._attempt:
-            self._attempt.forward(signum)
+        if self.attempt:
+            self.attempt.forward(signum)
         else:
             self._console.say(f"{wording.signal_name(signum)} came while no worker was running", "warning")
 
@@ -121,12 +122,12 @@ class Job:
         orders = start_orders(
             plan, options, self._fleet.links, network.routes, shared, self._terminal_size(relay)
         )
-        attempt = self._attempt = Attempt(number, self._fleet, plan, relay, self._recorder)
+        attempt = self.attempt = Attempt(number, self._fleet, plan, relay, self._recorder)
         self._ledgers.append(attempt.ledger)
         try:
             await attempt.run(orders, network.routes)
         finally:
-            self._attempt = None
+            self.attempt = None
         return judge(attempt.ledger)
 
     def _terminal_size(self, relay: Relay) -> dict[str, str]:

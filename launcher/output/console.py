@@ -22,10 +22,18 @@ def wants_colour(fd: int) -> bool:
     return os.isatty(fd) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
-def announcement(text: str, level: str, colour: bool) -> str:
+def announcement(text: str, level: str, colour: bool, width: int | None = None) -> str:
     prefix = f"launch: {level}:" if level else "launch:"
-    styled = f"\x1b[{_STYLES[level]}m{prefix}\x1b[0m" if colour else prefix
-    return f"{styled} {wording.printable(text)}\n"
+    text = f"{prefix} {wording.printable(text)}"
+    text = wording.wrap(text, width) if width else text
+    return (text.replace(prefix, f"\x1b[{_STYLES[level]}m{prefix}\x1b[0m", 1) if colour else text) + "\n"
+
+
+def terminal_width(fd: int) -> int | None:
+    try:
+        return os.get_terminal_size(fd).columns or 80
+    except OSError:
+        return None
 
 
 class Console:
@@ -54,14 +62,12 @@ class Console:
         return self._live_fd is not None
 
     def width(self) -> int:
-        try:
-            return os.get_terminal_size(self._live_fd or STDERR).columns or 80
-        except OSError:
-            return 80
+        return terminal_width(self._live_fd or STDERR) or 80
 
     def say(self, text: str, level: str = "") -> None:
         reset = b"\x1b[0m" if self._colour else b""  # whatever style a worker left on
-        self.write(STDERR, reset + announcement(text, level, self._colour).encode())
+        width = terminal_width(STDERR) if self.is_terminal[STDERR] else None
+        self.write(STDERR, reset + announcement(text, level, self._colour, width).encode())
 
     def continues(self, fd: int, owner: object) -> bool:
         """Whether the cursor stands in a line that `owner` began."""

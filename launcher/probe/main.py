@@ -109,9 +109,13 @@ class Probe:
                     continue  # a library was caught half imported, or its private parts have changed
 
     def _snapshot(self, final: bool) -> dict[str, Any]:
-        handling = None if final else errors.being_handled(self._sampler.main_thread)
+        snapshot = self._sampler.snapshot(final)
+        # A rank that is in a collective is at work, even if it got there inside an `except` block.
+        handling = (
+            None if final or snapshot["operations"] else errors.being_handled(self._sampler.main_thread)
+        )
         ending = {"raised": self._ending.raised, "exit": self._ending.exit, "handling": handling}
-        return {**self._sampler.snapshot(final), **ending}
+        return {**snapshot, **ending}
 
     def _at_exit(self) -> None:
         # A thread that is inside torch when the interpreter shuts down aborts the process.

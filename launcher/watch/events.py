@@ -29,7 +29,44 @@ class Unchecked(NamedTuple):
     """Nobody could confirm that the host is clean."""
 
 
-_OWN: dict[str, Any] = {kind.__name__: kind for kind in (Began, Interrupted, HostLost, Stopping, Unchecked)}
+class Examined(NamedTuple):
+    """A look at every worker."""
+
+    snapshots: list[dict[str, Any]]
+    gpus: list[protocol.Gpu]
+    have_module: list[int]
+    """The hosts that have the module which a failed rank could not import."""
+
+
+class Stalled(NamedTuple):
+    text: str
+    details: str
+    culprits: list[int]
+    ending: str
+    """Why the job is ended for it; empty for a mere warning."""
+
+
+class Recovered(NamedTuple):
+    seconds: float
+
+
+class Slow(NamedTuple):
+    rank: int
+    share: float
+    """Of the others' time, spent waiting for it."""
+    step_seconds: float | None
+    line: list[Any] | None
+    """File, line and function."""
+    lags: list[float]
+
+
+class Progress(NamedTuple):
+    """Recorded now and then, for the report on a run whose launcher is killed."""
+
+    ranks: list[list[Any]]
+
+
+_OWN: dict[str, Any] = {name: kind for name, kind in list(globals().items()) if hasattr(kind, "_fields")}
 
 
 class Event(NamedTuple):

@@ -1,10 +1,11 @@
 """What is known about one attempt, folded from its events."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from launcher.common import protocol as p
 from launcher.plan.model import Plan
-from launcher.watch.events import Began, Event, HostLost, Interrupted, Stopping, Unchecked
+from launcher.watch import events as e
 
 # An agent that ends for another reason only follows what happened elsewhere.
 _ENDINGS_THAT_ARE_CAUSES = (
@@ -15,49 +16,81 @@ _ENDINGS_THAT_ARE_CAUSES = (
     "launcher-timeout",
     "launcher-silent",
 )
+_PROMPTLY = 0.5
 
 
 @dataclass
 class RankFacts:
     pid: int | None = None
     started: float | None = None
+    raised: dict[str, Any] | None = None
     exit: p.Exited | None = None
     exited: float | None = None
+    figures: dict[str, Any] = field(default_factory=dict)
+    """Steps and waiting, as last reported."""
+
+    def exited_promptly(self, stopping: float | None) -> bool:
+        return self.exited is not None and self.exited <= (stopping or self.exited) + _PROMPTLY
 
 
 class Ledger:
-    def __init__(self, plan: Plan, began: Event) -> None:
-        assert isinstance(began.what, Began)
+    def __init__(self, plan: Plan, began: e.Event) -> None:
+        assert isinstance(began.what, e.Began)
         self.plan = plan
         self.settings = began.what
         self.began = self.latest = began.time
         self.ranks = [RankFacts() for _ in plan.workers]
-        self.causes: list[Event] = []
+        self.statuses: dict[int, dict[str, Any]] = {}
+        """The running ranks' latest. They come with the beats, and are not recorded one by one."""
+        self.causes: list[e.Event] = []
         """Whatever could have ended the attempt, in the order in which the launcher heard of it."""
+        self.examined = e.Examined([], [], [])
+        self.examined_at_failure = False
+        self.stall: e.Stalled | None = None
+        self.slow: list[e.Slow] = []
         self.stopping: float | None = None
         self.sweeps: dict[int, p.Swept] = {}
         self.unchecked: set[int] = set()
         self.exits = 0
 
-    def apply(self, event: Event) -> None:
+    def hear(self, now: float, statuses: list[dict[str, Any]]) -> None:
+        for status in statuses:
+            facts = self.ranks[status["rank"]]
+            if facts.exit is None:
+                status["changed"] = now - status["quiet"]
+                facts.figures = self.statuses[status["rank"]] = status
+
+    def apply(self, event: e.Event) -> None:
         what = event.what
         self.latest = event.time
+        if self._is_cause(event):
+            self.causes.append(event)
         if isinstance(what, p.Started):
             for rank, pid in what.pids:
                 self.ranks[rank].pid, self.ranks[rank].started = pid, event.time
+        elif isinstance(what, p.Raised):
+            self.ranks[what.rank].raised = what.error
         elif isinstance(what, p.Exited):
-            self.ranks[what.rank].exit, self.ranks[what.rank].exited = what, event.time
+            facts = self.ranks[what.rank]
+            facts.exit, facts.exited = what, event.time
+            facts.figures = facts.figures | what.evidence.get("last", {})
+            self.statuses.pop(what.rank, None)
             self.exits += 1
-            if what.code and not what.asked and not self.settings.independent:
-                self.causes.append(event)
+        elif isinstance(what, e.Progress):
+            for rank, figures in what.ranks:
+                self.ranks[rank].figures = self.ranks[rank].figures | figures
+        elif isinstance(what, e.Examined):
+            self.examined, self.examined_at_failure = what, bool(self.causes)
+        elif isinstance(what, e.Stalled | e.Recovered):
+            self.stall = what if isinstance(what, e.Stalled) else None
+        elif isinstance(what, e.Slow):
+            self.slow.append(what)
         elif isinstance(what, p.Swept) and event.host is not None:
             self.sweeps[event.host] = what
-        elif isinstance(what, Unchecked) and event.host is not None:
+        elif isinstance(what, e.Unchecked) and event.host is not None:
             self.unchecked.add(event.host)
-        elif isinstance(what, Stopping):
+        elif isinstance(what, e.Stopping):
             self.stopping = event.time
-        elif self._is_cause(event):
-            self.causes.append(event)
 
     @property
     def all_exited(self) -> bool:
@@ -68,11 +101,42 @@ class Ledger:
         exits = [self.ranks[rank].exit for rank in self.plan.ranks_on(host)]
         return all(each and each.code == 0 and not each.asked for each in exits)
 
-    def _is_cause(self, event: Event) -> bool:
+    def last_words(self, rank: int) -> dict[str, Any]:
+        exit = self.ranks[rank].exit
+        last: dict[str, Any] = exit.evidence.get("last", {}) if exit else {}
+        return last
+
+    def snapshots(
+        self, seen: e.Examined, now: float, longest_quiet: float = 1e12
+    ) -> dict[int, dict[str, Any]]:
+        """Those of the living ranks, and the last words of those that exited by themselves."""
+        found = {
+            each["rank"]: {**each, "quiet": min(each.get("quiet", 0), longest_quiet)}
+            for each in seen.snapshots
+        }
+        for rank, facts in enumerate(self.ranks):
+            if facts.exit and facts.exited is not None and not facts.exit.asked:
+                ended: dict[str, Any] = {
+                    "exited": now - facts.exited,
+                    "code": facts.exit.code,
+                    "pid": facts.pid,
+                    "operations": [],
+                }
+                last = self.last_words(rank)
+                found[rank] = {**last, **ended, "source": "ended" if "stack" in last else "none"}
+        return found
+
+    def _is_cause(self, event: e.Event) -> bool:
         what = event.what
-        if isinstance(what, Interrupted):
+        if isinstance(what, p.Exited):
+            return bool(what.code) and not what.asked and not self.settings.independent
+        if isinstance(what, p.Raised):
+            return not self.settings.independent
+        if isinstance(what, e.Stalled):
+            return bool(what.ending)
+        if isinstance(what, e.Interrupted):
             return self.stopping is None
-        if isinstance(what, HostLost) or (
+        if isinstance(what, e.HostLost) or (
             isinstance(what, p.Ending) and what.reason in _ENDINGS_THAT_ARE_CAUSES
         ):
             return event.host is not None and not self.has_finished(event.host)

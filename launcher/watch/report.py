@@ -6,9 +6,11 @@ from typing import Any
 from launcher.errors import EXIT_UNREACHABLE
 from launcher.plan.model import Plan, Worker
 from launcher.watch.events import Began, Event
+from launcher.watch.findings import describe_slow
 from launcher.watch.ledger import Ledger
+from launcher.watch.outcome import Verdict
 from launcher.watch.teardown import is_clean, teardown_notes
-from launcher.watch.verdict import Verdict, judge
+from launcher.watch.verdict import judge
 
 RUNNING = Verdict("running", 0, "running")
 
@@ -24,7 +26,18 @@ def build_report(run_id: str, verdict: Verdict, ledgers: Sequence[Ledger] = ()) 
         "summary": verdict.summary,
         "culprits": list(verdict.culprits),
         "traceback": verdict.traceback,
-        "slow_ranks": [],
+        "slow_ranks": sorted({slow.rank for ledger in ledgers for slow in ledger.slow}),
+        "slow": [
+            {
+                "rank": slow.rank,
+                "share": slow.share,
+                "line": slow.line,
+                "text": describe_slow(slow, ledger.plan),
+            }
+            for ledger in ledgers
+            for slow in ledger.slow
+        ],
+        "attempts": [_attempt(ledger) for ledger in ledgers if ledger.stopping is not None],
         "restarts": max(0, len(ledgers) - 1),
         "seconds": round(last.latest - ledgers[0].began, 1) if last else 0,
         "clean": over and all(map(is_clean, ledgers)) and verdict.outcome != "launcher-lost",
@@ -49,7 +62,15 @@ def replay(run_id: str, plan: Plan | None, events: Iterable[Event], launcher_los
         before = judge(ledgers[-1])
         summary = f"the launcher died while the run was ending. Before that:\n{before.summary}"
         verdict = Verdict(verdict.outcome, verdict.exit_code, summary, before.culprits, before.traceback)
+    elif ledgers and (stall := ledgers[-1].stall):
+        summary = f"the launcher died while the job had {stall.text}"
+        verdict = Verdict(verdict.outcome, verdict.exit_code, summary, tuple(stall.culprits))
     return build_report(run_id, verdict, ledgers)
+
+
+def _attempt(ledger: Ledger) -> dict[str, Any]:
+    verdict = judge(ledger)
+    return {"outcome": verdict.outcome, "summary": verdict.summary, "culprits": list(verdict.culprits)}
 
 
 def _rank(ledger: Ledger, worker: Worker) -> dict[str, Any]:
@@ -63,4 +84,12 @@ def _rank(ledger: Ledger, worker: Worker) -> dict[str, Any]:
         "exit_code": 128 - code if code and code < 0 else code,
         "stopped": bool(facts.exit and facts.exit.asked),
         "peak_memory": facts.exit.peak_memory if facts.exit else None,
+        "peak_gpu_memory": facts.exit.evidence.get("peak_gpu_memory") if facts.exit else None,
+        "steps": facts.figures.get("steps"),
+        "step_seconds": facts.figures.get("step_seconds"),
+        "waiting_share": waiting_share(facts.figures),
     }
+
+
+def waiting_share(figures: dict[str, Any]) -> float | None:
+    return round(figures["waited"] / figures["sampled"], 3) if figures.get("sampled", 0) >= 1 else None

@@ -1,13 +1,15 @@
 """The one verdict that closes an attempt."""
 
 import signal
-from dataclasses import dataclass
 
 from launcher import wording
 from launcher.common import protocol as p
-from launcher.errors import EXIT_UNREACHABLE
-from launcher.watch.events import Event, HostLost, Interrupted
+from launcher.errors import EXIT_STALLED, EXIT_UNREACHABLE
+from launcher.watch.blame import blame
+from launcher.watch.events import Event, HostLost, Interrupted, Stalled
+from launcher.watch.failure import failures
 from launcher.watch.ledger import Ledger
+from launcher.watch.outcome import Verdict
 
 _ENDINGS = {
     "stream-closed": "its connection to the launcher was closed",
@@ -16,18 +18,18 @@ _ENDINGS = {
 }
 
 
-@dataclass(frozen=True)
-class Verdict:
-    outcome: str
-    exit_code: int
-    summary: str
-    culprits: tuple[int, ...] = ()
-    traceback: str = ""
-
-
 def judge(ledger: Ledger) -> Verdict:
     if ledger.causes:
-        return _from_cause(ledger, ledger.causes[0])
+        found = failures(ledger)
+        own = {failure.rank for failure in found if failure.certain and not failure.is_consequence}
+        for cause in ledger.causes:
+            if isinstance(cause.what, p.Exited | p.Raised):
+                if cause.what.rank in own:
+                    break
+            # An error that only speaks of a peer yields to a lost host, but a late Ctrl-C hides nothing.
+            elif cause is ledger.causes[0] or not isinstance(cause.what, Interrupted):
+                return _from_cause(ledger, cause)
+        return blame(ledger, found)
     if all(facts.exit and facts.exit.code == 0 and not facts.exit.asked for facts in ledger.ranks):
         took = wording.duration(max(facts.exited or 0 for facts in ledger.ranks) - ledger.began)
         return Verdict("succeeded", 0, f"{wording.count(len(ledger.ranks), 'worker')} finished in {took}")
@@ -38,10 +40,17 @@ def judge(ledger: Ledger) -> Verdict:
 def _from_cause(ledger: Ledger, cause: Event) -> Verdict:
     what = cause.what
     if isinstance(what, Interrupted):
-        return Verdict("stopped", 128 + what.signum, f"stopped by {wording.signal_name(what.signum)}")
-    if isinstance(what, p.Exited):
-        code = what.code if what.code > 0 else 128 - what.code
-        return Verdict("failed", code, f"rank {what.rank} exited with {what.code}", (what.rank,))
+        summary = f"stopped by {wording.signal_name(what.signum)}"
+        if ledger.stall:
+            return Verdict(
+                "stopped",
+                128 + what.signum,
+                f"{summary}, having {ledger.stall.text}",
+                tuple(ledger.stall.culprits),
+            )
+        return Verdict("stopped", 128 + what.signum, summary)
+    if isinstance(what, Stalled):
+        return Verdict("stalled", EXIT_STALLED, f"{what.text}\n  {what.ending}", tuple(what.culprits))
     assert cause.host is not None
     if isinstance(what, HostLost):
         alike = [e.host for e in ledger.causes if isinstance(e.what, HostLost) and e.host is not None]

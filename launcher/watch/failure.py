@@ -1,0 +1,132 @@
+"""Which rank's failure came first, told by what each error says rather than by who exited first."""
+
+import re
+import signal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.common.protocol import Exited, Raised
+from launcher.probe.frames import is_users
+from launcher.watch.ledger import Ledger
+from launcher.watch.stacks import Frame
+
+# What a backend says to a rank whose peer has gone or does not come. A user's own ConnectionError is not among them.
+_CONSEQUENCE = re.compile(
+    r"gloo.*(Connection (closed|reset|refused)|Broken pipe|Read error|[Tt]imed out|[Ss]ocket (unexpectedly )?closed)"
+    r"|Horovod has been shut down|HorovodInternalError.*(Connection|Broken pipe|shut down)"
+    r"|Dist(Network|Store)Error(?!.*(EADDRINUSE|already in use))|failed to pass monitoredBarrier"
+    r"|ncclRemoteError|remote process exited|Watchdog caught collective operation timeout"
+    r"|NCCL communicator was aborted"
+)
+_TIMEOUT = re.compile("[Tt]imed out|timeout")
+_FATAL_SIGNALS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
+_DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_SIGNAL_HEAD_START = 1.0
+EVIDENCE_WAIT = 2.0
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int
+    time: float
+    exit: Exited | None
+    """None where the rank was still on its way out when the job was stopped."""
+    error: Mapping[str, Any] | None = None
+    stack: Sequence[Frame] = ()
+    details: str = ""
+    """The traceback, or failing that the end of its stderr."""
+    certain: bool = True
+
+    @property
+    def signum(self) -> int | None:
+        """Also behind a wrapper, whose shell reports a signal as 128 plus its number."""
+        code = self.exit.code if self.exit else 0
+        return -code if code < 0 else code - 128 if code - 128 in _FATAL_SIGNALS else None
+
+    @property
+    def exit_code(self) -> int:
+        code = self.exit.code if self.exit else 1
+        return 128 - code if code < 0 else code or 1
+
+    @property
+    def is_consequence(self) -> bool:
+        if self.error is None and self.signum not in (None, signal.SIGABRT):
+            return False
+        return _CONSEQUENCE.search(self.details) is not None
+
+    @property
+    def is_timeout(self) -> bool:
+        return self.is_consequence and _TIMEOUT.search(self.details[-2000:]) is not None
+
+
+def failures(ledger: Ledger) -> list[Failure]:
+    """Every rank that went wrong by itself, the likeliest first cause first."""
+    heard: dict[int, float] = {}
+    for event in ledger.causes:
+        if isinstance(event.what, Exited | Raised):
+            heard.setdefault(event.what.rank, event.time)
+    seen = (
+        {snapshot["rank"]: snapshot for snapshot in ledger.examined.snapshots}
+        if ledger.examined_at_failure
+        else {}
+    )
+    forced = {each["rank"] for swept in ledger.sweeps.values() for each in swept.forced}
+    found = []
+    for rank, facts in enumerate(ledger.ranks):
+        exit, snapshot = facts.exit, seen.get(rank, {})
+        # A rank that dumps core, or that the kernel is killing, may still be dying when it is asked to stop.
+        crashed = (
+            exit
+            and -exit.code in _FATAL_SIGNALS
+            and rank not in forced
+            and facts.exited_promptly(ledger.stopping)
+        )
+        own_exit = exit if exit and exit.code and (not exit.asked or crashed) else None
+        last = exit.evidence.get("last", {}) if exit and not exit.asked else {}
+        error = facts.raised or last.get("raised") or snapshot.get("raised")
+        handled = ((last or snapshot).get("exit") or {}).get("during") or snapshot.get("handling")
+        if own_exit or (ledger.causes and (error or handled)):
+            when = heard.get(rank, ledger.stopping or ledger.latest)
+            found.append(_failure(rank, when, own_exit, error or handled, certain=bool(own_exit or error)))
+    # A killed process's connections close a moment before its exit is seen.
+    return sorted(
+        found,
+        key=lambda f: (
+            f.is_consequence,
+            not f.certain,
+            f.time - _SIGNAL_HEAD_START * bool(f.signum and not f.error),
+        ),
+    )
+
+
+def _failure(
+    rank: int, when: float, exit: Exited | None, error: Mapping[str, Any] | None, certain: bool
+) -> Failure:
+    if error:
+        if exit and exit.code < 0:  # whatever went wrong while it shut down came second
+            exit = exit._replace(code=1) if exit.asked else exit
+        return Failure(rank, when, exit, error, error["stack"], error["traceback"], certain)
+    assert exit
+    crash = exit.evidence.get("crash") or exit.stderr.partition("Fatal Python error")[2]
+    crash = crash.partition("Current thread")[2].partition("\n\n")[0] or crash
+    stack: Sequence[Frame] = [
+        (f, int(line), name, is_users(f)) for f, line, name in _DUMPED_FRAME.findall(crash)
+    ]
+    stack = stack or (exit.evidence.get("last", {}).get("exit") or {}).get("stack") or ()
+    return Failure(rank, when, exit, None, stack, exit.stderr[-3000:])
+
+
+def missing_module(found: Sequence[Failure]) -> str:
+    match = found and re.search(r"ModuleNotFoundError: No module named '(\w+)'", found[0].details)
+    return match[1] if match else ""
+
+
+def is_worth_waiting(ledger: Ledger, now: float, grace: float) -> bool:
+    """Before the rest are stopped: the first cause has not shown itself, or its rank is still cleaning up."""
+    first = failures(ledger)[0]
+    if ledger.all_exited or (first.exit and first.certain and not first.is_consequence):
+        return False
+    exits = [event.time for event in ledger.causes if isinstance(event.what, Exited)]
+    # Until someone has died nothing is lost by waiting, and its exit handlers may be saving or uploading.
+    return now < (exits[0] + EVIDENCE_WAIT if exits else ledger.causes[0].time + grace)
