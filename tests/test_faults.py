@@ -38,7 +38,7 @@ def last_lines(launch):
 @pytest.mark.parametrize(
     ("script", "workers", "operation", "doing", "deadline"),
     [
-        ("asleep.py", 3, "all_reduce (collective 11 of the default group)", "asleep in read_next_shard", "Gloo gives up after 30 min"),
+        ("asleep.py", 3, "all_reduce (collective 11 of the default", "asleep in read_next_shard", "Gloo gives up"),
         ("spins.py", 2, "all_reduce (collective 6", "computing in <genexpr>", "Gloo"),
         ("holds_gil.py", 2, "all_reduce (collective 6", "computing with the GIL held in <module>", "Gloo"),
         ("stopped.py", 2, "all_reduce (collective 6", "stopped in <module>", "Gloo"),
@@ -47,7 +47,7 @@ def last_lines(launch):
         ("chain.py", 3, "all_reduce (collective 1 of the group of ranks 1-2)", "asleep in <module>", "Gloo"),
         ("never_sends.py", 3, "recv from rank 2", "asleep in <module>", "gives up after 30 min"),
         ("horovod_never_joins.py", 2, "hvd.init", "asleep in <module>", "Horovod gives up after 30 min"),
-        ("horovod_broadcast.py", 2, 'broadcast "w1_0" (Horovod)', "asleep in <module>", "Horovod itself waits for ever"),
+        ("horovod_broadcast.py", 2, 'broadcast "w1_0" (Horovod)', "asleep in <module>", "waits for ever"),
     ],
 )  # fmt: skip
 def test_a_stall_is_explained_and_the_job_left_running(

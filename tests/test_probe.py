@@ -123,8 +123,9 @@ async def main():
     stacks = []
     while len(stacks) < 1000 and not running.done():
         await asyncio.sleep(0.001)
-        if job.attempt and all(s["steps"] for s in job.attempt.ledger.statuses.values() or [{"steps": 0}]):
-            stacks += [each["stack"] for each in (await job.attempt.look(activity=False)).snapshots]
+        if job.attempt and sum(status["steps"] > 0 for status in job.attempt.ledger.statuses.values()) == 2:
+            seen = await job.attempt.look(activity=False, operations=len(stacks) % 40 == 0)
+            stacks += [each["stack"] for each in seen.snapshots]
     open("finish", "w").close()
     report = await running
     print("stacks", sum(any(frame[0].endswith("x.py") for frame in stack) for stack in stacks))

@@ -10,6 +10,7 @@ import pytest
 from support import EXAMPLES, WORKERS, need_module, until
 from support.cluster import keygen
 from support.gpus import gpu, set_gpus
+from support.weights import assert_same_weights
 
 REPORT = WORKERS / "report.py"
 each_transport = pytest.mark.parametrize("transport", ["paramiko", "openssh"])
@@ -25,11 +26,6 @@ def clients_of(machine, port=22):
     return {name for name in ("paramiko", "OpenSSH") if f"remote software version {name}" in log}
 
 
-def same_weights(box, one, other):
-    code = "import sys, torch; torch.testing.assert_close(*map(torch.load, sys.argv[1:]))"
-    box.spawn([sys.executable, "-c", code, one, other]).wait(0)
-
-
 @pytest.mark.torch
 def test_ddp_and_horovod_over_two_bare_hosts_match_one_process(box, cluster, host_python):
     need_module("horovod")
@@ -39,8 +35,7 @@ def test_ddp_and_horovod_over_two_bare_hosts_match_one_process(box, cluster, hos
     box.run("--cpu", EXAMPLES / "train.py", "--save", "one.pt")
     box.run(*hosts, EXAMPLES / "train.py", "--save", "ddp.pt")
     box.run(*hosts, "--transport", "openssh", EXAMPLES / "train_horovod.py", "--save", "horovod.pt")
-    same_weights(box, "one.pt", "ddp.pt")
-    same_weights(box, "one.pt", "horovod.pt")
+    assert_same_weights(box, "one.pt", "ddp.pt", "horovod.pt")
 
 
 @pytest.mark.torch

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import os
 import signal
 import socket
 import subprocess
 from collections.abc import Callable
+from typing import NoReturn
 
 import psutil
 
 from launcher.agent import processes, system
-from launcher.common.pipe import Pipe
+
+_LONGEST_ANSWER = 8 << 20
+_PROMPT_ANSWER = 10.0
 
 OnExit = Callable[[int, int], None]
 """Gets the exit code and the peak memory."""
@@ -59,25 +61,33 @@ class Children:
 
 
 class Helper:
-    """Speaks lines on a socket that is its stdin and stdout."""
+    """Answers in lines, on a socket that is its stdin and stdout."""
 
     def __init__(self, process: psutil.Process, channel: socket.socket) -> None:
         self._process = process
         self._channel = channel
-        self._lines = asyncio.StreamReader(limit=8 << 20)
-        fd = os.dup(channel.fileno())
-        self._pipe = Pipe(
-            fd, fd, lambda data: self._lines.feed_data(data) if data else self._lines.feed_eof()
-        )
+        channel.setblocking(False)
 
-    def write(self, data: bytes) -> None:
-        self._pipe.write(data)
+    async def read_line(self, after: bytes = b"") -> bytes:
+        """Empty if it has died."""
+        loop, line = asyncio.get_running_loop(), b""
+        with contextlib.suppress(OSError):
+            await loop.sock_sendall(self._channel, after)
+            while not line.endswith(b"\n") and len(line) < _LONGEST_ANSWER:
+                line += await loop.sock_recv(self._channel, 1 << 16) or _died()
+            return line
+        return b""
 
-    async def read_line(self) -> bytes:
-        return await self._lines.readline()
+    def ask_now(self, request: bytes, fds: list[int]) -> bytes:
+        """Blocks, for an answer that is short and comes at once."""
+        self._channel.settimeout(_PROMPT_ANSWER)
+        self._channel.sendall(request[socket.send_fds(self._channel, [request[:1]], fds) :])
+        return self._channel.recv(256)
 
     def end(self, signum: int) -> None:
         processes.send(self._process, signum)
-        self._pipe.close()
-        with contextlib.suppress(OSError):
-            self._channel.close()
+        self._channel.close()
+
+
+def _died() -> NoReturn:
+    raise ConnectionResetError

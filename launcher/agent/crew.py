@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import os
 import signal
 import subprocess
@@ -13,11 +14,14 @@ from typing import Any
 
 import psutil
 
-from launcher.agent import activity, processes
+from launcher.agent import activity, processes, system
 from launcher.agent.children import Children
-from launcher.agent.probes import Probe, Probes
+from launcher.agent.forkserver import ForkServer
+from launcher.agent.probes import Probe, Probes, with_site_hook
+from launcher.agent.registry import Registration
 from launcher.agent.uplink import Uplink
-from launcher.common.protocol import Exited, Note, Output, Raised, Start, Started, WorkerSpec
+from launcher.common import runtime
+from launcher.common.protocol import Exited, Note, Output, Raised, Start, Started
 
 _STDERR_KEPT = 8192
 _READ_BYTES = 1 << 16
@@ -37,10 +41,18 @@ class Member:
 
 class Crew:
     def __init__(
-        self, children: Children, uplink: Uplink, env: dict[str, str], on_exit: Callable[[], None]
+        self,
+        children: Children,
+        uplink: Uplink,
+        registration: Registration,
+        env: dict[str, str],
+        on_exit: Callable[[], None],
     ) -> None:
         self.members: dict[int, Member] = {}
         self.probes = Probes(self._raised)
+        self.forks = ForkServer(children)
+        self._registration = registration
+        self._starting: set[asyncio.Future[None]] = set()
         self._children = children
         self._oom_kills: dict[str, int] = {}
         self._last_start = 0.0
@@ -65,24 +77,39 @@ class Crew:
         return time.monotonic() - self._last_start < 30
 
     def start(self, order: Start) -> None:
-        failures = []
+        for spec in order.workers:
+            self.members[spec["rank"]] = Member(spec["rank"], spec["gpu"])
+            self.probes.forget(spec["rank"])
+        task = asyncio.ensure_future(self._start(order))
+        self._starting.add(task)
+        task.add_done_callback(self._starting.discard)
+
+    async def _start(self, order: Start) -> None:
         self._oom_kills, self._last_start = activity.oom_kills(), time.monotonic()
         shared = {**order.defaults, **self._env, **order.env}
-        shared = self.probes.inject(shared) if order.probe else shared
+        if order.preload and order.workers:
+            common = dict(set.intersection(*(set(spec["env"].items()) for spec in order.workers)))
+            if problem := await self.forks.prepare(
+                order.preload, order.workers[0]["argv"], {**shared, **common}
+            ):
+                self._uplink.send(Note(f"--preload is not used, since {problem}; the workers start normally"))
+        shared |= self.probes.variables(shared) if order.probe else {}
         for spec in order.workers:
-            member = self.members[spec["rank"]] = Member(spec["rank"], spec["gpu"])
-            self.probes.forget(member.rank)
+            member = self.members[spec["rank"]]
             try:
-                self._spawn(member, spec, {**shared, **spec["env"]})
+                pid = self._spawn(member, spec["argv"], {**shared, **self._error_file(member), **spec["env"]})
+                self._uplink.send(Started([(member.rank, pid)]))
             except (OSError, ValueError) as error:
                 member.stderr = f"cannot start {spec['argv'][0]}: {error}\n".encode(errors="replace")
-                failures.append(member)
-        started = [self.members[spec["rank"]] for spec in order.workers]
-        self._uplink.send(
-            Started([(member.rank, member.process.pid) for member in started if member.process])
-        )
-        for member in failures:
-            self._exited(member, _COULD_NOT_START, 0)
+                self._exited(member, _COULD_NOT_START, 0)
+            await asyncio.sleep(0)  # heartbeats go on, however many workers there are
+
+    def _error_file(self, member: Member) -> dict[str, str]:
+        """For torch's @record, which writes there what the probe sees anyway."""
+        try:
+            return {"TORCHELASTIC_ERROR_FILE": self._registration.path(f"error-{member.rank}")}
+        except OSError:
+            return {}
 
     def trainers(self, member: Member) -> list[psutil.Process]:
         if member.process is None or member.code is not None:
@@ -92,8 +119,12 @@ class Crew:
     def dismiss(self) -> list[psutil.Process]:
         """Marks the running workers as asked to stop, and returns the processes to ask."""
         self._children.reap()  # whoever is dead already did not die of this
+        for task in self._starting:
+            task.cancel()
         for member in self.running:
             member.asked = True
+            if member.process is None:
+                self._exited(member, -signal.SIGTERM, 0)
         return [trainer for member in self.running for trainer in self.trainers(member)]
 
     def forward(self, signum: int) -> None:
@@ -126,7 +157,7 @@ class Crew:
             if fd in self._pipes:
                 self._close(fd)
 
-    def _spawn(self, member: Member, spec: WorkerSpec, env: dict[str, str]) -> None:
+    def _spawn(self, member: Member, argv: list[str], env: dict[str, str]) -> int:
         with contextlib.ExitStack() as theirs:
             ends = []
             for stream in (1, 2):
@@ -137,9 +168,14 @@ class Crew:
                 self._pipes[ours] = member, stream
                 if not self._paused:
                     self._loop.add_reader(ours, self._read, ours)
-            fds = subprocess.DEVNULL, ends[0], ends[1]
-            pid = self._children.start(spec["argv"], env, fds, lambda *end: self._exited(member, *end))
+            on_exit = functools.partial(self._exited, member)
+            if pid := self.forks.fork(argv, env, ends):
+                self._children.watch(pid, on_exit)
+            else:
+                env = with_site_hook(env) if "LAUNCH_PROBE" in env else env
+                pid = self._children.start(argv, env, (subprocess.DEVNULL, ends[0], ends[1]), on_exit)
         member.process = psutil.Process(pid)
+        return pid
 
     def _exited(self, member: Member, code: int, peak_memory: int) -> None:
         member.code = code
@@ -148,6 +184,9 @@ class Crew:
         stderr = member.stderr.decode(errors="replace") if code else ""
         evidence = activity.memory_evidence(self._oom_kills) if code else {}
         evidence["peak_gpu_memory"] = member.peak_gpu_memory or None
+        for path in self._error_file(member).values():
+            evidence["recorded"] = system.read(path)
+            runtime.remove(path)
         self.probes.catch_up()
         if probe := self.probes.of(member.rank):
             evidence["last"] = {**probe.status, **probe.last}

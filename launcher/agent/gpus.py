@@ -71,8 +71,7 @@ class GpuReader:
                 )
             code = f"import sys; sys.path[:] = {sys.path!r}; from launcher.agent.nvml import serve; serve()"
             self._helper = self._children.start_helper([sys.executable, "-c", code], dict(os.environ))
-        self._helper.write(b"\n")
-        line = await self._helper.read_line()
+        line = await self._helper.read_line(after=b"\n")
         if not line:
             self.close()
             return {"error": "NVML crashed"}

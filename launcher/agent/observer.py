@@ -54,7 +54,7 @@ class Observer:
         probes = [self._probes.of(member.rank) for member in members]
         watched = [self._process(member, probe) for member, probe in zip(members, probes)]
         for probe in filter(None, probes):
-            self._probes.ask_for_snapshot(probe)
+            self._probes.ask_for_snapshot(probe, request.operations)
         reading_gpus = (
             asyncio.ensure_future(self._read_gpus())
             if any(m.gpu for m in self._crew.members.values())

@@ -16,6 +16,7 @@ import psutil
 
 from launcher.agent import processes
 from launcher.agent.interfaces import interfaces
+from launcher.common import runtime
 
 _SITE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "probe", "site")
 _MOST_BUFFERED = 8 << 20
@@ -52,13 +53,12 @@ class Probes:
         self._listener = listen_on(path, self._accept)
         self._path = path
 
-    def inject(self, env: dict[str, str]) -> dict[str, str]:
+    def variables(self, env: dict[str, str]) -> dict[str, str]:
         if not self._path:
-            return env
+            return {}
         wanted = env.get("HOROVOD_GLOO_IFACE")
         address = next((each["address"] for each in interfaces() if each["name"] == wanted), "")
-        path = os.pathsep.join(filter(None, [_SITE, env.get("PYTHONPATH")]))
-        return {**env, "PYTHONPATH": path, "LAUNCH_PROBE": self._path, "LAUNCH_PROBE_ADDRESS": address}
+        return {"LAUNCH_PROBE": self._path, "LAUNCH_PROBE_ADDRESS": address}
 
     def forget(self, rank: int) -> None:
         self._by_rank.pop(rank, None)
@@ -72,11 +72,11 @@ class Probes:
     def processes_of(self, rank: int) -> list[psutil.Process]:
         return [p.process for p in self._by_rank.get(rank, []) if p.process and processes.is_alive(p.process)]
 
-    def ask_for_snapshot(self, probe: Probe) -> None:
+    def ask_for_snapshot(self, probe: Probe, operations: bool) -> None:
         probe.snapshot = None
         with contextlib.suppress(OSError):
             if probe.connection:
-                probe.connection.send(b"?")
+                probe.connection.send(b"?" if operations else b".")
 
     def catch_up(self) -> None:
         """A worker's last words must be read before its exit is reported."""
@@ -156,8 +156,13 @@ class _Connection:
         self.is_for_crashes = False
 
 
+def with_site_hook(env: dict[str, str]) -> dict[str, str]:
+    return {**env, "PYTHONPATH": os.pathsep.join(filter(None, [_SITE, env.get("PYTHONPATH")]))}
+
+
 def listen_on(path: str, on_caller: Callable[[], None]) -> socket.socket:
     listener = socket.socket(socket.AF_UNIX)
+    runtime.remove(path)  # left by this run's earlier agent here
     listener.bind(path)
     listener.listen(1024)
     listener.setblocking(False)

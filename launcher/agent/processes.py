@@ -107,13 +107,13 @@ def describe(process: psutil.Process, state: str = "", reason: str = "") -> Proc
     env = environment(process)
     uptime = system.read("/proc/uptime")
     now = float(uptime.split()[0]) if uptime else time.time()
-    rank = env.get("LAUNCH_RANK", "")
+    rank = env.get("LAUNCH_RANK", "").strip()  # padded in a forked worker
     return ProcessInfo(
         pid=process.pid,
         run=env.get("LAUNCH_RUN_ID"),
         rank=int(rank) if rank.isdecimal() else None,
         age=round(max(0.0, now - (start_time(process.pid) or now)), 1),
-        gpu=env.get("LAUNCH_GPU"),
+        gpu=env.get("LAUNCH_GPU", "").strip() or None,
         command=command(process),
         state=state,
         reason=reason,

@@ -54,6 +54,7 @@ class Registration:
 
     def open(self) -> None:
         try:
+            runtime.remove(self.path("lock"), self.path("remains"))  # of this run's earlier agent here
             runtime.hold_lock(self.path("lock"))
         except OSError as error:
             self.error = str(error)
@@ -99,7 +100,9 @@ class Registration:
 
 def forget(record_path: str) -> None:
     stem = record_path.removesuffix("run")
-    runtime.remove(*(stem + kind for kind in ("run", "new", "agent", "probe", "lock")))
+    folder, prefix = os.path.split(stem)
+    errors = [os.path.join(folder, name) for name in os.listdir(folder) if name.startswith(prefix + "error-")]
+    runtime.remove(*errors, *(stem + kind for kind in ("run", "new", "agent", "probe", "lock")))
 
 
 def records() -> Iterator[tuple[str, RunRecord, bool]]:

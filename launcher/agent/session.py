@@ -49,7 +49,7 @@ class Session:
         self._clock = RunningClock()
         self._children = Children()
         self._uplink = Uplink(self._clock, self._obey, self._stream_closed)
-        self._crew = Crew(self._children, self._uplink, self._env, self._decide)
+        self._crew = Crew(self._children, self._uplink, registration, self._env, self._decide)
         self._gpus = GpuReader(self._children, request.run_id, self._env)
         self._observer = Observer(self._crew, self._crew.probes, self._gpus, request.run_id)
         self._peers = peers.Peers(request.host, request.token, self._clock)
@@ -180,6 +180,7 @@ class Session:
 
     async def _leave(self) -> None:
         self._gpus.close()
+        self._crew.forks.close()
         if self._sweeping:
             await self._sweeping
         if self._reason == "dismissed":

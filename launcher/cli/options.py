@@ -5,9 +5,9 @@ import dataclasses
 import os
 from typing import Any
 
-from launcher.cli.parser import Parser, port, positive_seconds, rank_set, seconds, whole
+from launcher.cli.parser import Parser, port, positive_seconds, rank_set, seconds, shell_words, whole
 from launcher.errors import Refused
-from launcher.job.options import Command, Options
+from launcher.job.options import PRELOADABLE, Command, Options
 from launcher.plan.model import Rules
 from launcher.spec.envfile import VARIABLE_NAME, parse_env_file
 from launcher.spec.text import read_text
@@ -65,6 +65,21 @@ def add_supervision_options(parser: Parser) -> None:
     add("--grace", type=seconds, metavar="S", help="from SIGTERM to SIGKILL (30)")
     add("--no-probe", action="store_true", help="run nothing inside the workers, and diagnose less")
 
+    add = parser.add_argument_group("starting and restarting").add_argument
+    add("--preload", type=_modules, metavar="MODULES", help="import these once on each host, such as torch")
+    add(
+        "--max-restarts",
+        type=lambda text: whole(text, 0),
+        metavar="N",
+        help="start again after a failure (0)",
+    )
+    add(
+        "--restart-args",
+        type=shell_words,
+        metavar="ARGS",
+        help="more arguments for restarts, such as --resume",
+    )
+
     add = parser.add_argument_group("output").add_argument
     add("--show-ranks", type=rank_set, metavar="LIST", help="print only these ranks, such as 0,4-7")
     add("--no-tag", action="store_true", help="no [rank] before each line")
@@ -94,9 +109,21 @@ def read_options(parsed: argparse.Namespace, script: list[str]) -> Options:
     return Options(rules=Rules(**fields_of(Rules)), access=Access(**fields_of(Access)), **fields_of(Options))
 
 
+def _modules(text: str) -> tuple[str, ...]:
+    names = tuple(text.replace(",", " ").split())
+    for name in names:
+        if name not in PRELOADABLE:
+            raise argparse.ArgumentTypeError(
+                f"{name} is not known to be safe; choose from {', '.join(PRELOADABLE)}"
+            )
+    return names
+
+
 def _command(given: dict[str, Any], script: list[str]) -> Command | None:
     if given.get("module") and given.get("no_python"):
         raise Refused("-m and --no-python exclude each other\n  Drop one.")
+    if given.get("preload") and given.get("no_python"):
+        raise Refused("--preload forks Python workers, so it cannot go with --no-python\n  Drop one.")
     if not script:
         return None
     if given.get("module") or given.get("no_python"):

@@ -3,6 +3,7 @@
 import argparse
 import math
 import re
+import shlex
 from typing import Any, NoReturn
 
 from launcher.errors import Refused
@@ -25,14 +26,13 @@ class Parser(argparse.ArgumentParser):
 
     def split(self, words: list[str]) -> tuple[list[str], list[str]]:
         """Our own words, and the script with its arguments, which argparse must never see."""
-        position = 0
-        while position < len(words) and words[position].startswith("-"):
-            if words[position] == "--":
-                return words[:position], words[position + 1 :]
-            name, equals, _ = words[position].partition("=")
+        ours, rest = [], list(words)
+        while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
+            name, equals, _ = word.partition("=")
             action = self._option_string_actions.get(name) or self._unknown(name)
-            position += 1 if equals or action.nargs == 0 else 2
-        return words[:position], words[position:]
+            # Joined, since argparse would take a value such as `--resume` for an option.
+            ours.append(f"{word}={rest.pop(0)}" if rest and not equals and action.nargs != 0 else word)
+        return ours, rest
 
     def _unknown(self, name: str) -> NoReturn:
         import difflib
@@ -73,6 +73,13 @@ def positive_seconds(text: str) -> float:
     if not seconds(text):
         raise argparse.ArgumentTypeError("it must be more than 0 seconds")
     return seconds(text)
+
+
+def shell_words(text: str) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(text))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{str(error).lower()} in {text!r}") from None
 
 
 def rank_set(text: str) -> frozenset[int]:

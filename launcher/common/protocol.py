@@ -133,6 +133,7 @@ class Start(NamedTuple):
     env: dict[str, str]
     defaults: dict[str, str]
     probe: bool
+    preload: list[str]
 
 
 class Forward(NamedTuple):
@@ -142,6 +143,7 @@ class Forward(NamedTuple):
 class Inspect(NamedTuple):
     round: int
     activity: bool  # also watch for a moment what each worker is busy with
+    operations: bool  # also read the flight recorder, which costs each worker some 50 ms
     module: str  # also say whether this can be imported
 
 

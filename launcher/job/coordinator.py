@@ -1,6 +1,7 @@
 """Takes a job through its phases, and keeps its record."""
 
 import asyncio
+import dataclasses
 import os
 import signal
 import time
@@ -15,6 +16,7 @@ from launcher.job.fleet import Fleet
 from launcher.job.hosts import make_dialer
 from launcher.job.options import Options
 from launcher.job.orders import start_orders
+from launcher.job.recovery import restore_hosts
 from launcher.output.console import STDERR, STDOUT, Console
 from launcher.output.relay import Relay
 from launcher.plan.assign import check_size
@@ -24,6 +26,8 @@ from launcher.plan.model import Plan
 from launcher.plan.network import describe_routes
 from launcher.plan.text import summarise
 from launcher.record.recorder import Recorder
+from launcher.watch import restarts
+from launcher.watch.events import Began
 from launcher.watch.ledger import Ledger
 from launcher.watch.outcome import Verdict
 from launcher.watch.report import RUNNING, build_report
@@ -37,12 +41,12 @@ class Job:
 
     def __init__(self, options: Options, load_hosts: Callable[[], list[Host]], console: Console) -> None:
         self.run_id = os.urandom(5).hex()
+        self.attempt: Attempt | None = None
         self._options = options
         self._load_hosts = load_hosts
         self._console = console
         self._fleet = Fleet(self.run_id, options, console.say)
         self._ledgers: list[Ledger] = []
-        self.attempt: Attempt | None = None
         self._phases: asyncio.Task[Verdict] | None = None
         self._signum: int | None = None
         self._started = time.time()
@@ -58,7 +62,7 @@ class Job:
         self._describe([])
         self._recorder.document("report.json", build_report(self.run_id, RUNNING))
         self._phases = asyncio.create_task(self._run_phases())
-        heartbeat = asyncio.create_task(self._keep_clock_running())
+        clock = asyncio.create_task(self._keep_clock_running())
         try:
             verdict = await self._phases
         except asyncio.CancelledError:
@@ -67,11 +71,12 @@ class Job:
                 "stopped", 128 + signum, f"stopped by {wording.signal_name(signum)} with no worker running"
             )
         except LaunchError as error:
-            outcome = "host-lost" if isinstance(error, Unreachable) else "refused"
-            verdict = Verdict(outcome, error.exit_code, str(error))
+            verdict = Verdict(
+                "host-lost" if isinstance(error, Unreachable) else "refused", error.exit_code, str(error)
+            )
         finally:
             await self._fleet.close()
-            heartbeat.cancel()
+            clock.cancel()
         report = build_report(self.run_id, verdict, self._ledgers)
         await self._conclude(report)
         return report
@@ -98,37 +103,70 @@ class Job:
             await asyncio.sleep(0.5)
 
     async def _run_phases(self) -> Verdict:
-        options, fleet = self._options, self._fleet
-        hosts = [host for host in self._load_hosts() if not host.spare]
-        check_size(hosts, options.rules)
+        listed = self._load_hosts()
+        hosts = [host for host in listed if not host.spare]
+        check_size(hosts, self._options.rules)
         self._describe(hosts)
-        await fleet.connect(hosts)
-        preflight.warn_about_hosts(fleet)
-        plan = await preflight.plan_and_claim(fleet)
+        await self._fleet.connect(hosts)
+        return await self._run_attempts(*await self._prepare(), [host for host in listed if host.spare])
+
+    async def _prepare(self) -> tuple[Plan, preflight.Network]:
+        preflight.warn_about_hosts(self._fleet)
+        plan = await preflight.plan_and_claim(self._fleet)
         self._recorder.document("plan.json", plan.to_json())
         for warning in plan.warnings:
             self._console.say(warning, "warning")
-        network = await preflight.find_network(fleet)
+        network = await preflight.find_network(self._fleet)
         self._console.say(f"run {self.run_id}: {summarise(plan)}")
-        if len(hosts) > 1:
-            self._console.say(describe_routes(hosts, network.routes))
-        return await self._run_attempt(plan, network)
+        if len(plan.hosts) > 1:
+            self._console.say(describe_routes(plan.hosts, network.routes))
+        return plan, network
 
-    async def _run_attempt(self, plan: Plan, network: preflight.Network) -> Verdict:
+    async def _run_attempts(self, plan: Plan, network: preflight.Network, spares: list[Host]) -> Verdict:
+        history: list[restarts.Ended] = []
+        used = list(plan.hosts)
+        attempt = await self._run_attempt(plan, network)
+        while True:
+            verdict = judge(attempt.ledger)
+            history.append(restarts.Ended.of(attempt.ledger, verdict))
+            if self._signum or not restarts.may_restart(history, self._options.max_restarts):
+                return verdict
+            if objection := restarts.objection(history):
+                return _not_restarted(verdict, objection)
+            pause = restarts.pause(history)
+            self._console.say(verdict.summary, "warning")
+            when = f" in {wording.duration(pause)}" if pause else ""
+            self._console.say(f"restart {len(history)} of {self._options.max_restarts}{when}")
+            await asyncio.sleep(pause)
+            try:
+                if await restore_hosts(self._fleet, attempt, spares):
+                    used += [link.host for link in self._fleet.links if link.host not in used]
+                    self._describe(used)
+                    plan, network = await self._prepare()
+                attempt = await self._run_attempt(plan, network)
+            except LaunchError as error:
+                return _not_restarted(verdict, str(error))
+
+    async def _run_attempt(self, plan: Plan, network: preflight.Network) -> Attempt:
         options, number = self._options, len(self._ledgers)
         meeting = await preflight.reserve_ports(self._fleet, plan, network)
         relay = Relay(self._console, self._recorder.log, plan.world_size, options.tag, options.show_ranks)
         shared = job_variables(plan, meeting, self.run_id, number, options.max_restarts)
         orders = start_orders(
-            plan, options, self._fleet.links, network.routes, shared, self._terminal_size(relay)
+            plan, options, self._fleet.links, network.routes, shared, self._terminal_size(relay), number
         )
-        attempt = self.attempt = Attempt(number, self._fleet, plan, relay, self._recorder)
+        for worker in plan.workers if number else ():
+            self._recorder.log(worker.rank, f"[launch: restart {number}, on {worker.host}]\n".encode())
+        began = Began(
+            number, options.stall_warning, options.stall_timeout, options.independent, plan.to_json()
+        )
+        attempt = self.attempt = Attempt(began, self._fleet, plan, relay, self._recorder)
         self._ledgers.append(attempt.ledger)
         try:
             await attempt.run(orders, network.routes)
         finally:
             self.attempt = None
-        return judge(attempt.ledger)
+        return attempt
 
     def _terminal_size(self, relay: Relay) -> dict[str, str]:
         """Workers write to pipes, so progress bars learn their width from these."""
@@ -179,3 +217,7 @@ class Job:
         logs = f"\n  logs: {self._recorder.folder.file('logs')}" if failed and self._ledgers else ""
         self._console.say(report["summary"] + logs, "error" if failed else "")
         await self._console.drain(STDERR, patience)
+
+
+def _not_restarted(verdict: Verdict, why: str) -> Verdict:
+    return dataclasses.replace(verdict, summary=f"{verdict.summary}\n  not restarted: {why}")

@@ -18,13 +18,13 @@ class Inspector:
         self._numbers = itertools.count()
         self._awaited: dict[tuple[int, Link], asyncio.Future[p.Inspected]] = {}
 
-    async def look(self, links: Sequence[Link], activity: bool, module: str = "") -> Examined:
+    async def look(self, links: Sequence[Link], request: p.Inspect) -> Examined:
         """Hosts that do not answer in time are left out."""
         number, loop = next(self._numbers), asyncio.get_running_loop()
         answers = {link: loop.create_future() for link in links if link.connected and link.silence < _SILENT}
         for link, answer in answers.items():
             self._awaited[number, link] = answer
-            link.send(p.Inspect(number, activity, module))
+            link.send(request._replace(round=number))
         try:
             if answers:
                 await asyncio.wait(answers.values(), timeout=_DEADLINE + _DEADLINE_PER_HOST * len(answers))

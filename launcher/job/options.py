@@ -7,6 +7,9 @@ from typing import Literal
 from launcher.plan.model import Rules
 from launcher.transport.dialer import Access
 
+PRELOADABLE = ("torch", "numpy", "torch._dynamo", "horovod.torch")
+"""Each is tested to keep nothing about its rank from the time of its import."""
+
 
 @dataclass(frozen=True)
 class Command:
@@ -40,6 +43,8 @@ class Options:
     launcher_timeout: float = 86400.0
     grace: float = 30.0
     max_restarts: int = 0
+    restart_args: tuple[str, ...] = ()
+    preload: tuple[str, ...] = ()
     independent: bool = False
     run_dir: str | None = None
     tag: bool = True

@@ -17,12 +17,13 @@ def start_orders(
     routes: Sequence[Route],
     shared: dict[str, str],
     defaults: dict[str, str],
+    attempt: int,
 ) -> list[p.Start]:
     assert options.command
     positions = environment.group_variables(plan)
     orders = []
     for link, crew, route in zip(links, plan.by_host, routes, strict=True):
-        argv = options.command.argv(link.hello.python)
+        argv = options.command.argv(link.hello.python) + list(options.restart_args if attempt else ())
         workers = [
             p.WorkerSpec(
                 rank=w.rank,
@@ -38,5 +39,5 @@ def start_orders(
             name: value for name, value in route.defaults().items() if asked and name not in options.env
         }
         host_defaults = environment.host_defaults(crew) | route.defaults() | defaults
-        orders.append(p.Start(workers, shared | forced, host_defaults, options.probe))
+        orders.append(p.Start(workers, shared | forced, host_defaults, options.probe, list(options.preload)))
     return orders

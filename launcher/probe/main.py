@@ -94,10 +94,12 @@ class Probe:
             asked = bool(requests.poll(pause * 1000))
             with self._working:
                 try:
-                    if self._stopped or (asked and not self._agent.recv(64)):
+                    if self._stopped or (asked and not (request := self._agent.recv(64))):
                         return
                     if asked:
-                        self._send("snapshot", self._snapshot(final=False))
+                        self._send(
+                            "snapshot", self._snapshot(False) if b"?" in request else self._sampler.glance()
+                        )
                         continue
                     self._sampler.sample(pause)
                     if time.monotonic() >= next_status:

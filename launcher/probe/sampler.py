@@ -75,6 +75,9 @@ class Sampler:
             "lines": [(os.path.basename(f[0]), f[1], f[2], round(t / self._recent, 3)) for f, t in busiest],
         }
 
+    def glance(self) -> dict[str, Any]:
+        return {**self.status(), "stack": frames.stack(self._training_frame())}
+
     def snapshot(self, final: bool = False) -> dict[str, Any]:
         self.sample(0)
         frame = None if final else self._training_frame()

@@ -45,7 +45,7 @@ class Run:
         written = self.folder.read("report.json")
         if written and written["outcome"] != "running":
             return written
-        return replay(self.id, self.plan(), self.events(), launcher_lost=alive is False)
+        return replay(self.id, self.events(), launcher_lost=alive is False)
 
     def plan(self) -> Plan | None:
         document = self.folder.read("plan.json")

@@ -11,6 +11,8 @@ class Began(NamedTuple):
     stall_warning: float
     stall_timeout: float | None
     independent: bool
+    plan: dict[str, Any]
+    """A spare may have changed it since the attempt before."""
 
 
 class Interrupted(NamedTuple):

@@ -1,5 +1,6 @@
 """Which rank's failure came first, told by what each error says rather than by who exited first."""
 
+import json
 import re
 import signal
 from collections.abc import Mapping, Sequence
@@ -84,7 +85,7 @@ def failures(ledger: Ledger) -> list[Failure]:
         )
         own_exit = exit if exit and exit.code and (not exit.asked or crashed) else None
         last = exit.evidence.get("last", {}) if exit and not exit.asked else {}
-        error = facts.raised or last.get("raised") or snapshot.get("raised")
+        error = facts.raised or last.get("raised") or snapshot.get("raised") or _recorded(own_exit)
         handled = ((last or snapshot).get("exit") or {}).get("during") or snapshot.get("handling")
         if own_exit or (ledger.causes and (error or handled)):
             when = heard.get(rank, ledger.stopping or ledger.latest)
@@ -98,6 +99,19 @@ def failures(ledger: Ledger) -> list[Failure]:
             f.time - _SIGNAL_HEAD_START * bool(f.signum and not f.error),
         ),
     )
+
+
+def _recorded(exit: Exited | None) -> dict[str, Any] | None:
+    """What torch's @record wrote, for a worker without a probe. It may be cut short."""
+    try:
+        written = json.loads(exit.evidence["recorded"])["message"] if exit else None
+        return written and {
+            "message": written["message"],
+            "stack": [],
+            "traceback": written["extraInfo"]["py_callstack"],
+        }
+    except (ValueError, KeyError, TypeError):
+        return None
 
 
 def _failure(

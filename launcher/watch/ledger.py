@@ -87,6 +87,7 @@ class Ledger:
             self.slow.append(what)
         elif isinstance(what, p.Swept) and event.host is not None:
             self.sweeps[event.host] = what
+            self.unchecked.discard(event.host)
         elif isinstance(what, e.Unchecked) and event.host is not None:
             self.unchecked.add(event.host)
         elif isinstance(what, e.Stopping):

@@ -46,12 +46,12 @@ def build_report(run_id: str, verdict: Verdict, ledgers: Sequence[Ledger] = ()) 
     }
 
 
-def replay(run_id: str, plan: Plan | None, events: Iterable[Event], launcher_lost: bool) -> dict[str, Any]:
+def replay(run_id: str, events: Iterable[Event], launcher_lost: bool) -> dict[str, Any]:
     """The report of a run whose launcher has not written one, or not yet."""
     ledgers: list[Ledger] = []
-    for event in events if plan else ():
-        if isinstance(event.what, Began) and plan:
-            ledgers.append(Ledger(plan, event))
+    for event in events:
+        if isinstance(event.what, Began):
+            ledgers.append(Ledger(Plan.from_json(event.what.plan), event))
         elif ledgers:
             ledgers[-1].apply(event)
     if not launcher_lost:

@@ -3,17 +3,24 @@
 import os
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 # These are written in Python and start the training process as a child, which is the one to probe.
 _GO_BETWEENS = ("conda", "hatch", "mamba", "pdm", "pipenv", "poetry")
 
 
-def _start_probe(here: str) -> None:
-    rest = [entry for entry in os.environ.pop("PYTHONPATH", "").split(os.pathsep) if entry != here]
-    if rest:
-        os.environ["PYTHONPATH"] = os.pathsep.join(rest)
-    package = sys.modules["_launch_probe"] = type(sys)("_launch_probe")
+def _load(here: str, module: str) -> "Any":
+    package = sys.modules.setdefault("_launch_probe", type(sys)("_launch_probe"))
     package.__path__ = [os.path.dirname(here)]
-    __import__("_launch_probe.main").main.start()
+    return getattr(__import__(f"_launch_probe.{module}"), module)
+
+
+def _leave_the_environment(here: str) -> None:
+    rest = [entry for entry in os.environ.pop("PYTHONPATH", "").split(os.pathsep) if entry != here]
+    if any(rest):
+        os.environ["PYTHONPATH"] = os.pathsep.join(rest)
 
 
 def _run_the_users_own() -> None:
@@ -31,13 +38,22 @@ def _main() -> None:
     here = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != here]
     sys.path_importer_cache.pop(here, None)
-    is_go_between = os.path.basename("".join(getattr(sys, "argv", [])[:1])) in _GO_BETWEENS
-    if "LAUNCH_PROBE" in os.environ and not is_go_between:
+    if os.path.basename("".join(getattr(sys, "argv", [])[:1])) in _GO_BETWEENS:
+        return _run_the_users_own()
+    _leave_the_environment(here)
+    preload = os.environ.pop("LAUNCH_PRELOAD", "")
+    if preload:
+        try:
+            _run_the_users_own()
+        finally:  # whatever happens, the parent must not go on to run the script itself
+            _load(here, "preload").serve(preload.split(","))
+    if "LAUNCH_PROBE" in os.environ:
         try:  # noqa: SIM105 - the probe imports as little as it can
-            _start_probe(here)
+            _load(here, "main").start()
         except Exception:
-            pass  # the agent notices, and the job goes on without
-    _run_the_users_own()
+            pass  # the job goes on without
+    if not preload:
+        _run_the_users_own()
 
 
 _main()

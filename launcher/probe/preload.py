@@ -1,0 +1,134 @@
+"""The parent that imports torch once and forks a host's workers.
+
+It is started with the workers' own command line, and does its work while Python is still setting up. Each child
+returns from `serve`, and the interpreter then runs the script as it always does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import json
+import os
+import socket
+import sys
+from typing import Any, NoReturn
+
+_LONGEST_REQUEST = 16 << 20
+
+
+def serve(modules: list[str]) -> None:
+    try:
+        _serve(modules)
+    except BaseException:
+        os._exit(1)  # only a worker that is fully set up may return
+
+
+def _serve(modules: list[str]) -> None:
+    agent = socket.socket(fileno=os.dup(0))
+    null = os.open(os.devnull, os.O_RDWR)
+    os.dup2(null, 0)
+    os.dup2(null, 1)
+    os.close(null)
+    before = dict(os.environ)
+    problem = _import(modules) or _why_forking_is_unsafe()
+    set_by_imports = {name: value for name, value in os.environ.items() if before.get(name) != value}
+    _answer(agent, problem)
+    while not problem and (request := _receive(agent)):
+        if _fork_an_orphan(agent):
+            agent.close()
+            return _become_worker(*request, set_by_imports)
+        for fd in request[1]:
+            os.close(fd)
+    _leave()
+
+
+def _import(modules: list[str]) -> str:
+    gc.disable()  # there is no garbage to find, and a collection in a child would copy every page
+    try:
+        for name in modules:
+            __import__(name)
+    except Exception as error:
+        return f"importing {name} failed ({type(error).__name__}: {error})"
+    gc.freeze()
+    gc.enable()
+    return ""
+
+
+def _why_forking_is_unsafe() -> str:
+    cuda = sys.modules.get("torch.cuda")
+    if (cuda and cuda.is_initialized()) or any(
+        path.startswith(("/dev/nvidia", "/dev/kfd")) for path in _open_files()
+    ):
+        return "the import initialised CUDA"
+    # Libraries that are ready for a fork, as OpenBLAS is, end their threads at the first one.
+    os.waitpid(os.fork() or _leave(), 0)
+    threads = len(os.listdir("/proc/self/task")) if sys.platform == "linux" else 0
+    return "" if threads == 1 else "the import left threads running" if threads else "this is not Linux"
+
+
+def _open_files() -> list[str]:
+    paths = []
+    for fd in os.listdir("/dev/fd"):
+        with contextlib.suppress(OSError):
+            paths.append(os.readlink(f"/dev/fd/{fd}"))
+    return paths
+
+
+def _receive(agent: socket.socket) -> tuple[dict[str, Any], list[int]] | None:
+    data, fds, _, _ = socket.recv_fds(agent, 1 << 16, 2)
+    while data and not data.endswith(b"\n") and len(data) < _LONGEST_REQUEST:
+        data += agent.recv(1 << 16) or _leave()
+    return (json.loads(data), fds) if data else None
+
+
+def _fork_an_orphan(agent: socket.socket) -> bool:
+    """True in the new process. The agent adopts it, and so learns its exit code like any worker's."""
+    reader, writer = os.pipe()
+    if middle := os.fork():
+        os.close(writer)
+        os.waitpid(middle, 0)
+        with open(reader, "rb") as pid:
+            _answer(agent, int(pid.read() or 0))
+        return False
+    os.close(reader)
+    if os.fork():
+        _leave()
+    os.setsid()
+    with open(writer, "w") as pid_for_parent:
+        pid_for_parent.write(str(os.getpid()))
+    return True
+
+
+def _become_worker(request: dict[str, Any], fds: list[int], set_by_imports: dict[str, str]) -> None:
+    for target, fd in enumerate(fds, 1):
+        os.dup2(fd, target)
+        os.close(fd)
+    _relabel(request["env"])
+    os.environ.clear()
+    os.environ.update({**set_by_imports, **request["env"]})
+    sys.argv[1:] = request["args"]
+    # `random` reseeds itself after a fork. These two would give every rank the same numbers.
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.seed()
+
+
+def _relabel(env: dict[str, str]) -> None:
+    """Other processes see only the environment that the parent started with, which has blanks to fill in."""
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_void_p
+    for name in ("LAUNCH_RANK", "LAUNCH_GPU"):
+        if address := getenv(name.encode()):
+            room = len(ctypes.string_at(address))
+            ctypes.memmove(address, env.get(name, "").encode().ljust(room), room)
+
+
+def _answer(agent: socket.socket, answer: object) -> None:
+    agent.sendall(json.dumps(answer).encode() + b"\n")
+
+
+def _leave() -> NoReturn:
+    os._exit(0)

@@ -1,0 +1,106 @@
+"""A forked worker behaves as if it had been started afresh."""
+
+import signal
+
+import pytest
+from support import EXAMPLES, WORKERS, need_module, until
+from support.gpus import gpu
+
+from launcher.job.options import PRELOADABLE
+
+pytestmark = pytest.mark.torch
+TWO = ["--cpu", "--nproc-per-node", "2"]
+PORTRAIT = """
+import atexit, json, os, random, signal, sys
+preloaded = "torch" in sys.modules
+import numpy, torch
+atexit.register(print, "exit handler")
+env = {k: v for k, v in os.environ.items() if not any(w in k for w in ("PORT", "RUN_ID", "ERROR_FILE"))}
+same = {
+    "argv": sys.argv, "path": sys.path, "name": __name__, "env": env, "threads": torch.get_num_threads(),
+    "session": os.getsid(0) == os.getpid(), "stdin": sys.stdin.read(), "fds": len(os.listdir("/proc/self/fd")),
+    "sigint": str(signal.getsignal(signal.SIGINT)), "probe": "_launch_probe.main" in sys.modules,
+}
+numbers = [torch.rand(1).item(), numpy.random.rand(), random.random()]
+print(json.dumps({"same": same, "numbers": numbers, "preloaded": preloaded}))
+"""
+
+
+@pytest.mark.parametrize("way", [["x.py"], ["-m", "x"]])
+def test_a_forked_worker_is_like_a_fresh_one(box, gpus, way):
+    gpus(gpu("GPU-a"), gpu("GPU-b"))
+    box.write("x.py", PORTRAIT)
+    fresh, forked = (box.run(*more, *way, "a b") for more in ([], ["--preload", "torch,numpy"]))
+
+    def portraits(launch):
+        return sorted((record["same"] for record in launch.records()), key=lambda same: same["env"]["RANK"])
+
+    assert portraits(forked) == portraits(fresh)
+    assert [record["preloaded"] for record in forked.records()] == [True, True]
+    assert len({number for record in forked.records() for number in record["numbers"]}) == 6
+    assert forked.out.count("exit handler") == 2 and "warning" not in forked.err
+
+
+def test_every_accepted_module_trains(box):
+    need_module("horovod")
+    for library in ("torch", "horovod"):
+        launch = box.run(*TWO, "--preload", ",".join(PRELOADABLE), WORKERS / "allreduce.py", library)
+        assert sorted((r["place"][0], r["sum"]) for r in launch.records()) == [(0, 3), (1, 3)]
+        assert "warning" not in launch.err
+    assert "not known to be safe" in box.run("--preload", "lightning", "x.py", expect=2).err
+
+
+def test_failures_and_stalls_are_diagnosed(box):
+    launch = box.run(*TWO, "--preload", "torch", EXAMPLES / "faults/segfault.py", expect=139)
+    assert "in <module> (segfault.py:" in launch.report["summary"]
+    launch = box.run(
+        *TWO, "--preload", "torch", "--stall-timeout", "2", EXAMPLES / "faults/stopped.py", expect=124
+    )
+    assert "stopped in <module> (stopped.py:" in launch.report["summary"]
+
+
+@pytest.mark.parametrize("ending", ["launcher", "everything"])
+def test_teardown_and_cleanup_reach_forked_workers(box, start_family, ending):
+    job = start_family(*TWO, "--preload", "torch")
+    if ending == "launcher":
+        job.launch.signal(signal.SIGKILL)
+    else:
+        job.await_census()
+        job.kill_supervisors()
+        ranks = {row["pid"]: row["rank"] for row in box.run("cleanup", "--json").json["processes"]}
+        assert [ranks[worker.pid] for worker in job.workers] == [0, 1]
+    job.await_no_survivor()
+    box.assert_nothing_left()
+
+
+@pytest.mark.parametrize(
+    ("stand_in", "words"),
+    [
+        (
+            "import threading, time; threading.Thread(target=time.sleep, args=(9,), daemon=True).start()",
+            "threads",
+        ),
+        (
+            "import sys; sys.modules['torch.cuda'] = sys.modules[__name__]; is_initialized = lambda: True",
+            "CUDA",
+        ),
+        ("raise ImportError('broken')", "broken"),
+        ("import os; os.abort()", "crashed"),
+    ],
+)
+def test_an_import_that_makes_forking_unsafe_leads_to_a_normal_start(box, stand_in, words):
+    box.write("lib/torch.py", stand_in)
+    box.write("x.py", "import sys; print('torch' in sys.modules)")
+    launch = box.run(*TWO, "--preload", "torch", "--no-tag", "--env", "PYTHONPATH=lib", "x.py")
+    assert launch.out == "False\nFalse\n"
+    assert words in launch.err and "the workers start normally" in launch.err
+
+
+def test_the_import_can_be_interrupted(box):
+    box.write("lib/torch.py", "import time; open('importing', 'w'); time.sleep(600)")
+    box.write("x.py", "")
+    launch = box.start(*TWO, "--preload", "torch", "--env", "PYTHONPATH=lib", "x.py")
+    until((box.work / "importing").exists)
+    launch.signal(signal.SIGINT)
+    launch.wait(130)
+    assert box.processes() == []
