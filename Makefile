@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # The version that the demo and the tests are known to work with. The package itself takes any.
 TORCH = torch==2.13.0
 
-.PHONY: demo test quick lint bench clean
+.PHONY: demo test quick lint bench soak clean
 
 demo: $(VENV)/.demo
 	$(BIN)/launch --resources resource_specs/two_cpu_workers --cpu examples/train.py
@@ -19,6 +19,13 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --strict launcher
+
+# Needs root, pdsh and Open MPI besides what the tests need, and an otherwise idle machine.
+bench: $(VENV)/.horovod
+	for name in startup footprint simulated diagnosis; do $(BIN)/python benchmarks/$$name.py || exit; done
+
+soak: $(VENV)/.dev
+	$(BIN)/python benchmarks/soak.py
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info

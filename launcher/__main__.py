@@ -1,5 +1,3 @@
-import sys
+from launcher.cli.main import entry
 
-from launcher.cli.main import main
-
-sys.exit(main())
+entry()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib.machinery
 import os
 import re
-import shutil
 import socket
 import sys
 import zlib
@@ -52,7 +51,7 @@ def _missing_target(target: list[str], env: dict[str, str]) -> list[tuple[str, s
     if kind == "script" and not os.path.exists(name):
         remedy = "Check the path, and that the file is on every host."
         return [(f"there is no script {name} in {os.getcwd()}", remedy)]
-    if kind == "program" and not shutil.which(name, path=env.get("PATH")):
+    if kind == "program" and not _is_program(name, env):
         remedy = f"Write ./{name}, and make it executable." if os.path.exists(name) else "Check its path."
         return [(f"{name} is not a program that can be run", remedy.replace("././", "./"))]
     if kind == "module" and not has_module(name.partition(".")[0], target, env):
@@ -60,6 +59,12 @@ def _missing_target(target: list[str], env: dict[str, str]) -> list[tuple[str, s
             (f"{sys.executable} finds no module {name}", "Install it there, or choose --python or --workdir.")
         ]
     return []
+
+
+def _is_program(name: str, env: dict[str, str]) -> bool:
+    import shutil
+
+    return shutil.which(name, path=env.get("PATH")) is not None
 
 
 def has_module(name: str, target: list[str], env: dict[str, str]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import select
 import signal
@@ -30,6 +31,7 @@ def keep(request: Open, registration: Registration, agent: Callable[[int], None]
         os.close(ours)
         agent(theirs)
         os._exit(0)
+    gc.enable()
     os.close(theirs)
     null = os.open(os.devnull, os.O_RDWR)
     os.dup2(null, 0)  # the stream must close when the agent dies

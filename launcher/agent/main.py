@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
@@ -13,6 +14,8 @@ def main() -> None:
     # The agent has no use for TLS, which is a third of asyncio's import time and memory.
     sys.modules.setdefault("ssl", None)  # type: ignore[arg-type]
     request = _first_message()
+    if not isinstance(request, protocol.Open):
+        gc.enable()
     if isinstance(request, protocol.Open):
         _open(request)
     elif isinstance(request, protocol.Attach):

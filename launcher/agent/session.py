@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import os
 import signal
 import socket
@@ -36,6 +37,8 @@ def serve(request: p.Open, registration: Registration, keeper: int) -> None:
         await Session(request, registration, keeper).run()
         os._exit(0)  # nothing here is worth a wait, and the keeper sweeps whatever is left
 
+    gc.freeze()
+    gc.enable()
     system.become_subreaper()
     registration.add_supervisor()
     asyncio.run(main())

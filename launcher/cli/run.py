@@ -5,6 +5,8 @@ import contextlib
 import dataclasses
 import os
 import resource
+import shutil
+import sys
 
 from launcher import __version__
 from launcher.cli import options as shared
@@ -41,6 +43,10 @@ def main(words: list[str]) -> int:
     parsed = parser.parse_args(ours)
     options = shared.read_options(parsed, script)
     _allow_many_connections()
+    if shutil.which(
+        "ssh"
+    ):  # paramiko takes a third longer to import with this, and needs it only to read configs
+        sys.modules.setdefault("invoke", None)  # type: ignore[arg-type]
     if parsed.dry_run:
         return _dry_run(options, parsed.resources, parsed.json)
     if parsed.json:

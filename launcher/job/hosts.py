@@ -8,7 +8,6 @@ from launcher.errors import Refused
 from launcher.job.options import Options
 from launcher.plan.environment import forwarded
 from launcher.plan.hosts import Host, merge_entries
-from launcher.spec.resources import parse_resources
 from launcher.spec.text import read_text, refuse_if_any
 from launcher.transport.dialer import Dialer
 from launcher.transport.script import Startup
@@ -22,6 +21,8 @@ def load_hosts(path: str | None) -> list[Host]:
 
 
 def parse_hosts(text: str, file: str) -> list[Host]:
+    from launcher.spec.resources import parse_resources  # pyparsing is slow to import
+
     entries, mistakes = parse_resources(text, file)
     hosts, conflicts = merge_entries(entries)
     refuse_if_any([*mistakes, *conflicts])

@@ -1,5 +1,6 @@
 """The first Python that runs on a host. It is sent as text, so it imports nothing of ours until it has fetched it."""
 
+import gc
 import marshal
 import os
 import signal
@@ -103,6 +104,7 @@ def import_psutil(marker: str, ours: str) -> None:
 
 
 def start(marker: str, digest: str, patience: int) -> None:
+    gc.disable()  # until the imports are done
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(patience)
     # The user's own folders may hold a `random.py` or a `launcher/`, which are for the workers only.

@@ -1,0 +1,181 @@
+"""From the command to the first collective, beside torchrun, horovodrun, deepspeed, mpirun and pdsh."""
+
+import itertools
+import os
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+from harness import BIN, HERE, compare, medians, met, run_cases, world
+
+ROUNDS = int(os.environ.get("ROUNDS", 7))
+WORKER = HERE / "first_collective.py"
+LAUNCH, TORCHRUN = BIN / "launch", [BIN / "torchrun", "--standalone"]
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-x", "OMP_NUM_THREADS=1"]
+_ports = itertools.count(21000)
+
+
+def finish(launch):
+    assert launch.process.wait(300) == 0, str(launch)
+
+
+def to_first_collective(box, ranks, *commands):
+    """Each command is a function of a free port, and gets a folder for the workers' notes as its last word."""
+    with tempfile.TemporaryDirectory(dir=box.work) as notes:
+        port, began = next(_ports), time.monotonic()
+        for launch in [box.spawn([*command(port), notes]) for command in commands]:
+            finish(launch)
+        times = {path.name: float(path.read_text()) for path in Path(notes).iterdir()}
+    began = times.pop("crashed", began)
+    assert len(times) == ranks
+    return max(times.values()) - began
+
+
+def to_exit(box, *argv):
+    began = time.monotonic()
+    finish(box.spawn(argv))
+    return time.monotonic() - began
+
+
+def local_contestants(box, ranks, *options):
+    def bare(rank, port):
+        place = [f"RANK={rank}", f"WORLD_SIZE={ranks}", "MASTER_ADDR=127.0.0.1", f"MASTER_PORT={port}"]
+        return ["env", *place, "OMP_NUM_THREADS=1", sys.executable, WORKER]
+
+    def mpirun(port):
+        return [
+            *MPIRUN,
+            "-np",
+            ranks,
+            "-x",
+            "MASTER_ADDR=127.0.0.1",
+            "-x",
+            f"MASTER_PORT={port}",
+            sys.executable,
+            WORKER,
+        ]
+
+    box.env["GLOO_SOCKET_IFNAME"] = "lo"
+    measure = partial(partial, to_first_collective, box, ranks)
+    return {
+        "launch": measure(lambda _: [LAUNCH, "--nproc-per-node", ranks, *options, WORKER]),
+        "bare spawn": measure(*(partial(bare, rank) for rank in range(ranks))),
+        "torchrun": measure(lambda _: [*TORCHRUN, "--nproc-per-node", ranks, WORKER]),
+        "mpirun": measure(mpirun),
+        "horovodrun": measure(
+            lambda _: [BIN / "horovodrun", "-np", ranks, sys.executable, WORKER, "horovod"]
+        ),
+    }
+
+
+def two_local():
+    with world() as (box, _):
+        compare(
+            "2 local workers",
+            medians(local_contestants(box, 2), ROUNDS),
+            {"torchrun": 0.75, "bare spawn": 1.2},
+        )
+
+
+def do_nothing():
+    with world() as (box, _):
+        script = box.write("nothing.py", "")
+        contestants = {
+            "launch": partial(to_exit, box, LAUNCH, "--nproc-per-node", 2, script),
+            "torchrun": partial(to_exit, box, *TORCHRUN, "--nproc-per-node", 2, script),
+        }
+        compare(
+            "2 local workers that do nothing, to the command's end",
+            medians(contestants, ROUNDS),
+            {"torchrun": 0.2},
+        )
+
+
+def two_hosts():
+    # Hosts whose own name resolves to 127.0.1.1 would defeat every peer.
+    with world(2, plain_hosts=True) as (box, _):
+        hosts = box.hosts("node1 slots=2", "node2 slots=2")
+        box.write(".deepspeed_env", "OMP_NUM_THREADS=1\n")
+        box.env |= {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
+
+        def mpirun(port):
+            meeting = ["-x", "MASTER_ADDR=node1", "-x", f"MASTER_PORT={port}"]
+            return [
+                *MPIRUN,
+                "--mca",
+                "rtc",
+                "^hwloc",
+                "--hostfile",
+                hosts[1],
+                *meeting,
+                sys.executable,
+                WORKER,
+            ]
+
+        def deepspeed(port):
+            meeting = ["--master_addr", "node1", "--master_port", port]
+            return [BIN / "deepspeed", "--hostfile", hosts[1], *meeting, "--no_local_rank", WORKER]
+
+        def horovodrun(_):
+            return [BIN / "horovodrun", "-np", 4, "--hostfile", hosts[1], sys.executable, WORKER, "horovod"]
+
+        commands = {
+            "launch": lambda _: [LAUNCH, *hosts, WORKER],
+            "mpirun": mpirun,
+            "deepspeed": deepspeed,
+            "horovodrun": horovodrun,
+        }
+        contestants = {
+            name: partial(to_first_collective, box, 4, command) for name, command in commands.items()
+        }
+        compare(
+            "2 hosts x 2 workers",
+            medians(contestants, ROUNDS),
+            {"deepspeed": 0.6, "horovodrun": 0.6, "mpirun": 1.05},
+        )
+
+
+def eight_preloaded():
+    with world() as (box, _):
+        everyone = local_contestants(box, 8, "--preload", "torch")
+        contestants = {name: everyone[name] for name in ("launch", "torchrun")}
+        compare("8 local workers, --preload torch", medians(contestants, ROUNDS), {"torchrun": 0.3})
+
+
+def restart():
+    with world() as (box, _):
+        box.env["GLOO_SOCKET_IFNAME"] = "lo"
+        job = ["--nproc-per-node", 2, "--max-restarts", 1, WORKER, "crash"]
+        contestants = {
+            "launch": partial(to_first_collective, box, 2, lambda _: [LAUNCH, "--preload", "torch", *job]),
+            "torchrun": partial(to_first_collective, box, 2, lambda _: [*TORCHRUN, *job]),
+        }
+        compare(
+            "from a crash to the first collective again, --preload torch",
+            medians(contestants, ROUNDS),
+            {"torchrun": 0.3},
+        )
+
+
+def many_hosts():
+    per_host = {}
+    for count in (8, 64):
+        with world(count) as (box, _):
+            script, names = box.write("nothing.py", ""), f"node[1-{count}]"
+            contestants = {
+                "launch": partial(to_exit, box, LAUNCH, *box.hosts(names), script),
+                "pdsh": partial(to_exit, box, "pdsh", "-S", "-R", "ssh", "-f", count, "-w", names, "true"),
+            }
+            figures = medians(contestants, min(ROUNDS, 3))
+            compare(
+                f"{count} SSH hosts, workers that do nothing", figures, {"pdsh": 2} if count == 64 else {}
+            )
+            per_host[count] = figures["launch"] / count
+    costs = f"{per_host[8] * 1000:.0f} ms at 8 hosts, {per_host[64] * 1000:.0f} ms at 64"
+    print(f"  cost per host: {costs}: {met(per_host[64] <= per_host[8])}")
+
+
+if __name__ == "__main__":
+    run_cases([two_local, do_nothing, two_hosts, eight_preloaded, restart, many_hosts])
