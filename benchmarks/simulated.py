@@ -17,7 +17,7 @@ from launcher.job.coordinator import Job
 from launcher.job.hosts import parse_hosts
 from launcher.job.options import Command, Options
 from launcher.output.console import Console
-from launcher.plan.model import Rules
+from launcher.planning.model import Rules
 from launcher.transport.dialer import Dialer
 from launcher.transport.stream import Stream
 

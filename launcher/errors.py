@@ -1,5 +1,7 @@
 """Errors that are meant for the user, and the exit codes that go with them."""
 
+from typing import Any
+
 EXIT_REFUSED = 2
 EXIT_UNREACHABLE = 69
 EXIT_STALLED = 124
@@ -21,3 +23,19 @@ class Unreachable(LaunchError):
     """A host could not be reached, or was lost."""
 
     exit_code = EXIT_UNREACHABLE
+
+
+class RunFailed(LaunchError):
+    """A run that was started from Python did not succeed. Its text is the verdict."""
+
+    def __init__(self, report: dict[str, Any]) -> None:
+        super().__init__(report)
+        self.report = report
+        self.exit_code: int = report["exit_code"]
+        self.outcome: str = report["outcome"]
+        self.verdict: str = report["summary"]
+        self.culprits: list[int] = report["culprits"]
+        self.traceback: str = report["traceback"]
+
+    def __str__(self) -> str:
+        return self.verdict

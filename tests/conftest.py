@@ -88,3 +88,17 @@ def start_family(box):
     yield start
     for family in started:
         family.destroy()
+
+
+@pytest.fixture
+def deepspeed_env():
+    """On CPUs DeepSpeed compiles a shared-memory extension at its start, unless its compiler is missing."""
+    return {"DS_ACCELERATOR": "cpu"}
+
+
+@pytest.fixture(scope="session")
+def bare_python(tmp_path_factory):
+    """Our own version of Python, with no package at all."""
+    venv = tmp_path_factory.mktemp("bare")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    return str(venv / "bin" / "python")

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from launcher.common.protocol import Hello, Inventory
 from launcher.errors import Refused, Unreachable
 from launcher.job.hosts import parse_hosts
-from launcher.plan import environment, network
-from launcher.plan.assign import make_plan
-from launcher.plan.hosts import Host
-from launcher.plan.model import Rules
+from launcher.planning import environment, network
+from launcher.planning.assign import make_plan
+from launcher.planning.hosts import Host
+from launcher.planning.model import Rules
 
 
 def card(index, uuid, used=0, parent=None):

@@ -114,7 +114,7 @@ from launcher.job.coordinator import Job
 from launcher.job.hosts import load_hosts
 from launcher.job.options import Command, Options
 from launcher.output.console import Console
-from launcher.plan.model import Rules
+from launcher.planning.model import Rules
 
 async def main():
     options = Options(Command("script", sys.argv[1]), Rules(cpu=True, nproc_per_node=2))

@@ -9,8 +9,8 @@ from support import ROOT
 
 from launcher.errors import Refused
 from launcher.job.hosts import load_hosts, parse_hosts
-from launcher.plan.assign import make_plan
-from launcher.plan.model import Rules
+from launcher.planning.assign import make_plan
+from launcher.planning.model import Rules
 from launcher.spec.envfile import parse_env_file
 from launcher.spec.text import decode
 

@@ -21,7 +21,7 @@ from launcher.agent.probes import Probe, Probes, with_site_hook
 from launcher.agent.registry import Registration
 from launcher.agent.uplink import Uplink
 from launcher.common import runtime
-from launcher.common.protocol import Exited, Note, Output, Raised, Start, Started
+from launcher.common.protocol import PARCEL_BYTES, Exited, Note, Output, Raised, Result, Start, Started
 
 _STDERR_KEPT = 8192
 _READ_BYTES = 1 << 16
@@ -29,7 +29,8 @@ _COULD_NOT_START = 127
 
 
 class Member:
-    def __init__(self, rank: int, gpu: str | None) -> None:
+    def __init__(self, rank: int, gpu: str | None, task: int | None) -> None:
+        self.task = task
         self.rank = rank
         self.gpu = gpu
         self.gpu_memory = self.peak_gpu_memory = 0
@@ -60,7 +61,7 @@ class Crew:
         self._env = env
         self._on_exit = on_exit
         self._pipes: dict[int, tuple[Member, int]] = {}
-        self._paused = False
+        self._paused = self._independent = self._has_function = self.expects_more = False
         self._loop = asyncio.get_running_loop()
 
     @property
@@ -69,16 +70,22 @@ class Crew:
 
     @property
     def failed(self) -> bool:
-        return any(member.code for member in self.members.values())
+        return not self._independent and any(member.code for member in self.members.values())
 
     @property
     def is_young(self) -> bool:
         """Short tasks would come and go unseen at the usual rate of looking."""
         return time.monotonic() - self._last_start < 30
 
+    def take_parcel(self, offset: int, data: bytes) -> None:
+        with open(self._registration.path("scratch-call"), "ab" if offset else "wb") as file:
+            file.write(data)
+        self._has_function = True
+
     def start(self, order: Start) -> None:
+        self._independent, self.expects_more = order.independent, order.queued
         for spec in order.workers:
-            self.members[spec["rank"]] = Member(spec["rank"], spec["gpu"])
+            self.members[spec["rank"]] = Member(spec["rank"], spec["gpu"], spec["task"])
             self.probes.forget(spec["rank"])
         task = asyncio.ensure_future(self._start(order))
         self._starting.add(task)
@@ -97,17 +104,20 @@ class Crew:
         for spec in order.workers:
             member = self.members[spec["rank"]]
             try:
-                pid = self._spawn(member, spec["argv"], {**shared, **self._error_file(member), **spec["env"]})
+                pid = self._spawn(member, spec["argv"], {**shared, **self._files(member), **spec["env"]})
                 self._uplink.send(Started([(member.rank, pid)]))
             except (OSError, ValueError) as error:
                 member.stderr = f"cannot start {spec['argv'][0]}: {error}\n".encode(errors="replace")
                 self._exited(member, _COULD_NOT_START, 0)
             await asyncio.sleep(0)  # heartbeats go on, however many workers there are
 
-    def _error_file(self, member: Member) -> dict[str, str]:
-        """For torch's @record, which writes there what the probe sees anyway."""
+    def _files(self, member: Member) -> dict[str, str]:
+        """Where torch's @record writes an error, and where a function is read from and its result goes."""
+        names = {"TORCHELASTIC_ERROR_FILE": f"error-{member.rank}"}
+        if self._has_function:
+            names |= {"LAUNCH_CALL": "call", "LAUNCH_RESULT": f"result-{member.rank}"}
         try:
-            return {"TORCHELASTIC_ERROR_FILE": self._registration.path(f"error-{member.rank}")}
+            return {variable: self._registration.path(f"scratch-{name}") for variable, name in names.items()}
         except OSError:
             return {}
 
@@ -184,9 +194,13 @@ class Crew:
         stderr = member.stderr.decode(errors="replace") if code else ""
         evidence = activity.memory_evidence(self._oom_kills) if code else {}
         evidence["peak_gpu_memory"] = member.peak_gpu_memory or None
-        for path in self._error_file(member).values():
-            evidence["recorded"] = system.read(path)
-            runtime.remove(path)
+        files = self._files(member)
+        recorded, result = files.get("TORCHELASTIC_ERROR_FILE", ""), files.get("LAUNCH_RESULT", "")
+        evidence["recorded"] = system.read(recorded)
+        with contextlib.suppress(OSError), open(result, "rb") as file:
+            while piece := file.read(PARCEL_BYTES):
+                self._uplink.send(Result(member.rank), piece)
+        runtime.remove(recorded, result)
         self.probes.catch_up()
         if probe := self.probes.of(member.rank):
             evidence["last"] = {**probe.status, **probe.last}
@@ -216,7 +230,7 @@ class Crew:
             return False
         if stream == 2:
             member.stderr = (member.stderr + data)[-_STDERR_KEPT:]
-        self._uplink.send_bulk(Output(member.rank, stream), data)
+        self._uplink.send_bulk(Output(member.rank, stream, member.task), data)
         self.pace()
         return True
 
@@ -224,4 +238,4 @@ class Crew:
         member, stream = self._pipes.pop(fd)
         self._loop.remove_reader(fd)
         os.close(fd)
-        self._uplink.send_bulk(Output(member.rank, stream))
+        self._uplink.send_bulk(Output(member.rank, stream, member.task))

@@ -20,11 +20,14 @@ class ForkServer:
         self._helper: Helper | None = None
         self._command: list[str] = []
         self._given_up = False
+        self._turn = asyncio.Lock()
 
     async def prepare(self, modules: list[str], argv: list[str], env: dict[str, str]) -> str:
         """Returns why it cannot be used, the first time that it cannot."""
-        if self._helper or self._given_up:
-            return ""
+        async with self._turn:  # independent tasks are started one by one
+            return "" if self._helper or self._given_up else await self._start(modules, argv, env)
+
+    async def _start(self, modules: list[str], argv: list[str], env: dict[str, str]) -> str:
         self._command = argv[: 4 if argv[2] == "-m" else 3]
         blanks = {"LAUNCH_RANK": " " * 5, "LAUNCH_GPU": " " * 48}
         try:

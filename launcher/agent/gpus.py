@@ -52,10 +52,24 @@ class GpuReader:
         if not answer["gpus"] and os.path.exists("/dev/kfd"):
             remedy = "List ids or slots= and pass --no-gpu-check, or use --cpu."
             return empty._replace(error="it has an AMD GPU (/dev/kfd), which NVML cannot see", remedy=remedy)
+        if answer["gpus"] and empty.in_slurm and empty.mask is None and await self._slurm_hands_out_gpus():
+            empty = empty._replace(mask="")  # this job was given none, and those in sight are others'
         for gpu in answer["gpus"]:
             for holder in gpu["holders"]:
                 _identify(holder)
         return empty._replace(gpus=answer["gpus"], claims=registry.claims(excluding=self._run_id))
+
+    async def _slurm_hands_out_gpus(self) -> bool:
+        """Some sites give whole nodes and keep no count of GPUs. In doubt, they are not ours."""
+        node = self._env.get("SLURMD_NODENAME") or os.uname().nodename
+        with contextlib.suppress(OSError, asyncio.TimeoutError):
+            helper = self._children.start_helper(["scontrol", "--oneliner", "show", "node", node], self._env)
+            try:
+                line = await asyncio.wait_for(helper.read_line(), self._deadline)
+            finally:
+                helper.end(signal.SIGKILL)
+            return b" Gres=" not in line or b"gpu" in line.partition(b" Gres=")[2].partition(b" ")[0]
+        return True
 
     def close(self) -> None:
         if self._helper:

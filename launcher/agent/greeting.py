@@ -36,6 +36,8 @@ def greet(request: Open, env: dict[str, str], port: int) -> Hello:
         nccl_configured=_nccl_is_configured(env),
         library_path=str(zlib.crc32(os.fsencode(env.get("LD_LIBRARY_PATH", "")))),
         leftovers=leftovers.dead_runs_leftovers(),
+        version=sys.version.split()[0],
+        code=os.path.join(_OUR_OWN_CODE, "launcher"),
     )
 
 

@@ -35,6 +35,10 @@ def _open(request: protocol.Open) -> None:
 
     if request.version != protocol.VERSION:
         sys.exit(f"the agent speaks protocol {protocol.VERSION}, the launcher {request.version}")
+    if sys.platform == "linux" and os.path.realpath("/proc/self") != f"/proc/{os.getpid()}":
+        sys.exit(
+            "/proc shows another pid namespace, so workers could not be told apart (unshare needs --mount-proc)"
+        )
     registration = Registration(request.run_id, request.host, request.launcher_host)
 
     def agent(keeper: int) -> None:

@@ -101,8 +101,10 @@ class Registration:
 def forget(record_path: str) -> None:
     stem = record_path.removesuffix("run")
     folder, prefix = os.path.split(stem)
-    errors = [os.path.join(folder, name) for name in os.listdir(folder) if name.startswith(prefix + "error-")]
-    runtime.remove(*errors, *(stem + kind for kind in ("run", "new", "agent", "probe", "lock")))
+    scratch = [
+        os.path.join(folder, name) for name in os.listdir(folder) if name.startswith(prefix + "scratch-")
+    ]
+    runtime.remove(*scratch, *(stem + kind for kind in ("run", "new", "agent", "probe", "lock")))
 
 
 def records() -> Iterator[tuple[str, RunRecord, bool]]:

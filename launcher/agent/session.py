@@ -117,6 +117,12 @@ class Session:
             self._peers.join(command)
         elif isinstance(command, p.Start) and not self._leaving.is_set():
             self._start(command)
+        elif isinstance(command, p.Parcel):
+            self._crew.take_parcel(command.offset, payload)
+        elif isinstance(command, p.Survey):
+            from launcher.agent.survey import survey
+
+            self._reply(survey(self._children, self._request.target, self._env))
         elif isinstance(command, p.Inspect):
             self._reply(self._inspect(command))
         elif isinstance(command, p.Forward):
@@ -229,7 +235,7 @@ class Session:
         situation = fate.Situation(
             launcher_silence=self._uplink.silence,
             started=bool(self._crew.members),
-            running=bool(self._crew.running),
+            running=bool(self._crew.running) or self._crew.expects_more,
             failed=self._crew.failed,
             peer_is_ending=self._peers.one_is_ending,
             lost_peers=lost,

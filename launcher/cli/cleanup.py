@@ -14,7 +14,7 @@ from launcher.errors import EXIT_UNREACHABLE, Refused
 from launcher.job import cleanup
 from launcher.job.fleet import hosts_error
 from launcher.job.hosts import load_hosts, make_dialer
-from launcher.plan.hosts import Host
+from launcher.planning.hosts import Host
 from launcher.record.runs import Run, all_runs, find_run
 
 _DESCRIPTION = """\
@@ -35,7 +35,10 @@ def main(words: list[str]) -> int:
 
     run_id, runs = _chosen(parsed.run)
     if parsed.resources:
-        runs, dialers = [], [make_dialer(host, options) for host in load_hosts(parsed.resources)]
+        runs, dialers = (
+            [],
+            [make_dialer(host, options) for host in load_hosts(parsed.resources, options.access)],
+        )
     else:
         dialers = [make_dialer(Host("localhost"), options)]
         dialers += [dialer for run in runs for dialer in cleanup.recorded_dialers(run, options)]

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import importlib
 import os
+import resource
 import signal
 import sys
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from typing import NoReturn
 from launcher.errors import LaunchError, Refused
 
 COMMANDS = {
+    "check": "check the hosts, and time an all-reduce",
     "report": "show a run's verdict, and how each rank fared",
     "cleanup": "end what dead runs left behind",
 }
@@ -34,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         module = importlib.import_module(f"launcher.cli.{_command(words)}")
         gc.freeze()
         gc.enable()
+        _allow_many_connections()
         code: int = module.main(words)
         sys.stdout.flush()
     except SystemExit:  # after --help
@@ -74,3 +77,10 @@ def _open_standard_streams() -> None:
     os.close(fd)
     sys.stdout = sys.stdout or open(1, "w", closefd=False)  # noqa: SIM115
     sys.stderr = sys.stderr or open(2, "w", closefd=False)  # noqa: SIM115
+
+
+def _allow_many_connections() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < 8192:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (8192 if hard < 0 else min(8192, hard), hard))

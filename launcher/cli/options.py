@@ -8,21 +8,24 @@ from typing import Any
 from launcher.cli.parser import Parser, port, positive_seconds, rank_set, seconds, shell_words, whole
 from launcher.errors import Refused
 from launcher.job.options import PRELOADABLE, Command, Options
-from launcher.plan.model import Rules
+from launcher.planning.model import Rules
 from launcher.spec.envfile import VARIABLE_NAME, parse_env_file
+from launcher.spec.slurm import Allocation, read_allocation, refuse_one_launcher_per_task
+from launcher.spec.tasks import parse_tasks
 from launcher.spec.text import read_text
 from launcher.transport.dialer import Access
+
+_TRANSPORTS = ("auto", "paramiko", "openssh", "slurm")
 
 
 def add_access_options(parser: Parser) -> None:
     add = parser.add_argument_group("hosts").add_argument
-    add("--resources", metavar="FILE", help="hosts and their GPUs (default: this machine)")
     add(
-        "--transport",
-        choices=["auto", "paramiko", "openssh"],
-        metavar="HOW",
-        help="auto, paramiko or openssh",
+        "--resources", "--hostfile", metavar="FILE", help="hosts and GPUs (default: Slurm's, or this machine)"
     )
+    add("--transport", choices=_TRANSPORTS, metavar="HOW", help=", ".join(_TRANSPORTS))
+    add("--srun-args", type=shell_words, metavar="ARGS", help="more options for srun")
+    add("--wrap", metavar="COMMAND", help='run inside this, such as "docker exec -i train"')
     add("--ssh-config", metavar="FILE", help="use this in place of ~/.ssh/config")
     add("--setup", metavar="COMMAND", help="shell code to run on each host first")
     add("--python", metavar="PATH", help="the interpreter on the hosts")
@@ -33,12 +36,16 @@ def add_job_options(parser: Parser) -> None:
     add = parser.add_argument_group("workers").add_argument
     add("-m", "--module", action="store_true", help="SCRIPT is a module, as for python -m")
     add("--no-python", action="store_true", help="SCRIPT is a program of its own")
-    add("--nproc-per-node", type=whole, metavar="N", help="slots=N for hosts that name no GPUs or slots")
+    add("--nproc-per-node", type=_workers, metavar="N", help="slots=N for hosts that name no GPUs or slots")
     add("--cpu", action="store_true", help="CPU workers, one for each GPU, slot or bare line")
     add("--workers-per-gpu", type=whole, metavar="N", help="share each GPU among N workers")
     add("--no-gpu-check", action="store_true", help="trust the file, for GPUs that NVML cannot see")
     add("--allow-busy-gpus", action="store_true", help="use GPUs that another run holds")
     add("--wait-for-gpus", action="store_true", help="start when the GPUs are free")
+    add("--independent", action="store_true", help="separate tasks, and not one group")
+    add("--each", metavar="FILE", help="queue a task for each line of arguments")
+    add("--local-rank-arg", action="store_true", help="pass --local_rank=N, for older scripts")
+    add("--standalone", action="store_true", help="this machine only, even under Slurm")
     add("--workdir", metavar="DIR", help="the workers' folder (default: this one)")
     add("--env", action="append", default=[], metavar="NAME[=VALUE]", help="a variable for every worker")
     add("--env-file", action="append", default=[], metavar="FILE", help="NAME=VALUE lines for every worker")
@@ -89,13 +96,32 @@ def add_supervision_options(parser: Parser) -> None:
 def read_options(parsed: argparse.Namespace, script: list[str]) -> Options:
     """Options that the command lacks, or that were not given, keep their defaults."""
     given = {name: value for name, value in vars(parsed).items() if value is not None}
-    for name in ("python", "workdir", "run_dir", "interface", "master_addr", "ssh_config", "resources"):
+    for name in (
+        "python",
+        "workdir",
+        "run_dir",
+        "interface",
+        "master_addr",
+        "ssh_config",
+        "resources",
+        "wrap",
+    ):
         if given.get(name) == "":
             raise Refused(f"--{name.replace('_', '-')} is empty\n  Give it a value, or leave it out.")
     if "ssh_config" in given:
         read_text(given["ssh_config"], "ssh config")
         given["ssh_config"] = os.path.abspath(given["ssh_config"])
+    if "each" in given:
+        given |= {
+            "independent": True,
+            "tasks": parse_tasks(read_text(given["each"], "task file"), given["each"]),
+        }
+    if given.get("independent") and given.get("max_restarts"):
+        raise Refused("--max-restarts restarts a group, and independent tasks are none\n  Drop it.")
+    if (allocation := _allocation(given)) and allocation.tasks_per_gpu:
+        given.setdefault("workers_per_gpu", allocation.tasks_per_gpu)
     given |= {
+        "allocation": allocation,
         "gpu_check": not given.get("no_gpu_check"),
         "tag": not given.get("no_tag"),
         "probe": not given.get("no_probe"),
@@ -107,6 +133,21 @@ def read_options(parsed: argparse.Namespace, script: list[str]) -> Options:
         return {field.name: given[field.name] for field in dataclasses.fields(kind) if field.name in given}
 
     return Options(rules=Rules(**fields_of(Rules)), access=Access(**fields_of(Access)), **fields_of(Options))
+
+
+def _workers(text: str) -> int | None:
+    """torchrun's words for one worker on each GPU name our default."""
+    return None if text in ("auto", "gpu") else whole(text)
+
+
+def _allocation(given: dict[str, Any]) -> Allocation | None:
+    if given.get("standalone") and "resources" in given:
+        raise Refused("--standalone means this machine only, so it cannot go with --resources\n  Drop one.")
+    refuse_one_launcher_per_task(os.environ)
+    allocation = None if given.get("standalone") else read_allocation(os.environ)
+    if given.get("transport") == "slurm" and allocation is None:
+        raise Refused("--transport slurm needs an allocation\n  Run inside sbatch or salloc.")
+    return allocation
 
 
 def _modules(text: str) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ import re
 import shlex
 from typing import Any, NoReturn
 
+from launcher.cli.peers import advice_for
 from launcher.errors import Refused
 from launcher.spec.entry import MAX_WORKERS
 
@@ -29,6 +30,9 @@ class Parser(argparse.ArgumentParser):
         ours, rest = [], list(words)
         while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
             name, equals, _ = word.partition("=")
+            if name.replace("_", "-") in self._option_string_actions:  # as torchrun and deepspeed spell them
+                name = name.replace("_", "-")
+                word = name + word[len(name) :]
             action = self._option_string_actions.get(name) or self._unknown(name)
             # Joined, since argparse would take a value such as `--resume` for an option.
             ours.append(f"{word}={rest.pop(0)}" if rest and not equals and action.nargs != 0 else word)
@@ -37,6 +41,8 @@ class Parser(argparse.ArgumentParser):
     def _unknown(self, name: str) -> NoReturn:
         import difflib
 
+        if advice := advice_for(name):
+            raise Refused(f"{name} belongs to another launcher\n  {advice}")
         close = difflib.get_close_matches(name, self._option_string_actions, 1)
         remedy = f"Did you mean {close[0]}?" if close else "A script's own options go after the script."
         raise Refused(f"there is no option {name}\n  {remedy} See `{self.prog} --help`.")

@@ -6,6 +6,7 @@ from launcher import wording
 from launcher.cli import terminal
 from launcher.cli.parser import run_parser
 from launcher.record.runs import find_run
+from launcher.watch.tasks import task_table
 
 _BAR = 10
 
@@ -26,7 +27,9 @@ def main(words: list[str]) -> int:
     for text in (report["summary"], *(slow["text"] for slow in report["slow"]), *report["notes"]):
         if text != report["outcome"]:
             terminal.show(text)
-    if report["ranks"]:
+    if report["tasks"]:
+        terminal.show(f"\n{task_table(report['tasks'], everything=True)}")
+    elif report["ranks"]:
         headings = ["rank", "host", "GPU", "exit", "step", "memory", "GPU memory", "working (#), waiting (.)"]
         terminal.show("")
         terminal.show_table(headings, map(_row, report["ranks"]))

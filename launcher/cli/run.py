@@ -1,10 +1,6 @@
 """`launch [OPTIONS] SCRIPT`, and its dry run."""
 
 import asyncio
-import contextlib
-import dataclasses
-import os
-import resource
 import shutil
 import sys
 
@@ -16,12 +12,10 @@ from launcher.cli.parser import Parser
 from launcher.errors import Refused
 from launcher.job import preflight, signals
 from launcher.job.coordinator import Job
-from launcher.job.fleet import Fleet
 from launcher.job.hosts import load_hosts
 from launcher.job.options import Options
 from launcher.output.console import Console
-from launcher.plan.model import Plan
-from launcher.plan.text import listing
+from launcher.planning.text import listing
 
 _EXAMPLES = """\
 examples:
@@ -42,7 +36,6 @@ def main(words: list[str]) -> int:
     ours, script = parser.split(words)
     parsed = parser.parse_args(ours)
     options = shared.read_options(parsed, script)
-    _allow_many_connections()
     if shutil.which(
         "ssh"
     ):  # paramiko takes a third longer to import with this, and needs it only to read configs
@@ -72,32 +65,15 @@ def _parser() -> Parser:
     return parser
 
 
-def _allow_many_connections() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < 8192:
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (8192 if hard < 0 else min(8192, hard), hard))
-
-
 async def _launch(options: Options, resources: str | None) -> int:
-    job = Job(options, lambda: load_hosts(resources), Console())
+    job = Job(options, lambda: load_hosts(resources, options.access), Console())
     signals.install(job)
     return int((await job.run())["exit_code"])
 
 
 def _dry_run(options: Options, resources: str | None, as_json: bool) -> int:
-    hosts = load_hosts(resources)
-
-    async def make() -> Plan:
-        fleet = Fleet(
-            "dry-run-" + os.urandom(4).hex(), dataclasses.replace(options, command=None), terminal.say
-        )
-        try:
-            return await preflight.plan_without_starting(fleet, [host for host in hosts if not host.spare])
-        finally:
-            await fleet.close()
-
-    plan = asyncio.run(make())
+    hosts = load_hosts(resources, options.access)
+    plan = asyncio.run(preflight.dry_run(options, hosts, terminal.say))
     for warning in plan.warnings:
         terminal.say(warning, "warning")
     if as_json:

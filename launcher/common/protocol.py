@@ -1,6 +1,7 @@
 """The messages between the launcher and an agent, and their framing.
 
-A frame is two lengths, a JSON array `[name, fields]`, and raw bytes. Both ends count every message except
+A frame is two lengths, a JSON array `[name, fields]`, raw bytes, and a newline, since srun passes on only whole
+lines. Both ends count every message except
 `Beat` and `Ack`, so that a new connection can go on exactly where the old one broke.
 """
 
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple, TypedDict
 
 VERSION = 1
 MAX_FRAME_BYTES = 32 << 20
+PARCEL_BYTES = 1 << 20
 _HEADER = struct.Struct("!II")
 
 LIVE = "its run is live; name the run to end it"
@@ -66,6 +68,7 @@ class WorkerSpec(TypedDict):
     argv: list[str]
     env: dict[str, str]
     gpu: str | None  # its UUID
+    task: int | None
 
 
 # From the launcher. The first message is one of the next three, and says what the connection is for.
@@ -134,6 +137,18 @@ class Start(NamedTuple):
     defaults: dict[str, str]
     probe: bool
     preload: list[str]
+    independent: bool  # a failure ends nothing
+    queued: bool  # more may follow when these have ended
+
+
+class Survey(NamedTuple):
+    pass
+
+
+class Parcel(NamedTuple):
+    """A piece of the pickled function for `launcher.run`."""
+
+    offset: int
 
 
 class Forward(NamedTuple):
@@ -171,6 +186,8 @@ class Hello(NamedTuple):
     nccl_configured: bool
     library_path: str  # a digest: values stay on their host
     leftovers: list[ProcessInfo]
+    version: str = ""  # of Python
+    code: str = ""  # the folder of our package there
 
 
 class Attached(NamedTuple):
@@ -218,6 +235,16 @@ class Reserved(NamedTuple):
     error: str
 
 
+class Surveyed(NamedTuple):
+    facts: dict[str, Any]
+
+
+class Result(NamedTuple):
+    """A piece of what a rank's function returned, still pickled."""
+
+    rank: int
+
+
 class Started(NamedTuple):
     pids: list[tuple[int, int]]  # rank, pid
 
@@ -225,6 +252,7 @@ class Started(NamedTuple):
 class Output(NamedTuple):
     rank: int
     stream: int  # 1 or 2; the bytes follow, and none mean the end
+    task: int | None
 
 
 class Raised(NamedTuple):
@@ -282,7 +310,7 @@ def encode(message: Message, payload: bytes = b"") -> bytes:
     head = json.dumps([type(message).__name__, message], separators=(",", ":")).encode()
     if len(head) + len(payload) > MAX_FRAME_BYTES:
         raise ProtocolError(f"a {type(message).__name__} message is too large")
-    return _HEADER.pack(len(head), len(payload)) + head + payload
+    return _HEADER.pack(len(head), len(payload)) + head + payload + b"\n"
 
 
 class Decoder:
@@ -301,7 +329,7 @@ class Decoder:
             except (ValueError, KeyError, TypeError) as error:
                 raise ProtocolError(f"unreadable message: {error}") from None
             messages.append((message, bytes(self._buffer[middle : middle + payload])))
-            del self._buffer[: middle + payload]
+            del self._buffer[: middle + payload + 1]
         return messages
 
     def missing(self) -> int:
@@ -311,4 +339,4 @@ class Decoder:
         length: int = sum(_HEADER.unpack_from(self._buffer))
         if length > MAX_FRAME_BYTES:
             raise ProtocolError(f"stray output on the connection: {bytes(self._buffer[:60])!r}")
-        return max(0, _HEADER.size + length - len(self._buffer))
+        return max(0, _HEADER.size + length + 1 - len(self._buffer))

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from collections.abc import Sequence
 
 from launcher import wording
 from launcher.common import protocol as p
@@ -10,16 +9,17 @@ from launcher.common.timing import KILL_WAIT, hearing_window, silence_limit
 from launcher.job.fleet import Fleet
 from launcher.job.inspection import Inspector
 from launcher.job.link import Link
+from launcher.job.orders import Orders
 from launcher.job.presence import Presence
 from launcher.output.relay import Relay
-from launcher.plan.model import Plan
-from launcher.plan.network import Route
+from launcher.planning.model import Plan
 from launcher.record.recorder import Recorder
 from launcher.watch.events import Began, Event, Examined, Interrupted, Stopping, Unchecked
 from launcher.watch.failure import EVIDENCE_WAIT, failures, is_worth_waiting, missing_module
 from launcher.watch.findings import announcement
 from launcher.watch.hosts import neighbours
 from launcher.watch.ledger import Ledger
+from launcher.watch.tasks import assignments
 from launcher.watch.watchdog import Watchdog
 
 _TICK = 0.25
@@ -29,6 +29,7 @@ _PAUSE_PER_HOST = 0.0001
 class Attempt:
     def __init__(self, began: Began, fleet: Fleet, plan: Plan, relay: Relay, recorder: Recorder) -> None:
         self.relay = relay
+        self.results: dict[int, bytearray] = {}
         self._fleet = fleet
         self._links = list(fleet.links)
         self._options = fleet.options
@@ -43,16 +44,23 @@ class Attempt:
         self._hurried: float | None = None
         self._interrupted = False
 
-    async def run(self, orders: Sequence[p.Start], routes: Sequence[Route]) -> None:
-        links, token = self._links, os.urandom(16).hex()
+    async def run(self, orders: Orders) -> None:
+        links, token, queue = self._links, os.urandom(16).hex(), self.ledger.settings.tasks
         self._fleet.listener = self._on_message
-        for link, order in zip(links, orders, strict=True):
-            peers = [(n, routes[n].address, links[n].hello.port) for n in neighbours(link.index, len(links))]
+        for link in links:
+            peers = [
+                (n, orders.routes[n].address, links[n].hello.port) for n in neighbours(link.index, len(links))
+            ]
             link.peers = []
             link.send(p.JoinMesh(token, peers))
-            link.send(order)
+            if not queue:
+                link.send(orders.for_group(link))
         try:
             while not self._is_decided():
+                for next_up in assignments(self.ledger):
+                    link = links[self.ledger.plan.workers[next_up.rank].host_index]
+                    self._note(link, next_up)
+                    link.send(orders.for_task(link, next_up.rank, next_up.task, queue[next_up.task]))
                 await self._step()
                 await self._watch_workers()
             await self._gather_evidence()
@@ -110,7 +118,9 @@ class Attempt:
 
     def _on_message(self, link: Link, message: p.Message, payload: bytes) -> None:
         if isinstance(message, p.Output):
-            self.relay.feed(message.rank, message.stream, payload)
+            self.relay.feed(message.rank if message.task is None else message.task, message.stream, payload)
+        elif isinstance(message, p.Result):
+            self.results.setdefault(message.rank, bytearray()).extend(payload)
         elif isinstance(message, p.Beat):
             self.ledger.hear(self._now(), message.ranks)
         elif isinstance(message, p.Inspected):

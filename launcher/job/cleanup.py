@@ -9,9 +9,11 @@ from launcher.common import protocol as p
 from launcher.job import errands
 from launcher.job.hosts import make_dialer
 from launcher.job.options import Options
-from launcher.plan.hosts import Host
+from launcher.planning.hosts import Host
 from launcher.record.runs import Run
-from launcher.transport.dialer import Access, Dialer
+from launcher.spec.slurm import Allocation
+from launcher.transport.dialer import LOOPBACK_NAMES, Access, Dialer
+from launcher.transport.srun import job_is_running
 from launcher.transport.stream import HostError
 
 
@@ -25,14 +27,25 @@ class Outcome:
 def recorded_dialers(run: Run, options: Options) -> list[Dialer]:
     """The run's hosts, reached as the run reached them unless the options say otherwise."""
     about, given = run.about, options.access
-    transport = about["transport"] if given.transport == "auto" else given.transport
-    options = replace(options, access=Access(transport, given.ssh_config or about["ssh_config"]))
+    nodes = {each["name"]: 1 for each in about["hosts"] if each["slurm"]}
+    access = Access(
+        transport=about["transport"] if given.transport == "auto" else given.transport,
+        ssh_config=given.ssh_config or about["ssh_config"],
+        wrap=given.wrap or about["wrap"],
+        srun_args=given.srun_args or tuple(about["srun_args"]),
+        allocation=Allocation(about["slurm_job"], nodes) if nodes else None,
+    )
+    options = replace(options, access=access)
+    # When a job ends, Slurm itself ends its processes, and its nodes may no longer be entered.
+    left_to_slurm = (
+        bool(nodes) and given.transport in ("auto", "slurm") and not job_is_running(about["slurm_job"])
+    )
     dialers = []
-    for each in about["hosts"]:
+    for each in [each for each in about["hosts"] if not (each["slurm"] and left_to_slurm)]:
         host = Host(
             each["name"], each["user"], each["port"], settings={"python": options.python or each["python"]}
         )
-        if not run.launched_here and host.name.lower() in ("localhost", "127.0.0.1", "::1"):
+        if not run.launched_here and host.name.lower() in LOOPBACK_NAMES:
             host = replace(host, name=about["launcher_host"])
         dialers.append(make_dialer(host, options))
     return dialers
@@ -52,7 +65,9 @@ def mark_cleaned(run: Run) -> None:
 async def clean_hosts(dialers: Sequence[Dialer], request: p.Cleanup) -> Outcome:
     distinct: dict[object, Dialer] = {}
     for dialer in dialers:
-        distinct.setdefault(None if dialer.is_local else (dialer.host.label.lower(), dialer.access), dialer)
+        distinct.setdefault(
+            dialer.access.wrap if dialer.is_local else (dialer.host.label.lower(), dialer.access), dialer
+        )
     results = await asyncio.gather(
         *(errands.clean(d, request) for d in distinct.values()), return_exceptions=True
     )

@@ -8,29 +8,30 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from launcher import __version__, wording
+from launcher import wording
 from launcher.errors import LaunchError, Unreachable
 from launcher.job import preflight
 from launcher.job.attempt import Attempt
 from launcher.job.fleet import Fleet
-from launcher.job.hosts import make_dialer
+from launcher.job.hosts import describe_run
 from launcher.job.options import Options
-from launcher.job.orders import start_orders
+from launcher.job.orders import Orders
 from launcher.job.recovery import restore_hosts
 from launcher.output.console import STDERR, STDOUT, Console
 from launcher.output.relay import Relay
-from launcher.plan.assign import check_size
-from launcher.plan.environment import job_variables
-from launcher.plan.hosts import Host
-from launcher.plan.model import Plan
-from launcher.plan.network import describe_routes
-from launcher.plan.text import summarise
+from launcher.planning.assign import check_size
+from launcher.planning.environment import job_variables
+from launcher.planning.hosts import Host
+from launcher.planning.model import Plan
+from launcher.planning.network import describe_routes
+from launcher.planning.text import summarise
 from launcher.record.recorder import Recorder
 from launcher.watch import restarts
 from launcher.watch.events import Began
 from launcher.watch.ledger import Ledger
 from launcher.watch.outcome import Verdict
 from launcher.watch.report import RUNNING, build_report
+from launcher.watch.tasks import task_table
 from launcher.watch.verdict import judge
 
 _OUTPUT_PATIENCE = 30.0
@@ -42,6 +43,7 @@ class Job:
     def __init__(self, options: Options, load_hosts: Callable[[], list[Host]], console: Console) -> None:
         self.run_id = os.urandom(5).hex()
         self.attempt: Attempt | None = None
+        self.results: dict[int, bytearray] = {}
         self._options = options
         self._load_hosts = load_hosts
         self._console = console
@@ -55,7 +57,7 @@ class Job:
         def warn(text: str) -> None:
             loop.call_soon_threadsafe(console.say, text, "warning")
 
-        self._recorder = Recorder(self.run_id, options.run_dir, warn)
+        self._recorder = Recorder(self.run_id, options.run_dir, options.listed, warn)
 
     async def run(self) -> dict[str, Any]:
         """Returns the report."""
@@ -112,6 +114,8 @@ class Job:
 
     async def _prepare(self) -> tuple[Plan, preflight.Network]:
         preflight.warn_about_hosts(self._fleet)
+        if self._options.command and self._options.command.call:
+            preflight.deliver_function(self._options.command.call, self._fleet.links)
         plan = await preflight.plan_and_claim(self._fleet)
         self._recorder.document("plan.json", plan.to_json())
         for warning in plan.warnings:
@@ -150,23 +154,34 @@ class Job:
     async def _run_attempt(self, plan: Plan, network: preflight.Network) -> Attempt:
         options, number = self._options, len(self._ledgers)
         meeting = await preflight.reserve_ports(self._fleet, plan, network)
-        relay = Relay(self._console, self._recorder.log, plan.world_size, options.tag, options.show_ranks)
+        queue = options.tasks or [()] * plan.world_size * options.rules.independent
+        relay = Relay(
+            self._console, self._log, len(queue) or plan.world_size, options.tag, options.show_ranks
+        )
         shared = job_variables(plan, meeting, self.run_id, number, options.max_restarts)
-        orders = start_orders(
-            plan, options, self._fleet.links, network.routes, shared, self._terminal_size(relay), number
+        orders = Orders(
+            plan, options, network.routes, shared, self._terminal_size(relay), is_restart=number > 0
         )
         for worker in plan.workers if number else ():
             self._recorder.log(worker.rank, f"[launch: restart {number}, on {worker.host}]\n".encode())
         began = Began(
-            number, options.stall_warning, options.stall_timeout, options.independent, plan.to_json()
+            number, options.stall_warning, options.stall_timeout, list(map(list, queue)), plan.to_json()
         )
         attempt = self.attempt = Attempt(began, self._fleet, plan, relay, self._recorder)
         self._ledgers.append(attempt.ledger)
         try:
-            await attempt.run(orders, network.routes)
+            await attempt.run(orders)
         finally:
             self.attempt = None
+        self.results = attempt.results
         return attempt
+
+    def _log(self, source: int, data: bytes) -> None:
+        """`source` is a rank, or the number of a task, which has a log of its own besides its rank's."""
+        tasks = self._ledgers[-1].tasks
+        self._recorder.log(tasks[source][0] if tasks else source, data)
+        if self._options.tasks:
+            self._recorder.log_task(source, data)
 
     def _terminal_size(self, relay: Relay) -> dict[str, str]:
         """Workers write to pipes, so progress bars learn their width from these."""
@@ -175,29 +190,7 @@ class Job:
         return {"COLUMNS": str(self._console.width() - len(relay.tag(0))), "LINES": "24"}
 
     def _describe(self, hosts: list[Host]) -> None:
-        """Enough for `launch cleanup` to find the hosts again. No variable and no setup command is kept."""
-        options = self._options
-        about = {
-            "run_id": self.run_id,
-            "version": __version__,
-            "started": self._started,
-            "launcher_host": os.uname().nodename,
-            "launcher_pid": os.getpid(),
-            "command": [options.command.target, *options.command.args] if options.command else [],
-            "transport": options.access.transport,
-            "ssh_config": options.access.ssh_config,
-            "grace": options.grace,
-            "hosts": [
-                {
-                    "name": h.name,
-                    "user": h.user,
-                    "port": h.port,
-                    "python": make_dialer(h, options).startup.python,
-                }
-                for h in hosts
-            ],
-        }
-        self._recorder.document("run.json", about)
+        self._recorder.document("run.json", describe_run(self.run_id, self._started, self._options, hosts))
 
     async def _conclude(self, report: dict[str, Any]) -> None:
         def patience() -> float:
@@ -211,6 +204,8 @@ class Job:
             self._console.say(
                 "stdout is not being read; the rest of the output is in the run's logs", "warning"
             )
+        if report["tasks"]:
+            self._console.write(STDERR, wording.printable(task_table(report["tasks"])).encode() + b"\n")
         for note in report["notes"]:
             self._console.say(note, "warning")
         failed = report["outcome"] not in ("succeeded", "stopped")

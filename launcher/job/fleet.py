@@ -12,7 +12,7 @@ from launcher.errors import LaunchError, Refused, Unreachable
 from launcher.job.hosts import make_dialer
 from launcher.job.link import Link, Listener
 from launcher.job.options import Options
-from launcher.plan.hosts import Host
+from launcher.planning.hosts import Host
 from launcher.transport.stream import HostError
 
 T = TypeVar("T")

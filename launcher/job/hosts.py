@@ -3,21 +3,25 @@
 import importlib.util
 import os
 import sys
+from typing import Any
 
+from launcher import __version__
 from launcher.errors import Refused
 from launcher.job.options import Options
-from launcher.plan.environment import forwarded
-from launcher.plan.hosts import Host, merge_entries
+from launcher.planning.environment import forwarded
+from launcher.planning.hosts import Host, merge_entries
 from launcher.spec.text import read_text, refuse_if_any
-from launcher.transport.dialer import Dialer
+from launcher.transport.dialer import Access, Dialer
 from launcher.transport.script import Startup
 
 
-def load_hosts(path: str | None) -> list[Host]:
+def load_hosts(path: str | None, access: Access | None = None) -> list[Host]:
     """Spares included."""
-    if path is None:
-        return [Host("localhost")]
-    return parse_hosts(read_text(path, "resource file"), path)
+    if path is not None:
+        return parse_hosts(read_text(path, "resource file"), path)
+    if access and access.allocation:
+        return [Host(node, cpu_workers=tasks) for node, tasks in access.allocation.tasks.items()]
+    return [Host("localhost")]
 
 
 def parse_hosts(text: str, file: str) -> list[Host]:
@@ -30,18 +34,43 @@ def parse_hosts(text: str, file: str) -> list[Host]:
 
 
 def make_dialer(host: Host, options: Options) -> Dialer:
-    local = options.access.is_local(host)
+    access = options.access
+    inherits = (access.is_local(host) or access.is_allocated(host)) and not access.wrap
     python = host.settings.get("python") or (options.python and _anchored(options.python, is_program=True))
     startup = Startup(
         python=python or default_python(),
         python_is_default=not python,
         workdir=host.settings.get("workdir") or _anchored(options.workdir or "."),
         setup=host.settings.get("setup") or options.setup,
-        exports={} if local else forwarded(os.environ),
-        extend_path=not local or bool(python),
+        exports={} if inherits else forwarded(os.environ),
+        extend_path=not (inherits and access.is_local(host)) or bool(python),
+        any_python=bool(access.wrap) and not python,  # a container seldom has the launcher's
         patience=max(options.peer_timeout, 10),
     )
-    return Dialer(options.access, host, startup)
+    return Dialer(access, host, startup)
+
+
+def describe_run(run_id: str, started: float, options: Options, hosts: list[Host]) -> dict[str, Any]:
+    """run.json: enough for `launch cleanup` to find the hosts again. No variable and no setup command is kept."""
+    access, command = options.access, options.command
+    return {
+        "run_id": run_id,
+        "version": __version__,
+        "started": started,
+        "launcher_host": os.uname().nodename,
+        "launcher_pid": os.getpid(),
+        "command": [command.target, *command.args] if command else [],
+        "transport": access.transport,
+        "ssh_config": access.ssh_config,
+        "wrap": access.wrap,
+        "srun_args": access.srun_args,
+        "slurm_job": access.allocation and access.allocation.job,
+        "hosts": [
+            {"name": host.name, "user": host.user, "port": host.port}
+            | {"python": make_dialer(host, options).startup.python, "slurm": access.is_allocated(host)}
+            for host in hosts
+        ],
+    }
 
 
 def default_python() -> str:

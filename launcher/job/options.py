@@ -4,7 +4,8 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Literal
 
-from launcher.plan.model import Rules
+from launcher.common.protocol import Hello
+from launcher.planning.model import Rules
 from launcher.transport.dialer import Access
 
 PRELOADABLE = ("torch", "numpy", "torch._dynamo", "horovod.torch")
@@ -13,13 +14,20 @@ PRELOADABLE = ("torch", "numpy", "torch._dynamo", "horovod.torch")
 
 @dataclass(frozen=True)
 class Command:
-    kind: Literal["script", "module", "program"]
+    kind: Literal["script", "module", "program", "function", "builtin"]
     target: str
     args: tuple[str, ...] = ()
+    call: bytes = b""
+    """A function with its arguments, pickled."""
 
-    def argv(self, python: str) -> list[str]:
-        lead = {"script": [python, "-u"], "module": [python, "-u", "-m"], "program": []}[self.kind]
-        return [*lead, self.target, *self.args]
+    def start(self, host: Hello) -> list[str]:
+        """The command line up to the arguments."""
+        if self.kind in ("function", "builtin"):
+            return [host.python, "-u", f"{host.code}/probe/{'call.py' if self.call else self.target}"]
+        return [
+            *{"script": [host.python, "-u"], "module": [host.python, "-u", "-m"]}.get(self.kind, []),
+            self.target,
+        ]
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,10 @@ class Options:
     max_restarts: int = 0
     restart_args: tuple[str, ...] = ()
     preload: tuple[str, ...] = ()
-    independent: bool = False
+    tasks: tuple[tuple[str, ...], ...] | None = None
+    local_rank_arg: bool = False
+    listed: bool = True
+    """Whether commands such as `launch status` find the run."""
     run_dir: str | None = None
     tag: bool = True
     show_ranks: Container[int] | None = None

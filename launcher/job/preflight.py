@@ -4,20 +4,22 @@ import asyncio
 import os
 import random
 import shlex
+import sys
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from launcher import wording
 from launcher.common import protocol as p
 from launcher.errors import Refused, Unreachable
-from launcher.job.fleet import Fleet
+from launcher.job.fleet import Fleet, Say
 from launcher.job.link import Link
-from launcher.plan import busy, network
-from launcher.plan.assign import check_size, make_plan, needs_detection
-from launcher.plan.environment import Meeting, horovod_scopes
-from launcher.plan.hosts import Host
-from launcher.plan.model import Plan
+from launcher.job.options import Options
+from launcher.planning import busy, network
+from launcher.planning.assign import check_size, make_plan, needs_detection
+from launcher.planning.environment import Meeting, horovod_scopes
+from launcher.planning.hosts import Host
+from launcher.planning.model import Plan
 
 _RACES_RETRIED = 3
 
@@ -29,18 +31,22 @@ class Network:
     """Every address that the job's hosts may call from; empty for a job on one machine."""
 
 
-async def plan_without_starting(fleet: Fleet, hosts: Sequence[Host]) -> Plan:
+async def dry_run(options: Options, hosts: Sequence[Host], say: Say) -> Plan:
     """Contacts only this machine, and the remote hosts whose GPUs must be detected."""
-    rules, access = fleet.options.rules, fleet.options.access
+    hosts, rules = [host for host in hosts if not host.spare], options.rules
     check_size(hosts, rules)
     checks_gpus = rules.gpu_check and not rules.cpu
     asked = [
         i
         for i, host in enumerate(hosts)
-        if needs_detection(host, rules) or (checks_gpus and access.is_local(host))
+        if needs_detection(host, rules) or (checks_gpus and options.access.is_local(host))
     ]
-    await fleet.connect([hosts[index] for index in asked])
-    found = dict(zip(asked, await take_inventories(fleet), strict=True))
+    fleet = Fleet(f"dry-run-{os.urandom(4).hex()}", replace(options, command=None), say)
+    try:
+        await fleet.connect([hosts[index] for index in asked])
+        found = dict(zip(asked, await take_inventories(fleet), strict=True))
+    finally:
+        await fleet.close()
     return make_plan(hosts, [found.get(index) for index in range(len(hosts))], rules, dry_run=True)
 
 
@@ -55,7 +61,9 @@ def warn_about_hosts(fleet: Fleet) -> None:
     differing = [
         link.host.label
         for link in fleet.links
-        if link.hello.library_path != ours and not link.dialer.is_local and not link.dialer.startup.setup
+        if link.hello.library_path != ours
+        and link.dialer.via in ("paramiko", "openssh")
+        and not link.dialer.startup.setup
     ]
     if differing and "LD_LIBRARY_PATH" not in fleet.options.env:
         remedy = "To use this machine's there, pass --env LD_LIBRARY_PATH."
@@ -75,6 +83,18 @@ def cleanup_command(run_id: str, link: Link) -> str:
         words += ["--resources", os.path.abspath(place.file)]
         words += ["--ssh-config", link.dialer.access.ssh_config] if link.dialer.access.ssh_config else []
     return shlex.join(words)
+
+
+def deliver_function(call: bytes, links: Sequence[Link]) -> None:
+    ours = "{}.{}".format(*sys.version_info)
+    if others := [link for link in links if link.hello.version.rpartition(".")[0] != ours]:
+        which = wording.some([f"{link.host.label} has {link.hello.version}" for link in others])
+        raise Refused(
+            f"a function can only be sent to Python {ours}, but {which}\n  Run a script, or set python=."
+        )
+    for link in links:
+        for start in range(0, len(call), p.PARCEL_BYTES):
+            link.send(p.Parcel(start), call[start : start + p.PARCEL_BYTES])
 
 
 async def plan_and_claim(fleet: Fleet) -> Plan:

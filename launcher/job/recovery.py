@@ -10,7 +10,7 @@ from launcher.errors import LaunchError, Unreachable
 from launcher.job.attempt import Attempt
 from launcher.job.fleet import Fleet
 from launcher.job.link import Link
-from launcher.plan.hosts import Host
+from launcher.planning.hosts import Host
 
 _MARGIN = 4.0  # for news to travel among cut-off hosts, and for SIGKILL to take effect
 _TIMEOUTS_WAITED_WITHOUT_A_SPARE = 10

@@ -23,15 +23,20 @@ def launcher_file(run_id: str, kind: str) -> str:
     return runtime.runtime_path(f"{run_id}.launcher.{kind}")
 
 
+def rank_log(rank: int) -> str:
+    return f"logs/rank-{rank}.log"
+
+
+def task_log(task: int) -> str:
+    return f"logs/task-{task}.log"
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: str
 
     def file(self, name: str) -> str:
         return os.path.join(self.path, name)
-
-    def log(self, rank: int) -> str:
-        return self.file(f"logs/rank-{rank}.log")
 
     def read(self, name: str) -> dict[str, Any] | None:
         """None for a document that is missing or damaged."""

@@ -12,29 +12,27 @@ from launcher.common import runtime
 from launcher.common.spool import Record
 from launcher.errors import Refused
 from launcher.output.writer import BackgroundWriter
-from launcher.record.folder import FORMAT, RunFolder, launcher_file, private, runs_dir
+from launcher.record.folder import FORMAT, RunFolder, launcher_file, private, rank_log, runs_dir, task_log
 
 LOG_LIMIT = 128 << 20
 _BACKLOG = 128 << 20
 _DOCUMENTS = ("run.json", "plan.json", "report.json")
 _OWN_NAMES = (*_DOCUMENTS, "events.jsonl", "logs")
-_EVENTS = -1  # a record's key is a rank, this, or below it a document
 _GAP = b"\n[launch: output is missing here, to keep this log within its size limit]\n"
 
 
 class Recorder:
-    def __init__(
-        self, run_id: str, chosen: str | None, warn: Callable[[str], None], log_limit: int = LOG_LIMIT
-    ) -> None:
+    def __init__(self, run_id: str, chosen: str | None, listed: bool, warn: Callable[[str], None]) -> None:
         """`warn` is called from another thread."""
         self.folder = RunFolder(os.path.abspath(chosen or os.path.join(runs_dir(), run_id)))
         self._run_id = run_id
         self._warn = warn
         self._warned = False
-        self._log_limit = log_limit
+        self._names: list[str] = []
+        self._keys: dict[str, int] = {}
         self._lock: int | None = None
         try:
-            self._create(chosen is not None)
+            self._create(link=chosen is not None and listed)
         except OSError as error:
             if chosen:
                 raise Refused(
@@ -46,14 +44,23 @@ class Recorder:
         self._writer = BackgroundWriter(self._flush, _BACKLOG)
 
     def document(self, name: str, content: dict[str, Any]) -> None:
-        text = json.dumps({"format": FORMAT, **content}, indent=1 if len(str(content)) < 100_000 else None)
-        self._writer.put(_EVENTS - 1 - _DOCUMENTS.index(name), text.encode() + b"\n")
+        text = json.dumps({"format": FORMAT, **content}, indent=1)
+        self._put(name, text.encode() + b"\n")
 
     def event(self, event: dict[str, Any]) -> None:
-        self._writer.put(_EVENTS, json.dumps({"format": FORMAT, **event}).encode() + b"\n")
+        self._put("events.jsonl", json.dumps({"format": FORMAT, **event}).encode() + b"\n")
 
     def log(self, rank: int, data: bytes) -> None:
-        self._writer.put(rank, data)
+        self._put(rank_log(rank), data)
+
+    def log_task(self, task: int, data: bytes) -> None:
+        self._put(task_log(task), data)
+
+    def _put(self, name: str, data: bytes) -> None:
+        if name not in self._keys:
+            self._keys[name] = len(self._names)
+            self._names.append(name)
+        self._writer.put(self._keys[name], data)
 
     async def drain(self, patience: Callable[[], float]) -> None:
         if not await self._writer.drain(patience):
@@ -65,7 +72,7 @@ class Recorder:
             runtime.remove(launcher_file(self._run_id, "lock"))
             os.close(self._lock)
 
-    def _create(self, chosen: bool) -> None:
+    def _create(self, link: bool) -> None:
         path = self.folder.path
         os.makedirs(path, 0o700, exist_ok=True)
         if (self.folder.read("report.json") or {}).get("outcome") == "refused":
@@ -78,7 +85,7 @@ class Recorder:
         if not present:
             os.chmod(path, 0o700)
         os.mkdir(self.folder.file("logs"), 0o700)
-        if chosen:  # so that commands find it by its id
+        if link:  # so that commands find it by its id
             with contextlib.suppress(OSError):
                 os.makedirs(runs_dir(), 0o700, exist_ok=True)
                 os.symlink(path, os.path.join(runs_dir(), self._run_id))
@@ -88,23 +95,23 @@ class Recorder:
             self._complain(TimeoutError("the disk is too slow"))
         parts = defaultdict(list)
         for key, data in batch:
-            parts[key].append(data)
-        for key, chunks in parts.items():
+            parts[self._names[key]].append(data)
+        for name, chunks in parts.items():
             try:
-                if key < _EVENTS:
-                    self.folder.write(_DOCUMENTS[_EVENTS - 1 - key], chunks[-1])
+                if name in _DOCUMENTS:
+                    self.folder.write(name, chunks[-1])
                 else:
-                    self._append(key, b"".join(chunks))
+                    self._append(name, b"".join(chunks))
             except OSError as error:
                 self._complain(error)
 
-    def _append(self, key: int, data: bytes) -> None:
-        path = self.folder.file("events.jsonl") if key == _EVENTS else self.folder.log(key)
+    def _append(self, name: str, data: bytes) -> None:
+        path = self.folder.file(name)
         with open(path, "ab", opener=private) as file:
             file.write(data)
             size = file.tell()
-        if key != _EVENTS and size > self._log_limit:
-            _shorten(path, size, self._log_limit)
+        if name.endswith(".log") and size > LOG_LIMIT:
+            _shorten(path, size, LOG_LIMIT)
 
     def _complain(self, error: OSError) -> None:
         if not self._warned:

@@ -9,7 +9,7 @@ from typing import Any
 from launcher import wording
 from launcher.common import runtime
 from launcher.errors import Refused
-from launcher.plan.model import Plan
+from launcher.planning.model import Plan
 from launcher.record.folder import RunFolder, launcher_file, runs_dir
 from launcher.watch.events import Event
 from launcher.watch.report import replay

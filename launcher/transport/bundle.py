@@ -1,4 +1,4 @@
-"""The code that travels to a host: the agent, the probe, and their two libraries."""
+"""The code that travels to a host: the agent, the probe, and the libraries that they need."""
 
 import functools
 import hashlib
@@ -18,6 +18,7 @@ def _files() -> dict[str, bytes]:
     paths = {"pynvml.py": _origin("pynvml")}
     folders = {f"launcher/{name}": os.path.join(_PACKAGE, name) for name in _HOST_SIDE}
     folders["fallback/psutil"] = os.path.dirname(_origin("psutil"))
+    folders["pickling/cloudpickle"] = os.path.dirname(_origin("cloudpickle"))
     for target, folder in folders.items():
         names = sorted(name for name in os.listdir(folder) if name.endswith((".py", ".so")))
         paths.update({f"{target}/{name}": os.path.join(folder, name) for name in names})

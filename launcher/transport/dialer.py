@@ -6,20 +6,22 @@ import random
 import shlex
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from launcher.common.threads import in_thread
-from launcher.plan.hosts import Host
-from launcher.transport import openssh
+from launcher.planning.hosts import Host
+from launcher.spec.slurm import Allocation
+from launcher.transport import openssh, srun
 from launcher.transport.command import CommandStream
 from launcher.transport.handshake import start_agent
 from launcher.transport.script import Startup, shell_command
 from launcher.transport.stream import HostError, Stream
 
 _TRIES = 8
+_WRAPPED = "launch-entering-wrap"
 _LOGIN_TIMEOUT = 90.0
 _SETUP_TIMEOUT = 900.0
-_LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
+LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,25 @@ class Access:
 
     transport: str = "auto"
     ssh_config: str | None = None
+    wrap: str | None = None
+    srun_args: tuple[str, ...] = ()
+    allocation: Allocation | None = field(default=None, compare=False)
+
+    def is_allocated(self, host: Host) -> bool:
+        """Even this very node is reached with srun, since our own step may hold only a part of it."""
+        if self.allocation is None or host.user or host.port or host.name.lower() in LOOPBACK_NAMES:
+            return False
+        return self.transport == "slurm" or (self.transport == "auto" and host.name in self.allocation.tasks)
 
     def is_local(self, host: Host) -> bool:
         own = os.uname().nodename.lower()
-        names = (*_LOOPBACK_NAMES, own, own.partition(".")[0])
-        return host.user is None and host.port is None and host.name.lower() in names
+        names = (*LOOPBACK_NAMES, own, own.partition(".")[0])
+        return (
+            host.user is None
+            and host.port is None
+            and host.name.lower() in names
+            and not self.is_allocated(host)
+        )
 
 
 class Dialer:
@@ -66,14 +82,22 @@ class Dialer:
     async def _start(self, startup: Startup) -> Stream:
         stream, explain = await self._open_shell(startup)
         try:
-            await start_agent(stream, startup, explain)
+            await start_agent(stream, startup, lambda said: _explain_wrap(said) or explain(said))
         except BaseException:
             stream.abort(agent_started=False)
             raise
         return stream
 
     async def _open_shell(self, startup: Startup) -> tuple[Stream, Callable[[str], HostError]]:
-        command = shell_command(startup, login=not self.is_local)
+        access = self.access
+        allocated = access.is_allocated(self.host)
+        command = shell_command(startup, login=not (self.is_local or allocated or access.wrap))
+        if access.wrap:
+            command = f"echo {_WRAPPED} >&2; {access.wrap} sh -c {shlex.quote(command)}"
+        if access.allocation and allocated:
+            self.via = "slurm"
+            argv = srun.srun_argv(access.allocation.job, self.host.name, access.srun_args, command)
+            return CommandStream(argv, srun.srun_environment()), srun.explain
         if self.is_local:
             self.via = "local"
             stream = CommandStream(["/bin/sh", "-c", command], None, is_agent=True)
@@ -93,7 +117,7 @@ class Dialer:
         if forced and settings.is_routed:
             remedy = "Use --transport auto or openssh, with OpenSSH's client installed."
             raise HostError("paramiko is not used for ProxyJump or ProxyCommand", remedy, reached=True)
-        if forced or (self.access.transport == "auto" and settings.is_plain and self.via != "openssh"):
+        if forced or (self.access.transport != "openssh" and settings.is_plain and self.via != "openssh"):
             known = await in_thread(lambda: knownhosts.look_up(settings.key_name, settings.known_hosts_files))
             if forced or known.trusted:
                 from launcher.transport import direct
@@ -108,3 +132,14 @@ class Dialer:
         self.via = "openssh"
         argv = openssh.ssh_argv(self.host, self.access.ssh_config, command, settings.connect_timeout)
         return CommandStream(argv, openssh.ssh_environment())
+
+
+def _explain_wrap(said: str) -> HostError | None:
+    _, entered, complaint = said.partition(_WRAPPED)
+    problem = "\n".join(
+        ["the --wrap command ended before the agent started", *complaint.strip().splitlines()[-5:]]
+    )
+    remedy = (
+        "It must run the command that follows it, and pass stdin and stdout on (docker needs -i, and no -t)."
+    )
+    return HostError(problem, remedy, reached=True) if entered else None

@@ -3,7 +3,7 @@
 import os
 import re
 
-from launcher.plan.hosts import Host
+from launcher.planning.hosts import Host
 from launcher.transport.stream import HostError
 
 CONNECT_TIMEOUT = 15

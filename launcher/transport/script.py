@@ -47,7 +47,7 @@ class Startup:
     python_is_default: bool = True
     """If so, the `python` that `setup` leaves on PATH replaces it."""
     any_python: bool = False
-    """For errands such as cleanup, which any interpreter can run."""
+    """If `python` is not there, the one on PATH will do."""
     workdir: str | None = None
     setup: str | None = None
     exports: dict[str, str] = field(default_factory=dict)

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 
-from launcher.plan.hosts import Host
+from launcher.planning.hosts import Host
 from launcher.transport import openssh
 from launcher.transport.stream import HostError
 

@@ -10,9 +10,15 @@ class Began(NamedTuple):
     attempt: int
     stall_warning: float
     stall_timeout: float | None
-    independent: bool
+    tasks: list[list[str]]
+    """Each independent task's arguments; none for a group."""
     plan: dict[str, Any]
     """A spare may have changed it since the attempt before."""
+
+
+class Assigned(NamedTuple):
+    task: int
+    rank: int
 
 
 class Interrupted(NamedTuple):

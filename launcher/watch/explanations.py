@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from launcher import wording
 from launcher.common.protocol import Gpu
-from launcher.plan.busy import describe_holder
-from launcher.plan.model import Worker
+from launcher.planning.busy import describe_holder
+from launcher.planning.model import Worker
 from launcher.watch.failure import Failure
 from launcher.watch.ledger import Ledger
 
@@ -170,6 +170,10 @@ def _missing_module(case: Case) -> list[str]:
     ]
 
 
+def _wants_local_rank(case: Case) -> list[str]:
+    return ["The script expects the argument that older launchers added.", "Launch it with --local-rank-arg."]
+
+
 _TABLE: list[tuple[str, Callable[[Case], list[str]]]] = [
     (r"CUDA out of memory|CUDA error: out of memory|CUDA_ERROR_OUT_OF_MEMORY", _out_of_gpu_memory),
     (
@@ -185,6 +189,7 @@ _TABLE: list[tuple[str, Callable[[Case], list[str]]]] = [
         _shared_memory,
     ),
     (r"killed by SIGSEGV", _segfault),
+    (r"arguments are required: .*--local[_-]rank", _wants_local_rank),
     (r"EADDRINUSE|[Aa]ddress already in use", _port_in_use),
     (r"ModuleNotFoundError: No module named '(\w+)'", _missing_module),
 ]

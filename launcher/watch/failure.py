@@ -9,7 +9,7 @@ from typing import Any
 
 from launcher.common.protocol import Exited, Raised
 from launcher.probe.frames import is_users
-from launcher.watch.ledger import Ledger
+from launcher.watch.ledger import Ledger, shell_code
 from launcher.watch.stacks import Frame
 
 # What a backend says to a rank whose peer has gone or does not come. A user's own ConnectionError is not among them.
@@ -47,8 +47,7 @@ class Failure:
 
     @property
     def exit_code(self) -> int:
-        code = self.exit.code if self.exit else 1
-        return 128 - code if code < 0 else code or 1
+        return shell_code(self.exit.code if self.exit else 0) or 1
 
     @property
     def is_consequence(self) -> bool:

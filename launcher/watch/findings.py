@@ -2,7 +2,7 @@
 
 from launcher import wording
 from launcher.common.protocol import Message
-from launcher.plan.model import Plan
+from launcher.planning.model import Plan
 from launcher.watch import stacks
 from launcher.watch.events import Recovered, Slow, Stalled
 

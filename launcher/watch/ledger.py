@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from launcher import wording
 from launcher.common import protocol as p
-from launcher.plan.model import Plan
+from launcher.planning.model import Plan
 from launcher.watch import events as e
 
 # An agent that ends for another reason only follows what happened elsewhere.
@@ -19,6 +20,10 @@ _ENDINGS_THAT_ARE_CAUSES = (
 _PROMPTLY = 0.5
 
 
+def shell_code(code: int) -> int:
+    return 128 - code if code < 0 else code
+
+
 @dataclass
 class RankFacts:
     pid: int | None = None
@@ -28,6 +33,11 @@ class RankFacts:
     exited: float | None = None
     figures: dict[str, Any] = field(default_factory=dict)
     """Steps and waiting, as last reported."""
+
+    @property
+    def exit_code(self) -> int | None:
+        """As a shell would show it."""
+        return None if self.exit is None else shell_code(self.exit.code)
 
     def exited_promptly(self, stopping: float | None) -> bool:
         return self.exited is not None and self.exited <= (stopping or self.exited) + _PROMPTLY
@@ -51,6 +61,8 @@ class Ledger:
         self.stopping: float | None = None
         self.sweeps: dict[int, p.Swept] = {}
         self.unchecked: set[int] = set()
+        self.tasks: list[tuple[int, RankFacts]] = []
+        """Those that were handed out, each with its rank."""
         self.exits = 0
 
     def hear(self, now: float, statuses: list[dict[str, Any]]) -> None:
@@ -68,6 +80,9 @@ class Ledger:
         if isinstance(what, p.Started):
             for rank, pid in what.pids:
                 self.ranks[rank].pid, self.ranks[rank].started = pid, event.time
+        elif isinstance(what, e.Assigned):
+            self.ranks[what.rank] = RankFacts(started=event.time)
+            self.tasks.append((what.rank, self.ranks[what.rank]))
         elif isinstance(what, p.Raised):
             self.ranks[what.rank].raised = what.error
         elif isinstance(what, p.Exited):
@@ -95,10 +110,21 @@ class Ledger:
 
     @property
     def all_exited(self) -> bool:
-        return self.exits == len(self.ranks)
+        return self.exits == len(self.settings.tasks or self.ranks)
+
+    @property
+    def took(self) -> str:
+        return wording.duration(max(facts.exited or self.began for facts in self.ranks) - self.began)
+
+    def is_busy(self, rank: int) -> bool:
+        return self.ranks[rank].started is not None and self.ranks[rank].exit is None
 
     def has_finished(self, host: int) -> bool:
         """Losing such a host costs the job nothing."""
+        if self.settings.tasks:
+            return len(self.tasks) == len(self.settings.tasks) and not any(
+                map(self.is_busy, self.plan.ranks_on(host))
+            )
         exits = [self.ranks[rank].exit for rank in self.plan.ranks_on(host)]
         return all(each and each.code == 0 and not each.asked for each in exits)
 
@@ -130,9 +156,9 @@ class Ledger:
     def _is_cause(self, event: e.Event) -> bool:
         what = event.what
         if isinstance(what, p.Exited):
-            return bool(what.code) and not what.asked and not self.settings.independent
+            return bool(what.code) and not what.asked and not self.settings.tasks
         if isinstance(what, p.Raised):
-            return not self.settings.independent
+            return not self.settings.tasks
         if isinstance(what, e.Stalled):
             return bool(what.ending)
         if isinstance(what, e.Interrupted):

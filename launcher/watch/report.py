@@ -4,11 +4,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from launcher.errors import EXIT_UNREACHABLE
-from launcher.plan.model import Plan, Worker
+from launcher.planning.model import Plan, Worker
 from launcher.watch.events import Began, Event
 from launcher.watch.findings import describe_slow
 from launcher.watch.ledger import Ledger
 from launcher.watch.outcome import Verdict
+from launcher.watch.tasks import task_reports
 from launcher.watch.teardown import is_clean, teardown_notes
 from launcher.watch.verdict import judge
 
@@ -42,6 +43,7 @@ def build_report(run_id: str, verdict: Verdict, ledgers: Sequence[Ledger] = ()) 
         "seconds": round(last.latest - ledgers[0].began, 1) if last else 0,
         "clean": over and all(map(is_clean, ledgers)) and verdict.outcome != "launcher-lost",
         "notes": [note for ledger in ledgers for note in teardown_notes(ledger, run_id)],
+        "tasks": task_reports(last) if last else [],
         "ranks": [_rank(last, worker) for worker in last.plan.workers] if last else [],
     }
 
@@ -75,13 +77,12 @@ def _attempt(ledger: Ledger) -> dict[str, Any]:
 
 def _rank(ledger: Ledger, worker: Worker) -> dict[str, Any]:
     facts = ledger.ranks[worker.rank]
-    code = facts.exit.code if facts.exit else None
     return {
         "rank": worker.rank,
         "host": ledger.plan.hosts[worker.host_index].name,
         "gpu": worker.gpu,
         "pid": facts.pid,
-        "exit_code": 128 - code if code and code < 0 else code,
+        "exit_code": facts.exit_code,
         "stopped": bool(facts.exit and facts.exit.asked),
         "peak_memory": facts.exit.peak_memory if facts.exit else None,
         "peak_gpu_memory": facts.exit.evidence.get("peak_gpu_memory") if facts.exit else None,

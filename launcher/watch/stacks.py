@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from launcher import wording
-from launcher.plan.model import Plan
+from launcher.planning.model import Plan
 
 Frame = Sequence[Any]
 """File, line, function, and whether it is the user's own code."""

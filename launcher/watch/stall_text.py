@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from launcher import wording
-from launcher.plan.model import Plan
+from launcher.planning.model import Plan
 from launcher.watch import stacks
 from launcher.watch.stall import Snapshot, Stall, Wait
 

@@ -10,6 +10,7 @@ from launcher.watch.events import Event, HostLost, Interrupted, Stalled
 from launcher.watch.failure import failures
 from launcher.watch.ledger import Ledger
 from launcher.watch.outcome import Verdict
+from launcher.watch.tasks import judge_tasks
 
 _ENDINGS = {
     "stream-closed": "its connection to the launcher was closed",
@@ -21,6 +22,13 @@ _ENDINGS = {
 def judge(ledger: Ledger) -> Verdict:
     if ledger.causes:
         found = failures(ledger)
+        # A scheduler sends SIGTERM to every process at once, and a worker may be the first to act on it.
+        if (
+            found
+            and found[0].exit_code == 128 + signal.SIGTERM
+            and (stop := next(filter(_is_stop, ledger.causes), None))
+        ):
+            return _from_cause(ledger, stop)
         own = {failure.rank for failure in found if failure.certain and not failure.is_consequence}
         for cause in ledger.causes:
             if isinstance(cause.what, p.Exited | p.Raised):
@@ -30,11 +38,20 @@ def judge(ledger: Ledger) -> Verdict:
             elif cause is ledger.causes[0] or not isinstance(cause.what, Interrupted):
                 return _from_cause(ledger, cause)
         return blame(ledger, found)
-    if all(facts.exit and facts.exit.code == 0 and not facts.exit.asked for facts in ledger.ranks):
-        took = wording.duration(max(facts.exited or 0 for facts in ledger.ranks) - ledger.began)
-        return Verdict("succeeded", 0, f"{wording.count(len(ledger.ranks), 'worker')} finished in {took}")
+    if ledger.all_exited and not any(facts.exit and facts.exit.asked for facts in ledger.ranks):
+        if ledger.settings.tasks:
+            return judge_tasks(ledger)
+        return Verdict(
+            "succeeded", 0, f"{wording.count(len(ledger.ranks), 'worker')} finished in {ledger.took}"
+        )
     silent = sorted(ledger.unchecked) or list(range(len(ledger.plan.hosts)))
     return _hosts_lost(ledger, silent, "the job ended while the launcher could not hear it")
+
+
+def _is_stop(cause: Event) -> bool:
+    return isinstance(cause.what, Interrupted) or (
+        isinstance(cause.what, p.Ending) and cause.what.reason == "terminated"
+    )
 
 
 def _from_cause(ledger: Ledger, cause: Event) -> Verdict:

@@ -45,10 +45,7 @@ class Watchdog:
         self._excused_until = now
 
     def wants_a_look(self, now: float) -> bool:
-        if (
-            now < max(self._look_at, self._excused_until + self._threshold)
-            or self._ledger.settings.independent
-        ):
+        if now < max(self._look_at, self._excused_until + self._threshold) or self._ledger.settings.tasks:
             return False
         return self._episode is not None or any(
             status["marks"] != self._cleared.get(rank, 0) and now - status["changed"] >= self._threshold
@@ -57,7 +54,7 @@ class Watchdog:
 
     def tick(self, now: float) -> list[Message]:
         findings: list[Message] = []
-        if now >= self._window_ends and not self._ledger.settings.independent:
+        if now >= self._window_ends and not self._ledger.settings.tasks:
             self._window_ends = now + pace.WINDOW
             findings += self._pace.close_window(self._ledger.statuses)
         if now >= self._record_at and self._ledger.statuses:

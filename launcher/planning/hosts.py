@@ -17,6 +17,8 @@ class Host:
     slots: int | None = None
     spare: bool = False
     settings: dict[str, str] = field(default_factory=dict)
+    cpu_workers: int = 1
+    """How many workers it gets, without GPUs, when neither ids nor slots are given."""
 
     @property
     def label(self) -> str:
@@ -75,5 +77,6 @@ def _merge(entries: list[Entry], mistakes: list[Mistake]) -> Host:
         gpus=tuple(gpus.values()),
         slots=sum(entry.slots or 0 for entry in entries) or None,
         spare=first.spare,
+        cpu_workers=len(entries),
         settings={key: value for key, (value, _) in settings.items()},
     )

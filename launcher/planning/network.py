@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from launcher import wording
 from launcher.common.protocol import Hello, Interface
 from launcher.errors import Refused, Unreachable
-from launcher.plan.hosts import Host
+from launcher.planning.hosts import Host
 
 # Up to one more host than this, every pair is tried. Beyond, the work per host stays the same.
 _NEIGHBOURS_PROBED = 7

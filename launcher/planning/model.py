@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from launcher.plan.hosts import Host
+from launcher.planning.hosts import Host
 from launcher.spec.entry import GpuId
 
 
@@ -16,6 +16,7 @@ class Rules:
     nproc_per_node: int | None = None
     workers_per_gpu: int = 1
     gpu_check: bool = True
+    independent: bool = False
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Device:
     mask: str | None = None
     """Its name in CUDA_VISIBLE_DEVICES; None where the host's own masks are left alone."""
     name: str = ""
+    memory: int = 0
 
     @property
     def is_mig(self) -> bool:
@@ -75,6 +77,10 @@ class Plan:
             crews[worker.host_index].append(worker)
         return tuple(map(tuple, crews))
 
+    @cached_property
+    def node_list(self) -> str:
+        return ",".join(host.name for host in self.hosts)
+
     def to_json(self) -> dict[str, Any]:
         workers = [
             {
@@ -84,6 +90,7 @@ class Plan:
                 "gpu": worker.gpu,
                 "host_index": worker.host_index,
                 "gpu_uuid": worker.device.uuid,
+                "gpu_memory": worker.device.memory or None,
                 "verified": worker.verified,
             }
             for worker in self.workers
@@ -101,7 +108,9 @@ class Plan:
         """Enough of a recorded plan to report on its run."""
         workers = []
         for each in document["workers"]:
-            device = Device(each["gpu"] is not None, each["gpu"], each["gpu_uuid"])
+            device = Device(
+                each["gpu"] is not None, each["gpu"], each["gpu_uuid"], memory=each["gpu_memory"] or 0
+            )
             workers.append(Worker(each["rank"], each["local_rank"], each["host"], each["host_index"], device))
         return Plan(tuple(Host(**host) for host in document["hosts"]), tuple(workers))
 

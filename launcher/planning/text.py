@@ -1,7 +1,7 @@
 """A plan in words."""
 
 from launcher import wording
-from launcher.plan.model import Plan, Worker
+from launcher.planning.model import Plan, Worker
 
 
 def summarise(plan: Plan) -> str:
@@ -22,17 +22,9 @@ def _share(crew: tuple[Worker, ...], hosts: int) -> str:
 
 def listing(plan: Plan) -> str:
     """One line for each worker however wide, so that it can be searched."""
-    rows = [("rank", "host", "local rank", "device")]
-    rows += [
-        (str(w.rank), plan.hosts[w.host_index].label, str(w.local_rank), _device(w)) for w in plan.workers
-    ]
-    widths = [max(len(row[column]) for row in rows) for column in range(3)]
-    lines = [
-        f"{r:>{widths[0]}}  {h:<{widths[1]}}  {local:>{widths[2]}}  {device}" for r, h, local, device in rows
-    ]
-    return "\n".join(
-        [*lines, f"{wording.count(plan.world_size, 'worker')} on {wording.count(len(plan.hosts), 'host')}"]
-    )
+    rows = [(w.rank, plan.hosts[w.host_index].label, w.local_rank, _device(w)) for w in plan.workers]
+    total = f"{wording.count(plan.world_size, 'worker')} on {wording.count(len(plan.hosts), 'host')}"
+    return "\n".join([*wording.columns(("rank", "host", "local rank", "device"), rows), total])
 
 
 def _device(worker: Worker) -> str:

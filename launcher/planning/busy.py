@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from launcher import wording
 from launcher.common.protocol import Holder, Inventory
-from launcher.plan.model import Plan, Worker
+from launcher.planning.model import Plan, Worker
 
 
 def describe_holder(holder: Holder) -> str:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from launcher import wording
 from launcher.common.protocol import Gpu, Inventory
-from launcher.plan.hosts import Host
-from launcher.plan.model import Device, Rules
+from launcher.planning.hosts import Host
+from launcher.planning.model import Device, Rules
 from launcher.spec.entry import GpuId
 from launcher.spec.text import Mistake, Place
 
@@ -25,7 +25,7 @@ class DeviceChooser:
         """`inventory` is None for a host that was not asked. `taken` holds UUIDs that earlier hosts got."""
         slots = host.slots or (None if host.gpus else self._rules.nproc_per_node)
         if self._rules.cpu:
-            return [Device()] * (len(host.gpus) or slots or len(host.places) or 1)
+            return [Device()] * (len(host.gpus) or slots or host.cpu_workers)
         if not self._rules.gpu_check or inventory is None:
             return self._trusted(host, slots)
         if inventory.error:
@@ -34,9 +34,9 @@ class DeviceChooser:
             return self._listed(host, inventory)
         visible = visible_gpus(inventory)
         if not visible:
-            if inventory.gpus:
+            if inventory.gpus and not inventory.in_slurm:
                 self.warnings.append(f"{host.label}: CUDA_VISIBLE_DEVICES hides every GPU; using the CPU")
-            return [Device()] * (slots or len(host.places) or 1)
+            return [Device()] * (slots or host.cpu_workers)
         if slots:
             return self._counted(host, slots, inventory, visible, taken)
         if len(host.places) > 1:
@@ -156,6 +156,6 @@ def _devices(gpus: Sequence[Gpu], inventory: Inventory, named_by_uuid: Sequence[
     indices = [gpu["index"] for gpu in inventory.gpus if not gpu["parent"]]
     by_index = indices == list(range(len(indices))) and all(isinstance(id, int) for id in ids)
     return [
-        Device(True, id, gpu["uuid"], str(id) if by_index else gpu["uuid"], gpu["name"])
+        Device(True, id, gpu["uuid"], str(id) if by_index else gpu["uuid"], gpu["name"], gpu["total"])
         for id, gpu in zip(ids, gpus, strict=True)
     ]

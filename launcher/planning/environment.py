@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from launcher.plan.model import Plan, Worker
+from launcher.planning.model import Plan, Worker
 
 FORWARDED_PREFIXES = (
     "ACCELERATE_", "CUBLAS_", "CUDNN_", "DEEPSPEED_", "DS_", "FI_", "GLOO_", "HF_", "HOROVOD_", "MKL_",
@@ -115,6 +115,21 @@ def group_variables(plan: Plan) -> list[dict[str, str]]:
             cross_ranks[local_rank] += 1
             result.append({name: str(value) for name, value in variables.items()})
     return result
+
+
+def slurm_variables(position: Mapping[str, str], plan: Plan, outer: Mapping[str, str]) -> dict[str, str]:
+    """As if srun had started each worker as a task of one step, and not an agent in a step for each node."""
+    kept = ("SLURM_CPUS_PER_TASK", "SLURM_JOB_NUM_NODES", "SLURM_NODELIST", "SLURM_JOB_NODELIST")
+    return {name: outer[name] for name in kept if name in outer} | {
+        "SLURM_PROCID": position["RANK"],
+        "SLURM_LOCALID": position["LOCAL_RANK"],
+        "SLURM_NODEID": position["GROUP_RANK"],
+        "SLURM_NTASKS": str(plan.world_size),
+        "SLURM_NPROCS": str(plan.world_size),
+        "SLURM_NNODES": position["GROUP_WORLD_SIZE"],
+        "SLURM_NTASKS_PER_NODE": position["LOCAL_WORLD_SIZE"],
+        "SLURM_STEP_NODELIST": plan.node_list,
+    }
 
 
 def horovod_scopes(plan: Plan) -> dict[str, int]:

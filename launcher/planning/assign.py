@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from launcher import wording
 from launcher.common.protocol import Inventory
 from launcher.errors import Refused
-from launcher.plan.devices import DeviceChooser
-from launcher.plan.hosts import Host, assigned_twice
-from launcher.plan.model import Device, Plan, Rules, Worker
+from launcher.planning.devices import DeviceChooser
+from launcher.planning.hosts import Host, assigned_twice
+from launcher.planning.model import Device, Plan, Rules, Worker
 from launcher.spec.entry import MAX_WORKERS
 from launcher.spec.text import Mistake, refuse_if_any
 
@@ -39,7 +39,7 @@ def make_plan(
     workers: list[Worker] = []
     for index, (host, devices) in enumerate(zip(hosts, chosen, strict=True)):
         sharers = rules.workers_per_gpu if devices[0].is_gpu else 1
-        alone = sharers > 1 or any(device.is_mig for device in devices)
+        alone = sharers > 1 or rules.independent or any(device.is_mig for device in devices)
         for local_rank, device in enumerate(d for d in devices for _ in range(sharers)):
             workers.append(Worker(len(workers), local_rank, host.name, index, device, alone))
     return Plan(tuple(hosts), tuple(workers), (*chooser.warnings, *_cautions(hosts, workers, rules)))
@@ -90,12 +90,12 @@ def _mixed(hosts: Sequence[Host], chosen: list[list[Device]]) -> list[Mistake]:
 
 def _cautions(hosts: Sequence[Host], workers: Sequence[Worker], rules: Rules) -> list[str]:
     cautions = []
-    if rules.workers_per_gpu > 1 and workers[0].device.is_gpu:
+    if rules.workers_per_gpu > 1 and workers[0].device.is_gpu and not rules.independent:
         cautions.append(
             f"{rules.workers_per_gpu} workers share each GPU. NCCL refuses two ranks on one device: "
             "use Gloo (Horovod on CPU tensors works too)"
         )
-    elif rules.workers_per_gpu > 1:
+    elif rules.workers_per_gpu > 1 and not workers[0].device.is_gpu:
         cautions.append("--workers-per-gpu has no effect on CPU workers; slots= sets their number")
     lone_ids = [host.gpus[0][0] if len(host.gpus) == 1 else None for host in hosts]
     if all(isinstance(id, int) and id > 0 for id in lone_ids) and (len(hosts) > 1 or not workers[0].verified):

@@ -1,0 +1,60 @@
+"""What `launch check` wants to know about a host."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import glob
+import hashlib
+import json
+import os
+import resource
+import signal
+import sys
+from typing import Any
+
+from launcher.agent import activity
+from launcher.agent.children import Children
+from launcher.common.protocol import Surveyed
+from launcher.common.threads import in_thread
+
+_VERSIONS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "probe", "versions.py")
+_IMPORT_TIMEOUT = 240.0
+
+
+async def survey(children: Children, target: list[str], env: dict[str, str]) -> Surveyed:
+    memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    facts = {
+        "script": await in_thread(lambda: _digest(target[1])) if target[:1] == ["script"] else None,
+        "shm": activity.memory_evidence({}).get("shm"),
+        "infiniband": [os.path.basename(path) for path in glob.glob("/sys/class/infiniband/*")],
+        "verbs": any(os.access(path, os.R_OK | os.W_OK) for path in glob.glob("/dev/infiniband/uverbs*")),
+        "memlock": None
+        if memlock == resource.RLIM_INFINITY
+        else resource.getrlimit(resource.RLIMIT_MEMLOCK)[0],
+    }
+    return Surveyed({**facts, **await _versions(children, env)})
+
+
+def _digest(path: str) -> str | None:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return hashlib.sha256(file.read(64 << 20)).hexdigest()[:12]
+    return None
+
+
+async def _versions(children: Children, env: dict[str, str]) -> dict[str, Any]:
+    helper = children.start_helper([sys.executable, _VERSIONS], env)
+
+    async def last_line() -> bytes:
+        last = b""
+        while lines := await helper.read_line():  # libraries print things as they load
+            last = next((line for line in lines.splitlines() if line.startswith(b'{"torch"')), last)
+        return last
+
+    try:
+        found: dict[str, Any] = json.loads(await asyncio.wait_for(last_line(), _IMPORT_TIMEOUT))
+        return found
+    except (asyncio.TimeoutError, ValueError):
+        return {"errors": {"torch": "importing it crashed or hung"}}
+    finally:
+        helper.end(signal.SIGKILL)

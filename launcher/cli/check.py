@@ -1,0 +1,70 @@
+"""`launch check`."""
+
+import dataclasses
+from collections import Counter
+
+from launcher import wording
+from launcher.cli import options as shared
+from launcher.cli import terminal
+from launcher.cli.parser import Parser
+from launcher.job.check import Checkup, check_hosts
+from launcher.job.hosts import load_hosts
+from launcher.planning.fitness import HostFacts
+
+_DESCRIPTION = """\
+Check every host as a launch would use it, and time a real all-reduce.
+SCRIPT is compared between hosts, and not run."""
+
+
+def main(words: list[str]) -> int:
+    parser = Parser("launch check", _DESCRIPTION, usage="launch check [OPTIONS] [SCRIPT]")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    shared.add_job_options(parser)
+    ours, script = parser.split(words)
+    parsed = parser.parse_args(ours)
+    options = shared.read_options(parsed, script)
+    checkup = check_hosts(options, load_hosts(parsed.resources, options.access), terminal.say)
+    if parsed.json:
+        problems = [dataclasses.asdict(problem) for problem in checkup.problems]
+        ok = checkup.exit_code == 0
+        terminal.show_json(
+            {"ok": ok, "hosts": checkup.hosts, "problems": problems, "all_reduce": checkup.all_reduce}
+        )
+    else:
+        _show(checkup)
+    return checkup.exit_code
+
+
+def _show(checkup: Checkup) -> None:
+    headings = ["host", "Python", "torch", "Horovod", "NCCL", "shm free", "network", "GPUs"]
+    terminal.show_table(headings, map(_row, checkup.hosts), wrap=True)
+    if measured := checkup.all_reduce:
+        who = f"{wording.count(measured['workers'], 'worker')} with {measured['backend']}"
+        speed = f"{wording.duration(measured['seconds'])}, {wording.size(measured['bytes_per_second'])}/s"
+        terminal.show(f"\nall-reduce of {wording.size(measured['bytes'])} over {who}: {speed}")
+    for problem in sorted(checkup.problems, key=lambda problem: problem.level):
+        where = f"{wording.some(problem.hosts)}: " if problem.hosts else ""
+        terminal.show(
+            f"\n{problem.level}: {where}"
+            + "\n  ".join([*problem.problem.splitlines(), problem.remedy]).rstrip()
+        )
+    terminal.show("\na launch would fail" if checkup.exit_code else "\nready to launch")
+
+
+def _row(host: HostFacts) -> list[object]:
+    if not host["reachable"]:
+        return [host["host"], "failed", *[None] * 6]
+    models = ", ".join(
+        f"{count} x {name}" for name, count in Counter(gpu["name"] for gpu in host["gpus"]).items()
+    )
+    free = "/".join(f"{(gpu['total'] - gpu['used']) / 2**30:.0f}" for gpu in host["gpus"])
+    return [
+        host["host"],
+        host["python"],
+        host.get("torch") or "missing",
+        host.get("horovod"),
+        host.get("nccl"),
+        host["shm"] and wording.size(host["shm"]["free"]),
+        host["interface"],
+        f"{models}, {free} GiB free" if models else "none",
+    ]

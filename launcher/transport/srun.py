@@ -1,0 +1,56 @@
+"""Slurm's `srun`: one step for each node, since a step's stdin goes to all of its tasks."""
+
+import os
+import re
+import subprocess
+from collections.abc import Sequence
+
+from launcher.transport.stream import HostError
+
+# srun reads these as options. They describe the user's tasks, and would shrink or break the agent's one task.
+_TASK_OPTIONS = re.compile(
+    r"SLURM_(NTASKS.*|NPROCS|NNODES|TASKS_PER_NODE|GPUS(?!_ON_NODE).*|CPUS_PER_.*|TRES_.*|.*_BIND.*|DISTRIBUTION|HINT"
+    r"|THREADS_PER_CORE|EXACT|EXCLUSIVE|LABELIO|UNBUFFEREDIO|STD.*MODE|PTY_.*|EXPORT_ENV)|SRUN_CPUS_PER_TASK"
+)
+_MASKS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+
+
+def srun_argv(job: str, node: str, extra: Sequence[str], command: str) -> list[str]:
+    step = ["--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={node}", "--cpu-bind=none", "--mpi=none"]
+    return [
+        "srun",
+        f"--jobid={job}",
+        *step,
+        "--export=ALL",
+        "--chdir=/",
+        "--quiet",
+        *extra,
+        "sh",
+        "-c",
+        command,
+    ]
+
+
+def srun_environment() -> dict[str, str]:
+    # A mask that Slurm set describes this node alone; it sets each step's anew.
+    dropped = _MASKS if "SLURM_GPUS_ON_NODE" in os.environ else ()
+    return {
+        n: value for n, value in os.environ.items() if not _TASK_OPTIONS.fullmatch(n) and n not in dropped
+    }
+
+
+def explain(complaint: str) -> HostError:
+    reason = "\n".join(complaint.strip().splitlines()[-3:]) or "srun ended without a reason"
+    return HostError(
+        reason, "Check that the job still runs, and pass any option that your site needs with --srun-args."
+    )
+
+
+def job_is_running(job: str) -> bool:
+    """Blocks. True also when Slurm cannot say."""
+    try:
+        argv = ["squeue", "--noheader", "--states=RUNNING,SUSPENDED", "--format=%A", f"--jobs={job}"]
+        answer = subprocess.run(argv, capture_output=True, text=True, timeout=30, check=False)
+    except (OSError, subprocess.TimeoutExpired):
+        return True
+    return bool(answer.stdout.strip()) or (answer.returncode != 0 and "Invalid job id" not in answer.stderr)

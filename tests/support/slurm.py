@@ -1,0 +1,51 @@
+"""A real Slurm on a test cluster's hosts."""
+
+import os
+
+from support import need_programs, until
+from support.gpus import gpu, set_gpus
+
+
+def start_slurm(cluster, gpus=0, managed=True):
+    """Each node has 4 CPUs. Slurm takes any device file for a GPU, and the stand-in NVML shows as many."""
+    need_programs("munged", "slurmctld", "slurmd", "srun", "sbatch")
+    box, folder = cluster.sandbox, cluster.folder
+    # A job's environment is its submitter's, so the one path must lead to each node's own GPUs.
+    box.env["STANDIN_GPUS"] = "/run/gpus"
+    for node in cluster.nodes:
+        set_gpus(node.folder, *(gpu(f"GPU-{node.name}-{n}") for n in range(gpus)))
+        node.sh(f"ln -s {node.folder}/gpus /run/gpus")
+    gpus *= managed
+    (folder / "munge.key").write_bytes(os.urandom(128))
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    (folder / "gres.conf").write_text(f"Name=gpu File=/run/gpu[0-{gpus - 1}]\n" if gpus else "")
+    settings = f"""
+        ClusterName=test
+        SlurmctldHost=head({cluster["head"].address})
+        SlurmUser=root
+        AuthInfo=socket={folder}/munge.socket
+        StateSaveLocation=/run/slurm
+        SlurmdSpoolDir=/run/slurm
+        SlurmctldLogFile={folder}/slurmctld.log
+        SlurmdLogFile={folder}/%n/slurmd.log
+        SlurmdParameters=config_overrides
+        SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
+        ProctrackType=proctrack/linuxproc
+        TaskPlugin=task/none
+        SelectType=select/cons_tres
+        MpiDefault=none
+        GresTypes=gpu
+        PartitionName=all Nodes=ALL Default=YES State=UP
+    """
+    gres = f" Gres=gpu:{gpus}" if gpus else ""
+    nodes = [f"NodeName={node.name} NodeAddr={node.address} CPUs=4{gres}" for node in cluster.nodes]
+    (folder / "slurm.conf").write_text("\n".join([*map(str.strip, settings.splitlines()), *nodes, ""]))
+    box.env["SLURM_CONF"] = str(folder / "slurm.conf")
+
+    files = " ".join(f"--{name}-file={folder}/munge.{name}" for name in ("key", "log", "pid", "seed"))
+    cluster["head"].sh(f"munged --force --socket={folder}/munge.socket {files} >/dev/null 2>&1")
+    for machine in cluster.machines.values():
+        devices = "".join(f"mknod /run/gpu{n} c 1 3; " for n in range(gpus))
+        daemon = "slurmctld" if machine.name == "head" else "slurmd"
+        machine.sh(f"{devices}mkdir /run/slurm; SLURM_CONF={folder}/slurm.conf {daemon} >/dev/null 2>&1")
+    until(lambda: box.spawn(["sinfo", "-hN", "-o%t"]).wait().out.split() == ["idle"] * len(cluster.nodes))

@@ -1,0 +1,82 @@
+"""--independent and --each."""
+
+import re
+import signal
+
+import pytest
+from support import WORKERS
+from support.gpus import gpu
+
+from launcher.errors import Refused
+from launcher.spec.tasks import parse_tasks
+
+# Ends only once as many tasks as its first argument says have all begun.
+MEET = """
+import glob, os, sys, time
+open("began" + os.environ["LAUNCH_TASK"], "w")
+while len(glob.glob("began*")) < int(sys.argv[1]):
+    time.sleep(0.01)
+print("args", sys.argv[2:], "gpu", os.environ["CUDA_VISIBLE_DEVICES"])
+assert "bad" not in sys.argv, "a bad task"
+"""
+
+
+def test_task_files():
+    text = "\ufeff# c\r\n--lr 0.1 'a b' \"#\" c=#fff # why\r\n\r\n--x\u00a0''"
+    assert parse_tasks(text, "f") == (("--lr", "0.1", "a b", "#", "c=#fff"), ("--x", ""))
+    for bad, words in [("a\n'b", "f:2:2: no closing quotation"), ("# none", "0 tasks")]:
+        with pytest.raises(Refused, match=words):
+            parse_tasks(bad, "f")
+
+
+def test_independent_workers_get_no_group_and_one_gpu_each(box, gpus):
+    gpus(gpu("GPU-a"), gpu("GPU-b"))
+    launch = box.run("--independent", "--workers-per-gpu", "2", WORKERS / "report.py")
+    records = sorted(launch.records(), key=lambda record: record["LAUNCH_RANK"])
+    assert [record["CUDA_VISIBLE_DEVICES"] for record in records] == ["0", "0", "1", "1"]
+    assert not [
+        name
+        for name in records[0]
+        if re.match("RANK|LOCAL_RANK|WORLD|MASTER|HOROVOD_RANK|TORCHELASTIC_RUN", name)
+    ]
+    assert "NCCL" not in launch.err
+
+
+def test_a_queue_runs_tasks_side_by_side_and_outlives_a_failure(box, cluster):
+    box.write("x.py", MEET)
+    box.write("tasks", "\n".join(["zero", "bad", "'two words'", *map(str, range(3, 8))]))
+    launch = box.run(*box.hosts("node1 slots=2", "node2"), "--cpu", "--each", "tasks", "x.py", "3", expect=1)
+    assert [task["exit_code"] for task in launch.report["tasks"]] == [0, 1, 0, 0, 0, 0, 0, 0]
+    assert (
+        "[2] args ['two words']" in launch.out
+        and "task 1 (rank 1, node1): AssertionError: a bad task" in launch.err
+    )
+    assert (launch.folder / "logs/task-7.log").read_text() == "args ['7'] gpu \n"
+    assert "two words" in (launch.folder / "logs/rank-2.log").read_text()
+    assert re.search(r"(?m)^2 +node2 +0 +\S+ m?s +two words", box.run("report").out)
+
+
+def test_few_tasks_spread_over_the_gpus(box, gpus):
+    gpus(gpu("GPU-a"), gpu("GPU-b"))
+    box.write("x.py", MEET)
+    box.write("tasks", "a\nb\n")
+    assert sorted(
+        re.findall(r"gpu (\d)", box.run("--workers-per-gpu", "4", "--each", "tasks", "x.py", "2").out)
+    ) == ["0", "1"]
+
+
+def test_the_closing_table_says_how_many_would_fit(box, gpus):
+    gpus(gpu("GPU-a"))
+    box.write("x.py", "import os, time\nprint('pid', os.getpid())\ntime.sleep(4)")
+    box.write("tasks", "only\n")
+    launch = box.start("--workers-per-gpu", "2", "--each", "tasks", "x.py")
+    gpus(gpu("GPU-a", used=3000, pid=launch.wait_for(r"pid (\d+)")[1]))
+    assert re.search(r"0 +localhost +0 +0 +\S+ s +2.9 GiB +5 +only", launch.wait(0).err)
+
+
+def test_ctrl_c_starts_no_further_task(box):
+    box.write("tasks", "600\n600\n600\n")
+    launch = box.start("--cpu", "--each", "tasks", "--no-python", "sh", "-c", "echo up; exec sleep $0")
+    launch.wait_for("up\n")
+    launch.signal(signal.SIGINT)
+    assert launch.wait(130).err.count("not run") == 2 and box.processes() == []
