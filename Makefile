@@ -19,6 +19,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --strict launcher
+	$(BIN)/lint-imports --no-cache
 
 # Needs root, pdsh and Open MPI besides what the tests need, and an otherwise idle machine.
 bench: $(VENV)/.horovod

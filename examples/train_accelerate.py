@@ -15,8 +15,8 @@ for step, inputs, targets in batches(
     optimizer.zero_grad()
     accelerator.backward(loss)
     optimizer.step()
-    if step % 33 == 0:
-        accelerator.print(f"step {step:3}  loss {loss.item():.4f}  on {accelerator.num_processes} workers")
+    if accelerator.is_main_process and step % 33 == 0:
+        print(f"step {step:3}  loss {loss.item():.4f}  on {accelerator.num_processes} workers")
 
 accelerator.wait_for_everyone()
 accelerator.end_training()

@@ -7,7 +7,8 @@ from common import BATCH, batches, make_model
 deepspeed.init_distributed("nccl" if torch.cuda.is_available() else "gloo")
 model = make_model()
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config={"train_batch_size": BATCH})
+config = {"train_batch_size": BATCH, "gradient_clipping": 0}
+engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
 
 for step, inputs, targets in batches(100, engine.global_rank, engine.world_size, engine.device):
     loss = torch.nn.functional.mse_loss(engine(inputs), targets)

@@ -1,8 +1,8 @@
 """Start and look after distributed PyTorch and Horovod training. See docs/python-api.md."""
 
 from launcher.errors import LaunchError, Refused, RunFailed
+from launcher.version import __version__ as __version__
 
-__version__ = "0.1.0"
 __all__ = ["LaunchError", "Plan", "Refused", "RunFailed", "Worker", "plan", "run"]
 
 TYPE_CHECKING = False

@@ -1,12 +1,17 @@
 """The Python API. Its options go through the command line's own parser, so the two cannot drift apart."""
 
+import io
+import marshal
 import os
 import pickle
 import shlex
 import sys
+import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar, overload
+
+import cloudpickle
 
 from launcher import wording
 from launcher.cli import options as shared
@@ -117,18 +122,26 @@ def _words(name: str, value: Any) -> list[str]:
     return [f"{flag}={shlex.join(parts) if name.endswith('_args') else ','.join(parts)}"]
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: object) -> Any:
+        """cloudpickle's own way with code drops the file's name, which a verdict needs."""
+        if isinstance(obj, types.CodeType):
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
+
+
 def with_call(
     options: Options, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Options:
-    import cloudpickle
-
     if options.tasks is not None:
         raise Refused("each= gives arguments to a script, not to a function\n  Pass a script.")
+    pickled = io.BytesIO()
     try:
-        call: bytes = cloudpickle.dumps((function, tuple(args), dict(kwargs)))
+        _Pickler(pickled).dump((function, tuple(args), dict(kwargs)))
     except Exception as error:
         remedy = "Leave open files, locks and the like out of its arguments and its closure."
         raise Refused(f"the function cannot be sent to the workers: {error}\n  {remedy}") from error
+    call = pickled.getvalue()
     if len(call) > PICKLE_LIMIT:
         raise Refused(
             f"the function and its arguments exceed {wording.size(PICKLE_LIMIT)}\n  Pass file names instead."

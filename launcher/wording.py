@@ -84,7 +84,7 @@ def duration(seconds: float) -> str:
 def size(n_bytes: float) -> str:
     if n_bytes >= 1 << 30:
         return f"{n_bytes / (1 << 30):.1f} GiB"
-    return f"{n_bytes / (1 << 20):.0f} MiB" if n_bytes >= 1 << 20 else f"{n_bytes / 1024:.0f} KiB"
+    return f"{n_bytes / (1 << 20):.0f} MiB" if n_bytes >= 1 << 20 else f"{-(-n_bytes // 1024):.0f} KiB"
 
 
 def signal_name(number: int) -> str:

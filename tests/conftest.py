@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import sysconfig
@@ -91,9 +92,11 @@ def start_family(box):
 
 
 @pytest.fixture
-def deepspeed_env():
-    """On CPUs DeepSpeed compiles a shared-memory extension at its start, unless its compiler is missing."""
-    return {"DS_ACCELERATOR": "cpu"}
+def deepspeed_env(tmp_path_factory):
+    """On CPUs DeepSpeed compiles an extension at its first start, so xdist's workers share the result."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    return {"DS_ACCELERATOR": "cpu", "TORCH_EXTENSIONS_DIR": str(shared / "extensions")}
 
 
 @pytest.fixture(scope="session")

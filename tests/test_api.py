@@ -77,7 +77,8 @@ def test_from_a_running_loop_and_from_threads_leaving_nothing_behind(box):
     code = """
 import asyncio, concurrent.futures, gc, signal, threading, time
 def state():
-    return [signal.getsignal(n) for n in signal.valid_signals()], len(os.listdir("/proc/self/fd")), threading.active_count()
+    handlers = [signal.getsignal(n) for n in signal.valid_signals()]
+    return handlers, len(os.listdir("/proc/self/fd")), threading.active_count()
 async def notebook():
     return launcher.run("script.py", args=["a", 1], cpu=True)
 before = state()
@@ -91,7 +92,13 @@ while state() != before:
 
 
 def test_ctrl_c_stops_the_workers_and_reaches_the_caller(box):
-    code = "import time\ntry:\n    launcher.run(lambda: (print('up'), time.sleep(600)), cpu=True)\nexcept KeyboardInterrupt:\n    exit(7)"
+    code = """
+import time
+try:
+    launcher.run(lambda: (print('up'), time.sleep(600)), cpu=True)
+except KeyboardInterrupt:
+    exit(7)
+"""
     box.write("main.py", f"import launcher\n{code}")
     caller = box.spawn([sys.executable, "main.py"])
     caller.wait_for("up\n")

@@ -35,7 +35,8 @@ def test_every_problem_is_found_in_one_go(box, make_cluster, nvml, start_family,
     set_gpus(cluster["node2"].folder, gpu("GPU-b", total=8192))
     set_gpus(cluster["node3"].folder, gpu("GPU-c"))
     cluster["node2"].sh(
-        "mount -t tmpfs -o size=64m none /dev/shm; mount -t tmpfs none /sys/class; mkdir -p /sys/class/infiniband/mlx5_0"
+        "mount -t tmpfs -o size=64m none /dev/shm;"
+        "mount -t tmpfs none /sys/class; mkdir -p /sys/class/infiniband/mlx5_0"
     )
     for folder in "ab":
         box.write(f"{folder}/x.py", f"# {folder}")

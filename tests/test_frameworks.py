@@ -47,7 +47,8 @@ def test_training_a_stall_and_a_crash_over_two_hosts(box, cluster, library, deep
 def test_a_script_that_wants_local_rank_as_an_argument(box):
     box.write(
         "x.py",
-        "import argparse\np = argparse.ArgumentParser()\np.add_argument('--local_rank', required=True)\np.add_argument('n')\nprint(p.parse_args())",
+        "import argparse\np = argparse.ArgumentParser()\np.add_argument('--local_rank', required=True)\n"
+        "p.add_argument('n')\nprint(p.parse_args())",
     )
     assert "Launch it with --local-rank-arg" in box.run(*TWO, "x.py", "a", expect=2).err
     assert "[1] Namespace(local_rank='1', n='a')" in box.run(*TWO, "--local-rank-arg", "x.py", "a").out

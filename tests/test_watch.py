@@ -5,10 +5,16 @@ import random
 import pytest
 
 from launcher.agent.fate import Situation, reason_to_end
+from launcher.planning.assign import make_plan
+from launcher.planning.hosts import Host
+from launcher.planning.model import Rules
 from launcher.probe.torch_ops import latest_and_pending, recorded_operation
+from launcher.watch.events import Began, Event, Examined
 from launcher.watch.hosts import Hearing, lost_hosts
+from launcher.watch.ledger import Ledger
 from launcher.watch.pace import WINDOW, Pace
 from launcher.watch.stall import diagnose
+from launcher.watch.watchdog import Watchdog
 
 
 def collective(op="all_reduce", seq=5, group="gloo:0", ranks=None):
@@ -157,3 +163,15 @@ def test_a_host_is_lost_only_with_a_witness():
 )
 def test_an_agents_own_decisions(changes, reason):
     assert reason_to_end(Situation(0, True, True, False, False, [])._replace(**changes), 30, 1000) == reason
+
+
+def test_a_stall_is_found_although_its_host_missed_the_first_look():
+    plan = make_plan([Host("a", slots=2)], [None], Rules(cpu=True))
+    ledger = Ledger(plan, Event(0, None, Began(0, 30, None, [], plan.to_json())))
+    watchdog = Watchdog(ledger)
+    ledger.hear(0, [{"rank": rank, "marks": 5, "quiet": 0} for rank in (0, 1)])
+    assert watchdog.wants_a_look(30) and watchdog.examine(30, Examined([], [], [])) == []
+    assert not watchdog.wants_a_look(35) and watchdog.wants_a_look(60)
+    seen = Examined([inside(collective(), rank=0, marks=5), outside(rank=1, marks=5)], [], [])
+    assert watchdog.examine(60, seen)[-1].culprits == [1]
+    assert watchdog.examine(61, Examined([], [], [])) == []  # silence is no recovery

@@ -16,12 +16,23 @@ import psutil
 
 from launcher.agent import activity, processes, system
 from launcher.agent.children import Children
+from launcher.agent.debuggers import Debuggers
 from launcher.agent.forkserver import ForkServer
 from launcher.agent.probes import Probe, Probes, with_site_hook
 from launcher.agent.registry import Registration
 from launcher.agent.uplink import Uplink
 from launcher.common import runtime
-from launcher.common.protocol import PARCEL_BYTES, Exited, Note, Output, Raised, Result, Start, Started
+from launcher.common.protocol import (
+    PARCEL_BYTES,
+    Exited,
+    Note,
+    Output,
+    Paused,
+    Raised,
+    Result,
+    Start,
+    Started,
+)
 
 _STDERR_KEPT = 8192
 _READ_BYTES = 1 << 16
@@ -51,6 +62,7 @@ class Crew:
     ) -> None:
         self.members: dict[int, Member] = {}
         self.probes = Probes(self._raised)
+        self.debuggers = Debuggers(self._paused_in_pdb)
         self.forks = ForkServer(children)
         self._registration = registration
         self._starting: set[asyncio.Future[None]] = set()
@@ -189,8 +201,7 @@ class Crew:
 
     def _exited(self, member: Member, code: int, peak_memory: int) -> None:
         member.code = code
-        for fd in [fd for fd, (owner, _) in self._pipes.items() if owner is member]:
-            self._drain(fd)
+        self._drain_all_of(member.rank)
         stderr = member.stderr.decode(errors="replace") if code else ""
         evidence = activity.memory_evidence(self._oom_kills) if code else {}
         evidence["peak_gpu_memory"] = member.peak_gpu_memory or None
@@ -213,6 +224,14 @@ class Crew:
         # Behind a wrapper it is the wrapper that decides whether this is a failure.
         if member and member.process and member.process.pid == probe.pid and not member.asked:
             self._uplink.send(Raised(member.rank, error))
+
+    def _paused_in_pdb(self, paused: Paused) -> None:
+        self._drain_all_of(paused.rank)  # what it printed on the way belongs above the prompt
+        self._uplink.send(paused)
+
+    def _drain_all_of(self, rank: int) -> None:
+        for fd in [fd for fd, (owner, _) in self._pipes.items() if owner.rank == rank]:
+            self._drain(fd)
 
     def _drain(self, fd: int) -> None:
         for _ in range(17):  # more than the largest pipe holds, but not for ever

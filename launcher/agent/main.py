@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import fcntl
 import gc
 import os
 import signal
 import sys
 
-from launcher.common import protocol
+from launcher.common import protocol, runtime
 
 
 def main() -> None:
     # The agent has no use for TLS, which is a third of asyncio's import time and memory.
     sys.modules.setdefault("ssl", None)  # type: ignore[arg-type]
-    request = _first_message()
+    request, _ = _read()
     if not isinstance(request, protocol.Open):
         gc.enable()
     if isinstance(request, protocol.Open):
@@ -26,6 +27,10 @@ def main() -> None:
         from launcher.agent.leftovers import clean
 
         _answer(clean(request))
+    elif isinstance(request, protocol.Sync):
+        from launcher.agent.mirror import receive
+
+        receive(request, _read, _answer)
     os._exit(0)
 
 
@@ -39,6 +44,8 @@ def _open(request: protocol.Open) -> None:
         sys.exit(
             "/proc shows another pid namespace, so workers could not be told apart (unshare needs --mount-proc)"
         )
+    if request.lease:
+        runtime.hold_lock(request.lease, fcntl.LOCK_SH)
     registration = Registration(request.run_id, request.host, request.launcher_host)
 
     def agent(keeper: int) -> None:
@@ -49,14 +56,14 @@ def _open(request: protocol.Open) -> None:
     keep(request, registration, agent)
 
 
-def _first_message() -> protocol.Message | None:
-    """Reads not a byte more, since the rest of the stream is for another reader."""
+def _read() -> tuple[protocol.Message, bytes]:
+    """Reads not a byte more, since the rest of the stream may be for another reader."""
     decoder = protocol.Decoder()
     while data := os.read(0, decoder.missing()):
-        for message, _ in decoder.feed(data):
+        for message in decoder.feed(data):
             signal.alarm(0)  # set by the first stage, against a launcher that vanishes
             return message
-    return None
+    sys.exit(0)
 
 
 def _answer(message: protocol.Message) -> None:

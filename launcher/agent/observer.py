@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import time
 from collections.abc import Awaitable
 from typing import Any
@@ -28,6 +29,7 @@ class Observer:
         self._reader = gpus
         self._run_id = run_id
         self._gpus: list[Gpu] = []
+        self._folder = os.path.join(os.getcwd(), "")
         self._gpus_due = 0.0
         self._reported: dict[int, float] = {}
 
@@ -69,16 +71,24 @@ class Observer:
             for p, b in zip(watched, before)
         ]
 
+        def answer(probe: Probe | None) -> dict[str, Any] | None:
+            return probe and probe.answer_since(began, request.operations)
+
         def is_pending() -> bool:
             silent = any(
-                p and p.connection and not p.snapshot and d != "stopped" for p, d in zip(probes, doing)
+                p and p.connection and not answer(p) and d != "stopped" for p, d in zip(probes, doing)
             )
             return silent or bool(reading_gpus and not reading_gpus.done())
 
         while is_pending() and time.monotonic() < began + _ANSWER_WAIT:
             await asyncio.sleep(0.005)
         snapshots = [
-            {**_snapshot(probe), **_usage(member, process), "rank": member.rank, "activity": busy_with}
+            {
+                **_localised(_snapshot(probe, answer(probe)), self._folder),
+                **_usage(member, process),
+                "rank": member.rank,
+                "activity": busy_with,
+            }
             for member, probe, process, busy_with in zip(members, probes, watched, doing)
         ]
         return Inspected(request.round, snapshots, self._gpus)
@@ -104,11 +114,11 @@ class Observer:
                 member.peak_gpu_memory = max(member.peak_gpu_memory, member.gpu_memory)
 
 
-def _snapshot(probe: Probe | None) -> dict[str, Any]:
+def _snapshot(probe: Probe | None, answer: dict[str, Any] | None) -> dict[str, Any]:
     if probe is None:
         return {"source": "none"}
-    if probe.snapshot:
-        return {**probe.snapshot, "source": "probe"}
+    if answer:
+        return {**answer, "source": "probe"}
     if not probe.connection or "stack" in probe.last:
         return {**probe.last, "source": "ended"}
     if probe.same_python and probe.thread_state:
@@ -121,6 +131,13 @@ def _snapshot(probe: Probe | None) -> dict[str, Any]:
         "stack": [probe.status["at"]] if probe.status.get("at") else [],
         "source": "earlier",
     }
+
+
+def _localised(snapshot: dict[str, Any], folder: str) -> dict[str, Any]:
+    """Paths from the job's folder are shorter, and alike on hosts whose folders differ."""
+    if "stack" not in snapshot or folder == "/":
+        return snapshot
+    return {**snapshot, "stack": [(f[0].removeprefix(folder), *f[1:]) for f in snapshot["stack"]]}
 
 
 def _usage(member: Member, process: psutil.Process | None) -> dict[str, Any]:

@@ -35,9 +35,19 @@ class Probe:
         self.status: dict[str, Any] = {}
         self.heard = time.monotonic()
         self.thread_state: int | None = None
-        self.snapshot: dict[str, Any] | None = None
+        self._answers: dict[str, tuple[float, dict[str, Any]]] = {}
         self.last: dict[str, Any] = {}
         self.crash = b""
+
+    def note_answer(self, kind: str, content: dict[str, Any]) -> None:
+        self._answers[kind] = time.monotonic(), content
+
+    def answer_since(self, asked: float, operations: bool) -> dict[str, Any] | None:
+        """A glance for `launch status` lacks the operations, and must not pass for the watchdog's snapshot."""
+        for kind in ("snapshot",) if operations else ("snapshot", "glance"):
+            if kind in self._answers and self._answers[kind][0] >= asked:
+                return self._answers[kind][1]
+        return None
 
 
 class Probes:
@@ -73,7 +83,6 @@ class Probes:
         return [p.process for p in self._by_rank.get(rank, []) if p.process and processes.is_alive(p.process)]
 
     def ask_for_snapshot(self, probe: Probe, operations: bool) -> None:
-        probe.snapshot = None
         with contextlib.suppress(OSError):
             if probe.connection:
                 probe.connection.send(b"?" if operations else b".")
@@ -128,9 +137,8 @@ class Probes:
         for probe in known:
             if probe.pid == hello["pid"]:
                 return probe
-        known[:] = [probe for probe in known if probe.connection] + [p for p in known if not p.connection][
-            -4:
-        ]
+        ended = [probe for probe in known if not probe.connection]
+        known[:] = [probe for probe in known if probe.connection] + ended[-4:]
         known.append(Probe(hello))
         return known[-1]
 
@@ -138,8 +146,8 @@ class Probes:
         probe.heard = time.monotonic()
         if kind == "status":
             probe.status = content
-        elif kind == "snapshot":
-            probe.snapshot = content
+        elif kind in ("snapshot", "glance"):
+            probe.note_answer(kind, content)
         elif kind == "last":
             probe.last = content
         elif kind == "thread":

@@ -13,6 +13,7 @@ from launcher.agent import processes, system
 from launcher.common import runtime
 
 _REMAINS_KEPT_SECONDS = 7 * 86400
+_SOCKETS = ("agent", "probe", "probe-pdb")
 
 
 class RunRecord(TypedDict):
@@ -81,7 +82,7 @@ class Registration:
 
     def refresh(self) -> None:
         """Keeps cleaners of old temporary files away from a run that lasts for weeks."""
-        for kind in ("lock", "run", "agent", "probe"):
+        for kind in ("lock", "run", *_SOCKETS):
             with contextlib.suppress(OSError):
                 os.utime(self.path(kind))
 
@@ -104,7 +105,7 @@ def forget(record_path: str) -> None:
     scratch = [
         os.path.join(folder, name) for name in os.listdir(folder) if name.startswith(prefix + "scratch-")
     ]
-    runtime.remove(*scratch, *(stem + kind for kind in ("run", "new", "agent", "probe", "lock")))
+    runtime.remove(*scratch, *(stem + kind for kind in ("run", "new", *_SOCKETS, "lock")))
 
 
 def records() -> Iterator[tuple[str, RunRecord, bool]]:

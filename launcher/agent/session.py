@@ -85,6 +85,7 @@ class Session:
                 self._registration.path("agent"), lambda: self._welcome_back(listener)
             )
             self._crew.probes.listen(self._registration.path("probe"))
+            self._crew.debuggers.listen(self._registration.path("probe-pdb"))
         except OSError as error:
             self._registration.error = str(error)
         if self._registration.error:
@@ -125,6 +126,8 @@ class Session:
             self._reply(survey(self._children, self._request.target, self._env))
         elif isinstance(command, p.Inspect):
             self._reply(self._inspect(command))
+        elif isinstance(command, p.Typed):
+            self._crew.debuggers.answer(command)
         elif isinstance(command, p.Forward):
             self._crew.forward(command.signum)
         elif isinstance(command, p.Stop):
@@ -168,6 +171,7 @@ class Session:
 
     async def _run_sweep(self, sweep: Sweep) -> None:
         while (result := sweep.step()) is None:
+            self._crew.debuggers.dismiss()
             await asyncio.sleep(sweep.pause)
         self._children.reap()
         self._crew.close_output()

@@ -10,7 +10,7 @@ from launcher.cli import options as shared
 from launcher.cli import terminal
 from launcher.cli.parser import Parser, seconds
 from launcher.common.protocol import LIVE, Cleanup
-from launcher.errors import EXIT_UNREACHABLE, Refused
+from launcher.errors import EXIT_UNREACHABLE
 from launcher.job import cleanup
 from launcher.job.fleet import hosts_error
 from launcher.job.hosts import load_hosts, make_dialer
@@ -52,7 +52,7 @@ def main(words: list[str]) -> int:
         hosts = {dialer.host.label for dialer in cleanup.recorded_dialers(run, options)}
         if run.id not in unfinished and not hosts & unreached and run.launcher_is_alive is False:
             with contextlib.suppress(OSError):
-                cleanup.mark_cleaned(run)
+                run.mark_cleaned()
     (_show_json if parsed.json else _show)(outcome)
     if outcome.failures:
         terminal.say(str(hosts_error(outcome.failures, "could not be checked")), "error")
@@ -62,11 +62,9 @@ def main(words: list[str]) -> int:
 
 def _chosen(name: str | None) -> tuple[str | None, list[Run]]:
     if name is None:
-        return None, [run for run in all_runs() if cleanup.needs_cleanup(run)]
+        return None, [run for run in all_runs() if run.needs_cleanup]
     if re.fullmatch("[0-9a-f]{10}", name) and not os.path.exists(name):
         return name, [run for run in all_runs() if run.id == name]  # its folder may be gone, or elsewhere
-    if not name:
-        raise Refused("RUN is empty\n  Give a run's id, or leave it out.")
     run = find_run(name)
     return run.id, [run]
 

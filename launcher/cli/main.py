@@ -14,8 +14,14 @@ from launcher.errors import LaunchError, Refused
 
 COMMANDS = {
     "check": "check the hosts, and time an all-reduce",
+    "status": "list the runs, or show each rank of one",
+    "logs": "print or follow a run's output",
+    "stacks": "show where every rank is now",
+    "stop": "stop a run",
+    "wait": "wait for a run, and exit with its code",
     "report": "show a run's verdict, and how each rank fared",
     "cleanup": "end what dead runs left behind",
+    "prune": "remove old runs' folders",
 }
 
 

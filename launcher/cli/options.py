@@ -7,6 +7,7 @@ from typing import Any
 
 from launcher.cli.parser import Parser, port, positive_seconds, rank_set, seconds, shell_words, whole
 from launcher.errors import Refused
+from launcher.job.hosts import current_folder
 from launcher.job.options import PRELOADABLE, Command, Options
 from launcher.planning.model import Rules
 from launcher.spec.envfile import VARIABLE_NAME, parse_env_file
@@ -16,6 +17,7 @@ from launcher.spec.text import read_text
 from launcher.transport.dialer import Access
 
 _TRANSPORTS = ("auto", "paramiko", "openssh", "slurm")
+_NEVER_EMPTY = "python workdir run_dir interface master_addr ssh_config resources wrap sync_dir".split()  # noqa: SIM905
 
 
 def add_access_options(parser: Parser) -> None:
@@ -49,6 +51,11 @@ def add_job_options(parser: Parser) -> None:
     add("--workdir", metavar="DIR", help="the workers' folder (default: this one)")
     add("--env", action="append", default=[], metavar="NAME[=VALUE]", help="a variable for every worker")
     add("--env-file", action="append", default=[], metavar="FILE", help="NAME=VALUE lines for every worker")
+
+    add = parser.add_argument_group("hosts that cannot see this folder").add_argument
+    add("--sync", action="store_true", help="copy it to each host, and run in the copy")
+    add("--sync-include", action="append", metavar="PATH", help="copy this in spite of .gitignore")
+    add("--sync-dir", metavar="DIR", help="keep copies here (~/.local/share/launcher/sync)")
 
     add = parser.add_argument_group("network (probed by default)").add_argument
     add("--interface", metavar="NAME", help="the interface that workers use")
@@ -96,16 +103,7 @@ def add_supervision_options(parser: Parser) -> None:
 def read_options(parsed: argparse.Namespace, script: list[str]) -> Options:
     """Options that the command lacks, or that were not given, keep their defaults."""
     given = {name: value for name, value in vars(parsed).items() if value is not None}
-    for name in (
-        "python",
-        "workdir",
-        "run_dir",
-        "interface",
-        "master_addr",
-        "ssh_config",
-        "resources",
-        "wrap",
-    ):
+    for name in _NEVER_EMPTY:
         if given.get(name) == "":
             raise Refused(f"--{name.replace('_', '-')} is empty\n  Give it a value, or leave it out.")
     if "ssh_config" in given:
@@ -118,10 +116,12 @@ def read_options(parsed: argparse.Namespace, script: list[str]) -> Options:
         }
     if given.get("independent") and given.get("max_restarts"):
         raise Refused("--max-restarts restarts a group, and independent tasks are none\n  Drop it.")
+    script = _under_sync(given, script)
     if (allocation := _allocation(given)) and allocation.tasks_per_gpu:
         given.setdefault("workers_per_gpu", allocation.tasks_per_gpu)
     given |= {
         "allocation": allocation,
+        "sync_include": tuple(given.get("sync_include", ())),
         "gpu_check": not given.get("no_gpu_check"),
         "tag": not given.get("no_tag"),
         "probe": not given.get("no_probe"),
@@ -133,6 +133,26 @@ def read_options(parsed: argparse.Namespace, script: list[str]) -> Options:
         return {field.name: given[field.name] for field in dataclasses.fields(kind) if field.name in given}
 
     return Options(rules=Rules(**fields_of(Rules)), access=Access(**fields_of(Access)), **fields_of(Options))
+
+
+def _under_sync(given: dict[str, Any], script: list[str]) -> list[str]:
+    """Returns the script by the name that it has in the copy."""
+    if not given.get("sync"):
+        if given.keys() & {"sync_include", "sync_dir"}:
+            raise Refused("--sync-include and --sync-dir go with --sync\n  Add it.")
+        return script
+    if "workdir" in given:
+        remedy = "Drop it. To choose where the copies are kept, use --sync-dir."
+        raise Refused(f"--sync runs in a copy of this folder, so it cannot go with --workdir\n  {remedy}")
+    if not given.get("sync_dir", "/").startswith(("/", "~")):
+        raise Refused("--sync-dir is a place on the hosts\n  Begin it with / or ~.")
+    if script and os.path.isabs(script[0]):
+        folder, name = os.path.split(script[0])
+        inside = os.path.relpath(
+            os.path.join(os.path.realpath(folder), name), os.path.realpath(current_folder())
+        )
+        return script if inside.startswith("../") else [f"./{inside}", *script[1:]]
+    return script
 
 
 def _workers(text: str) -> int | None:

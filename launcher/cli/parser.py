@@ -51,7 +51,9 @@ class Parser(argparse.ArgumentParser):
 def run_parser(command: str, description: str) -> Parser:
     """For the commands that are about one recorded run."""
     parser = Parser(f"launch {command}", description, usage=f"launch {command} [RUN] [OPTIONS]")
-    parser.add_argument("run", nargs="?", metavar="RUN", help="an id, its prefix or a run folder")
+    parser.add_argument(
+        "run", nargs="?", metavar="RUN", help="an id, its prefix or a folder (default: the latest)"
+    )
     return parser
 
 

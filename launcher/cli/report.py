@@ -6,6 +6,7 @@ from launcher import wording
 from launcher.cli import terminal
 from launcher.cli.parser import run_parser
 from launcher.record.runs import find_run
+from launcher.watch.closing import output_places
 from launcher.watch.tasks import task_table
 
 _BAR = 10
@@ -24,7 +25,12 @@ def main(words: list[str]) -> int:
     terminal.show(f"run {run.id}: {report['outcome']} ({wording.duration(report['seconds'])}{restarts})")
     for number, attempt in enumerate(report["attempts"][:-1]):
         terminal.show(f"attempt {number}: {attempt['summary'].splitlines()[0]}")
-    for text in (report["summary"], *(slow["text"] for slow in report["slow"]), *report["notes"]):
+    for text in (
+        report["summary"],
+        *(slow["text"] for slow in report["slow"]),
+        *report["notes"],
+        *output_places(report["synced"]),
+    ):
         if text != report["outcome"]:
             terminal.show(text)
     if report["tasks"]:

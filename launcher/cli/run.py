@@ -1,12 +1,13 @@
 """`launch [OPTIONS] SCRIPT`, and its dry run."""
 
 import asyncio
+import dataclasses
 import shutil
 import sys
 
-from launcher import __version__
 from launcher.cli import options as shared
 from launcher.cli import terminal
+from launcher.cli.detach import Release, detached
 from launcher.cli.main import COMMANDS
 from launcher.cli.parser import Parser
 from launcher.errors import Refused
@@ -16,6 +17,7 @@ from launcher.job.hosts import load_hosts
 from launcher.job.options import Options
 from launcher.output.console import Console
 from launcher.planning.text import listing
+from launcher.version import __version__
 
 _EXAMPLES = """\
 examples:
@@ -36,9 +38,8 @@ def main(words: list[str]) -> int:
     ours, script = parser.split(words)
     parsed = parser.parse_args(ours)
     options = shared.read_options(parsed, script)
-    if shutil.which(
-        "ssh"
-    ):  # paramiko takes a third longer to import with this, and needs it only to read configs
+    # paramiko takes a third longer to import with invoke, and needs it only to read configs without ssh.
+    if shutil.which("ssh"):
         sys.modules.setdefault("invoke", None)  # type: ignore[arg-type]
     if parsed.dry_run:
         return _dry_run(options, parsed.resources, parsed.json)
@@ -46,6 +47,9 @@ def main(words: list[str]) -> int:
         raise Refused("--json goes with --dry-run\n  For a run's result, use `launch report --json`.")
     if options.command is None:
         raise Refused("no script was given\n  Usage: launch [OPTIONS] SCRIPT [ARGS...]. See `launch --help`.")
+    if parsed.detach:
+        quiet = dataclasses.replace(options, show_ranks=())
+        return detached(lambda release: asyncio.run(_launch(quiet, parsed.resources, release)))
     return asyncio.run(_launch(options, parsed.resources))
 
 
@@ -60,19 +64,34 @@ def _parser() -> Parser:
     parser.add_argument("--version", action="version", version=f"launch {__version__}")
     parser.add_argument("--dry-run", action="store_true", help="list the planned workers, and start none")
     parser.add_argument("--json", action="store_true", help="with --dry-run: as JSON")
+    parser.add_argument("--detach", action="store_true", help="return once the workers run, and print the id")
     shared.add_job_options(parser)
     shared.add_supervision_options(parser)
     return parser
 
 
-async def _launch(options: Options, resources: str | None) -> int:
+async def _launch(options: Options, resources: str | None, release: Release | None = None) -> int:
     job = Job(options, lambda: load_hosts(resources, options.access), Console())
     signals.install(job)
-    return int((await job.run())["exit_code"])
+    if release is None:
+        return int((await job.run())["exit_code"])
+    running = asyncio.create_task(job.run())
+    await asyncio.wait(
+        [running, asyncio.create_task(job.started.wait())], return_when=asyncio.FIRST_COMPLETED
+    )
+    if not running.done():
+        await job.journal.flush()
+    if job.started.is_set():
+        release(job.run_id)
+    return int((await running)["exit_code"])
 
 
 def _dry_run(options: Options, resources: str | None, as_json: bool) -> int:
     hosts = load_hosts(resources, options.access)
+    if options.sync:
+        from launcher.job.syncing import select_files
+
+        terminal.say(select_files(options).describe())
     plan = asyncio.run(preflight.dry_run(options, hosts, terminal.say))
     for warning in plan.warnings:
         terminal.say(warning, "warning")

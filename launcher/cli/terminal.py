@@ -3,31 +3,43 @@
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from launcher import wording
 from launcher.output.console import STDERR, STDOUT, announcement, terminal_width, wants_colour
-
-if TYPE_CHECKING:
-    from rich.table import Table
+from launcher.watch.closing import closing_words
 
 
 def say(text: str, level: str = "") -> None:
     sys.stderr.write(announcement(text, level, wants_colour(STDERR), terminal_width(STDERR)))
 
 
-def show(text: str) -> None:
+def say_closing_words(report: dict[str, Any], logs: str) -> None:
+    for text, level in closing_words(report, logs):
+        say(text, level)
+
+
+def put(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
+    sys.stdout.write(text.encode(encoding, "replace").decode(encoding))
+
+
+def fitted(text: str) -> str:
     text, width = wording.printable(text), terminal_width(STDOUT)
-    print((wording.wrap(text, width) if width else text).encode(encoding, "replace").decode(encoding))
+    return wording.wrap(text, width) if width else text
 
 
-def show_json(document: dict[str, Any]) -> None:
-    print(json.dumps({"format": 1, **document}, indent=1))
+def show(text: str) -> None:
+    put(fitted(text) + "\n")
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]], wrap: bool = False) -> "Table":
+def show_json(document: dict[str, Any], one_line: bool = False) -> None:
+    print(json.dumps({"format": 1, **document}, indent=None if one_line else 1))
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], wrap: bool = False) -> list[str]:
     """Cells are never read as markup. Only the last column gives way, and empty columns are left out."""
+    from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
@@ -40,15 +52,11 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], wrap: bool 
         )
     for row in cells:
         result.add_row(*(Text(row[c] if wrap else row[c].replace("\n", " "), no_wrap=not wrap) for c in kept))
-    return result
+    console = Console(force_terminal=wants_colour(STDOUT), width=terminal_width(STDOUT) or 1000, height=25)
+    with console.capture() as captured:
+        console.print(result)
+    return [line.rstrip() for line in captured.get().removesuffix("\n").split("\n")]
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], wrap: bool = False) -> None:
-    from rich.console import Console
-
-    colour = wants_colour(STDOUT)
-    console = Console(force_terminal=colour, highlight=False, width=None if sys.stdout.isatty() else 1000)
-    with console.capture() as captured:
-        console.print(table(headings, rows, wrap))
-    for line in captured.get().splitlines():
-        print(line.rstrip())
+    put("".join(f"{line}\n" for line in table(headings, rows, wrap)))

@@ -1,8 +1,8 @@
 """The messages between the launcher and an agent, and their framing.
 
 A frame is two lengths, a JSON array `[name, fields]`, raw bytes, and a newline, since srun passes on only whole
-lines. Both ends count every message except
-`Beat` and `Ack`, so that a new connection can go on exactly where the old one broke.
+lines. Both ends count every message except `Beat` and `Ack`, so that a new connection can go on exactly where the
+old one broke.
 """
 
 from __future__ import annotations
@@ -71,7 +71,14 @@ class WorkerSpec(TypedDict):
     task: int | None
 
 
-# From the launcher. The first message is one of the next three, and says what the connection is for.
+class SyncEntry(TypedDict):
+    path: str
+    kind: str  # file, program, link or folder
+    content: str  # a file's digest, or where a link leads
+    size: int
+
+
+# From the launcher. The first message is one of the next four, and says what the connection is for.
 
 
 class Open(NamedTuple):
@@ -86,6 +93,7 @@ class Open(NamedTuple):
     env: dict[str, str]
     target: list[str]  # ["script" | "module" | "program", name], or empty
     address: str | None
+    lease: str = ""  # of the synced folder in which the job runs
 
 
 class Attach(NamedTuple):
@@ -99,6 +107,16 @@ class Cleanup(NamedTuple):
     dry_run: bool
     grace: float
     host: int | None = None  # only this agent of the run is stopped: the machine may have several names
+
+
+class Sync(NamedTuple):
+    root: str | None
+    name: str
+    entries: list[SyncEntry]
+
+
+class Commit(NamedTuple):
+    """Follows the parcels of a sync."""
 
 
 class Ack(NamedTuple):
@@ -146,7 +164,7 @@ class Survey(NamedTuple):
 
 
 class Parcel(NamedTuple):
-    """A piece of the pickled function for `launcher.run`."""
+    """A piece of the pickled function for `launcher.run`, or of the files for a sync."""
 
     offset: int
 
@@ -160,6 +178,11 @@ class Inspect(NamedTuple):
     activity: bool  # also watch for a moment what each worker is busy with
     operations: bool  # also read the flight recorder, which costs each worker some 50 ms
     module: str  # also say whether this can be imported
+
+
+class Typed(NamedTuple):
+    session: int
+    line: str | None  # None where there is no terminal
 
 
 class Stop(NamedTuple):
@@ -201,6 +224,19 @@ class Gone(NamedTuple):
 class Cleaned(NamedTuple):
     machine: str
     processes: list[ProcessInfo]
+
+
+class Wanted(NamedTuple):
+    entries: list[int]
+
+
+class Synced(NamedTuple):
+    folder: str = ""
+    lease: str = ""
+    kept: list[str] = []  # noqa: RUF012 - synced files that a job rewrote
+    displaced: list[str] = []  # noqa: RUF012 - a job's files that were moved to the attic
+    attic: str = ""
+    error: str = ""
 
 
 class Beat(NamedTuple):
@@ -260,6 +296,16 @@ class Raised(NamedTuple):
 
     rank: int
     error: dict[str, Any]
+
+
+class Paused(NamedTuple):
+    """News from a worker's pdb."""
+
+    session: int
+    rank: int
+    place: str
+    event: str  # prompt, stepping, running or quit
+    text: str
 
 
 class Inspected(NamedTuple):

@@ -41,10 +41,10 @@ def runtime_path(name: str) -> str:
     return os.path.join(runtime_dir(), name)
 
 
-def hold_lock(path: str) -> int:
+def hold_lock(path: str, kind: int = fcntl.LOCK_EX) -> int:
     """The lock lasts until every copy of the returned descriptor is closed, so a crash releases it."""
     fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-    fcntl.flock(fd, fcntl.LOCK_EX)
+    fcntl.flock(fd, kind)
     return fd
 
 

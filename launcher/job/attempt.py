@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Callable
 
 from launcher import wording
 from launcher.common import protocol as p
@@ -11,6 +12,7 @@ from launcher.job.inspection import Inspector
 from launcher.job.link import Link
 from launcher.job.orders import Orders
 from launcher.job.presence import Presence
+from launcher.job.prompts import Prompts
 from launcher.output.relay import Relay
 from launcher.planning.model import Plan
 from launcher.record.recorder import Recorder
@@ -27,8 +29,12 @@ _PAUSE_PER_HOST = 0.0001
 
 
 class Attempt:
-    def __init__(self, began: Began, fleet: Fleet, plan: Plan, relay: Relay, recorder: Recorder) -> None:
+    def __init__(
+        self, began: Began, fleet: Fleet, plan: Plan, relay: Relay, recorder: Recorder, prompts: Prompts
+    ) -> None:
         self.relay = relay
+        self._on_started: Callable[[], None] = lambda: None
+        self.prompts = prompts
         self.results: dict[int, bytearray] = {}
         self._fleet = fleet
         self._links = list(fleet.links)
@@ -44,7 +50,8 @@ class Attempt:
         self._hurried: float | None = None
         self._interrupted = False
 
-    async def run(self, orders: Orders) -> None:
+    async def run(self, orders: Orders, on_started: Callable[[], None] = lambda: None) -> None:
+        self._on_started = on_started
         links, token, queue = self._links, os.urandom(16).hex(), self.ledger.settings.tasks
         self._fleet.listener = self._on_message
         for link in links:
@@ -63,23 +70,27 @@ class Attempt:
                     link.send(orders.for_task(link, next_up.rank, next_up.task, queue[next_up.task]))
                 await self._step()
                 await self._watch_workers()
+            self.prompts.close()
             await self._gather_evidence()
             await self._tear_down()
         finally:
             self._fleet.listener = None
+            self.prompts.close()
             for sweep in self.presence.sweeps_from_outside.values():
                 sweep.cancel()
             self.relay.finish()
 
-    def interrupt(self, signum: int, hurry: bool) -> None:
-        self._note(None, Interrupted(signum))
+    def interrupt(self, cause: Interrupted, hurry: bool) -> None:
+        self._note(None, cause)
         self._interrupted = True
         if hurry and self._hurried is None:
             self._hurried = self._now()
             self._fleet.say("killing the workers now", "")
+        elif self.ledger.stopping is None and cause.by:
+            self._fleet.say(f"stopping the workers, as {cause.by} asks", "")
         elif self.ledger.stopping is None:
             again = f"Ctrl-C again skips the {self._options.grace:g} s of grace"
-            self._fleet.say(f"{wording.signal_name(signum)}: stopping the workers ({again})", "")
+            self._fleet.say(f"{wording.signal_name(cause.signum)}: stopping the workers ({again})", "")
         if self.ledger.stopping is not None:
             self._send_stop(finished=False)
 
@@ -125,6 +136,9 @@ class Attempt:
             self.ledger.hear(self._now(), message.ranks)
         elif isinstance(message, p.Inspected):
             self._inspector.take(link, message)
+        elif isinstance(message, p.Paused):
+            self.watchdog.excuse(self._now())
+            self.prompts.take(link, message)
         elif isinstance(message, p.Drained):
             self.presence.drained.add(link)
             self._wake.set()
@@ -132,6 +146,8 @@ class Attempt:
             if isinstance(message, p.Ending):
                 self.presence.ending.add(link)
             self._note(link, message)
+            if self.ledger.has_started:
+                self._on_started()
 
     def _note(self, link: Link | None, what: p.Message) -> None:
         event = Event(self._now(), link.index if link else None, what)
@@ -148,6 +164,8 @@ class Attempt:
     async def _watch_workers(self) -> None:
         if self._is_decided():
             return
+        if self.prompts.ranks:
+            return self.watchdog.excuse(self._now())
         self._announce(self.watchdog.tick(self._now()))
         if self.watchdog.wants_a_look(self._now()):
             seen = await self.look()

@@ -56,7 +56,8 @@ async def _examine(options: Options, hosts: list[Host], checkup: Checkup, say: S
     fleet = Fleet(f"check-{os.urandom(4).hex()}", options, say)
     everyone = fleet.links = [fleet.new_link(index, host, len(hosts) > 1) for index, host in enumerate(hosts)]
     try:
-        checkup.hosts = await asyncio.gather(*(_survey(link, checkup) for link in everyone))
+        await fleet.pack()
+        checkup.hosts = await asyncio.gather(*(_survey(fleet, link, checkup) for link in everyone))
         reached = [facts for facts in checkup.hosts if facts["reachable"]]
         plan = None
         fleet.links = [link for link in everyone if not link.host.spare]
@@ -69,10 +70,10 @@ async def _examine(options: Options, hosts: list[Host], checkup: Checkup, say: S
         await fleet.close()
 
 
-async def _survey(link: Link, checkup: Checkup) -> HostFacts:
+async def _survey(fleet: Fleet, link: Link, checkup: Checkup) -> HostFacts:
     name, level = link.host.label, "warning" if link.host.spare else "error"
     try:
-        await link.open()
+        await fleet.open_link(link)
         surveyed = await link.ask(p.Survey(), p.Surveyed)
         inventory = await link.ask(p.TakeInventory(), p.Inventory)
     except HostError as error:

@@ -1,7 +1,6 @@
 """Ending dead runs' leftovers on many hosts at once."""
 
 import asyncio
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -49,17 +48,6 @@ def recorded_dialers(run: Run, options: Options) -> list[Dialer]:
             host = replace(host, name=about["launcher_host"])
         dialers.append(make_dialer(host, options))
     return dialers
-
-
-def needs_cleanup(run: Run) -> bool:
-    if run.launcher_is_alive or run.folder.read("cleaned.json"):
-        return False
-    return not (run.folder.read("report.json") or {}).get("clean")
-
-
-def mark_cleaned(run: Run) -> None:
-    """So that a later `launch cleanup` does not call on its hosts for ever."""
-    run.folder.write("cleaned.json", json.dumps({"format": 1}).encode())
 
 
 async def clean_hosts(dialers: Sequence[Dialer], request: p.Cleanup) -> Outcome:

@@ -3,10 +3,11 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from launcher import wording
 from launcher.common import protocol as p
+from launcher.common.threads import in_thread
 from launcher.common.timing import RunningClock
 from launcher.errors import LaunchError, Refused, Unreachable
 from launcher.job.hosts import make_dialer
@@ -14,6 +15,9 @@ from launcher.job.link import Link, Listener
 from launcher.job.options import Options
 from launcher.planning.hosts import Host
 from launcher.transport.stream import HostError
+
+if TYPE_CHECKING:
+    from launcher.job.syncing import Courier
 
 T = TypeVar("T")
 Say = Callable[[str, str], None]
@@ -32,11 +36,32 @@ class Fleet:
         self.links: list[Link] = []
         self.listener: Listener | None = None
         self.token = os.urandom(16).hex()
+        self.courier: Courier | None = None
         self._logins = asyncio.Semaphore(_MOST_LOGINS_AT_ONCE)
 
     async def connect(self, hosts: Sequence[Host]) -> None:
         self.links = [self.new_link(index, host, len(hosts) > 1) for index, host in enumerate(hosts)]
+        await self.pack()
         await self.open(self.links)
+
+    async def pack(self) -> None:
+        """Reads the working folder, for --sync."""
+        if not self.options.sync:
+            return
+        from launcher.job.syncing import Courier, select_files  # few launches need it
+
+        if fixed := [link.host.label for link in self.links if "workdir" in link.host.settings]:
+            remedy = "Drop workdir=. To choose where the copies are kept, use --sync-dir."
+            raise Refused(f"--sync runs in a copy of this folder, but {fixed[0]} has workdir=\n  {remedy}")
+        selection = await in_thread(lambda: select_files(self.options))
+        self.say(selection.describe(), "")
+        self.courier = await in_thread(lambda: Courier(selection, self.options))
+
+    async def open_link(self, link: Link) -> None:
+        if self.courier is None:
+            return await link.open()
+        async with self.courier.deliver(link.dialer) as lease:
+            await link.open(lease)
 
     def new_link(self, index: int, host: Host, has_peers: bool) -> Link:
         command = self.options.command
@@ -61,7 +86,7 @@ class Fleet:
         async def open_one(link: Link) -> None:
             try:
                 async with self._logins:
-                    await link.open()
+                    await self.open_link(link)
             finally:
                 del waiting[link]
             if problems := link.hello.problems:
@@ -75,13 +100,16 @@ class Fleet:
                 await asyncio.sleep(pause)
                 pause = min(pause * 2.5, 60)
                 done = f"{len(links) - len(waiting)} of {len(links)} ready"
-                self.say(f"still connecting to {wording.some(list(waiting.values()))} ({done})", "")
+                doing = "connecting or copying" if self.courier else "connecting"
+                self.say(f"still {doing} to {wording.some(list(waiting.values()))} ({done})", "")
 
         progress = asyncio.create_task(show_progress())
         try:
             await self.on_each(open_one, links)
         finally:
             progress.cancel()
+            for text, level in self.courier.take_news() if self.courier else ():
+                self.say(text, level)
 
     async def on_each(
         self, action: Callable[[Link], Awaitable[T]], links: Sequence[Link] | None = None
@@ -102,6 +130,8 @@ class Fleet:
 
     async def close(self, timeout: float = 3.0) -> None:
         await asyncio.gather(*(link.close(timeout) for link in self.links))
+        if self.courier:
+            self.courier.close()
 
     def _on_message(self, link: Link, message: p.Message, payload: bytes) -> None:
         if isinstance(message, p.Note):

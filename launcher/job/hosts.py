@@ -5,7 +5,6 @@ import os
 import sys
 from typing import Any
 
-from launcher import __version__
 from launcher.errors import Refused
 from launcher.job.options import Options
 from launcher.planning.environment import forwarded
@@ -13,6 +12,7 @@ from launcher.planning.hosts import Host, merge_entries
 from launcher.spec.text import read_text, refuse_if_any
 from launcher.transport.dialer import Access, Dialer
 from launcher.transport.script import Startup
+from launcher.version import __version__
 
 
 def load_hosts(path: str | None, access: Access | None = None) -> list[Host]:
@@ -40,7 +40,7 @@ def make_dialer(host: Host, options: Options) -> Dialer:
     startup = Startup(
         python=python or default_python(),
         python_is_default=not python,
-        workdir=host.settings.get("workdir") or _anchored(options.workdir or "."),
+        workdir=None if options.sync else host.settings.get("workdir") or _anchored(options.workdir or "."),
         setup=host.settings.get("setup") or options.setup,
         exports={} if inherits else forwarded(os.environ),
         extend_path=not (inherits and access.is_local(host)) or bool(python),
@@ -50,7 +50,9 @@ def make_dialer(host: Host, options: Options) -> Dialer:
     return Dialer(access, host, startup)
 
 
-def describe_run(run_id: str, started: float, options: Options, hosts: list[Host]) -> dict[str, Any]:
+def describe_run(
+    run_id: str, started: float, options: Options, hosts: list[Host], synced: dict[str, str]
+) -> dict[str, Any]:
     """run.json: enough for `launch cleanup` to find the hosts again. No variable and no setup command is kept."""
     access, command = options.access, options.command
     return {
@@ -60,6 +62,8 @@ def describe_run(run_id: str, started: float, options: Options, hosts: list[Host
         "launcher_host": os.uname().nodename,
         "launcher_pid": os.getpid(),
         "command": [command.target, *command.args] if command else [],
+        "tasks": len(options.tasks or ()),
+        "synced": synced,
         "transport": access.transport,
         "ssh_config": access.ssh_config,
         "wrap": access.wrap,

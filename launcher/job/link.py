@@ -32,7 +32,6 @@ class Link:
         self.peers: list[tuple[int, float]] = []
         self.gone = False
         """The host was reached, and the agent is no more."""
-        self.reconnections = 0
         self._request = request
         self._clock = clock
         self._stream: Stream | None = None
@@ -55,10 +54,10 @@ class Link:
     def connected(self) -> bool:
         return self._stream is not None and not self._stream.pipe.closed
 
-    async def open(self) -> None:
+    async def open(self, lease: str = "") -> None:
         self._stream = await self.dialer.dial()
         self._heard = self._clock.now()
-        self._stream.pipe.write(p.encode(self._request))
+        self._stream.pipe.write(p.encode(self._request._replace(lease=lease)))
         self._stream.listen(self._on_data)
         self.hello = await self.ask(None, p.Hello)
 
@@ -139,7 +138,6 @@ class Link:
         self._stream, self._decoder = stream, p.Decoder()
         self._duplicates = self._received - resumed_from
         self._heard = self._clock.now()
-        self.reconnections += 1
         self._confirm(answer.received)
         stream.pipe.write(b"".join(self._unconfirmed))
         stream.listen(self._on_data)

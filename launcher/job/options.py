@@ -55,6 +55,9 @@ class Options:
     preload: tuple[str, ...] = ()
     tasks: tuple[tuple[str, ...], ...] | None = None
     local_rank_arg: bool = False
+    sync: bool = False
+    sync_include: tuple[str, ...] = ()
+    sync_dir: str | None = None
     listed: bool = True
     """Whether commands such as `launch status` find the run."""
     run_dir: str | None = None

@@ -41,6 +41,8 @@ async def dry_run(options: Options, hosts: Sequence[Host], say: Say) -> Plan:
         for i, host in enumerate(hosts)
         if needs_detection(host, rules) or (checks_gpus and options.access.is_local(host))
     ]
+    if options.sync:  # nothing is copied, so the folder is not there
+        options = replace(options, sync=False, workdir="~")
     fleet = Fleet(f"dry-run-{os.urandom(4).hex()}", replace(options, command=None), say)
     try:
         await fleet.connect([hosts[index] for index in asked])

@@ -40,6 +40,7 @@ class Console:
     def __init__(self, write: Callable[[int, bytes], None] | None = None) -> None:
         """`write` replaces the file descriptors, for a caller such as a notebook that has none to speak of."""
         self._write = write or self._write_fd
+        self.is_the_process_own = write is None
         self.is_terminal = {fd: write is None and os.isatty(fd) for fd in (STDOUT, STDERR)}
         self._colour = write is None and wants_colour(STDERR)
         self._broken: set[int] = set()
@@ -85,6 +86,10 @@ class Console:
             self._live = b"" if place in self._unfinished else self._live
             data = _ERASE_LINE + data + self._live
         self._writers[place].put(fd, data)
+
+    def note_new_line(self, fd: int) -> None:
+        """The terminal has echoed the user's Enter."""
+        self._unfinished.pop(self._place[fd], None)
 
     def show_live(self, line: bytes) -> None:
         """Redraws the bottom line of a terminal, for progress. Empty bytes remove it."""

@@ -30,7 +30,7 @@ class Relay:
         tag: bool,
         shown: Container[int] | None,
     ) -> None:
-        self.last_lines: dict[int, bytes] = {}
+        self._last_lines: dict[int, bytes] = {}
         self._console = console
         self._log = log
         self._shown = shown
@@ -70,8 +70,13 @@ class Relay:
                 source, now + _FIRST_PROGRESS_LINE
             ):
                 self._next_progress_line[source] = now + _PROGRESS_LINE_INTERVAL
-                if not self.last_lines.get(source[0], b"").endswith(assembler.shown[-200:]):
+                if not self._last_lines.get(source[0], b"").endswith(assembler.shown[-200:]):
                     self._emit(source, assembler.shown + b"\n", to_console=not self._is_live(source))
+
+    def last_line(self, rank: int) -> bytes:
+        """A progress bar's present state counts as a line."""
+        unfinished = [self._assemblers[rank, s].shown for s in (2, 1) if (rank, s) in self._unfinished]
+        return unfinished[0][:300] if unfinished else self._last_lines.get(rank, b"")
 
     def finish(self) -> None:
         for source in list(self._unfinished):
@@ -86,14 +91,13 @@ class Relay:
     def _emit(self, source: Source, lines: bytes, to_console: bool = True) -> None:
         rank, stream = source
         self._log(rank, lines)
-        self.last_lines[rank] = lines[-300:].rstrip().rpartition(b"\n")[2] or self.last_lines.get(rank, b"")
+        self._last_lines[rank] = lines[-300:].rstrip().rpartition(b"\n")[2] or self._last_lines.get(rank, b"")
         if self._alone or not to_console or not self._is_shown(rank):
             return
         if self._tag_width or self._console.is_terminal[stream]:
-            lines = _tame(lines)
+            lines = tame(lines)
         if tag := self.tag(rank):
-            body = lines[:-1].replace(b"\n", b"\n" + tag) + lines[-1:]
-            lines = body if self._console.continues(stream, source) else tag + body
+            lines = tagged(tag, lines)[len(tag) * self._console.continues(stream, source) :]
         self._console.write(stream, lines, source)
 
     def _draw_live_line(self) -> None:
@@ -108,7 +112,12 @@ class Relay:
         self._console.show_live(line.encode())
 
 
-def _tame(lines: bytes) -> bytes:
+def tagged(tag: bytes, lines: bytes) -> bytes:
+    return tag + lines[:-1].replace(b"\n", b"\n" + tag) + lines[-1:]
+
+
+def tame(lines: bytes) -> bytes:
+    """Valid UTF-8 that cannot move the cursor, and whose colours end with their line."""
     if not lines.isascii():
         lines = lines.decode(errors="replace").encode()
     if _MAY_HOLD_CODES.search(lines):

@@ -32,6 +32,7 @@ def start() -> None:
 class Probe:
     def __init__(self, path: str, address: str) -> None:
         self._pid = os.getpid()
+        self._rank = int(os.environ["LAUNCH_RANK"])
         self._stopped = False
         self._working = _thread.allocate_lock()
         self._sending = _thread.allocate_lock()
@@ -47,6 +48,7 @@ class Probe:
             "horovod.common.basics": sampler.horovod.watch_basics,
             "horovod.torch.mpi_ops": sampler.horovod.watch_operations,
             "ctypes": self._locate_main_thread,
+            "pdb": lambda pdb: self._lend_terminal(pdb, f"{path}-pdb"),
         }
         sys.meta_path.insert(0, AfterImport(hooks))
         atexit.register(self._at_exit)  # the first to register is the last to run
@@ -62,12 +64,7 @@ class Probe:
         connection = _socket.socket(_socket.AF_UNIX)
         connection.settimeout(5)
         connection.connect(path)
-        facts = {
-            "role": role,
-            "rank": int(os.environ["LAUNCH_RANK"]),
-            "pid": self._pid,
-            "python": sys.version,
-        }
+        facts = {"role": role, "rank": self._rank, "pid": self._pid, "python": sys.version}
         connection.sendall(_frame("hello", facts))
         return connection
 
@@ -85,6 +82,16 @@ class Probe:
         if _thread.get_ident() == self._sampler.main_thread:
             self._send("thread", {"address": frames.thread_state(ctypes)})
 
+    def _lend_terminal(self, pdb: Any, path: str) -> None:
+        """`breakpoint()` calls this function too, unless PYTHONBREAKPOINT names another."""
+
+        def set_trace(*, header: str | None = None, **_: Any) -> None:
+            from . import debugger
+
+            debugger.enter(path, self._rank, sys._getframe(1), header)
+
+        pdb.set_trace = set_trace
+
     def _run(self) -> None:
         requests = select.poll()
         requests.register(self._agent, select.POLLIN)
@@ -96,10 +103,11 @@ class Probe:
                 try:
                     if self._stopped or (asked and not (request := self._agent.recv(64))):
                         return
+                    if asked and b"?" in request:
+                        self._send("snapshot", self._snapshot(False))
+                    elif asked:
+                        self._send("glance", self._sampler.glance())
                     if asked:
-                        self._send(
-                            "snapshot", self._snapshot(False) if b"?" in request else self._sampler.glance()
-                        )
                         continue
                     self._sampler.sample(pause)
                     if time.monotonic() >= next_status:

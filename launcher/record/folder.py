@@ -9,6 +9,7 @@ from launcher.common import runtime
 from launcher.errors import Refused
 
 FORMAT = 1
+JOINT_LOG = "logs/all.log"
 
 
 def runs_dir() -> str:

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import shutil
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -12,13 +11,12 @@ from launcher.common import runtime
 from launcher.common.spool import Record
 from launcher.errors import Refused
 from launcher.output.writer import BackgroundWriter
-from launcher.record.folder import FORMAT, RunFolder, launcher_file, private, rank_log, runs_dir, task_log
+from launcher.record import logs
+from launcher.record.folder import FORMAT, JOINT_LOG, RunFolder, launcher_file, private, runs_dir
 
-LOG_LIMIT = 128 << 20
 _BACKLOG = 128 << 20
 _DOCUMENTS = ("run.json", "plan.json", "report.json")
 _OWN_NAMES = (*_DOCUMENTS, "events.jsonl", "logs")
-_GAP = b"\n[launch: output is missing here, to keep this log within its size limit]\n"
 
 
 class Recorder:
@@ -50,11 +48,8 @@ class Recorder:
     def event(self, event: dict[str, Any]) -> None:
         self._put("events.jsonl", json.dumps({"format": FORMAT, **event}).encode() + b"\n")
 
-    def log(self, rank: int, data: bytes) -> None:
-        self._put(rank_log(rank), data)
-
-    def log_task(self, task: int, data: bytes) -> None:
-        self._put(task_log(task), data)
+    def log(self, name: str, data: bytes) -> None:
+        self._put(name, data)
 
     def _put(self, name: str, data: bytes) -> None:
         if name not in self._keys:
@@ -76,7 +71,8 @@ class Recorder:
         path = self.folder.path
         os.makedirs(path, 0o700, exist_ok=True)
         if (self.folder.read("report.json") or {}).get("outcome") == "refused":
-            runtime.remove(*map(self.folder.file, _OWN_NAMES))  # nothing ran, so nothing is lost
+            # Nothing ran, so nothing is lost.
+            runtime.remove(*map(self.folder.file, (*_OWN_NAMES, JOINT_LOG)))
             with contextlib.suppress(OSError):
                 os.rmdir(self.folder.file("logs"))
         present = os.listdir(path)
@@ -110,8 +106,8 @@ class Recorder:
         with open(path, "ab", opener=private) as file:
             file.write(data)
             size = file.tell()
-        if name.endswith(".log") and size > LOG_LIMIT:
-            _shorten(path, size, LOG_LIMIT)
+        if name.endswith(".log") and size > logs.LOG_LIMIT:
+            logs.shorten(path)
 
     def _complain(self, error: OSError) -> None:
         if not self._warned:
@@ -120,14 +116,3 @@ class Recorder:
             self._warn(
                 f"cannot write to {self.folder.path} ({reason}); the job goes on, with gaps in its record"
             )
-
-
-def _shorten(path: str, size: int, limit: int) -> None:
-    """Keeps the first eighth and the last three eighths of the limit, in whole lines."""
-    with open(path, "rb") as old, open(path + ".new", "wb", opener=private) as new:
-        start = old.read(limit // 8)
-        new.write(start[: start.rfind(b"\n")] + _GAP)
-        old.seek(size - limit * 3 // 8)
-        old.readline(1 << 16)
-        shutil.copyfileobj(old, new)
-    os.replace(path + ".new", path)

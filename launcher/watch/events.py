@@ -23,6 +23,8 @@ class Assigned(NamedTuple):
 
 class Interrupted(NamedTuple):
     signum: int
+    by: str = ""
+    """Who asked, if it was no real signal."""
 
 
 class HostLost(NamedTuple):

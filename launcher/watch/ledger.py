@@ -63,7 +63,7 @@ class Ledger:
         self.unchecked: set[int] = set()
         self.tasks: list[tuple[int, RankFacts]] = []
         """Those that were handed out, each with its rank."""
-        self.exits = 0
+        self.starts = self.exits = 0
 
     def hear(self, now: float, statuses: list[dict[str, Any]]) -> None:
         for status in statuses:
@@ -80,6 +80,7 @@ class Ledger:
         if isinstance(what, p.Started):
             for rank, pid in what.pids:
                 self.ranks[rank].pid, self.ranks[rank].started = pid, event.time
+                self.starts += 1
         elif isinstance(what, e.Assigned):
             self.ranks[what.rank] = RankFacts(started=event.time)
             self.tasks.append((what.rank, self.ranks[what.rank]))
@@ -107,6 +108,10 @@ class Ledger:
             self.unchecked.add(event.host)
         elif isinstance(what, e.Stopping):
             self.stopping = event.time
+
+    @property
+    def has_started(self) -> bool:
+        return self.starts >= min(len(self.ranks), len(self.settings.tasks or self.ranks))
 
     @property
     def all_exited(self) -> bool:

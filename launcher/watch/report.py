@@ -43,8 +43,9 @@ def build_report(run_id: str, verdict: Verdict, ledgers: Sequence[Ledger] = ()) 
         "seconds": round(last.latest - ledgers[0].began, 1) if last else 0,
         "clean": over and all(map(is_clean, ledgers)) and verdict.outcome != "launcher-lost",
         "notes": [note for ledger in ledgers for note in teardown_notes(ledger, run_id)],
+        "synced": {},
         "tasks": task_reports(last) if last else [],
-        "ranks": [_rank(last, worker) for worker in last.plan.workers] if last else [],
+        "ranks": [rank_report(last, worker) for worker in last.plan.workers] if last else [],
     }
 
 
@@ -75,7 +76,7 @@ def _attempt(ledger: Ledger) -> dict[str, Any]:
     return {"outcome": verdict.outcome, "summary": verdict.summary, "culprits": list(verdict.culprits)}
 
 
-def _rank(ledger: Ledger, worker: Worker) -> dict[str, Any]:
+def rank_report(ledger: Ledger, worker: Worker) -> dict[str, Any]:
     facts = ledger.ranks[worker.rank]
     return {
         "rank": worker.rank,
@@ -88,9 +89,9 @@ def _rank(ledger: Ledger, worker: Worker) -> dict[str, Any]:
         "peak_gpu_memory": facts.exit.evidence.get("peak_gpu_memory") if facts.exit else None,
         "steps": facts.figures.get("steps"),
         "step_seconds": facts.figures.get("step_seconds"),
-        "waiting_share": waiting_share(facts.figures),
+        "waiting_share": _waiting_share(facts.figures),
     }
 
 
-def waiting_share(figures: dict[str, Any]) -> float | None:
+def _waiting_share(figures: dict[str, Any]) -> float | None:
     return round(figures["waited"] / figures["sampled"], 3) if figures.get("sampled", 0) >= 1 else None

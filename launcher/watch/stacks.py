@@ -45,7 +45,7 @@ def place(snapshot: Mapping[str, Any]) -> str:
     frame = own_frame(snapshot.get("stack") or ())
     if frame:
         return f"{_HEDGES.get(snapshot.get('source', ''), 'in')} {short(frame)}"
-    if not snapshot:
+    if snapshot.keys() <= {"rank"}:
         return "on a host that did not answer"
     if snapshot.get("source") == "none":
         return "where no probe can see"
@@ -69,13 +69,15 @@ def folded_stacks(
 ) -> list[str]:
     """Each distinct stack once, from the user's frame outwards."""
     stacks = {rank: tuple(map(tuple, each.get("stack") or ())) for rank, each in snapshots.items()}
-    groups = group_by([rank for rank in stacks if stacks[rank] or not brief], stacks)
+    # Without a stack, what tells ranks apart is why it is missing.
+    keys = {rank: stack or place(snapshots[rank]) for rank, stack in stacks.items() if stack or not brief}
+    groups = group_by(keys, keys)
     groups.sort(key=lambda group: set(group[1]).isdisjoint(first))
     lines = []
-    for stack, ranks in groups[:6] if brief else groups:
+    for key, ranks in groups[:6] if brief else groups:
         doing = "/".join(sorted({snapshots[rank].get("activity") or "" for rank in ranks} - {""}))
         lines.append(f"{wording.ranks(ranks)}{f' ({doing})' if doing and not brief else ''}:")
-        lines += [f"  {line}" for line in _stack_lines(stack, brief) or [place(snapshots[ranks[0]])]]
+        lines += [f"  {line}" for line in _stack_lines(stacks[ranks[0]], brief) or [key]]
     return lines + ([f"and {len(groups) - 6} more stacks"] if brief and len(groups) > 6 else [])
 
 

@@ -57,7 +57,7 @@ def _is_stop(cause: Event) -> bool:
 def _from_cause(ledger: Ledger, cause: Event) -> Verdict:
     what = cause.what
     if isinstance(what, Interrupted):
-        summary = f"stopped by {wording.signal_name(what.signum)}"
+        summary = f"stopped by {what.by or wording.signal_name(what.signum)}"
         if ledger.stall:
             return Verdict(
                 "stopped",

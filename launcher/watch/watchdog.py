@@ -35,6 +35,7 @@ class Watchdog:
         self._window_ends = ledger.began + pace.WINDOW
         self._record_at = ledger.began + _FIRST_PROGRESS_RECORD
         self._cleared: dict[int, int] = {}  # the marks at which a quiet rank was found to wait for nobody
+        self._retry_at: dict[int, float] = {}  # for the ranks that did not answer the last look
         self._look_at = 0.0
         self._excused_until = 0.0
         self._episode: _Episode | None = None
@@ -48,7 +49,9 @@ class Watchdog:
         if now < max(self._look_at, self._excused_until + self._threshold) or self._ledger.settings.tasks:
             return False
         return self._episode is not None or any(
-            status["marks"] != self._cleared.get(rank, 0) and now - status["changed"] >= self._threshold
+            now - status["changed"] >= self._threshold
+            and status["marks"] != self._cleared.get(rank, 0)
+            and now >= self._retry_at.get(rank, 0)
             for rank, status in self._ledger.statuses.items()
         )
 
@@ -74,11 +77,11 @@ class Watchdog:
             self._cleared |= {
                 rank: s["marks"] for rank, s in snapshots.items() if _is_quiet(s, self._threshold)
             }
-            self._cleared |= {
-                r: s["marks"] for r, s in self._ledger.statuses.items() if "marks" not in snapshots.get(r, {})
-            }
+            unseen = [rank for rank in self._ledger.statuses if "marks" not in snapshots.get(rank, {})]
+            self._retry_at = dict.fromkeys(unseen, now + self._threshold)
             # A backend's timeout also ends a wait, and so does a waiting rank that can no longer be seen.
             troubled = any(each.get("raised") or each.get("handling") for each in snapshots.values())
+            troubled |= any(rank not in snapshots for rank in unseen)
             return [] if troubled else self.end_episode(now)
 
         lead = stall.waits[0]

@@ -33,6 +33,7 @@ def start_slurm(cluster, gpus=0, managed=True):
         ProctrackType=proctrack/linuxproc
         TaskPlugin=task/none
         SelectType=select/cons_tres
+        SelectTypeParameters=CR_CPU
         MpiDefault=none
         GresTypes=gpu
         PartitionName=all Nodes=ALL Default=YES State=UP

@@ -1,0 +1,33 @@
+"""`launch stacks`."""
+
+from launcher.cli import live, terminal
+from launcher.cli.parser import run_parser
+from launcher.errors import Refused
+from launcher.record.runs import find_run
+from launcher.watch.stacks import folded_stacks
+
+
+def main(words: list[str]) -> int:
+    parser = run_parser("stacks", "Show every rank's Python stack now. The job goes on undisturbed.")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parsed = parser.parse_args(words)
+    run = find_run(parsed.run)
+    answer = live.ask(run, ask="stacks")
+    if answer is None:
+        raise Refused(f"run {run.id} is over, so it has no stacks\n  See `launch report {run.id}`.")
+    if parsed.json:
+        ranks = [
+            {
+                "rank": each["rank"],
+                "activity": each.get("activity"),
+                "stack": [
+                    dict(zip(("file", "line", "function"), f, strict=False)) for f in each.get("stack", ())
+                ],
+            }
+            for each in answer["snapshots"]
+        ]
+        terminal.show_json({"run_id": run.id, "ranks": ranks})
+    else:
+        lines = folded_stacks({each["rank"]: each for each in answer["snapshots"]}, brief=False)
+        terminal.show("\n".join(lines) or f"run {run.id} has no worker at the moment")
+    return 0

@@ -1,0 +1,107 @@
+"""`launch status`."""
+
+import shlex
+import shutil
+import sys
+import time
+from typing import Any
+
+from launcher import wording
+from launcher.cli import live, terminal
+from launcher.cli.parser import run_parser
+from launcher.record.folder import rank_log
+from launcher.record.logs import last_line
+from launcher.record.runs import Run, all_runs, find_run
+from launcher.watch import status
+from launcher.watch.closing import output_places
+
+_ENDED_RUNS_LISTED = 15
+_WATCH_INTERVAL = 1.0
+_HOME, _ERASE_LINE, _ERASE_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
+
+
+def main(words: list[str]) -> int:
+    parser = run_parser("status", "List the runs, or show what each rank of RUN is doing.")
+    parser.add_argument("--watch", action="store_true", help="keep showing RUN (or the latest) until it ends")
+    parser.add_argument("--all", action="store_true", help="every run, or every rank, however many")
+    parser.add_argument("--json", action="store_true", help="print JSON; with --watch, a line each time")
+    parsed = parser.parse_args(words)
+    if parsed.run is None and not parsed.watch:
+        _list(parsed.json, parsed.all)
+        return 0
+    run = find_run(parsed.run)
+    while True:
+        document = _status(run)
+        if parsed.json:
+            terminal.show_json(document, one_line=parsed.watch)
+        elif parsed.watch and sys.stdout.isatty():
+            screen = "".join(f"{line}{_ERASE_LINE}\n" for line in _screen(run, document, parsed.all))
+            terminal.put(_HOME + screen + _ERASE_BELOW)
+        else:
+            terminal.put("\n".join(_screen(run, document, parsed.all)) + "\n")
+        sys.stdout.flush()
+        if not parsed.watch or document["outcome"] != "running":
+            return 0
+        live.refuse_if_elsewhere(run)
+        time.sleep(_WATCH_INTERVAL)
+
+
+def _outline(run: Run) -> dict[str, Any]:
+    about = {key: run.about[key] for key in ("run_id", "started", "command", "launcher_host", "launcher_pid")}
+    size = (run.folder.read("plan.json") or {}).get("world_size")
+    return about | {"outcome": run.outcome, "world_size": size, "folder": run.folder.path}
+
+
+def _list(as_json: bool, everything: bool) -> None:
+    outlines = [(run, _outline(run)) for run in all_runs()]
+    if as_json:
+        return terminal.show_json({"runs": [each for _, each in outlines]})
+    if not outlines:
+        return terminal.show("no runs yet")
+    older = [] if everything else outlines[:-_ENDED_RUNS_LISTED]
+    hidden = {run.id for run, each in older if each["outcome"] != "running"}
+    rows = [
+        (
+            run.id,
+            each["outcome"],
+            f"{wording.duration(max(1, round(time.time() - each['started'])))} ago",
+            each["world_size"],
+            None if run.launched_here else each["launcher_host"],
+            shlex.join(each["command"]),
+        )
+        for run, each in outlines
+        if run.id not in hidden
+    ]
+    terminal.show_table(["run", "state", "started", "workers", "launched from", "command"], rows)
+    if hidden:
+        terminal.show(f"and {len(hidden):,} older: --all lists them, and `launch prune` removes them")
+
+
+def _status(run: Run) -> dict[str, Any]:
+    if run.launched_here and (answer := live.ask(run, ask="status")):
+        return _outline(run) | {"outcome": "running"} | answer
+    report = run.report()
+    rows = [
+        status.recorded_row(rank, last_line(run.folder.file(rank_log(rank["rank"]))))
+        for rank in report["ranks"]
+    ]
+    summary = live.where_to_ask(run) if report["outcome"] == "running" else report["summary"]
+    kept = {key: report[key] for key in ("outcome", "seconds", "restarts", "synced")}
+    return _outline(run) | kept | {"phase": None, "summary": summary, "ranks": rows}
+
+
+def _screen(run: Run, document: dict[str, Any], everything: bool) -> list[str]:
+    restarts = f", {wording.count(document['restarts'], 'restart')}" if document["restarts"] else ""
+    state = f"{document['phase'] or document['outcome']} ({wording.duration(document['seconds'])}{restarts})"
+    title = wording.clip(f"run {run.id}: {state}  {shlex.join(document['command'])}", 79)
+    texts = [title, document["summary"], *output_places(document["synced"])]
+    if document["outcome"] == "launcher-lost":
+        texts.append(f"to be sure that nothing is left: launch cleanup {run.id}")
+    lines = terminal.fitted("\n".join(filter(None, texts))).split("\n")
+    if rows := document["ranks"]:
+        room = max(8, shutil.get_terminal_size().lines - len(lines) - 4)
+        groups = status.fold(rows, len(rows) if everything else room)
+        lines += ["", *terminal.table(status.HEADINGS, map(status.cells, groups))]
+        if len(groups) < len(rows):
+            lines.append("folded: median pace, largest memory, first last line; --all shows every rank")
+    return lines

@@ -1,0 +1,71 @@
+"""The socket through which `launch status`, `stacks` and `stop` reach a live launcher: one line of JSON each way."""
+
+import asyncio
+import contextlib
+import json
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+from launcher.common import runtime
+from launcher.job.attempt import Attempt
+from launcher.record.folder import launcher_file
+from launcher.watch.findings import describe_slow
+from launcher.watch.status import live_rows
+
+_CALLER_PATIENCE = 30.0
+_REFRESH_INTERVAL = 3600.0
+
+Answer = Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]
+
+
+@contextlib.asynccontextmanager
+async def serving(run_id: str, answer: Answer, warn: Callable[[str], None]) -> AsyncIterator[None]:
+    async def converse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        writer.write(json.dumps(await answer(json.loads(await reader.readline()))).encode() + b"\n")
+        writer.transport.set_write_buffer_limits(0)
+        await writer.drain()
+
+    async def on_caller(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        # Whatever a caller does, or fails to do, is its own trouble.
+        with contextlib.suppress(Exception, asyncio.CancelledError):
+            await asyncio.wait_for(converse(reader, writer), _CALLER_PATIENCE)
+        writer.transport.abort()
+
+    with contextlib.ExitStack() as undo:
+        try:
+            path = launcher_file(run_id, "socket")  # in a folder that only this user can enter
+            undo.callback((await asyncio.start_unix_server(on_caller, path)).close)
+            undo.callback(runtime.remove, path)
+            os.chmod(path, 0o600)
+            undo.callback(asyncio.create_task(_keep_fresh(path, launcher_file(run_id, "lock"))).cancel)
+        except OSError as error:
+            warn(f"`launch status`, `stacks` and `stop` cannot reach this run: {error}")
+        yield
+
+
+async def _keep_fresh(*paths: str) -> None:
+    """Keeps cleaners of old temporary files away from a run that lasts for weeks."""
+    while True:
+        await asyncio.sleep(_REFRESH_INTERVAL)
+        for path in paths:
+            with contextlib.suppress(OSError):
+                os.utime(path)
+
+
+async def answer_about(attempt: Attempt | None, question: str) -> dict[str, Any]:
+    """What only the workers can tell. Looking neither stops them nor reads their flight recorders."""
+    if attempt is None:
+        return {"snapshots": [], "ranks": [], "summary": ""}
+    ledger, seen = attempt.ledger, await attempt.look(operations=False)
+    ranks = range(len(ledger.ranks))
+    if question == "stacks":
+        found = {each["rank"]: each for each in seen.snapshots}
+        return {"snapshots": [found.get(rank, {"rank": rank}) for rank in filter(ledger.is_busy, ranks)]}
+    sources = {rank: task for task, (rank, _) in enumerate(ledger.tasks)} or {rank: rank for rank in ranks}
+    lines = {rank: attempt.relay.last_line(source) for rank, source in sources.items()}
+    texts = [ledger.stall.text] if ledger.stall else []
+    texts += [describe_slow(slow, ledger.plan) for slow in ledger.slow[:2]]
+    if ledger.settings.tasks:
+        texts.append(f"{ledger.exits} of {len(ledger.settings.tasks)} tasks have ended")
+    return {"ranks": live_rows(ledger, seen, lines, attempt.prompts.ranks), "summary": "\n".join(texts)}

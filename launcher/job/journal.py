@@ -1,0 +1,67 @@
+"""The launcher's own words, which go to the console and, among the workers' lines, to the joint log."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from launcher import wording
+from launcher.output.console import STDERR, STDOUT, Console, announcement
+from launcher.output.relay import tagged
+from launcher.record.folder import JOINT_LOG
+from launcher.record.recorder import Recorder
+from launcher.watch.closing import closing_words
+from launcher.watch.tasks import task_table
+
+_PATIENCE = 30.0
+
+
+class Journal:
+    def __init__(self, console: Console, recorder: Recorder) -> None:
+        self.last_words = ""
+        self._console = console
+        self._recorder = recorder
+        self._tag_width = 1
+
+    def say(self, text: str, level: str = "") -> None:
+        self.last_words = text
+        self._log(announcement(text, level, colour=False))
+        self._console.say(text, level)
+
+    def tag_for(self, sources: int) -> None:
+        self._tag_width = len(str(sources - 1))
+
+    def log_output(self, source: int, lines: bytes) -> None:
+        """Always tagged, so that no worker's line can pass for the launcher's."""
+        whole = lines if lines.endswith(b"\n") else lines + b"\n"
+        self._recorder.log(JOINT_LOG, tagged(b"[%*d] " % (self._tag_width, source), whole))
+
+    async def flush(self) -> None:
+        """Waits until what has been said is on the screen, and other commands can find the run."""
+        await self._recorder.drain(lambda: _PATIENCE)
+        await self._console.drain(STDERR, lambda: _PATIENCE)
+
+    async def conclude(self, report: dict[str, Any], hurried: Callable[[], bool]) -> None:
+        """The record is closed first: it must not wait for a pager."""
+
+        def patience() -> float:
+            return 1.0 if hurried() else _PATIENCE
+
+        table = wording.printable(task_table(report["tasks"])) + "\n" if report["tasks"] else ""
+        words = closing_words(report, self._recorder.folder.file("logs"))
+        self._log(table + "".join(announcement(text, level, colour=False) for text, level in words))
+        self._recorder.document("report.json", report)
+        await self._recorder.drain(patience)
+        self._recorder.close()
+        await asyncio.sleep(0)  # lets a warning about the record through
+        if not await self._console.drain(STDOUT, patience):
+            self._console.say(
+                "stdout is not being read; the rest of the output is in the run's logs", "warning"
+            )
+        if table:
+            self._console.write(STDERR, table.encode())
+        for text, level in words:
+            self._console.say(text, level)
+        await self._console.drain(STDERR, patience)
+
+    def _log(self, text: str) -> None:
+        self._recorder.log(JOINT_LOG, text.encode())

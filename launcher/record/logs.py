@@ -1,0 +1,94 @@
+"""Log files: keeping them within their limit, and reading them while they grow."""
+
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
+
+from launcher.record.folder import private
+
+LOG_LIMIT = 128 << 20
+_GAP = b"\n[launch: output is missing here, to keep this log within its size limit]\n"
+_BLOCK = 1 << 18
+_FOLLOW_INTERVAL = 0.1
+
+
+def shorten(path: str) -> None:
+    with open(path, "rb") as old, open(path + ".new", "wb", opener=private) as new:
+        head_ends, tail_begins = _cut(old)
+        old.seek(0)
+        new.write(old.read(head_ends) + _GAP)
+        old.seek(tail_begins)
+        shutil.copyfileobj(old, new)
+    os.replace(path + ".new", path)
+
+
+def _cut(file: BinaryIO) -> tuple[int, int]:
+    """Keeps the first eighth and the last three eighths of the limit, in whole lines."""
+    file.seek(0)
+    head = file.read(LOG_LIMIT // 8)
+    file.seek(max(0, file.seek(0, os.SEEK_END) - LOG_LIMIT * 3 // 8))
+    file.readline(1 << 16)
+    return len(head.rpartition(b"\n")[0] or head), file.tell()
+
+
+def read_log(path: str, last_lines: int | None, may_grow: Callable[[], bool]) -> Iterator[bytes]:
+    """Goes on for as long as the log may grow. Yields whole lines, unless one is very long."""
+    rest = b""
+    for block in _blocks(path, last_lines, may_grow):
+        rest += block
+        cut = len(rest) if len(rest) > 4 * _BLOCK else rest.rfind(b"\n") + 1
+        yield rest[:cut]
+        rest = rest[cut:]
+    yield rest
+
+
+def _blocks(path: str, last_lines: int | None, may_grow: Callable[[], bool]) -> Iterator[bytes]:
+    while not os.path.exists(path) and may_grow():
+        last_lines = None
+        time.sleep(_FOLLOW_INTERVAL)
+    position = None
+    while os.path.exists(path):
+        with open(path, "rb") as file:
+            file.seek(_start_of_last(file, last_lines) if position is None else position)
+            while True:
+                # Both are asked before the reading, so that nothing can slip in after it.
+                growing, replaced = may_grow(), not _is_at(file, path)
+                yield from iter(lambda: file.read(_BLOCK), b"")
+                if replaced:
+                    break
+                if not growing:
+                    return
+                time.sleep(_FOLLOW_INTERVAL)
+            size, (head_ends, tail_begins) = file.tell(), _cut(file)
+            position = head_ends + len(_GAP) + size - tail_begins
+
+
+def _is_at(file: BinaryIO, path: str) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), os.stat(path))
+    except OSError:
+        return False
+
+
+def _start_of_last(file: BinaryIO, lines: int | None) -> int:
+    if lines is None:
+        return 0
+    end = file.seek(0, os.SEEK_END)
+    while end:
+        start = file.seek(max(0, end - _BLOCK))
+        block = file.read(end - start)
+        if block.count(b"\n") > lines:
+            return start + len(block.rsplit(b"\n", lines + 1)[0]) + 1
+        lines, end = lines - block.count(b"\n"), start
+    return 0
+
+
+def last_line(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 300))
+            return file.read().rstrip().rpartition(b"\n")[2]
+    except OSError:
+        return b""

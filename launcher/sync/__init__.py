@@ -1,0 +1,1 @@
+"""The launcher's side of --sync: which files travel, and sending them."""
