@@ -9,8 +9,9 @@ TORCH = torch==2.13.0
 demo: $(VENV)/.demo
 	$(BIN)/launch --resources resource_specs/two_cpu_workers --cpu examples/train.py
 
+# More workers than cores, since many tests wait for a timeout.
 test: $(VENV)/.horovod
-	$(BIN)/pytest -n 3
+	$(BIN)/pytest -n 5 --dist worksteal
 
 quick: $(VENV)/.dev
 	$(BIN)/pytest -n 3 -m "not torch and not cluster and not slow"

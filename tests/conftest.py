@@ -1,4 +1,4 @@
-import os
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from support import WORKERS
 from support.cluster import Cluster
 from support.gpus import build_nvml, set_gpus
 from support.jobs import FAMILY, Family
@@ -13,6 +14,15 @@ from support.sandbox import Sandbox
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=400)
 settings.load_profile("seeded")
+
+# A shell that starts pytest in the background has these ignored, and every process below would inherit that.
+for ignored, usual in (
+    (signal.SIGINT, signal.default_int_handler),
+    (signal.SIGQUIT, signal.SIG_DFL),
+    (signal.SIGHUP, signal.SIG_DFL),
+):
+    if signal.getsignal(ignored) == signal.SIG_IGN:
+        signal.signal(ignored, usual)
 
 _LAUNCHER_ONLY = ("launcher", "resource_launcher", "__editable__", "pynvml", "nvidia_ml", "paramiko")
 
@@ -92,11 +102,8 @@ def start_family(box):
 
 
 @pytest.fixture
-def deepspeed_env(tmp_path_factory):
-    """On CPUs DeepSpeed compiles an extension at its first start, so xdist's workers share the result."""
-    base = tmp_path_factory.getbasetemp()
-    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
-    return {"DS_ACCELERATOR": "cpu", "TORCH_EXTENSIONS_DIR": str(shared / "extensions")}
+def deepspeed_env():
+    return {"DS_ACCELERATOR": "cpu", "PYTHONPATH": str(WORKERS / "plain_deepspeed")}
 
 
 @pytest.fixture(scope="session")

@@ -271,7 +271,7 @@ def test_following_a_log_across_its_shortening_repeats_nothing(tmp_path, monkeyp
     "folder", sorted((ROOT / "tests" / "formats").glob("*/*")), ids=lambda path: path.name
 )
 def test_folders_of_earlier_releases_open_whole(box, folder):
-    """These were written by the first release of their format. Never edit them; add others."""
+    """Real runs wrote these, with paths made neutral. Never edit them; add others."""
     copy = shutil.copytree(folder, box.work / "run")
     if folder.name == "killed":  # only its own machine can tell that a launcher is dead
         about = json.loads((copy / "run.json").read_text())

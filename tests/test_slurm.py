@@ -15,7 +15,7 @@ from support.sandbox import LAUNCH
 from support.slurm import start_slurm
 from support.terminal import Terminal
 
-from launcher.spec.slurm import read_allocation
+from launcher.spec.slurm import gpus_to_ask_for, read_allocation
 
 REPORT = WORKERS / "report.py"
 
@@ -52,6 +52,14 @@ def test_reading_an_allocation():
     assert set(read_allocation(env).tasks.values()) == {1}
 
 
+@pytest.mark.parametrize("asked", ["gres:gpu:4", "cpu=2,gres/gpu:h100=4"])
+def test_reading_the_gpus_of_each_node(asked):
+    nodes = {"a[1-2]": "gpu:x:1(IDX:0),gpu:1g.5gb:2(IDX:1,3)", "b": "gpu:1(IDX:0)", "c": ""}
+    job = "".join(f"   Nodes={name} CPU_IDs=0 Mem=0 GRES={gres}\n" for name, gres in nodes.items())
+    assert gpus_to_ask_for(f"{job}  TresPerTask={asked}\n") == {"a1": 3, "a2": 3, "b": 1, "c": 0}
+    assert gpus_to_ask_for(f"{job}  TresPerNode={asked}\n") == {}
+
+
 def test_a_job_without_gpus_gets_one_worker_for_each_task(box, slurm):
     slurm(gpus=2)
     box.env["ANYTHING"] = "travels"
@@ -75,9 +83,15 @@ def test_a_job_without_gpus_gets_one_worker_for_each_task(box, slurm):
 def test_each_node_uses_the_gpus_that_it_was_given(box, slurm):
     slurm(gpus=3)
     box.spawn(["srun", "-w", "node2", "--gpus=1", "sh", "-c", "echo held; sleep 600"]).wait_for("held")
-    for request in ("--gpus-per-node=2", "--ntasks-per-node=2 --gpus-per-task=1"):
-        launch = salloc(box, f"-N2 {request}", REPORT).wait(0)
-        assert column(launch, "CUDA_VISIBLE_DEVICES") == ["0,1", "0,1", "1,2", "1,2"]
+    for request, masks in {
+        "--gpus-per-node=2": ["0,1", "0,1", "1,2", "1,2"],
+        "--gres=gpu:a100:1": ["0", "1"],
+        "-n3 --gpus-per-task=1": ["0,1", "0,1", "1"],
+        "--ntasks-per-node=2 --gpus-per-task=a100:1": ["0,1", "0,1", "1,2", "1,2"],
+        "--gpus=5": ["0,1,2"] * 3 + ["1,2"] * 2,
+        "--gpus=a100:2 --ntasks-per-gpu=2": ["0", "0", "1", "1"],
+    }.items():
+        assert column(salloc(box, f"-N2 {request}", REPORT).wait(0), "CUDA_VISIBLE_DEVICES") == masks, request
     refused = salloc(box, "-N2 --gpus-per-node=2", *box.hosts("node2:0"), REPORT).wait(2)
     assert "outside this Slurm allocation" in refused.err
 

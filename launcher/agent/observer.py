@@ -72,7 +72,7 @@ class Observer:
         ]
 
         def answer(probe: Probe | None) -> dict[str, Any] | None:
-            return probe and probe.answer_since(began, request.operations)
+            return probe.answer_since(began, request.operations) if probe else None
 
         def is_pending() -> bool:
             silent = any(

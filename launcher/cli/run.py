@@ -34,7 +34,7 @@ a resource file has a line for each host:
 
 
 def main(words: list[str]) -> int:
-    parser = _parser()
+    parser = make_parser()
     ours, script = parser.split(words)
     parsed = parser.parse_args(ours)
     options = shared.read_options(parsed, script)
@@ -53,7 +53,7 @@ def main(words: list[str]) -> int:
     return asyncio.run(_launch(options, parsed.resources))
 
 
-def _parser() -> Parser:
+def make_parser() -> Parser:
     commands = "".join(f"  {name:<10}{purpose}\n" for name, purpose in COMMANDS.items())
     parser = Parser(
         "launch",

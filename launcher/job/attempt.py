@@ -187,9 +187,8 @@ class Attempt:
         ):
             if not told and self._now() > ledger.causes[0].time + EVIDENCE_WAIT + 1:
                 told = True
-                self._fleet.say(
-                    f"rank {found[0].rank} raised an exception, and has the grace to exit by itself", ""
-                )
+                first = failures(ledger)[0].rank
+                self._fleet.say(f"rank {first} raised an exception, and has time to exit by itself", "")
             await self._step()
 
     def _send_stop(self, finished: bool) -> None:

@@ -21,12 +21,7 @@ def read_allocation(env: Mapping[str, str]) -> Allocation | None:
     if not (env.get("SLURM_JOB_ID") and env.get("SLURM_JOB_NODELIST")):
         return None
     try:
-        patterns = [
-            HostPattern(each) for each in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", env["SLURM_JOB_NODELIST"])
-        ]
-        if sum(pattern.count() for pattern in patterns) > MAX_WORKERS:
-            raise ValueError("too many nodes")
-        nodes = [name for pattern in patterns for name in pattern.names()]
+        nodes = _expand_nodes(env["SLURM_JOB_NODELIST"])
         # Without a request for tasks, Slurm reports how many would fit, which on a whole node is all its cores.
         asked = any(name in env for name in ("SLURM_NTASKS", "SLURM_NTASKS_PER_NODE"))
         counts = _expand_counts(env.get("SLURM_TASKS_PER_NODE", "") if asked else "", len(nodes))
@@ -44,6 +39,28 @@ def refuse_one_launcher_per_task(env: Mapping[str, str]) -> None:
             f"srun has started {env['SLURM_STEP_NUM_TASKS']} launchers, and each would start every worker\n"
             "  Leave srun out: `launch train.py` in the batch script uses the whole allocation."
         )
+
+
+def gpus_to_ask_for(job: str) -> dict[str, int]:
+    """From `scontrol --details show job`: each node's GPUs, where a step must ask for them.
+
+    A step inherits the job's request, which is right if that was made by node. One made by task would give the agent
+    one task's GPUs, and one for the whole job cannot be met on a single node.
+    """
+    if not re.search(r"TresPer(Job|Task|Socket)=\S*gpu", job):
+        return {}
+    return {
+        node: sum(map(int, re.findall(r"\bgpu(?::[^:(,]+)?:(\d+)\(", given)))
+        for nodes, given in re.findall(r"(?m)^ *Nodes=(\S+) .*GRES=(.*)", job)
+        for node in _expand_nodes(nodes)
+    }
+
+
+def _expand_nodes(text: str) -> list[str]:
+    patterns = [HostPattern(each) for each in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", text)]
+    if sum(pattern.count() for pattern in patterns) > MAX_WORKERS:
+        raise ValueError("too many nodes")
+    return [name for pattern in patterns for name in pattern.names()]
 
 
 def _expand_counts(text: str, nodes: int) -> list[int]:

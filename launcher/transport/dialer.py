@@ -96,7 +96,8 @@ class Dialer:
             command = f"echo {_WRAPPED} >&2; {access.wrap} sh -c {shlex.quote(command)}"
         if access.allocation and allocated:
             self.via = "slurm"
-            argv = srun.srun_argv(access.allocation.job, self.host.name, access.srun_args, command)
+            job = access.allocation.job
+            argv = await in_thread(lambda: srun.srun_argv(job, self.host.name, access.srun_args, command))
             return CommandStream(argv, srun.srun_environment()), srun.explain
         if self.is_local:
             self.via = "local"

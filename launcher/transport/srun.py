@@ -1,10 +1,13 @@
 """Slurm's `srun`: one step for each node, since a step's stdin goes to all of its tasks."""
 
+import functools
 import os
 import re
 import subprocess
+import threading
 from collections.abc import Sequence
 
+from launcher.spec.slurm import gpus_to_ask_for
 from launcher.transport.stream import HostError
 
 # srun reads these as options. They describe the user's tasks, and would shrink or break the agent's one task.
@@ -13,22 +16,36 @@ _TASK_OPTIONS = re.compile(
     r"|THREADS_PER_CORE|EXACT|EXCLUSIVE|LABELIO|UNBUFFEREDIO|STD.*MODE|PTY_.*|EXPORT_ENV)|SRUN_CPUS_PER_TASK"
 )
 _MASKS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+_asking = threading.Lock()  # all nodes are dialled at once, and the controller should hear one question
 
 
 def srun_argv(job: str, node: str, extra: Sequence[str], command: str) -> list[str]:
+    """Blocks, the first time."""
+    with _asking:
+        gpus = _gpus_by_node(job).get(node)
     step = ["--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={node}", "--cpu-bind=none", "--mpi=none"]
-    return [
-        "srun",
-        f"--jobid={job}",
-        *step,
-        "--export=ALL",
-        "--chdir=/",
-        "--quiet",
-        *extra,
-        "sh",
-        "-c",
-        command,
-    ]
+    step += ["--export=ALL", "--chdir=/", "--quiet"]
+    step += [] if gpus is None else [f"--gpus={gpus}" if gpus else "--gres=none"]
+    return ["srun", f"--jobid={job}", *step, *extra, "sh", "-c", command]
+
+
+@functools.cache
+def _gpus_by_node(job: str) -> dict[str, int]:
+    argv = ["scontrol", "--details", "show", "job", job]
+    try:
+        return gpus_to_ask_for(
+            subprocess.run(argv, capture_output=True, text=True, timeout=60, check=True).stdout
+        )
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        if os.environ.keys() & {
+            "SLURM_GPUS_PER_TASK",
+            "SLURM_GPUS_PER_SOCKET",
+        }:  # some would lie idle, unseen
+            remedy = "Ask for them with --gpus-per-node or --gres."
+            raise HostError(
+                f"scontrol did not tell which GPUs the job has: {error}", remedy, reached=True
+            ) from None
+        return {}
 
 
 def srun_environment() -> dict[str, str]:

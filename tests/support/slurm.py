@@ -18,7 +18,7 @@ def start_slurm(cluster, gpus=0, managed=True):
     gpus *= managed
     (folder / "munge.key").write_bytes(os.urandom(128))
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
-    (folder / "gres.conf").write_text(f"Name=gpu File=/run/gpu[0-{gpus - 1}]\n" if gpus else "")
+    (folder / "gres.conf").write_text(f"Name=gpu Type=a100 File=/run/gpu[0-{gpus - 1}]\n" if gpus else "")
     settings = f"""
         ClusterName=test
         SlurmctldHost=head({cluster["head"].address})
@@ -38,7 +38,7 @@ def start_slurm(cluster, gpus=0, managed=True):
         GresTypes=gpu
         PartitionName=all Nodes=ALL Default=YES State=UP
     """
-    gres = f" Gres=gpu:{gpus}" if gpus else ""
+    gres = f" Gres=gpu:a100:{gpus}" if gpus else ""
     nodes = [f"NodeName={node.name} NodeAddr={node.address} CPUs=4{gres}" for node in cluster.nodes]
     (folder / "slurm.conf").write_text("\n".join([*map(str.strip, settings.splitlines()), *nodes, ""]))
     box.env["SLURM_CONF"] = str(folder / "slurm.conf")
