@@ -18,7 +18,7 @@ from launcher.cli import options as shared
 from launcher.cli.parser import Parser
 from launcher.errors import Refused, RunFailed
 from launcher.job.embedded import on_own_thread, python_streams, run_embedded
-from launcher.job.hosts import load_hosts, parse_hosts
+from launcher.job.hosts import in_the_copy, load_hosts, parse_hosts
 from launcher.job.options import Command, Options
 from launcher.job.preflight import dry_run
 from launcher.planning.hosts import Host
@@ -117,7 +117,7 @@ def _words(name: str, value: Any) -> list[str]:
     if isinstance(value, str) or not isinstance(value, Iterable):
         return [f"{flag}={value}"]
     parts = list(map(str, value))
-    if name in ("env", "env_file"):
+    if name in ("env", "env_file", "sync_include"):
         return [f"{flag}={part}" for part in parts]
     return [f"{flag}={shlex.join(parts) if name.endswith('_args') else ','.join(parts)}"]
 
@@ -148,6 +148,7 @@ def with_call(
         )
     # Functions from the caller's own modules travel by name, and must be found again.
     folders = [os.path.abspath(entry) for entry in sys.path if is_users(os.path.abspath(entry) + "/")]
+    folders = list(map(in_the_copy, folders)) if options.sync else folders
     name = getattr(function, "__qualname__", "a function")
     return replace(
         options, command=Command("function", name, call=pickle.dumps((folders, PICKLE_LIMIT)) + call)

@@ -12,11 +12,13 @@ import time
 
 import psutil
 import pytest
+from rich.cells import cell_len
 from support import EXAMPLES, ROOT, until
 from support.gpus import gpu
 from support.sandbox import LAUNCH, is_alive
 from support.terminal import Terminal
 
+from launcher.cli.status import rank_table
 from launcher.record import logs
 from launcher.watch import status
 
@@ -155,7 +157,7 @@ def test_status_shows_gpu_use_and_watches_on_a_terminal(box, gpus):
     terminal = Terminal()
     watcher = terminal.spawn(box, [*LAUNCH, "status", "--watch"], {"NO_COLOR": "1"})
     until(
-        lambda: re.search(r"0 +localhost +0 +running .*3\.0G +\[bold\] wide", terminal.text()),
+        lambda: re.search(r"0 +localhost +0 +running .*3\.0G[\s|]+\[bold\] wide", terminal.text()),
         what=terminal.text,
     )
     box.write("finish", "")
@@ -177,6 +179,16 @@ def test_512_ranks_fold_into_a_screen_with_the_odd_one_first():
         ["0-76,78-511", "64 hosts", "0-7", "waiting"],
     ]
     assert [len(status.fold(rows[:n], 20)) for n in (20, 80)] == [20, 11]
+    wide = [row | {"host": f"ip-172-31-200-1{row['host']}.internal", "last_line": "宽" * 99} for row in rows]
+    for n in (3, 20, 80, 512):
+        lines = rank_table(wide[:n], 80, 20)
+        assert len(lines) <= 22 and max(map(cell_len, lines)) <= 80 and "宽" * 10 in "".join(lines)
+
+
+def test_status_and_stop_keep_up_with_hundreds_of_workers(box):
+    run = box.run("--cpu", "--nproc-per-node", "200", "--detach", "--no-python", "sleep", "600").out.strip()
+    until(lambda: re.search(r"0-199 +localhost +running", box.run("status", run).out))
+    box.run("stop")
 
 
 def test_a_dead_launcher_and_a_suspended_one(box):

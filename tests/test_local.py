@@ -227,3 +227,11 @@ def test_a_horovod_without_gloo_gets_a_clear_message(box):
         "x.py", "import horovod.torch as hvd\nhvd.mpi_ops._basics.gloo_built = lambda: False\nhvd.init()"
     )
     assert "built without Gloo, so only mpirun can start it" in box.run("--cpu", "x.py", expect=1).err
+
+
+def test_accents_reach_a_worker_under_an_ascii_locale(box):
+    box.write("vars", "A=Zoë")
+    box.write("tasks", "né")
+    env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    options = ["--cpu", "--env-file", "vars", "--each", "tasks", "--no-python"]
+    assert box.run(*options, "sh", "-c", 'echo "$A $0"', env=env).out == "Zoë né\n"

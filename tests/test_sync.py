@@ -4,6 +4,7 @@ import os
 import random
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -75,6 +76,17 @@ def test_a_running_jobs_code_stays_and_its_files_are_found_later(box, hidden):
     after = sync(box, "cat ckpt late own; test ! -e early", *options)
     assert after.out == "2\nlate\nmine\n" and "warning" not in after.err
     assert node.sh(f"cat {old_copy}/early") == "1\n"
+
+
+def test_imports_by_pythonpath_and_from_the_api_find_the_copy(box, hidden):
+    box.write("src/helper.py", "def where(): return __file__")
+    box.write("x.py", "import helper; print(helper.where())")
+    env = {"PYTHONPATH": str(box.work / "src")}
+    launch = box.run(*box.hosts("node1"), "--cpu", "--sync", "x.py", env=env)
+    assert launch.out == f"{folder_of(launch)}/src/helper.py\n"
+    call = f"launcher.run(helper.where, 'hosts', cpu=True, sync=True, ssh_config='{hidden.ssh_config}')"
+    caller = box.write("src/caller.py", f"import helper, launcher; print(*{call})")
+    assert box.spawn([sys.executable, caller]).wait(0).out == launch.out
 
 
 def test_a_full_disk_is_a_refusal_that_changes_nothing(box, hidden):

@@ -116,7 +116,8 @@ class Crew:
         for spec in order.workers:
             member = self.members[spec["rank"]]
             try:
-                pid = self._spawn(member, spec["argv"], {**shared, **self._files(member), **spec["env"]})
+                argv = list(map(system.as_local, spec["argv"]))
+                pid = self._spawn(member, argv, {**shared, **self._files(member), **spec["env"]})
                 self._uplink.send(Started([(member.rank, pid)]))
             except (OSError, ValueError) as error:
                 member.stderr = f"cannot start {spec['argv'][0]}: {error}\n".encode(errors="replace")
@@ -133,10 +134,10 @@ class Crew:
         except OSError:
             return {}
 
-    def trainers(self, member: Member) -> list[psutil.Process]:
+    def trainers(self, member: Member, table: processes.Table) -> list[psutil.Process]:
         if member.process is None or member.code is not None:
             return []
-        return self.probes.processes_of(member.rank) or processes.trainers(member.process)
+        return self.probes.processes_of(member.rank) or table.trainers(member.process)
 
     def dismiss(self) -> list[psutil.Process]:
         """Marks the running workers as asked to stop, and returns the processes to ask."""
@@ -147,13 +148,16 @@ class Crew:
             member.asked = True
             if member.process is None:
                 self._exited(member, -signal.SIGTERM, 0)
-        return [trainer for member in self.running for trainer in self.trainers(member)]
+        table = processes.Table()
+        return [trainer for member in self.running for trainer in self.trainers(member, table)]
 
     def forward(self, signum: int) -> None:
-        deaf = []
+        deaf, table = [], processes.Table()
         for member in self.running:
             # A shell that traps the signal passes it on itself, or not; either way, only one of them gets it.
-            handling = [process for process in self.trainers(member) if processes.handles(process, signum)]
+            handling = [
+                process for process in self.trainers(member, table) if processes.handles(process, signum)
+            ]
             if not handling and member.process and processes.handles(member.process, signum):
                 handling = [member.process]
             for process in handling:

@@ -44,8 +44,8 @@ def keep(request: Open, registration: Registration, agent: Callable[[int], None]
     _await_death(pid)
     survivors = []
     if system.reap()[1]:
-        workers = processes.children(psutil.Process())
-        first = [trainer for worker in workers for trainer in processes.trainers(worker)]
+        table = processes.Table()
+        first = [trainer for worker in table.children(psutil.Process()) for trainer in table.trainers(worker)]
         survivors = Sweep(processes.descendants, first, request.grace).run().survivors
         system.reap()
     if not survivors:

@@ -60,9 +60,9 @@ def _end_leftovers(request: Cleanup, found: Found) -> None:
             found.setdefault(process, info)
         return [p for p, info in found.items() if info["state"] == "leftover" and processes.is_alive(p)]
 
-    targets = remaining()
-    below = {child for process in targets for child in processes.children(process)}
-    first = [t for top in targets if top not in below for t in processes.trainers(top) if t in targets]
+    targets, table = remaining(), processes.Table()
+    below = {child for process in targets for child in table.children(process)}
+    first = [t for top in targets if top not in below for t in table.trainers(top) if t in targets]
     result = Sweep(remaining, first, request.grace).run()
     forced = {info["pid"] for info in result.forced}
     for process, info in found.items():

@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from launcher.agent import activity
+from launcher.agent import activity, processes
 from launcher.agent.crew import Crew, Member
 from launcher.agent.gpus import GpuReader
 from launcher.agent.probes import Probe, Probes
@@ -54,7 +54,8 @@ class Observer:
     async def inspect(self, request: Inspect) -> Inspected:
         members = self._crew.running
         probes = [self._probes.of(member.rank) for member in members]
-        watched = [self._process(member, probe) for member, probe in zip(members, probes)]
+        table = processes.Table()
+        watched = [self._process(member, probe, table) for member, probe in zip(members, probes)]
         for probe in filter(None, probes):
             self._probes.ask_for_snapshot(probe, request.operations)
         reading_gpus = (
@@ -93,8 +94,12 @@ class Observer:
         ]
         return Inspected(request.round, snapshots, self._gpus)
 
-    def _process(self, member: Member, probe: Probe | None) -> psutil.Process | None:
-        return probe.process if probe and probe.connection else next(iter(self._crew.trainers(member)), None)
+    def _process(self, member: Member, probe: Probe | None, table: processes.Table) -> psutil.Process | None:
+        return (
+            probe.process
+            if probe and probe.connection
+            else next(iter(self._crew.trainers(member, table)), None)
+        )
 
     async def _read_gpus(self) -> None:
         self._gpus = (await self._reader.inventory()).gpus or self._gpus

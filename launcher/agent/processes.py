@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import shlex
 import time
@@ -45,15 +46,15 @@ def is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def children(process: psutil.Process, recursive: bool = False) -> list[psutil.Process]:
+def descendants(spare: Collection[int] = ()) -> list[psutil.Process]:
     try:
-        return [child for child in process.children(recursive) if is_alive(child)]
+        return [
+            each
+            for each in psutil.Process().children(recursive=True)
+            if each.pid not in spare and is_alive(each)
+        ]
     except psutil.Error:
         return []
-
-
-def descendants(spare: Collection[int] = ()) -> list[psutil.Process]:
-    return [process for process in children(psutil.Process(), recursive=True) if process.pid not in spare]
 
 
 def send(process: psutil.Process, signum: int) -> None:
@@ -76,17 +77,33 @@ def environment(process: psutil.Process) -> dict[str, str]:
         return {}
 
 
-def trainers(worker: psutil.Process) -> list[psutil.Process]:
-    """The training process behind a worker that may be a wrapper, judged by the programs alone."""
-    if pythons := _topmost_pythons(worker):
-        return pythons
-    return [worker, *children(worker)] if _program(worker) in _SHELLS else [worker]
+class Table:
+    """The process table, read once and only if needed: psutil would read it anew for each process's children."""
 
+    @functools.cached_property
+    def _offspring(self) -> dict[int, list[psutil.Process]]:
+        offspring: dict[int, list[psutil.Process]] = {}
+        for pid in psutil.pids():
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                offspring.setdefault(process.ppid(), []).append(process)
+        return offspring
 
-def _topmost_pythons(process: psutil.Process) -> list[psutil.Process]:
-    if _program(process).startswith(("python", "pypy")):
-        return [process]
-    return [python for child in children(process) for python in _topmost_pythons(child)]
+    def children(self, process: psutil.Process) -> list[psutil.Process]:
+        found = self._offspring.get(process.pid, [])
+        # If it lives even after the reading, its pid was not someone else's during it.
+        return list(filter(is_alive, found)) if is_alive(process) else []
+
+    def trainers(self, worker: psutil.Process) -> list[psutil.Process]:
+        """The training process behind a worker that may be a wrapper, judged by the programs alone."""
+        if pythons := self._topmost_pythons(worker):
+            return pythons
+        return [worker, *self.children(worker)] if _program(worker) in _SHELLS else [worker]
+
+    def _topmost_pythons(self, process: psutil.Process) -> list[psutil.Process]:
+        if _program(process).startswith(("python", "pypy")):
+            return [process]
+        return [python for child in self.children(process) for python in self._topmost_pythons(child)]
 
 
 def _program(process: psutil.Process) -> str:

@@ -48,7 +48,8 @@ class Session:
     def __init__(self, request: p.Open, registration: Registration, keeper: int) -> None:
         self._request = request
         self._registration = registration
-        self._env = {**os.environ, **request.env, "LAUNCH_RUN_ID": request.run_id}
+        given = {name: system.as_local(value) for name, value in request.env.items()}
+        self._env = {**os.environ, **given, "LAUNCH_RUN_ID": request.run_id}
         self._clock = RunningClock()
         self._children = Children()
         self._uplink = Uplink(self._clock, self._obey, self._stream_closed)

@@ -63,3 +63,12 @@ def namespace(kind: str) -> str:
 def machine_id() -> str:
     """Equal for two names of one machine; different for containers with their own networks."""
     return f"{os.uname().nodename} {boot_id()} {namespace('net')}"
+
+
+def as_local(text: str) -> str:
+    """What this host's locale cannot spell is passed on as UTF-8."""
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        return os.fsdecode(text.encode("utf-8", "surrogateescape"))
+    return text

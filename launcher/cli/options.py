@@ -7,7 +7,7 @@ from typing import Any
 
 from launcher.cli.parser import Parser, port, positive_seconds, rank_set, seconds, shell_words, whole
 from launcher.errors import Refused
-from launcher.job.hosts import current_folder
+from launcher.job.hosts import in_the_copy
 from launcher.job.options import PRELOADABLE, Command, Options
 from launcher.planning.model import Rules
 from launcher.spec.envfile import VARIABLE_NAME, parse_env_file
@@ -116,7 +116,13 @@ def read_options(parsed: argparse.Namespace, script: list[str]) -> Options:
         }
     if given.get("independent") and given.get("max_restarts"):
         raise Refused("--max-restarts restarts a group, and independent tasks are none\n  Drop it.")
-    script = _under_sync(given, script)
+    _check_sync(given)
+    env = _variables(given.get("env_file", []), given.get("env", []))
+    if given.get("sync"):
+        script = [*map(in_the_copy, script[:1]), *script[1:]]
+        entries = env.get("PYTHONPATH", os.environ.get("PYTHONPATH", "")).split(os.pathsep)
+        if (moved := list(map(in_the_copy, entries))) != entries:
+            env["PYTHONPATH"] = os.pathsep.join(moved)
     if (allocation := _allocation(given)) and allocation.tasks_per_gpu:
         given.setdefault("workers_per_gpu", allocation.tasks_per_gpu)
     given |= {
@@ -126,7 +132,7 @@ def read_options(parsed: argparse.Namespace, script: list[str]) -> Options:
         "tag": not given.get("no_tag"),
         "probe": not given.get("no_probe"),
         "command": _command(given, script),
-        "env": _variables(given.get("env_file", []), given.get("env", [])),
+        "env": env,
     }
 
     def fields_of(kind: type) -> dict[str, Any]:
@@ -135,24 +141,16 @@ def read_options(parsed: argparse.Namespace, script: list[str]) -> Options:
     return Options(rules=Rules(**fields_of(Rules)), access=Access(**fields_of(Access)), **fields_of(Options))
 
 
-def _under_sync(given: dict[str, Any], script: list[str]) -> list[str]:
-    """Returns the script by the name that it has in the copy."""
+def _check_sync(given: dict[str, Any]) -> None:
     if not given.get("sync"):
         if given.keys() & {"sync_include", "sync_dir"}:
             raise Refused("--sync-include and --sync-dir go with --sync\n  Add it.")
-        return script
+        return
     if "workdir" in given:
         remedy = "Drop it. To choose where the copies are kept, use --sync-dir."
         raise Refused(f"--sync runs in a copy of this folder, so it cannot go with --workdir\n  {remedy}")
     if not given.get("sync_dir", "/").startswith(("/", "~")):
         raise Refused("--sync-dir is a place on the hosts\n  Begin it with / or ~.")
-    if script and os.path.isabs(script[0]):
-        folder, name = os.path.split(script[0])
-        inside = os.path.relpath(
-            os.path.join(os.path.realpath(folder), name), os.path.realpath(current_folder())
-        )
-        return script if inside.startswith("../") else [f"./{inside}", *script[1:]]
-    return script
 
 
 def _workers(text: str) -> int | None:

@@ -6,9 +6,12 @@ import sys
 import time
 from typing import Any
 
+from rich.cells import cell_len, set_cell_size
+
 from launcher import wording
 from launcher.cli import live, terminal
 from launcher.cli.parser import run_parser
+from launcher.output.console import STDOUT, terminal_width
 from launcher.record.folder import rank_log
 from launcher.record.logs import last_line
 from launcher.record.runs import Run, all_runs, find_run
@@ -17,6 +20,7 @@ from launcher.watch.closing import output_places
 
 _ENDED_RUNS_LISTED = 15
 _WATCH_INTERVAL = 1.0
+_NARROWEST_LAST_LINE = 26
 _HOME, _ERASE_LINE, _ERASE_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
 
 
@@ -100,8 +104,22 @@ def _screen(run: Run, document: dict[str, Any], everything: bool) -> list[str]:
     lines = terminal.fitted("\n".join(filter(None, texts))).split("\n")
     if rows := document["ranks"]:
         room = max(8, shutil.get_terminal_size().lines - len(lines) - 4)
-        groups = status.fold(rows, len(rows) if everything else room)
-        lines += ["", *terminal.table(status.HEADINGS, map(status.cells, groups))]
-        if len(groups) < len(rows):
-            lines.append("folded: median pace, largest memory, first last line; --all shows every rank")
+        lines += ["", *rank_table(rows, terminal_width(STDOUT) or 1000, None if everything else room)]
     return lines
+
+
+def rank_table(rows: list[status.Row], width: int, height: int | None) -> list[str]:
+    """Where the figures leave too little room, each last line goes below its row."""
+    for below in (False, True):
+        groups = status.fold(rows, height // (1 + below) if height else len(rows))
+        heading, *figures = wording.columns(status.HEADINGS, map(status.cells, groups))
+        taken = max(map(len, [heading, *figures]))
+        if width - taken >= _NARROWEST_LAST_LINE:
+            break
+    lines = [heading if below else f"{heading:{taken}}  last line"]
+    for row, group in zip(figures, groups, strict=True):
+        last = next((each["last_line"] for each in group if each["last_line"]), "").expandtabs(1)
+        lines += [row, f"  | {last}"] if below else [f"{row:{taken}}  {last}".rstrip()]
+    if len(groups) < len(rows):
+        lines.append("folded rows show the median pace and the most memory; --all unfolds them")
+    return [line if cell_len(line) <= width else set_cell_size(line, width - 3) + "..." for line in lines]

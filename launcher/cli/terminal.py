@@ -37,7 +37,7 @@ def show_json(document: dict[str, Any], one_line: bool = False) -> None:
     print(json.dumps({"format": 1, **document}, indent=None if one_line else 1))
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]], wrap: bool = False) -> list[str]:
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], wrap: bool = False) -> None:
     """Cells are never read as markup. Only the last column gives way, and empty columns are left out."""
     from rich.console import Console
     from rich.table import Table
@@ -55,8 +55,4 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], wrap: bool 
     console = Console(force_terminal=wants_colour(STDOUT), width=terminal_width(STDOUT) or 1000, height=25)
     with console.capture() as captured:
         console.print(result)
-    return [line.rstrip() for line in captured.get().removesuffix("\n").split("\n")]
-
-
-def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], wrap: bool = False) -> None:
-    put("".join(f"{line}\n" for line in table(headings, rows, wrap)))
+    put("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))

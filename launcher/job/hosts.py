@@ -96,6 +96,18 @@ def current_folder() -> str:
     return named if os.path.isabs(named) and os.path.realpath(named) == real else real
 
 
+def in_the_copy(path: str) -> str:
+    """For --sync: an absolute path into the working folder becomes relative."""
+    if not os.path.isabs(path):
+        return path
+    folder, name = os.path.split(path)
+    for real in (os.path.join(os.path.realpath(folder), name), os.path.realpath(path)):
+        inside = os.path.relpath(real, os.path.realpath(current_folder()))
+        if inside.partition("/")[0] != "..":
+            return f"./{inside}"
+    return path
+
+
 def _anchored(path: str, is_program: bool = False) -> str:
     if path.startswith(("/", "~")) or (is_program and "/" not in path):
         return path

@@ -58,7 +58,7 @@ class Journal:
                 "stdout is not being read; the rest of the output is in the run's logs", "warning"
             )
         if table:
-            self._console.write(STDERR, table.encode())
+            self._console.show(table)
         for text, level in words:
             self._console.say(text, level)
         await self._console.drain(STDERR, patience)

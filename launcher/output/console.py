@@ -66,9 +66,12 @@ class Console:
         return terminal_width(self._live_fd or STDERR) or 80
 
     def say(self, text: str, level: str = "") -> None:
-        reset = b"\x1b[0m" if self._colour else b""  # whatever style a worker left on
         width = terminal_width(STDERR) if self.is_terminal[STDERR] else None
-        self.write(STDERR, reset + announcement(text, level, self._colour, width).encode())
+        self.show(announcement(text, level, self._colour, width))
+
+    def show(self, lines: str) -> None:
+        reset = b"\x1b[0m" if self._colour else b""  # whatever style a worker left on
+        self.write(STDERR, reset + lines.encode())
 
     def continues(self, fd: int, owner: object) -> bool:
         """Whether the cursor stands in a line that `owner` began."""

@@ -15,7 +15,7 @@ def main() -> None:
     source, result_file = os.environ.pop("LAUNCH_CALL"), os.environ.pop("LAUNCH_RESULT")
     with open(source, "rb") as file:
         folders, limit = pickle.load(file)
-        sys.path[:0] = [folder for folder in folders if folder not in sys.path]
+        sys.path[:0] = [folder for folder in map(os.path.abspath, folders) if folder not in sys.path]
         function, args, kwargs = pickle.load(file)
     result = cloudpickle.dumps(function(*args, **kwargs))
     if len(result) > limit:

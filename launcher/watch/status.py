@@ -9,7 +9,7 @@ from launcher.watch.ledger import Ledger
 from launcher.watch.report import rank_report
 
 _A_REAL_WAIT = 2.0
-HEADINGS = ("rank", "host", "GPU", "state", "steps/s", "waits", "memory", "GPU use", "last line")
+HEADINGS = ("rank", "host", "GPU", "state", "steps/s", "waits", "memory", "GPU use")
 
 Row = dict[str, Any]
 
@@ -81,16 +81,21 @@ def cells(group: Sequence[Row]) -> list[str | None]:
     indices = wording.spans(gpus) if all(isinstance(gpu, int) for gpu in gpus) else str(gpus[0])
     use = [figure("gpu_busy", _median, "{:.0f}%".format), figure("gpu_memory", max, _compact)]
     return [
-        ranks if len(ranks) <= 13 else f"{len(group)} ranks",
-        wording.clip(group[0]["host"], 16) if len(hosts) == 1 else f"{len(hosts)} hosts",
-        wording.clip(indices.replace(" ", ""), 8) or None,
+        ranks if len(ranks) <= 11 else f"{len(group)} ranks",
+        _short(group[0]["host"]) if len(hosts) == 1 else f"{len(hosts)} hosts",
+        wording.clip(indices.replace(" ", ""), 7) or None,
         group[0]["state"],
         figure("steps_per_second", _median, lambda rate: f"{rate:.{3 if rate < 1000 else 6}g}"),
         figure("waiting_share", _median, "{:.0%}".format),
         figure("memory", max, _compact),
         " ".join(filter(None, use)) or None,
-        next((row["last_line"] for row in group if row["last_line"]), None),
     ]
+
+
+def _short(host: str) -> str:
+    """The end of a host's own name is what tells it from its neighbours."""
+    name = host if len(host) <= 11 or host[-1].isdigit() else host.partition(".")[0]
+    return name if len(name) <= 11 else f"..{name[-9:]}"
 
 
 def _compact(n_bytes: float) -> str:
