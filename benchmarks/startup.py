@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness import BIN, HERE, compare, medians, met, run_cases, world
 
-ROUNDS = int(os.environ.get("ROUNDS", 7))
+ROUNDS = int(os.environ.get("ROUNDS", 5))
 WORKER = HERE / "first_collective.py"
 LAUNCH, TORCHRUN = BIN / "launch", [BIN / "torchrun", "--standalone"]
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-x", "OMP_NUM_THREADS=1"]
