@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 # The version that the demo and the tests are known to work with. The package itself takes any.
 TORCH = torch==2.13.0
+# Most of what is installed is never imported, so bytecode is left to be written on first use.
+INSTALL = $(BIN)/pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test quick lint bench soak clean
 
@@ -34,13 +37,13 @@ clean:
 
 $(VENV)/.demo: setup.cfg
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(TORCH) numpy --editable .
+	$(INSTALL) $(TORCH) numpy --editable .
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.demo
-	$(BIN)/pip install --quiet $(TORCH) --editable '.[dev]'
+	$(INSTALL) $(TORCH) --editable '.[dev]'
 	touch $@
 
 # Status 3 means no compiler. Horovod's tests then skip, or under CI fail.
 $(VENV)/.horovod: $(VENV)/.dev scripts/install-horovod
-	scripts/install-horovod $(BIN)/python && touch $@ || test $$? = 3
+	scripts/install-horovod --for-tests $(BIN)/python && touch $@ || test $$? = 3

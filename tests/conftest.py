@@ -39,8 +39,10 @@ def agent_cache(tmp_path_factory):
 
 
 @pytest.fixture
-def box(agent_cache):
+def box(request, agent_cache):
     sandbox = Sandbox(agent_cache)
+    if request.node.get_closest_marker("torch"):
+        sandbox.env |= {"PYTHONPATH": str(WORKERS / "thrifty"), "DS_ACCELERATOR": "cpu"}
     yield sandbox
     sandbox.close()
 
@@ -99,11 +101,6 @@ def start_family(box):
     yield start
     for family in started:
         family.destroy()
-
-
-@pytest.fixture
-def deepspeed_env():
-    return {"DS_ACCELERATOR": "cpu", "PYTHONPATH": str(WORKERS / "plain_deepspeed")}
 
 
 @pytest.fixture(scope="session")

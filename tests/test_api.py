@@ -181,7 +181,7 @@ def test_distributed_test_under_xdist(box):
 
 @pytest.mark.torch
 @pytest.mark.slow
-def test_the_deepspeed_test_example(box, deepspeed_env):
+def test_the_deepspeed_test_example(box):
     need_module("deepspeed")
     argv = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", EXAMPLES / "test_deepspeed_engine.py"]
-    assert "1 passed" in box.spawn(argv, deepspeed_env).wait(0).out
+    assert "1 passed" in box.spawn(argv).wait(0).out

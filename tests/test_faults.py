@@ -24,9 +24,9 @@ def culprit_line(script):
 
 @pytest.fixture(params=["local", pytest.param("ssh", marks=pytest.mark.cluster)])
 def place(request, box):
-    """Returns the options for a number of workers. Over SSH the last of them is on node2."""
+    """Returns the options for a number of workers: forked here, or fresh over SSH with the last on node2."""
     if request.param == "local":
-        return lambda workers: ["--cpu", "--nproc-per-node", workers]
+        return lambda workers: ["--cpu", "--nproc-per-node", workers, "--preload", "torch"]
     request.getfixturevalue("cluster")
     return lambda workers: [*box.hosts(f"node1 slots={workers - 1}", "node2"), "--cpu"]
 
@@ -229,6 +229,27 @@ def test_a_slow_rank_is_named_with_its_line(box, place, library):
     assert (report["outcome"], report["slow_ranks"]) == ("launcher-lost", [1])
     assert report["ranks"][0]["waiting_share"] > report["ranks"][1]["waiting_share"]
     assert "is slow" in box.run("report", report["run_id"][:4]).out
+
+
+SLOW_TO_START = """
+import time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+optimizer = torch.optim.SGD([torch.ones(1)])
+dist.barrier()
+time.sleep(10 * dist.get_rank())
+while True:
+    time.sleep(0.1)
+    time.sleep(0.02 * dist.get_rank())
+    dist.barrier()
+    optimizer.step()
+"""
+
+
+@pytest.mark.slow
+def test_a_slow_ranks_line_is_not_taken_from_its_start_up(box):
+    box.write("x.py", SLOW_TO_START)
+    launch = box.start("--cpu", "--nproc-per-node", "2", "--preload", "torch,torch._dynamo", "x.py")
+    assert launch.wait_for(r"goes to <module> \(x.py:(\d+)\)")[1] == "9"
 
 
 @pytest.mark.slow

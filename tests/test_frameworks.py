@@ -29,15 +29,15 @@ runpy.run_path(sys.argv.pop(1), run_name="__main__")
 @pytest.mark.torch
 @pytest.mark.slow
 @pytest.mark.parametrize("library", ["fsdp", "deepspeed", "lightning", "accelerate"])
-def test_training_a_stall_and_a_crash_over_two_hosts(box, cluster, library, deepspeed_env):
+def test_training_a_stall_and_a_crash_over_two_hosts(box, cluster, library):
     need_module("torch" if library == "fsdp" else library)
     options, script = [*box.hosts("node1", "node2"), "--cpu"], EXAMPLES / f"train_{library}.py"
-    launch = box.run(*options, script, env=deepspeed_env)
+    launch = box.run(*options, script)
     losses = [float(loss) for loss in re.findall(r"loss (\S+)  on 2 workers", launch.out)]
     assert len(losses) == 4 and losses[-1] < losses[0] / 10
 
     box.write("sabotage.py", SABOTAGE)
-    launch = box.start(*options, "--stall-warning", "2", "sabotage.py", script, env=deepspeed_env)
+    launch = box.start(*options, "--stall-warning", "2", "sabotage.py", script)
     launch.wait_for(r"missing  rank 1 node2, pid \d+: asleep in faulty \(sabotage.py:(9|10)\)")
     box.write("go", "")
     assert launch.wait(1).report["culprits"] == [1]

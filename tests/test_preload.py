@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from support import EXAMPLES, WORKERS, need_module, until
+from support import WORKERS, need_module, until
 from support.gpus import gpu
 
 from launcher.job.options import PRELOADABLE
@@ -48,15 +48,6 @@ def test_every_accepted_module_trains(box):
         assert sorted((r["place"][0], r["sum"]) for r in launch.records()) == [(0, 3), (1, 3)]
         assert "warning" not in launch.err
     assert "not known to be safe" in box.run("--preload", "lightning", "x.py", expect=2).err
-
-
-def test_failures_and_stalls_are_diagnosed(box):
-    launch = box.run(*TWO, "--preload", "torch", EXAMPLES / "faults/segfault.py", expect=139)
-    assert "in <module> (segfault.py:" in launch.report["summary"]
-    launch = box.run(
-        *TWO, "--preload", "torch", "--stall-timeout", "2", EXAMPLES / "faults/stopped.py", expect=124
-    )
-    assert "stopped in <module> (stopped.py:" in launch.report["summary"]
 
 
 @pytest.mark.parametrize("ending", ["launcher", "everything"])

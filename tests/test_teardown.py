@@ -144,7 +144,10 @@ def test_connecting_can_be_interrupted(box, cluster, transport, signum):
 
 def test_workers_do_not_inherit_nohups_ignored_signals(box):
     argv = ["nohup", *LAUNCH, "--cpu", "--no-python", "grep", "-E", "SigIgn|SigBlk", "/proc/self/status"]
-    assert [int(line.split()[1], 16) for line in box.spawn(argv).wait(0).out.splitlines()] == [0, 0]
+    masks = [int(line.split()[1], 16) for line in box.spawn(argv).wait(0).out.splitlines()]
+    # glibc keeps two signals to itself, and leaves them ignored in whatever `make` starts.
+    usable = sum(1 << number - 1 for number in signal.valid_signals())
+    assert [mask & usable for mask in masks] == [0, 0]
 
 
 def test_a_job_outlives_its_terminal(box):

@@ -55,6 +55,9 @@ class Sampler:
         if progress != self._progress:
             self._progress, self._changed = progress, time.monotonic()
             self._marks += bool(call or self.torch.has_communicated or self.horovod.submitted)
+        if self.torch.steps and not self._steps:
+            # Loading and compiling before the first step would drown a slow rank's extra time.
+            self._lines, self._recent = {}, 0.0
         if self.torch.steps and (not self._steps or self._steps[-1][0] != self.torch.steps):
             self._steps[1:] = [(self.torch.steps, time.monotonic())]
         if self._marks and name not in ("init", "init_process_group"):
