@@ -1,27 +1,47 @@
 """Every victim, in every phase, over every transport: nothing survives, and nothing else is touched."""
 
-import itertools
-
 import pytest
 from support import faults
 from support.faults import FAULTS, PHASES, TRANSPORTS
 
-CASES = [case for case in itertools.product(TRANSPORTS, PHASES, FAULTS) if faults.is_possible(*case)]
-
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("phase", PHASES)
 @pytest.mark.parametrize(
-    ("transport", "phase", "fault"),
-    [case if case[0] == "local" else pytest.param(*case, marks=pytest.mark.cluster) for case in CASES],
+    "transport",
+    [each if each == "local" else pytest.param(each, marks=pytest.mark.cluster) for each in TRANSPORTS],
 )
-def test_no_survivor_and_an_untouched_bystander(request, box, gpus, nvml, transport, phase, fault):
+def test_no_survivor_and_an_untouched_bystander(request, box, gpus, nvml, transport, phase):
+    """One bystander sits through all the faults."""
     cluster = None if transport == "local" else request.getfixturevalue("make_cluster")(2, env=nvml)
     hold = faults.gpu_holder_for(box, cluster, transport)
-    bystander = faults.start_bystander(box, cluster, transport)
-    request.addfinalizer(bystander.destroy)
 
-    launch = faults.run_fault(box, cluster, transport, phase, fault, hold)
+    def strike(fault):
+        print("fault:", fault)
+        check_ending(faults.run_fault(box, cluster, transport, phase, fault, hold), transport, phase, fault)
 
+    def start_bystander():
+        bystander = faults.start_bystander(box, cluster, transport)
+        request.addfinalizer(bystander.destroy)
+        return bystander
+
+    bystander = start_bystander()
+    for fault in FAULTS:
+        if faults.is_possible(transport, phase, fault) and fault != "host-power":
+            strike(fault)
+            assert bystander.survivors() == bystander.everyone
+    finish = box.write("finish-bystander", "")
+    bystander.launch.wait(0)
+
+    if cluster:  # a power cut takes the bystander's half of that host too
+        finish.unlink()
+        bystander = start_bystander()
+        strike("host-power")
+        assert len(bystander.survivors()) == len(bystander.everyone) // 2
+
+
+def check_ending(launch, transport, phase, fault):
     if phase == "teardown":
         assert launch.code == (-9 if fault == "launcher-kill" else 143), str(launch)
     else:
@@ -31,9 +51,3 @@ def test_no_survivor_and_an_untouched_bystander(request, box, gpus, nvml, transp
         assert ("lost localhost (ranks 0-1)" if transport == "local" else "lost node2 (rank 1)") in launch.err
         assert launch.report["clean"] or fault.startswith("host") or fault == "agent-freeze", str(launch)
         assert launch.report["clean"] != (f"launch cleanup {launch.run_id}" in launch.err)
-    if fault == "host-power":  # which takes the bystander's half of that host too
-        assert len(bystander.survivors()) == len(bystander.everyone) // 2
-        return
-    assert bystander.survivors() == bystander.everyone
-    box.write("finish-bystander", "")
-    bystander.launch.wait(0)

@@ -14,6 +14,7 @@ from launcher.watch.watchdog import Watchdog
 
 pytestmark = pytest.mark.torch
 FAULTS = EXAMPLES / "faults"
+TWO_FORKED = ["--cpu", "--nproc-per-node", "2", "--preload", "torch,torch._dynamo"]
 
 
 def culprit_line(script):
@@ -215,7 +216,11 @@ def test_quiet_ranks_that_wait_for_nobody_get_no_warning(box):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("library", ["ddp", "fsdp", "horovod"])
+@pytest.mark.parametrize(
+    ("place", "library"),
+    [pytest.param("ssh", "ddp", marks=pytest.mark.cluster), ("local", "fsdp"), ("local", "horovod")],
+    indirect=["place"],
+)
 def test_a_slow_rank_is_named_with_its_line(box, place, library):
     need_module("horovod" if library == "horovod" else "torch")
     launch = box.start(*place(2), FAULTS / "slow_rank.py", "--library", library, "--steps", "400")
@@ -248,16 +253,14 @@ while True:
 @pytest.mark.slow
 def test_a_slow_ranks_line_is_not_taken_from_its_start_up(box):
     box.write("x.py", SLOW_TO_START)
-    launch = box.start("--cpu", "--nproc-per-node", "2", "--preload", "torch,torch._dynamo", "x.py")
+    launch = box.start(*TWO_FORKED, "x.py")
     assert launch.wait_for(r"goes to <module> \(x.py:(\d+)\)")[1] == "9"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("load", ["even", "rotating"])
 def test_even_load_and_rotating_jitter_name_nobody(box, load):
-    launch = box.run(
-        "--cpu", "--nproc-per-node", "2", FAULTS / "slow_rank.py", "--load", load, "--steps", "80"
-    )
+    launch = box.run(*TWO_FORKED, FAULTS / "slow_rank.py", "--load", load, "--steps", "80")
     assert launch.report["slow_ranks"] == [] and "slow" not in launch.err
     assert [rank["steps"] for rank in launch.report["ranks"]] == [80, 80]
     assert all(

@@ -14,11 +14,11 @@ WORKERS = ROOT / "tests" / "workers"
 
 def until(condition, timeout=60, what=None):
     """Returns the condition's first true value. The timeout only turns a hang into a failure."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > timeout:
             raise AssertionError(f"gave up waiting after {timeout} s: {what() if what else condition}")
-        time.sleep(0.02)
+        time.sleep(0.02 if waited < 1 else 0.06)
     return value
 
 
