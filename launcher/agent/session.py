@@ -65,7 +65,7 @@ class Session:
         self._reason = ""
         self._tasks: set[asyncio.Future[None]] = set()
         self._faults = 0
-        self._next_census = 0.0
+        self._started = self._next_census = 0.0
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
@@ -161,7 +161,7 @@ class Session:
             self._sweep = self._sweeping = None
             self._crew.members.clear()
         self._crew.start(order)
-        self._next_census = 0.0
+        self._started = self._next_census = self._clock.now()
 
     def _stop(self, grace: float, finished: bool) -> None:
         if self._sweep:
@@ -260,8 +260,12 @@ class Session:
             [(e.pid, processes.start_time(e.pid), ranks.get(e.pid)) for e in found]
         )
         self._registration.refresh()
-        # Reading the process table is kept to a thousandth of the time, however large it is.
-        self._next_census = self._clock.now() + max(1.0, 1000 * (time.process_time() - began))
+        # Reading the process table is kept to a thousandth of the time, however large it is, except while
+        # the job is young and still starting its helpers.
+        now = self._clock.now()
+        self._next_census = now + max(
+            1.0, min(1000 * (time.process_time() - began), (now - self._started) / 2)
+        )
 
     def _report_fault(self, _: object, context: dict[str, Any]) -> None:
         """A fault of ours costs a feature, never the job."""
