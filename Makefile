@@ -14,7 +14,7 @@ demo: $(VENV)/.demo
 
 # More workers than cores, since many tests wait for a timeout.
 test: $(VENV)/.horovod
-	$(BIN)/pytest -n 5 --dist worksteal
+	$(BIN)/pytest -n 5 --maxschedchunk 1
 
 quick: $(VENV)/.dev
 	$(BIN)/pytest -n 3 -m "not torch and not cluster and not slow"

@@ -31,6 +31,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "make_cluster" in item.fixturenames:
             item.add_marker("cluster")
+    # Long tests that came last would leave the cores idle.
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
 
 
 @pytest.fixture(scope="session")

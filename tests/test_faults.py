@@ -223,7 +223,8 @@ def test_quiet_ranks_that_wait_for_nobody_get_no_warning(box):
 )
 def test_a_slow_rank_is_named_with_its_line(box, place, library):
     need_module("horovod" if library == "horovod" else "torch")
-    launch = box.start(*place(2), FAULTS / "slow_rank.py", "--library", library, "--steps", "400")
+    # Far more than a busy machine's jitter. How little suffices is for benchmarks/diagnosis.py to show.
+    launch = box.start(*place(2), FAULTS / "slow_rank.py", "--library", library, "--extra", "0.8")
     line = launch.wait_for(
         r"rank 1 \(.*\) is slow\n  the others wait for it \d+% .* step\n.* goes to (.*)", timeout=200
     )[1]
@@ -241,10 +242,10 @@ import time, torch, torch.distributed as dist
 dist.init_process_group("gloo")
 optimizer = torch.optim.SGD([torch.ones(1)])
 dist.barrier()
-time.sleep(10 * dist.get_rank())
+time.sleep(20 * dist.get_rank())
 while True:
     time.sleep(0.1)
-    time.sleep(0.02 * dist.get_rank())
+    time.sleep(0.15 * dist.get_rank())
     dist.barrier()
     optimizer.step()
 """

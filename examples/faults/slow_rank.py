@@ -11,6 +11,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--library", choices=["ddp", "fsdp", "horovod"], default="ddp")
 parser.add_argument("--load", choices=["slow", "even", "rotating"], default="slow")
 parser.add_argument("--steps", type=int, default=100)
+parser.add_argument("--extra", type=float, default=0.05, help="the seconds that it needs more")
 args = parser.parse_args()
 
 model = torch.nn.Sequential(torch.nn.Linear(512, 1024), torch.nn.Linear(1024, 8))
@@ -31,7 +32,7 @@ else:
 
 
 def augment():
-    time.sleep(0.05)  # culprit
+    time.sleep(args.extra)  # culprit
 
 
 for step in range(args.steps):
