@@ -14,13 +14,15 @@ from support.jobs import FAMILY, Family
 FAULTS = HERE.parent / "examples" / "faults"
 TWO = ["--nproc-per-node", 2]
 TIMED_TRAINING = """
-import gc, json, time, torch, torch.distributed as dist
+import gc, json, sys, threading, time, torch, torch.distributed as dist
 dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4))))
 optimizer, inputs = torch.optim.SGD(model.parameters(), lr=0), torch.ones(512, 256)
 # The machine's speed drifts by more than the probe costs, so it is switched on and off within one run.
 (probe,) = [each for each in gc.get_objects() if "_launch_probe.main.Probe" in repr(type(each))]
-seconds = {True: [], False: []}
+(thread,) = set(sys._current_frames()) - {threading.get_ident()}
+clock = time.pthread_getcpuclockid(thread)
+seconds, cpu = {True: [], False: []}, time.clock_gettime(clock)
 for block in range(400):
     probed = block % 4 in (0, 3)
     probed or probe._working.acquire()
@@ -31,7 +33,7 @@ for block in range(400):
     seconds[probed].append(time.perf_counter() - began)
     probed or probe._working.release()
 if dist.get_rank() == 0:
-    print(json.dumps({"with": seconds[True], "without": seconds[False]}))
+    print(json.dumps({"with": seconds[True], "without": seconds[False], "cpu": time.clock_gettime(clock) - cpu}))
 dist.destroy_process_group()
 """
 
@@ -46,6 +48,8 @@ def overhead():
     print(
         f"\nthe probe adds {cost:.2%} (standard error {error:.2%}) to a {step:.0f} ms step: {met(cost < 0.01)}"
     )
+    share = seconds["cpu"] / sum(seconds["with"])
+    print(f"  its thread runs for {share:.2%} of the training's time: {met(share < 0.01)}")
 
 
 def slow_rank_run(library, load):

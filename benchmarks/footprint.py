@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 from harness import BIN, compare, met, run_cases, world
+from support import until
 
 IDLE = "import time\nprint('up', flush=True)\ntime.sleep(600)"
 FLOOD = "import os, sys\nfor n in range(int(sys.argv[1])):\n    print(os.environ['RANK'], n, 'x' * 60, 'end')"
@@ -68,9 +69,12 @@ def flood():
             box.write("flood.py", FLOOD)
             began, peak = time.monotonic(), 0
             launch = box.start("--nproc-per-node", 8, "flood.py", lines // 8)
+            until(lambda launch=launch: launch.raw)
+            # Chosen once, since a worker that is exiting has no command line to be known by.
+            ours = supervisors(launch, "flood.py")[:3]
             while launch.code is None:
                 with contextlib.suppress(psutil.Error):
-                    peak = max(peak, sum(p.memory_info().rss for p in supervisors(launch, "flood.py")))
+                    peak = max(peak, sum(p.memory_info().rss for p in ours))
                 time.sleep(0.1)
             seconds, next_line = time.monotonic() - began, [0] * 8
             for line in launch.wait(0).raw.splitlines():

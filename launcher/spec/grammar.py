@@ -1,5 +1,6 @@
 """The syntax of one line of a resource file. What the tokens may hold is checked in `resources`."""
 
+import functools
 from typing import NamedTuple
 
 import pyparsing as pp
@@ -17,7 +18,8 @@ def _token(kind: str, expression: pp.ParserElement) -> pp.ParserElement:
     return expression.add_parse_action(lambda _, offset, parts: Token(kind, offset, tuple(parts)))
 
 
-def _grammar() -> pp.ParserElement:
+def _grammar() -> tuple[pp.ParserElement, pp.ParserElement]:
+    """A line up to the end of its host, and the rest, which most lines of a long file share."""
     user = _token("user", pp.Regex(r"[^\s#:=\[]*@"))
     ipv6 = _token("ipv6", pp.Regex(r"\[[^\]\s]*:[^\]\s]*\]"))
     host = _token("host", pp.Regex(r"(?:[\w.-]|\[[^\[\]#]*\])+"))
@@ -42,14 +44,23 @@ def _grammar() -> pp.ParserElement:
     comma = pp.Opt(pp.Suppress(","))
     end = pp.Suppress(pp.Regex("#.*")) | pp.StringEnd() | _token("junk", pp.Regex(r"\S.*"))
     options = pp.ZeroOrMore((setting | spare) + comma)
-    return pp.Opt(user) + pp.Opt((ipv6 | host) + pp.Opt(gpus) + comma + options) + end
+    start = pp.Opt(user) + ((ipv6 | host) + _token("rest", pp.Regex(".*").leave_whitespace()) | end)
+    return start.parse_with_tabs(), (pp.Opt(gpus) + comma + options + end).parse_with_tabs()
 
 
-_LINE = _grammar().parse_with_tabs()
+_START, _REST = _grammar()
 
 
 def tokenize(line: str) -> list[Token]:
     """Every line parses: what does not fit comes back as one last token of the kind `junk`."""
-    tokens: list[Token] = list(_LINE.parse_string(line))
+    tokens: list[Token] = list(_START.parse_string(line))
+    if tokens and tokens[-1].kind == "rest":
+        _, offset, (rest,) = tokens.pop()
+        tokens += [Token(t.kind, offset + t.offset, t.parts) for t in _tokenize_rest(rest)]
     # An alternative is handed the offset before the spaces that it skips.
-    return [t._replace(offset=len(line) - len(line[t.offset :].lstrip())) for t in tokens]
+    return [Token(t.kind, len(line) - len(line[t.offset :].lstrip()), t.parts) for t in tokens]
+
+
+@functools.lru_cache(64)
+def _tokenize_rest(text: str) -> tuple[Token, ...]:
+    return tuple(_REST.parse_string(text))
