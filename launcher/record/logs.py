@@ -18,7 +18,9 @@ def shorten(path: str) -> None:
     with open(path, "rb") as old, open(path + ".new", "wb", opener=private) as new:
         head_ends, tail_begins = _cut(old)
         old.seek(0)
-        new.write(old.read(head_ends) + _GAP)
+        for start in range(0, head_ends, _BLOCK):
+            new.write(old.read(min(_BLOCK, head_ends - start)))
+        new.write(_GAP)
         old.seek(tail_begins)
         shutil.copyfileobj(old, new)
     os.replace(path + ".new", path)
@@ -26,11 +28,11 @@ def shorten(path: str) -> None:
 
 def _cut(file: BinaryIO) -> tuple[int, int]:
     """Keeps the first eighth and the last three eighths of the limit, in whole lines."""
-    file.seek(0)
-    head = file.read(LOG_LIMIT // 8)
+    start = file.seek(max(0, LOG_LIMIT // 8 - _BLOCK))
+    block = file.read(LOG_LIMIT // 8 - start)
     file.seek(max(0, file.seek(0, os.SEEK_END) - LOG_LIMIT * 3 // 8))
     file.readline(1 << 16)
-    return len(head.rpartition(b"\n")[0] or head), file.tell()
+    return start + len(block.rpartition(b"\n")[0] or block), file.tell()
 
 
 def read_log(path: str, last_lines: int | None, may_grow: Callable[[], bool]) -> Iterator[bytes]:
