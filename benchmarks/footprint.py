@@ -1,6 +1,7 @@
 """What a running job costs: memory, idle CPU, a flood of output, and planning."""
 
 import contextlib
+import statistics
 import time
 from pathlib import Path
 
@@ -88,12 +89,17 @@ def flood():
 
 
 def planning():
-    with world() as (box, _):
-        hosts = box.hosts(*(f"me@node{n}:0-7 port=2222  # rack {n // 32}" for n in range(4096)))
-        began = time.monotonic()
-        assert "32,768 workers" in box.run(*hosts, "--dry-run").out
-        seconds = time.monotonic() - began
-        print(f"\n--dry-run of 4,096 lines of 8 GPUs: {seconds:.2f} s   target 2 s: {met(seconds < 2)}")
+    print("\n--dry-run of 4,096 lines")
+    for gpus in (2, 8):
+        with world() as (box, _):
+            hosts = box.hosts(*(f"me@node{n}:0-{gpus - 1} port=2222  # rack {n // 32}" for n in range(4096)))
+            seconds = []
+            for _ in range(5):
+                began = time.monotonic()
+                assert f"{4096 * gpus:,} workers" in box.run(*hosts, "--dry-run").out
+                seconds.append(time.monotonic() - began)
+        median = statistics.median(seconds)
+        print(f"  {gpus} GPUs on each: {median:.2f} s   target 2 s: {met(median < 2)}")
 
 
 if __name__ == "__main__":

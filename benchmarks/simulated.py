@@ -10,6 +10,7 @@ from unittest import mock
 
 from harness import met
 
+from launcher.cli.main import collect_rarely
 from launcher.common import protocol as p
 from launcher.common.pipe import Pipe
 from launcher.common.timing import BEAT_INTERVAL
@@ -166,6 +167,7 @@ async def coordinate(path, fault_at, fault):
 
 
 def main():
+    collect_rarely()  # as the command does
     print(f"\n{HOSTS * SLOTS:,} simulated ranks; targets: half a core, and a verdict within 1 s")
     for fault in ("stall", "crash"):
         with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:

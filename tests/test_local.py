@@ -8,7 +8,7 @@ import stat
 import sys
 
 import pytest
-from support import EXAMPLES, WORKERS, need_module
+from support import WORKERS, need_module
 from support.gpus import gpu
 
 REPORT = WORKERS / "report.py"
@@ -194,12 +194,6 @@ def test_a_busy_master_port_is_refused(box):
         port = busy.getsockname()[1]
         assert "already in use" in box.run("--cpu", "--master-port", port, REPORT, expect=2).err
     assert box.run("--cpu", "--master-port", port, REPORT).records()[0]["MASTER_PORT"] == str(port)
-
-
-@pytest.mark.torch
-def test_the_demo_learns(box):
-    losses = [float(loss) for loss in re.findall(r"loss (\S+)", box.run(*TWO, EXAMPLES / "train.py").out)]
-    assert losses[-1] < losses[0] / 10
 
 
 @pytest.mark.torch

@@ -40,8 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         module = importlib.import_module(f"launcher.cli.{_command(words)}")
-        gc.freeze()
-        gc.enable()
+        collect_rarely()
         _allow_many_connections()
         code: int = module.main(words)
         sys.stdout.flush()
@@ -59,6 +58,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 0
     return code
+
+
+def collect_rarely() -> None:
+    """A large plan, or the stacks of thousands of ranks, would set off one fruitless collection after another."""
+    gc.freeze()
+    gc.set_threshold(100_000)
+    gc.enable()
 
 
 def _command(words: list[str]) -> str:

@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import gc
 import shutil
 import sys
 
@@ -88,7 +87,6 @@ async def _launch(options: Options, resources: str | None, release: Release | No
 
 
 def _dry_run(options: Options, resources: str | None, as_json: bool) -> int:
-    gc.disable()  # a large plan is all live objects, and the process ends with it
     hosts = load_hosts(resources, options.access)
     if options.sync:
         from launcher.job.syncing import select_files
