@@ -66,6 +66,10 @@ class Plan:
     workers: tuple[Worker, ...]
     warnings: tuple[str, ...] = ()
 
+    def __repr__(self) -> str:
+        """Short, since `asyncio.run` formats its result, and a plan may be huge."""
+        return f"<Plan world_size={self.world_size} hosts={len(self.hosts)}>"
+
     @property
     def world_size(self) -> int:
         return len(self.workers)
