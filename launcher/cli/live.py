@@ -45,7 +45,7 @@ def where_to_ask(run: Run) -> str:
 
 
 def refuse_if_elsewhere(run: Run) -> None:
-    if run.outcome == "running" and not run.launched_here:
+    if not run.launched_here and run.outcome == "running":
         raise Refused(
             f"{where_to_ask(run)}\n  Log in there. `launch logs` and `launch report` work from here."
         )

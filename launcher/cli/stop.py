@@ -15,8 +15,9 @@ def main(words: list[str]) -> int:
     parsed = parser.parse_args(words)
     run = _the_live_one() if parsed.run is None else find_run(parsed.run)
     if live.ask(run, ask="stop", now=parsed.now) is None:
-        terminal.say(f"run {run.id} is already over ({run.outcome})")
-        if run.outcome == "launcher-lost":
+        outcome = run.outcome  # may replay all the events
+        terminal.say(f"run {run.id} is already over ({outcome})")
+        if outcome == "launcher-lost":
             terminal.say(f"to be sure that nothing is left: launch cleanup {run.id}")
         return 0
     terminal.say(f"stopping run {run.id}")

@@ -50,7 +50,7 @@ class Attempt:
         self._hurried: float | None = None
         self._interrupted = False
 
-    async def run(self, orders: Orders, on_started: Callable[[], None] = lambda: None) -> None:
+    async def run(self, orders: Orders, on_started: Callable[[], None]) -> None:
         self._on_started = on_started
         links, token, queue = self._links, os.urandom(16).hex(), self.ledger.settings.tasks
         self._fleet.listener = self._on_message

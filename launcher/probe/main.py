@@ -103,11 +103,11 @@ class Probe:
                 try:
                     if self._stopped or (asked and not (request := self._agent.recv(64))):
                         return
-                    if asked and b"?" in request:
-                        self._send("snapshot", self._snapshot(False))
-                    elif asked:
-                        self._send("glance", self._sampler.glance())
                     if asked:
+                        if b"?" in request:
+                            self._send("snapshot", self._snapshot(False))
+                        else:
+                            self._send("glance", self._sampler.glance())
                         continue
                     self._sampler.sample(pause)
                     if time.monotonic() >= next_status:
