@@ -174,7 +174,7 @@ async def coordinate(path, fault_at, fault):
         return SocketStream(fd, fd)
 
     options = Options(Command("script", "train.py"), PlanOptions(cpu=True), stall_timeout=STALL_TIMEOUT)
-    job = Job(
+    job = Job.new(
         options, lambda: parse_hosts(f"sim[1-{HOSTS}] slots={SLOTS}", "hosts"), Console(lambda *_: None)
     )
     with mock.patch.object(Dialer, "dial", dial):

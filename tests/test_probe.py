@@ -131,7 +131,7 @@ from launcher.planning.model import PlanOptions
 
 async def main():
     options = Options(Command("script", sys.argv[1]), PlanOptions(cpu=True, nproc_per_node=2))
-    job = Job(options, lambda: load_hosts(None), Console())
+    job = Job.new(options, lambda: load_hosts(None), Console())
     running = asyncio.create_task(job.run())
     stacks = []
     while len(stacks) < 1000 and not running.done():

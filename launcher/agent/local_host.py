@@ -86,6 +86,7 @@ class LocalHost:
         self._keeper = Pipe(keeper, keeper, lambda _: self._agent.end("keeper-died"))
         self._sweep: Sweep | None = None
         self._gpu_poll: asyncio.Future[None] | None = None
+        self._births = procs.Births()
         self._faults = 0
         self._started = self._next_census = 0.0
 
@@ -289,9 +290,10 @@ class LocalHost:
         if not self._group.workers or self._clock.now() < self._next_census:
             return
         began = time.process_time()
-        ranks = {worker.process.pid: worker.rank for worker in self._group.running if worker.process}
-        found = self._children.of_the_job()[:4096]
-        self._registration.note_processes([(e.pid, procs.start_time(e.pid), ranks.get(e.pid)) for e in found])
+        if self._births.any_new():
+            ranks = {worker.process.pid: worker.rank for worker in self._group.running if worker.process}
+            found = [each.pid for each in self._children.of_the_job()[:4096]]
+            self._registration.note_processes([(pid, procs.start_time(pid), ranks.get(pid)) for pid in found])
         self._registration.refresh()
         # Reading the process table is kept to a thousandth of the time, however large it is, except while
         # the job is young and still starting its helpers.

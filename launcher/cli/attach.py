@@ -7,10 +7,11 @@ from launcher.cli import hosts, live
 from launcher.cli.detach import Release, detached
 from launcher.cli.hosts import Target
 from launcher.cli.parser import live_run_parser, rank_set
-from launcher.cli.run import supervise
+from launcher.cli.supervise import supervise
 from launcher.errors import Refused
 from launcher.output.console import Console
 from launcher.record.runs import all_runs
+from launcher.supervisor.context import open_context
 from launcher.supervisor.job import Job
 from launcher.supervisor.takeover import take_over
 
@@ -45,4 +46,4 @@ async def taken_over(target: Target, even_if_attended: bool = False) -> Job:
     """A job for the run, which no other launcher commands any more. It writes on in the run's folder."""
     options = replace(target.options, run_dir=target.run.folder.path if target.run else None)
     takeover = await take_over(target.run_id, target.dialers, options, even_if_attended)
-    return Job(options, takeover, Console())
+    return Job(open_context(options, Console(), takeover.handover.spec), takeover)

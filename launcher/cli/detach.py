@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from launcher.cli import terminal
 from launcher.common import debuglog
-from launcher.diagnosis.attempt_state import shell_code
+from launcher.diagnosis.outcome import shell_code
 
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)
 

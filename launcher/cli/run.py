@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import importlib
 import shutil
 import sys
 
@@ -10,12 +11,12 @@ from launcher.cli import terminal
 from launcher.cli.detach import Release, detached
 from launcher.cli.main import COMMANDS
 from launcher.cli.parser import Parser
+from launcher.common.threads import in_thread
 from launcher.errors import Refused
 from launcher.output.console import Console
 from launcher.planning.text import listing
-from launcher.supervisor import preflight, signals
+from launcher.supervisor.context import NewRun, open_context
 from launcher.supervisor.hosts import load_hosts
-from launcher.supervisor.job import Job
 from launcher.supervisor.options import Options
 from launcher.version import __version__
 
@@ -71,32 +72,23 @@ def make_parser() -> Parser:
 
 
 async def _launch(options: Options, resources: str | None, release: Release | None = None) -> int:
-    job = Job(options, lambda: load_hosts(resources, options.access), Console())
-    if release and not job.is_listed:
+    context = open_context(options, Console())
+    if release and not context.recorder.is_listed:
         raise Refused(
             "the run's folder cannot be written, so no command could find a detached run\n"
             "  Set XDG_STATE_HOME to a folder that can."
         )
-    return await supervise(job, release)
+    new_run = NewRun(context, lambda: load_hosts(resources, options.access))
+    await in_thread(lambda: importlib.import_module("launcher.cli.supervise"))  # while the agents start
+    from launcher.cli.supervise import supervise
+    from launcher.supervisor.job import Job
 
-
-async def supervise(job: Job, release: Release | None) -> int:
-    """Runs the job with the command line's signals, and returns its exit code."""
-    signals.install(job)
-    if release is None:
-        return int((await job.run())["exit_code"])
-    running = asyncio.create_task(job.run())
-    await asyncio.wait(
-        [running, asyncio.create_task(job.started.wait())], return_when=asyncio.FIRST_COMPLETED
-    )
-    if not running.done():
-        await job.announcer.flush()
-    if job.started.is_set():
-        release(job.run_id)
-    return int((await running)["exit_code"])
+    return await supervise(Job(context, new_run), release)
 
 
 def _dry_run(options: Options, resources: str | None, as_json: bool) -> int:
+    from launcher.supervisor import preflight
+
     hosts = load_hosts(resources, options.access)
     if options.sync:
         from launcher.supervisor.syncing import select_files

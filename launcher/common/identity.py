@@ -69,8 +69,8 @@ def namespace(kind: str) -> str:
 
 def read(path: str) -> str:
     """The start of a small file, such as those in /proc; empty if it cannot be read."""
-    with debuglog.suppress(OSError), open(path, errors="replace") as file:
-        return file.read(1 << 16).strip()
+    with debuglog.suppress(OSError), open(path, "rb") as file:
+        return file.read(1 << 16).decode(errors="replace").strip()
     return ""
 
 

@@ -9,6 +9,7 @@ from launcher.common import debuglog
 from launcher.diagnosis import checked
 from launcher.diagnosis import events as e
 from launcher.diagnosis.evidence import UNHEARD, Departure, Error, ExitEvidence, RankSnapshot, RankStatus
+from launcher.diagnosis.outcome import shell_code
 from launcher.planning.model import Plan
 
 T = TypeVar("T")
@@ -25,10 +26,6 @@ _ENDINGS_THAT_ARE_CAUSES = (
 _SIGNS_OF_RUNNING = (p.Started, p.Exited, e.Progress, e.Stalled, e.HostLost, e.Interrupted)
 _PROMPTLY = 0.5
 _UNREADABLE = Error("an exception")
-
-
-def shell_code(code: int) -> int:
-    return 128 - code if code < 0 else code
 
 
 def without_stale_exit(last: RankSnapshot, code: int) -> RankSnapshot:
@@ -64,6 +61,9 @@ class AttemptState:
         assert isinstance(began.what, e.Began)
         self.plan = plan
         self.settings = began.what
+        self.is_group = not began.what.tasks
+        """Whether the workers wait for one another and fail as one. Independent tasks do neither."""
+        self._expected_exits = len(began.what.tasks or plan.workers)
         self.began = self.latest = began.time
         self.began_at = self.latest_at = began.happened
         """In real seconds since the run began. The latter is when the workers were last known to run."""
@@ -184,11 +184,11 @@ class AttemptState:
 
     @property
     def has_started(self) -> bool:
-        return self.starts >= min(len(self.ranks), len(self.settings.tasks or self.ranks))
+        return self.starts >= min(len(self.ranks), self._expected_exits)
 
     @property
     def all_exited(self) -> bool:
-        return self.exits == len(self.settings.tasks or self.ranks)
+        return self.exits == self._expected_exits
 
     @property
     def took(self) -> float:
@@ -204,8 +204,8 @@ class AttemptState:
 
     def has_finished(self, host: int) -> bool:
         """Losing such a host costs the job nothing."""
-        if self.settings.tasks:
-            return len(self.tasks) == len(self.settings.tasks) and not any(
+        if not self.is_group:
+            return len(self.tasks) == self._expected_exits and not any(
                 map(self.is_busy, self.plan.ranks_on(host))
             )
         exits = [self.ranks[rank].exit for rank in self.plan.ranks_on(host)]
@@ -239,9 +239,9 @@ class AttemptState:
     def _is_cause(self, event: e.Event) -> bool:
         what = event.what
         if isinstance(what, p.Exited):
-            return bool(what.code) and not what.asked and not self.settings.tasks
+            return bool(what.code) and not what.asked and self.is_group
         if isinstance(what, p.Raised | e.Unwinding):
-            return not self.settings.tasks
+            return self.is_group
         if isinstance(what, e.Stalled):
             return bool(what.ending)
         if isinstance(what, e.Interrupted):

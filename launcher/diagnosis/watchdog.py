@@ -70,7 +70,7 @@ class Watchdog:
         self._paused_until = now
 
     def wants_a_look(self, now: float) -> bool:
-        if now < self._look_at or self._state.settings.tasks:
+        if now < self._look_at or not self._state.is_group:
             return False
         threshold, idle = self._threshold, self._idle_for(now)
         if idle >= self._progress_timeout or (idle >= self._warning and idle >= self._standstill_due):
@@ -86,7 +86,7 @@ class Watchdog:
 
     def tick(self, now: float) -> list[Message]:
         findings: list[Message] = []
-        if not self._state.settings.tasks:
+        if self._state.is_group:
             findings += self._blind.tick(now) + self._ungrouped.tick(now)
             if self._episode and self._episode.is_standstill and self._has_advanced(now):
                 findings += self.end_episode(now)

@@ -47,7 +47,7 @@ def live_rows(
             if row["steps_per_second"] and snapshot.idle_seconds > max(5, 5 / row["steps_per_second"]):
                 row["steps_per_second"] = 0.0
         elif facts.exit is None:
-            row["state"] = "unheard" if facts.pid else "idle" if state.settings.tasks else "starting"
+            row["state"] = "unheard" if facts.pid else "starting" if state.is_group else "idle"
         rows.append(row)
     return rows
 

@@ -1,15 +1,17 @@
 """Independent tasks: how they all fared."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from launcher import wording
-from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.outcome import Verdict
+
+if TYPE_CHECKING:  # the announcer needs this module before the diagnosis is loaded
+    from launcher.diagnosis.attempt_state import AttemptState
 
 _MOST_ROWS = 40
 
 
-def task_reports(state: AttemptState) -> list[dict[str, Any]]:
+def task_reports(state: "AttemptState") -> list[dict[str, Any]]:
     reports = []
     for number, args in enumerate(state.settings.tasks):
         rank, facts = state.tasks.get(number, (None, None))
@@ -39,7 +41,7 @@ def task_reports(state: AttemptState) -> list[dict[str, Any]]:
     return reports
 
 
-def judge_tasks(state: AttemptState) -> Verdict:
+def judge_tasks(state: "AttemptState") -> Verdict:
     reports = task_reports(state)
     failed = [each for each in reports if each["exit_code"]]
     if not failed:

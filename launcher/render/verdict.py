@@ -4,11 +4,11 @@ import signal
 
 from launcher import protocol as p
 from launcher import wording
-from launcher.diagnosis.attempt_state import AttemptState, shell_code
+from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Event, HostLost, Interrupted, Overheard, Stalled, Unwinding
 from launcher.diagnosis.failure.causes import failures
 from launcher.diagnosis.failure.decision import outside_cause
-from launcher.diagnosis.outcome import Verdict
+from launcher.diagnosis.outcome import Verdict, shell_code
 from launcher.errors import EXIT_STALLED, EXIT_UNREACHABLE
 from launcher.render.exceptions import also_handling
 from launcher.render.failure import blame
@@ -49,7 +49,7 @@ def _judge(state: AttemptState) -> Verdict:
         cause = outside_cause(state, found)
         return _from_cause(state, cause) if cause else blame(state, found)
     if state.all_exited and not any(facts.exit and facts.exit.asked for facts in state.ranks):
-        if state.settings.tasks:
+        if not state.is_group:
             return judge_tasks(state)
         return Verdict(
             "succeeded",

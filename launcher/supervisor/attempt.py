@@ -24,14 +24,13 @@ from launcher.diagnosis.watchdog import Watchdog
 from launcher.output.relay import Relay
 from launcher.planning.model import Plan
 from launcher.record import schema
-from launcher.record.recorder import Recorder
 from launcher.render.findings import announcement, as_event, describe_fault
+from launcher.supervisor.context import RunContext
 from launcher.supervisor.evidence import FULL_LOOK, gather_evidence
 from launcher.supervisor.handover import HOSTS_WITH_A_HANDOVER
 from launcher.supervisor.inspection import Inspector
 from launcher.supervisor.link import Link
 from launcher.supervisor.oneshot import Sighting
-from launcher.supervisor.pool import HostPool
 from launcher.supervisor.presence import Presence
 from launcher.supervisor.prompts import Prompts
 from launcher.supervisor.workloads import Workload
@@ -45,13 +44,13 @@ class Attempt:
         began: Event,
         plan: Plan,
         workload: Workload,
-        pool: HostPool,
+        context: RunContext,
         relay: Relay,
-        recorder: Recorder,
         prompts: Prompts,
         told: set[BlindSpot],
     ) -> None:
         assert isinstance(began.what, Began)
+        pool, recorder = context.pool, context.recorder
         self.number = began.what.attempt
         self.links = list(pool.links)
         self.relay = relay

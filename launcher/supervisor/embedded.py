@@ -77,7 +77,7 @@ def run_embedded(
 
     async def work() -> dict[str, Any]:
         with contextlib.closing(Console(write)) as console:
-            jobs.append(Job(options, load_hosts, console))
+            jobs.append(Job.new(options, load_hosts, console))
             beside = asyncio.ensure_future(companion(jobs[0])) if companion else None
             try:
                 return await jobs[0].run()

@@ -15,7 +15,7 @@ from launcher.planning.model import Device, Plan, PlanOptions, Worker
 from launcher.planning.network import Route
 from launcher.render.report import AttemptSummary
 from launcher.spec.text import Place
-from launcher.supervisor.options import Command, Options
+from launcher.supervisor.options import Command, Options, RunSpec
 from launcher.supervisor.preflight import Network
 
 HOSTS_WITH_A_HANDOVER = 16
@@ -28,16 +28,6 @@ _SECRET_OPTIONS = ("env", "setup", "exports")
 
 Secrets = dict[str, Any]
 """Variables, setup commands and tokens. They stay in the agents' memory, and are lost with the last of them."""
-
-
-@dataclass(frozen=True)
-class RunSpec:
-    """What stays the same for a whole run."""
-
-    run_id: str
-    started: float
-    """Unix time."""
-    options: Options
 
 
 @dataclass(frozen=True)

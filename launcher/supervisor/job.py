@@ -1,9 +1,7 @@
 """A supervisor with all that surrounds it: the run's folder, the control socket and the closing words."""
 
 import asyncio
-import os
 import signal
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,16 +10,13 @@ from launcher.common import debuglog
 from launcher.diagnosis.events import Interrupted
 from launcher.output.console import Console
 from launcher.planning.hosts import Host
-from launcher.record.recorder import Recorder
 from launcher.render.report import RUNNING, build_report
 from launcher.supervisor import control
-from launcher.supervisor.announcer import Announcer
 from launcher.supervisor.attempt import Attempt
-from launcher.supervisor.handover import RunSpec
+from launcher.supervisor.context import NewRun, RunContext, open_context
 from launcher.supervisor.hosts import describe_run
 from launcher.supervisor.options import Options
 from launcher.supervisor.phases import WITH_WORKERS, RunPhase
-from launcher.supervisor.pool import HostPool
 from launcher.supervisor.run import Supervisor
 from launcher.supervisor.takeover import Takeover
 
@@ -29,38 +24,23 @@ from launcher.supervisor.takeover import Takeover
 class Job:
     """One launcher's part in a run. It is made and used inside a running event loop."""
 
-    def __init__(
-        self, options: Options, source: Callable[[], list[Host]] | Takeover, console: Console
-    ) -> None:
-        """`source` gives a new run's hosts, or is the run that has been taken over."""
-        resumes = isinstance(source, Takeover)
-        new = RunSpec(os.urandom(5).hex(), time.time(), options)
-        self._spec = source.handover.spec if isinstance(source, Takeover) else new
-        self.run_id = self._spec.run_id
+    def __init__(self, context: RunContext, source: NewRun | Takeover) -> None:
+        self.run_id = context.spec.run_id
+        self.announcer = context.announcer
         self.started = asyncio.Event()
         """Set when all the workers are running."""
         self.handles_signals = False
-        self._console = console
-        loop = asyncio.get_running_loop()
-
-        def warn(text: str) -> None:
-            loop.call_soon_threadsafe(console.say, text, "warning")
-
-        def show_debug_line(text: str) -> None:
-            if not loop.is_closed():
-                loop.call_soon_threadsafe(console.say, f"debug: {text}")
-
-        if options.verbose:
-            debuglog.show_with(show_debug_line)
-        self._recorder = Recorder(self.run_id, options.run_dir, options.listed, warn, resumes)
-        self.announcer = Announcer(console, self._recorder)
-        self._pool = HostPool(self.run_id, self._spec.options, self.announcer.say)
-        self._supervisor = Supervisor(self._spec, source, self._pool, console, self._recorder, self.announcer)
+        self._spec = context.spec
+        self._console = context.console
+        self._recorder = context.recorder
+        self._pool = context.pool
+        self._supervisor = Supervisor(context, source)
         self._supervisor.on_hosts, self._supervisor.on_started = self._describe, self.started.set
 
-    @property
-    def is_listed(self) -> bool:
-        return self._recorder.is_listed
+    @staticmethod
+    def new(options: Options, load_hosts: Callable[[], list[Host]], console: Console) -> "Job":
+        context = open_context(options, console)
+        return Job(context, NewRun(context, load_hosts))
 
     @property
     def attempt(self) -> Attempt | None:

@@ -69,3 +69,13 @@ class Options:
     default_python: str | None = None
     exports: dict[str, str] | None = None
     """After a takeover, these two are the first launcher's interpreter and the variables that it forwarded."""
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """What stays the same for a whole run."""
+
+    run_id: str
+    started: float
+    """Unix time."""
+    options: Options

@@ -10,53 +10,34 @@ from launcher import protocol as p
 from launcher import wording
 from launcher.common import debuglog, identity
 from launcher.diagnosis import restarts
-from launcher.diagnosis.events import Began, Event, Interrupted, TakenOver
+from launcher.diagnosis.events import Interrupted, TakenOver
 from launcher.diagnosis.evidence import BlindSpot
-from launcher.diagnosis.failure.mentions import tells_of_a_peer
-from launcher.diagnosis.hosts import neighbours
 from launcher.diagnosis.outcome import Verdict
 from launcher.errors import EXIT_TAKEN_OVER, LaunchError, Refused, Unreachable
-from launcher.output.console import STDERR, Console
-from launcher.output.relay import Relay
-from launcher.output.tracebacks import TracebackFilter
-from launcher.planning.assign import check_size
-from launcher.planning.environment import Rendezvous, job_variables
+from launcher.planning.environment import Rendezvous
 from launcher.planning.hosts import Host
 from launcher.planning.model import Plan
 from launcher.planning.network import describe_routes
 from launcher.planning.text import summarise
 from launcher.record.folder import rank_log
-from launcher.record.recorder import Recorder
 from launcher.render.findings import NO_PROBE
 from launcher.render.report import AttemptSummary, summarise_attempt
 from launcher.render.verdict import judge
-from launcher.supervisor import handover, phases, preflight
-from launcher.supervisor.announcer import Announcer
+from launcher.supervisor import phases, preflight
+from launcher.supervisor.assembly import assemble_attempt
 from launcher.supervisor.attempt import Attempt
-from launcher.supervisor.handover import AgentEntry, Handover, RunSpec
-from launcher.supervisor.hosts import pinned
+from launcher.supervisor.context import NewRun, RunContext
+from launcher.supervisor.handover import AgentEntry, Handover
 from launcher.supervisor.link import Link
 from launcher.supervisor.phases import Action, RunPhase, Trigger
-from launcher.supervisor.pool import HostPool
 from launcher.supervisor.prompts import Prompts
 from launcher.supervisor.recovery import Recovery
-from launcher.supervisor.starts import StartBuilder
 from launcher.supervisor.takeover import Takeover
-from launcher.supervisor.workloads import workload_for
 from launcher.transport.stream import HostError
 
 
 class Supervisor:
-    def __init__(
-        self,
-        spec: RunSpec,
-        source: Callable[[], list[Host]] | Takeover,
-        pool: HostPool,
-        console: Console,
-        recorder: Recorder,
-        announcer: Announcer,
-    ) -> None:
-        """`source` gives a new run's hosts, or is the run that has been taken over."""
+    def __init__(self, context: RunContext, source: NewRun | Takeover) -> None:
         self.phase = RunPhase.NEW
         self.attempt: Attempt | None = None
         """The latest, also when it is over."""
@@ -66,14 +47,14 @@ class Supervisor:
         self.on_hosts: Callable[[list[Host]], None] = lambda _: None
         """Called with every host that the run has used, when that list or their folders change."""
         self.on_started: Callable[[], None] = lambda: None
-        self._spec = spec
-        self._options = spec.options
+        self._context = context
+        self._spec = context.spec
+        self._options = context.spec.options
         self._source = source
-        self._pool = pool
-        self._console = console
-        self._recorder = recorder
-        self._announcer = announcer
-        self._say = announcer.say
+        self._pool = context.pool
+        self._recorder = context.recorder
+        self._announcer = context.announcer
+        self._say = context.announcer.say
         self._used: list[Host] = []
         self._spares: list[Host] = []
         self._plan: Plan
@@ -86,7 +67,7 @@ class Supervisor:
         self._blind_spots: set[BlindSpot] = set()
         self._work: asyncio.Task[None] | None = None
         self._interruption = Interrupted(signal.SIGINT), False
-        pool.when_superseded = self._step_aside
+        context.pool.when_superseded = self._step_aside
 
     def start(self) -> None:
         self._fire(Trigger.TAKE_OVER if isinstance(self._source, Takeover) else Trigger.LAUNCH)
@@ -112,6 +93,9 @@ class Supervisor:
         finally:
             if self.attempt:
                 self.attempt.close()
+            if isinstance(self._source, NewRun):
+                self._source.connecting.cancel()
+                await asyncio.gather(self._source.connecting, return_exceptions=True)
             await self._pool.close()
         assert self._verdict
         return self._verdict
@@ -177,18 +161,13 @@ class Supervisor:
         return Trigger.GIVE_UP
 
     async def _connect(self) -> None:
-        assert callable(self._source)
-        listed = self._source()
-        # Read once: the working folder may hang or vanish while the job runs.
-        self._spec = dataclasses.replace(self._spec, options=pinned(self._options))
-        self._pool.options = dataclasses.replace(self._spec.options, exports=None)
-        hosts = [host for host in listed if not host.spare]
-        self._spares = [host for host in listed if host.spare]
-        check_size(hosts, self._options.rules)
-        self._note_hosts(hosts)
+        new = self._source
+        assert isinstance(new, NewRun)
+        self._spec, self._spares = new.spec, new.spares
+        self._note_hosts(new.hosts)
         if self._options.stall_timeout and not self._options.probe:
             self._say(NO_PROBE, "warning")
-        await self._pool.connect(hosts)
+        await new.connecting
 
     def _note_hosts(self, hosts: list[Host]) -> None:
         known = {host.label for host in self._used}
@@ -282,60 +261,14 @@ class Supervisor:
         self.on_started()
 
     def _make_attempt(self, current: Handover, mesh_token: str) -> Attempt:
-        options, pool, plan, number = self._options, self._pool, current.plan, current.attempt
-        shared = job_variables(plan, current.rendezvous, pool.run_id, number, options.max_restarts)
-        terminal: dict[str, str] = {}
-        starts = StartBuilder(plan, options, current.network.routes, shared, terminal, is_restart=number > 0)
-        workload = workload_for(options, plan, starts)
-
-        def log(source: int, data: bytes) -> None:
-            for name in workload.logs_of(attempt.state, source):
-                self._recorder.log(name, data)
-            self._announcer.log_output(source, data)
-
-        def may_leave_out_tracebacks() -> bool:
-            return plan.world_size > 1 and attempt.is_failing()  # a lone worker's output passes unchanged
-
-        # Tasks fail each for itself, and a file or a pipe gets everything.
-        is_filtered = self._console.is_terminal[STDERR] and workload.fails_as_one
-        tracebacks = TracebackFilter(may_leave_out_tracebacks, tells_of_a_peer) if is_filtered else None
-        relay = Relay(self._console, log, workload.sources, options.tag, options.show_ranks, tracebacks)
-        if (
-            self._console.has_live_line
-        ):  # workers write to pipes, so progress bars learn their width from these
-            terminal |= {"COLUMNS": str(self._console.width() - len(relay.tag(0))), "LINES": "24"}
-        self._announcer.tracebacks = tracebacks
-        self._announcer.tag_for(workload.sources)
-        timeouts = options.stall_warning, options.stall_timeout
-        began = Began(number, *timeouts, workload.tasks, plan.to_json(), options.progress_timeout)
         prompts = Prompts(
-            self._console,
+            self._context.console,
             self._say,
             lambda rank: self.interrupt(Interrupted(signal.SIGINT, f"pdb on rank {rank}"), False),
         )
-        event = Event(pool.clock.now(), None, began, current.elapsed)
-        attempt = self.attempt = Attempt(
-            event, plan, workload, pool, relay, self._recorder, prompts, self._blind_spots
-        )
-        attempt.on_started = self.on_started
-        attempt.begin_on = self._begin_sender(current, mesh_token)
-        return attempt
-
-    def _begin_sender(self, current: Handover, mesh_token: str) -> Callable[[Link], None]:
-        packed, secrets = handover.pack(current)
-        secrets |= {"key": self._pool.key, "token": self._pool.token, "mesh": mesh_token}
-        stays = self._options.survive and current.attempt < self._options.max_restarts
-        routes, agents = current.network.routes, current.agents
-
-        def send(link: Link) -> None:
-            peers = [
-                (n, routes[n].address, agents[n].hello.port) for n in neighbours(link.index, len(agents))
-            ]
-            keeps = link.index < handover.HOSTS_WITH_A_HANDOVER
-            begin = p.Begin(current.attempt, link.index, mesh_token, peers, stays, secrets if keeps else {})
-            link.send(begin, packed if keeps else b"")
-
-        return send
+        self.attempt = assemble_attempt(self._context, current, mesh_token, prompts, self._blind_spots)
+        self.attempt.on_started = self.on_started
+        return self.attempt
 
     async def _tear_down(self) -> Trigger:
         attempt, budget = self._current, self._options.max_restarts

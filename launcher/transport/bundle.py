@@ -1,7 +1,6 @@
 """The code that travels to a host: the agent, the probe, and the libraries that they need."""
 
 import functools
-import hashlib
 import importlib.util
 import marshal
 import os
@@ -33,10 +32,9 @@ def _files() -> dict[str, bytes]:
 
 @functools.cache
 def digest() -> str:
-    hashed = hashlib.sha256()
-    for name, content in _files().items():
-        hashed.update(f"{name} {len(content)} ".encode() + content)
-    return hashed.hexdigest()[:24]
+    """Python's own hash for cached code. hashlib would load OpenSSL, a seventh of the launcher's memory."""
+    named = (f"{name} {len(content)} ".encode() + content for name, content in _files().items())
+    return importlib.util.source_hash(b"".join(named)).hex()
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """The launcher's own py-spy, as it travels to a host."""
 
 import functools
-import hashlib
 import os
 import zlib
 from typing import NamedTuple
@@ -22,7 +21,8 @@ class Program(NamedTuple):
 @functools.cache
 def program() -> Program | None:
     """The one that was installed with this package, which need not be on the PATH."""
-    import importlib.metadata  # slow, and most runs never get here
+    import hashlib  # these two are slow and large, and most runs never get here
+    import importlib.metadata
 
     try:
         (file,) = [each for each in importlib.metadata.files("py-spy") or () if each.name == "py-spy"]

@@ -9,7 +9,8 @@ from launcher.record import schema
 from launcher.render.report import build_report
 from launcher.supervisor import oneshot, takeover
 from launcher.supervisor.announcer import Announcer
-from launcher.supervisor.handover import RunSpec
+from launcher.supervisor.context import NewRun, RunContext
+from launcher.supervisor.options import RunSpec
 from launcher.supervisor.pool import HostPool
 from launcher.supervisor.run import Supervisor
 from launcher.transport.dialer import Dialer
@@ -63,7 +64,7 @@ class Launcher:
         return SimulatedDialer(self.world, self.name, host, options)
 
     async def _launch(self):
-        await self._supervise(RunSpec(RUN_ID, 0.0, self.world.options), lambda: self.world.hosts)
+        await self._supervise(RunSpec(RUN_ID, 0.0, self.world.options))
 
     async def _attach(self):
         options = self.world.options
@@ -75,12 +76,13 @@ class Launcher:
             return self.say(f"refused: {error}")
         await self._supervise(taken.handover.spec, taken)
 
-    async def _supervise(self, spec, source):
+    async def _supervise(self, spec, taken=None):
         announcer = Announcer(self, self)
         self.pool = HostPool(
             RUN_ID, spec.options, announcer.say, RunningClock(self.loop.time), self.dialer_for, self
         )
-        self.supervisor = supervisor = Supervisor(spec, source, self.pool, self, self, announcer)
+        context = RunContext(spec, self, self, announcer, self.pool)
+        self.supervisor = supervisor = Supervisor(context, taken or NewRun(context, lambda: self.world.hosts))
         verdict = await supervisor.run()
         self.report = build_report(
             RUN_ID, verdict, supervisor.earlier, supervisor.attempt and supervisor.attempt.state

@@ -47,6 +47,18 @@ def is_alive(process: psutil.Process) -> bool:
         return False
 
 
+class Births:
+    """Tells whether this host has started any process, so that an idle one's table need not be read again."""
+
+    def __init__(self) -> None:
+        self._newest: list[str] = []
+
+    def any_new(self) -> bool:
+        """Since the last call. True where that cannot be told."""
+        before, self._newest = self._newest, system.read("/proc/sys/kernel/ns_last_pid").split()
+        return not self._newest or self._newest != before
+
+
 def descendants(spare: Collection[int] = ()) -> list[psutil.Process]:
     try:
         return [

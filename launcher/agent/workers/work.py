@@ -40,6 +40,7 @@ class WorkMeter:
         self._group = group
         self._watched: dict[Probe, tuple[_Reading, IdleClock]] = {}
         self._table = procs.Table()
+        self._births = procs.Births()
         self._due = self._table_due = 0.0
 
     def idle(self, now: float) -> list[tuple[int, float]]:
@@ -50,7 +51,7 @@ class WorkMeter:
         return [(p.rank, round(clock.seconds, 1)) for p, (_, clock) in self._watched.items() if clock.seconds]
 
     def _measure(self, now: float) -> None:
-        began, is_renewed = time.process_time(), now >= self._table_due
+        began, is_renewed = time.process_time(), now >= self._table_due and self._births.any_new()
         if is_renewed:
             self._table = procs.Table()
         known, self._watched = self._watched, {}

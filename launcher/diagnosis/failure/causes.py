@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 
 from launcher.common import debuglog
 from launcher.common.backtraces import without_native_frames
-from launcher.diagnosis.attempt_state import AttemptState, shell_code, without_stale_exit
+from launcher.diagnosis.attempt_state import AttemptState, without_stale_exit
 from launcher.diagnosis.events import Unwinding
 from launcher.diagnosis.evidence import UNHEARD, Error, ExitEvidence, RankSnapshot, Snapshots
 from launcher.diagnosis.frames import Frame, Stack
+from launcher.diagnosis.outcome import shell_code
 from launcher.probe.frames import is_ours, is_users
 from launcher.protocol import Exited, Raised
 

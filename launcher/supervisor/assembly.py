@@ -1,0 +1,72 @@
+"""Puts an attempt together from its handover: the workers' variables, the workload, the output and the `Begin`."""
+
+from collections.abc import Callable
+
+from launcher import protocol as p
+from launcher.diagnosis.events import Began, Event
+from launcher.diagnosis.evidence import BlindSpot
+from launcher.diagnosis.failure.mentions import tells_of_a_peer
+from launcher.diagnosis.hosts import neighbours
+from launcher.output.console import STDERR
+from launcher.output.relay import Relay
+from launcher.output.tracebacks import TracebackFilter
+from launcher.planning.environment import job_variables
+from launcher.supervisor import handover
+from launcher.supervisor.attempt import Attempt
+from launcher.supervisor.context import RunContext
+from launcher.supervisor.handover import Handover
+from launcher.supervisor.link import Link
+from launcher.supervisor.pool import HostPool
+from launcher.supervisor.prompts import Prompts
+from launcher.supervisor.starts import StartBuilder
+from launcher.supervisor.workloads import workload_for
+
+
+def assemble_attempt(
+    context: RunContext, current: Handover, mesh_token: str, prompts: Prompts, told: set[BlindSpot]
+) -> Attempt:
+    """`told` has the blind spots of which the user knows from earlier attempts."""
+    console, recorder, announcer, pool = context.console, context.recorder, context.announcer, context.pool
+    options, plan, number = current.spec.options, current.plan, current.attempt
+    shared = job_variables(plan, current.rendezvous, pool.run_id, number, options.max_restarts)
+    terminal: dict[str, str] = {}
+    starts = StartBuilder(plan, options, current.network.routes, shared, terminal, is_restart=number > 0)
+    workload = workload_for(options, plan, starts)
+
+    def log(source: int, data: bytes) -> None:
+        for name in workload.logs_of(attempt.state, source):
+            recorder.log(name, data)
+        announcer.log_output(source, data)
+
+    def may_leave_out_tracebacks() -> bool:
+        return plan.world_size > 1 and attempt.is_failing()  # a lone worker's output passes unchanged
+
+    # Tasks fail each for itself, and a file or a pipe gets everything.
+    is_filtered = console.is_terminal[STDERR] and workload.fails_as_one
+    tracebacks = TracebackFilter(may_leave_out_tracebacks, tells_of_a_peer) if is_filtered else None
+    relay = Relay(console, log, workload.sources, options.tag, options.show_ranks, tracebacks)
+    if console.has_live_line:  # workers write to pipes, so progress bars learn their width from these
+        terminal |= {"COLUMNS": str(console.width() - len(relay.tag(0))), "LINES": "24"}
+    announcer.tracebacks = tracebacks
+    announcer.tag_for(workload.sources)
+    timeouts = options.stall_warning, options.stall_timeout
+    began = Began(number, *timeouts, workload.tasks, plan.to_json(), options.progress_timeout)
+    event = Event(pool.clock.now(), None, began, current.elapsed)
+    attempt = Attempt(event, plan, workload, context, relay, prompts, told)
+    attempt.begin_on = _begin_sender(pool, current, mesh_token)
+    return attempt
+
+
+def _begin_sender(pool: HostPool, current: Handover, mesh_token: str) -> Callable[[Link], None]:
+    packed, secrets = handover.pack(current)
+    secrets |= {"key": pool.key, "token": pool.token, "mesh": mesh_token}
+    options, routes, agents = current.spec.options, current.network.routes, current.agents
+    stays = options.survive and current.attempt < options.max_restarts
+
+    def send(link: Link) -> None:
+        peers = [(n, routes[n].address, agents[n].hello.port) for n in neighbours(link.index, len(agents))]
+        keeps = link.index < handover.HOSTS_WITH_A_HANDOVER
+        begin = p.Begin(current.attempt, link.index, mesh_token, peers, stays, secrets if keeps else {})
+        link.send(begin, packed if keeps else b"")
+
+    return send
