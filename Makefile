@@ -7,16 +7,21 @@ TORCH = torch==2.13.0
 VERSIONS ?= cpu-2.4.1 cpu-2.6.0 cpu-2.9.1 gloo-2.14.1 cuda-2.6.0 cuda-2.9.1
 # Most of what is installed is never imported, so bytecode is left to be written on first use.
 INSTALL = $(BIN)/pip install --quiet --no-compile
+# A plain path, and not setuptools' import hook, which adds 20 ms to every Python process that a test starts.
+EDITABLE = --config-settings editable_mode=compat --editable
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-cuda test-versions quick lint bench soak clean
+.PHONY: demo test test-repeats test-cuda test-versions quick lint bench soak clean
 
 demo: $(VENV)/.demo
 	$(BIN)/launch --resources resource_specs/two_cpu_workers --cpu examples/train.py
 
 # More workers than cores, since many tests wait for a timeout.
 test: $(VENV)/.horovod
-	$(BIN)/pytest -n 5 --maxschedchunk 1
+	$(BIN)/pytest -n 6 --maxschedchunk 1 -m "not repeat"
+
+test-repeats: $(VENV)/.horovod
+	$(BIN)/pytest -n 5 --maxschedchunk 1 -m repeat
 
 test-cuda: $(VENV)/.dev
 	scripts/install-torch cuda-2.14.1
@@ -27,7 +32,7 @@ test-versions: $(VENV)/.dev
 	$(BIN)/pytest -n 3 --maxschedchunk 1 tests/torches -m core --torch "$$(echo $(VERSIONS) | tr ' ' ,)"
 
 quick: $(VENV)/.dev
-	$(BIN)/pytest -n 3 -m "not torch and not cluster and not slow"
+	$(BIN)/pytest -n 3 -m "not torch and not cluster and not slow and not repeat"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
@@ -50,11 +55,11 @@ clean:
 
 $(VENV)/.demo: setup.cfg
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(INSTALL) $(TORCH) numpy --editable .
+	$(INSTALL) $(TORCH) numpy $(EDITABLE) .
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.demo
-	$(INSTALL) $(TORCH) --editable '.[dev]'
+	$(INSTALL) $(TORCH) $(EDITABLE) '.[dev]'
 	touch $@
 
 # Status 3 means no compiler. Horovod's tests then skip, or under CI fail.

@@ -37,8 +37,9 @@ def pytest_addoption(parser):
 def pytest_generate_tests(metafunc):
     if "build" in metafunc.fixturenames:
         names = metafunc.config.getoption("torch").split(",")
-        names += [OWN] * (names == [REAL_GPUS] and bool(metafunc.definition.get_closest_marker("own")))
         builds = [pytest.param(name, marks=[pytest.mark.gpu] * (name == REAL_GPUS)) for name in names]
+        if names == [REAL_GPUS] and metafunc.definition.get_closest_marker("own"):
+            builds.append(pytest.param(OWN, marks=pytest.mark.repeat))
         metafunc.parametrize("build", builds, indirect=True)
 
 

@@ -161,6 +161,7 @@ def test_a_pdb_that_has_input_or_runs_the_script_is_left_alone(box):
 
 
 @pytest.mark.torch
+@pytest.mark.repeat
 def test_torchs_breakpoint_on_another_host(box, cluster, terminal):
     box.write(
         "x.py", "import torch.distributed as dist\ndist.init_process_group('gloo')\ndist.breakpoint(rank=1)"

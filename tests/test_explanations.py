@@ -108,6 +108,7 @@ dcp.save({f"part {dist.get_rank()}": torch.ones(1 + 1_000_000 * dist.get_rank())
 
 
 @pytest.mark.torch
+@pytest.mark.repeat
 def test_a_distributed_checkpoint_names_the_host_whose_disk_is_full(box, cluster):
     box.write("x.py", SHARDED)
     (box.work / "out").mkdir()
@@ -246,6 +247,7 @@ def test_a_master_port_that_another_run_holds(box):
 
 
 @pytest.mark.torch
+@pytest.mark.repeat
 def test_a_stores_fixed_port(box):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
@@ -263,6 +265,7 @@ def test_a_stores_fixed_port(box):
         ("different", 26, "alike"),
     ],
 )
+@pytest.mark.repeat
 def test_ddps_complaints(box, mistake, line, remedy):
     report = box.run(*FORKED, FAULTS / "misused_ddp.py", mistake, expect=1).report
     assert f"(misused_ddp.py:{line})" in report["summary"] and remedy in own_words(report["summary"])

@@ -1,23 +1,41 @@
 """Every victim, in every phase and over every transport: nothing survives, and nothing else is touched."""
 
+import itertools
+
 import pytest
 from support import faults
 from support.faults import FAULTS, PHASES, TRANSPORTS
 
+# A phase is the same over every transport, and the two kinds of SSH differ only in how a connection ends.
+ONCE = {
+    ("local", "start-up"): ("agent-kill", "launcher-interrupt"),
+    ("local", "training"): FAULTS,
+    ("local", "teardown"): ("agent-kill", "keeper-kill", "supervisors-kill"),
+    ("paramiko", "start-up"): ("launcher-kill", "host-cut"),
+    ("paramiko", "training"): ("agent-freeze", "supervisors-kill", "launcher-kill", "host-cut", "host-power"),
+    ("paramiko", "teardown"): ("launcher-kill", "host-cut"),
+    ("openssh", "training"): ("agent-kill", "launcher-kill"),
+}
+
+
+def cases():
+    for transport, phase in itertools.product(TRANSPORTS, PHASES):
+        possible = [fault for fault in FAULTS if faults.is_possible(transport, phase, fault)]
+        for is_repeat in (False, True):
+            chosen = [
+                fault for fault in possible if (fault not in ONCE.get((transport, phase), ())) == is_repeat
+            ]
+            marks = [pytest.mark.cluster] * (transport != "local") + [pytest.mark.repeat] * is_repeat
+            if chosen:
+                yield pytest.param(
+                    transport, phase, chosen, marks=marks, id=f"{transport}-{phase}{'-rest' * is_repeat}"
+                )
+
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(
-    ("transport", "phase"),
-    [
-        pytest.param(transport, phase, marks=[pytest.mark.cluster] * (transport != "local"))
-        for transport in TRANSPORTS
-        for phase in PHASES
-        # A transport knows nothing of phases, so one suffices for the second. `make soak` has every pair.
-        if transport != "openssh" or phase == "training"
-    ],
-)
-def test_no_survivor_and_an_untouched_bystander(request, box, gpus, nvml, transport, phase):
+@pytest.mark.parametrize(("transport", "phase", "chosen"), list(cases()))
+def test_no_survivor_and_an_untouched_bystander(request, box, gpus, nvml, transport, phase, chosen):
     """One bystander sits through all the faults."""
     cluster = None if transport == "local" else request.getfixturevalue("make_cluster")(2, env=nvml)
     hold = faults.gpu_holder_for(box, cluster, transport)
@@ -32,14 +50,14 @@ def test_no_survivor_and_an_untouched_bystander(request, box, gpus, nvml, transp
         return bystander
 
     bystander = start_bystander()
-    for fault in FAULTS:
-        if faults.is_possible(transport, phase, fault) and fault != "host-power":
+    for fault in chosen:
+        if fault != "host-power":
             strike(fault)
             assert bystander.survivors() == bystander.everyone
     finish = box.write("finish-bystander", "")
     bystander.launch.wait(0)
 
-    if cluster:  # a power cut takes the bystander's half of that host too
+    if "host-power" in chosen:  # a power cut takes the bystander's half of that host too
         finish.unlink()
         bystander = start_bystander()
         strike("host-power")

@@ -15,14 +15,31 @@ from launcher.record.runs import find_run
 from launcher.render.findings import as_event
 
 pytestmark = pytest.mark.torch
-TWO_FORKED = ["--cpu", "--nproc-per-node", "2", "--preload", "torch,torch._dynamo"]
+TWO = ["--cpu", "--nproc-per-node", "2", "--preload", "torch"]
+TWO_FORKED = [*TWO[:-1], "torch,torch._dynamo"]
 
 
 def culprit_line(script):
     return support.culprit_line(FAULTS / script)
 
 
-@pytest.fixture(params=["local", pytest.param("ssh", marks=pytest.mark.cluster)])
+def in_each_place(names, cases, once):
+    """Runs each case locally and over SSH. All but those in `once`, each a place and a script, are repeats."""
+    params = [
+        pytest.param(
+            place,
+            *case,
+            id=f"{place}-{case[0]}",
+            marks=[pytest.mark.cluster] * (place == "ssh")
+            + [pytest.mark.repeat] * (f"{place} {case[0]}" not in once),
+        )
+        for place in ("local", "ssh")
+        for case in cases
+    ]
+    return pytest.mark.parametrize(("place", *names), params, indirect=["place"])
+
+
+@pytest.fixture
 def place(request, box):
     """Returns the options for a number of workers: forked here, or fresh over SSH with the last on node2."""
     if request.param == "local":
@@ -35,7 +52,7 @@ def last_lines(launch):
     return "\n".join(launch.err.splitlines()[-25:])
 
 
-@pytest.mark.parametrize(
+@in_each_place(
     ("script", "workers", "operation", "doing", "deadline"),
     [
         ("asleep.py", 3, "all_reduce (collective 11 of the default", "asleep in read_next_shard", "Gloo gives up"),
@@ -49,6 +66,7 @@ def last_lines(launch):
         ("horovod_never_joins.py", 2, "hvd.init", "asleep in <module>", "Horovod gives up after 30 min"),
         ("horovod_broadcast.py", 2, 'broadcast "w1_0" (Horovod)', "asleep in <module>", "waits for ever"),
     ],
+    once=["ssh holds_gil.py", "local stopped.py", "local chain.py", "local horovod_broadcast.py"],
 )  # fmt: skip
 def test_a_stall_is_explained_and_the_job_left_running(
     box, place, script, workers, operation, doing, deadline
@@ -64,13 +82,14 @@ def test_a_stall_is_explained_and_the_job_left_running(
     assert box.processes() == []
 
 
-@pytest.mark.parametrize(
+@in_each_place(
     ("script", "workers", "options", "words"),
     [
         ("different_collectives.py", 3, [], "can never meet"),
         ("exits_before_joining.py", 2, [], "exited with code 0"),
         ("spins.py", 2, ["--stall-timeout", "8"], "ended at --stall-timeout (8 s)"),
     ],
+    once=["local different_collectives.py", "local spins.py"],
 )
 def test_proof_or_the_timeout_ends_a_stall(box, place, script, workers, options, words):
     launch = box.run(*place(workers), "--stall-warning", "1", *options, FAULTS / script, expect=124)
@@ -89,7 +108,7 @@ def test_proof_or_the_timeout_ends_a_stall(box, place, script, workers, options,
     assert (replayed.text, replayed.culprits) == (events[last].what.text, [workers - 1])
 
 
-@pytest.mark.parametrize(
+@in_each_place(
     ("script", "code", "words"),
     [
         ("raises.py", 1, "raised ValueError: a bad batch"),
@@ -98,6 +117,7 @@ def test_proof_or_the_timeout_ends_a_stall(box, place, script, workers, options,
         ("segfault.py", 139, "in string_at"),
         ("port_in_use.py", 1, "A port that the script listens on is taken"),
     ],
+    once=["local raises.py", "local segfault.py"],
 )
 def test_the_verdict_names_the_first_cause(box, place, script, code, words):
     launch = box.run(*place(2), FAULTS / script, expect=code)
@@ -106,8 +126,9 @@ def test_the_verdict_names_the_first_cause(box, place, script, code, words):
     assert culprit_line(script) in last_lines(launch)
 
 
-def test_sigkill_is_only_suspected_of_being_the_oom_killer(box, place):
-    launch = box.run(*place(2), FAULTS / "killed.py", expect=137)
+@in_each_place(["script"], [["killed.py"]], once=["local killed.py"])
+def test_sigkill_is_only_suspected_of_being_the_oom_killer(box, place, script):
+    launch = box.run(*place(2), FAULTS / script, expect=137)
     assert launch.report["culprits"] == [1]
     assert "may mean that memory ran out" in last_lines(launch) or "Probably out of memory" in last_lines(
         launch
@@ -137,6 +158,7 @@ def test_the_kernels_counter_confirms_an_oom_kill(box):
         os.rmdir(group)
 
 
+@pytest.mark.repeat
 def test_sigbus_with_a_small_shm(box, cluster):
     for machine in cluster.nodes:
         machine.sh("mount -t tmpfs -o size=64m none /dev/shm")
@@ -160,24 +182,26 @@ def test_a_backends_own_timeout_is_blamed_on_the_absent_rank(box):
         "time.sleep(600 * d.get_rank())\nd.all_reduce(torch.ones(1), group=group)"
     )
     box.write("x.py", script)
-    launch = box.run("--cpu", "--nproc-per-node", "2", "x.py", expect=1)
+    launch = box.run(*TWO, "x.py", expect=1)
     assert launch.report["culprits"] == [1] and "asleep in <module> (x.py:5)" in launch.report["summary"]
 
 
+@pytest.mark.repeat
 def test_without_a_flight_recorder_stacks_are_used(box):
     script = FAULTS / "spins.py"
-    options = ["--cpu", "--nproc-per-node", "2", "--stall-warning", "3", "--env", "TORCH_FR_BUFFER_SIZE=0"]
+    options = [*TWO, "--stall-warning", "3", "--env", "TORCH_FR_BUFFER_SIZE=0"]
     launch = box.start(*options, script)
     launch.wait_for(
         r"in all_reduce \(collective 6 .*\n  missing  rank 1 .*spins.py.*\n.*\n.*numbers and stacks"
     )
 
 
+@pytest.mark.repeat
 def test_a_stall_in_a_group_built_from_a_store_names_nobody_but_counts_for_the_timeout(box):
     script = "import os, time, torch, torch.distributed as d\nrank = int(os.environ['RANK'])\n"
     script += "group = d.ProcessGroupGloo(d.FileStore('store', 2), rank, 2)\ntime.sleep(3600 * rank)\n"
     box.write("x.py", script + "group.allreduce([torch.ones(1)]).wait()")
-    report = box.run(*TWO_FORKED[:4], "torch", "--stall-timeout", "2", "x.py", expect=124).report
+    report = box.run(*TWO, "--stall-timeout", "2", "x.py", expect=124).report
     assert report["culprits"] == [] and "a group whose members are not known" in report["summary"]
 
 
@@ -197,7 +221,7 @@ if rank == 0:
 
 def test_a_checkpoint_is_explained_once_and_a_final_save_not_at_all(box):
     box.write("x.py", CHECKPOINTS)
-    launch = box.run("--cpu", "--nproc-per-node", "2", "--stall-warning", "1.5", "x.py")
+    launch = box.run(*TWO, "--stall-warning", "1.5", "x.py")
     assert launch.err.count("s in barrier") == 1
     assert "recovered" in launch.err.partition("in barrier")[2]
     assert launch.report["culprits"] == [] and launch.report["slow_ranks"] == []
@@ -218,7 +242,7 @@ time.sleep(6)
 
 def test_quiet_ranks_that_wait_for_nobody_get_no_warning(box):
     box.write("x.py", HEALTHY)
-    launch = box.run("--cpu", "--nproc-per-node", "2", "--stall-warning", "3", "x.py")
+    launch = box.run(*TWO, "--stall-warning", "3", "x.py")
     # On a busy machine one rank may well be 3 s late for the start.
     assert launch.err.count("stalled") == launch.err.count("s in init_process_group")
     box.write("y.py", "import time; time.sleep(3)")
@@ -228,7 +252,11 @@ def test_quiet_ranks_that_wait_for_nobody_get_no_warning(box):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("place", "library"),
-    [pytest.param("ssh", "ddp", marks=pytest.mark.cluster), ("local", "fsdp"), ("local", "horovod")],
+    [
+        pytest.param("ssh", "ddp", marks=pytest.mark.cluster),
+        pytest.param("local", "fsdp", marks=pytest.mark.repeat),
+        pytest.param("local", "horovod", marks=pytest.mark.repeat),
+    ],
     indirect=["place"],
 )
 def test_a_slow_rank_is_named_with_its_line(box, place, library):
@@ -262,6 +290,7 @@ while True:
 
 
 @pytest.mark.slow
+@pytest.mark.repeat
 def test_a_slow_ranks_line_is_not_taken_from_its_start_up(box):
     box.write("x.py", SLOW_TO_START)
     launch = box.start(*TWO_FORKED, "x.py")
@@ -269,7 +298,7 @@ def test_a_slow_ranks_line_is_not_taken_from_its_start_up(box):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("load", ["even", "rotating"])
+@pytest.mark.parametrize("load", [pytest.param("even", marks=pytest.mark.repeat), "rotating"])
 def test_even_load_and_rotating_jitter_name_nobody(box, load):
     launch = box.run(*TWO_FORKED, FAULTS / "slow_rank.py", "--load", load, "--steps", "80")
     assert launch.report["slow_ranks"] == [] and "slow" not in launch.err

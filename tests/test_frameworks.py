@@ -7,7 +7,7 @@ import pytest
 from support import EXAMPLES, WORKERS, need_module
 
 TWO = ["--cpu", "--nproc-per-node", "2"]
-# Runs an example with a data loader that, on rank 1, first hangs until told to go on, and later raises.
+# Runs an example with a data loader that, on rank 1, first hangs until told to go on, and may later raise.
 SABOTAGE = f"""
 import os, runpy, sys, time
 sys.path.insert(0, "{EXAMPLES}")
@@ -18,7 +18,7 @@ def faulty(*args):
     for batch in healthy(*args):
         while os.environ["RANK"] == "1" and batch[0] == 10 and not os.path.exists("go"):
             time.sleep(0.1)
-        assert os.environ["RANK"] != "1" or batch[0] < 20, "a bad shard"
+        assert os.environ["RANK"] != "1" or batch[0] < 20 or not os.path.exists("crash"), "a bad shard"
         yield batch
 
 common.batches = faulty
@@ -29,19 +29,22 @@ runpy.run_path(sys.argv.pop(1), run_name="__main__")
 @pytest.mark.torch
 @pytest.mark.slow
 @pytest.mark.parametrize("library", ["fsdp", "deepspeed", "lightning", "accelerate"])
-def test_training_a_stall_and_a_crash_over_two_hosts(box, cluster, library):
+@pytest.mark.parametrize("ending", ["go", "crash"])
+@pytest.mark.repeat
+def test_training_a_stall_and_a_crash_over_two_hosts(box, cluster, library, ending):
     need_module("torch" if library == "fsdp" else library)
-    options, script = [*box.hosts("node1", "node2"), "--cpu"], EXAMPLES / f"train_{library}.py"
-    launch = box.run(*options, script)
-    losses = [float(loss) for loss in re.findall(r"loss (\S+)  on 2 workers", launch.out)]
-    assert len(losses) == 4 and losses[-1] < losses[0] / 10
-
     box.write("sabotage.py", SABOTAGE)
-    launch = box.start(*options, "--stall-warning", "2", "sabotage.py", script)
+    options = [*box.hosts("node1", "node2"), "--cpu", "--stall-warning", "2"]
+    launch = box.start(*options, "sabotage.py", EXAMPLES / f"train_{library}.py")
     launch.wait_for(r"missing  rank 1 node2, pid \d+: asleep in faulty \(sabotage.py:(9|10)\)")
+    box.write(ending, "")
     box.write("go", "")
-    assert launch.wait(1).report["culprits"] == [1]
-    assert re.search(r"AssertionError: a bad shard\n  in faulty \(sabotage.py:11\)", launch.report["summary"])
+    if ending == "crash":
+        assert launch.wait(1).report["culprits"] == [1]
+        assert "AssertionError: a bad shard\n  in faulty (sabotage.py:11)" in launch.report["summary"]
+    else:
+        losses = [float(loss) for loss in re.findall(r"loss (\S+)  on 2 workers", launch.wait(0).out)]
+        assert len(losses) == 4 and losses[-1] < losses[0] / 10
 
 
 def test_a_script_that_wants_local_rank_as_an_argument(box):

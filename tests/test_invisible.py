@@ -72,6 +72,7 @@ raise ValueError("the end")
 """
 
 
+@pytest.mark.repeat
 def test_wandb_prints_a_traceback_once(box):
     launch = both_ways(box, WITH_WANDB, expect=1)
     assert "raised ValueError: the end" in launch.report["summary"]
@@ -254,6 +255,7 @@ dist.destroy_process_group()
 
 @pytest.mark.torch
 @pytest.mark.slow
+@pytest.mark.repeat
 def test_torch_compile_sees_the_same_frames_and_graphs(box):
     script = box.write("x.py", COMPILED)
     probed, plain = (box.start("--cpu", *options, script) for options in ([], ["--no-probe"]))

@@ -5,7 +5,7 @@ import re
 import pytest
 from support import culprit_line, need_module
 
-pytestmark = [pytest.mark.torch, pytest.mark.slow]
+pytestmark = [pytest.mark.torch, pytest.mark.slow, pytest.mark.repeat]
 TWO = ("--cpu", "--nproc-per-node", "2", "--preload", "torch,torch._dynamo", "--grace", "2")
 
 

@@ -197,6 +197,7 @@ def test_a_busy_master_port_is_refused(box):
 
 
 @pytest.mark.torch
+@pytest.mark.repeat
 def test_two_jobs_at_once_do_not_collide(box):
     jobs = [box.start(*TWO, WORKERS / "allreduce.py") for _ in range(2)]
     one, other = (job.wait(0).records() for job in jobs)
@@ -206,6 +207,7 @@ def test_two_jobs_at_once_do_not_collide(box):
 
 @pytest.mark.torch
 @pytest.mark.parametrize("library", ["torch", "horovod"])
+@pytest.mark.repeat
 def test_groups_form_on_a_shared_gpu(box, gpus, library):
     need_module(library)
     gpus(gpu("GPU-a"))

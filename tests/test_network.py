@@ -19,6 +19,7 @@ def add_dead_end(machine, name, address):
 
 
 @pytest.mark.torch
+@pytest.mark.repeat
 def test_training_on_awkward_hosts(box, cluster):
     """Own names at 127.0.1.1, repeated bridge addresses, differing interfaces, no way back to the launcher."""
     for machine in cluster.nodes:

@@ -41,6 +41,7 @@ def test_a_forked_worker_is_like_a_fresh_one(box, gpus, way):
     assert forked.out.count("exit handler") == 2 and "warning" not in forked.err
 
 
+@pytest.mark.repeat
 def test_every_accepted_module_trains(box):
     need_module("horovod")
     for library in ("torch", "horovod"):

@@ -162,6 +162,7 @@ dist.destroy_process_group()
 
 @pytest.mark.torch
 @pytest.mark.slow
+@pytest.mark.repeat
 def test_a_thousand_stacks_during_training(box):
     box.write("x.py", BUSY)
     launch = box.spawn([sys.executable, "-c", TAKE_STACKS, "x.py"]).wait(0)

@@ -121,6 +121,7 @@ def test_training_killed_at_random_ends_with_the_same_weights(box, undisturbed):
 
 
 @pytest.mark.torch
+@pytest.mark.repeat
 def test_training_that_loses_a_host_ends_with_the_same_weights(box, make_cluster, undisturbed):
     cluster = make_cluster(3)
     hosts = box.hosts("node1", "node2", "node3 spare")

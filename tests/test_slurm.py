@@ -109,6 +109,7 @@ def test_gpus_that_slurm_does_not_manage_are_used(box, slurm):
         ("small_tasks.sbatch", "4 GPU workers on node1 (GPU 0)"),
     ],
 )
+@pytest.mark.repeat
 def test_the_sbatch_examples(box, slurm, script, words):
     slurm(gpus=2)
     (box.work / "examples").symlink_to(EXAMPLES)
@@ -156,6 +157,7 @@ def test_binary_output_and_a_flood_pass_through_srun(box, slurm):
 
 
 @pytest.mark.torch
+@pytest.mark.repeat
 def test_a_stall_is_diagnosed(box, slurm):
     slurm()
     launch = salloc(box, "-N2", "--stall-timeout", "8", EXAMPLES / "faults/stopped.py").wait(124)

@@ -28,6 +28,8 @@ def suits(name, node):
 
 @functools.cache
 def _count_real_gpus():
+    if not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))):  # the latter is WSL's
+        return 0
     return int(
         subprocess.check_output([sys.executable, "-c", "import torch; print(torch.cuda.device_count())"])
     )
