@@ -104,6 +104,8 @@ def parse_options(options: Mapping[str, Any], script: list[str]) -> Options:
     parser = Parser("launch", "", add_help=False)
     shared.add_job_options(parser)
     shared.add_supervision_options(parser)
+    if options.get("requeue"):
+        raise Refused("requeue= needs Slurm's signals, which belong to this program\n  Use the command line.")
     words = [word for name, value in options.items() for word in _words(name, value)]
     return shared.read_options(parser.parse_args(parser.split(words)[0]), script)
 
@@ -117,7 +119,7 @@ def _words(name: str, value: Any) -> list[str]:
     if isinstance(value, str) or not isinstance(value, Iterable):
         return [f"{flag}={value}"]
     parts = list(map(str, value))
-    if name in ("env", "env_file", "sync_include"):
+    if name in ("env", "env_file", "sync_include", "share"):
         return [f"{flag}={part}" for part in parts]
     return [f"{flag}={shlex.join(parts) if name.endswith('_args') else ','.join(parts)}"]
 

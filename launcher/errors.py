@@ -5,7 +5,9 @@ from typing import Any
 EXIT_REFUSED = 2
 EXIT_UNREACHABLE = 69
 EXIT_TAKEN_OVER = 75
+EXIT_REQUEUED = 75
 EXIT_STALLED = 124
+EXIT_TIME_LIMIT = 124
 
 
 class LaunchError(Exception):

@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from support.cluster import Cluster
 from support.gpus import build_nvml, set_gpus
 from support.jobs import FAMILY, Family
 from support.sandbox import Sandbox
+from support.slurm import start_slurm
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=400)
 settings.load_profile("seeded")
@@ -96,6 +98,19 @@ def make_cluster(box):
 @pytest.fixture
 def cluster(make_cluster):
     return make_cluster(2)
+
+
+@pytest.fixture
+def slurm(box, make_cluster, nvml):
+    """Starts Slurm on two nodes that let nobody in over SSH. The sandbox is its login node."""
+
+    def start(gpus=0, managed=True, more=()):
+        cluster = make_cluster(2, sshd=["DenyUsers *"])
+        start_slurm(cluster, gpus, managed, more)
+        box.env |= nvml | {"PATH": f"{os.path.dirname(sys.executable)}:{box.env['PATH']}"}
+        return cluster
+
+    return start
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from launcher.diagnosis.evidence import Error
 from launcher.diagnosis.failure import mentions
 from launcher.diagnosis.failure.causes import Failure
 from launcher.record.runs import find_run
-from launcher.render.report import replay
+from launcher.render.report import RUNNING, build_report, replay
 
 TWO = ["--cpu", "--nproc-per-node", "2"]
 FORKED = [*TWO, "--preload", "torch"]
@@ -28,7 +28,9 @@ def verdict(box, code, *options, args=(), first="pass", code_is=1):
     summary = launch.report["summary"]
     assert launch.report["culprits"] == [1], summary
     assert "--no-probe" in options or culprit_line(script) in summary, summary
-    replayed = replay(launch.run_id, find_run(str(launch.folder)).events(), launcher_lost=False)
+    replayed = build_report(
+        launch.run_id, RUNNING, *replay(launch.run_id, find_run(str(launch.folder)).events())
+    )
     assert replayed["attempts"][-1]["summary"] == summary
     return own_words(summary)
 

@@ -6,40 +6,20 @@ import random
 import re
 import shlex
 import signal
-import sys
 
 import pytest
 from support import EXAMPLES, WORKERS, until
+from support.gpus import set_gpus
 from support.jobs import Family
 from support.sandbox import LAUNCH
-from support.slurm import start_slurm
+from support.slurm import salloc, sbatch
 from support.terminal import Terminal
 
-from launcher.spec.slurm import gpus_to_ask_for, read_allocation
+from launcher.planning.devices import within_allocation
+from launcher.protocol import Inventory
+from launcher.spec.slurm import allocated_gpus, gpus_to_ask_for, read_allocation
 
 REPORT = WORKERS / "report.py"
-
-
-@pytest.fixture
-def slurm(box, make_cluster, nvml):
-    def start(gpus=0, managed=True):
-        cluster = make_cluster(2, sshd=["DenyUsers *"])
-        start_slurm(cluster, gpus, managed)
-        box.env |= nvml | {"PATH": f"{os.path.dirname(sys.executable)}:{box.env['PATH']}"}
-        return cluster
-
-    return start
-
-
-def salloc(box, options, *args):
-    return box.spawn(["salloc", "--quiet", *options.split(), *LAUNCH, *args])
-
-
-def sbatch(box, *args):
-    """Returns the job's id, and a function that reads its output."""
-    job = box.spawn(["sbatch", "--parsable", "--output=batch.out", *args]).wait(0).out.strip()
-    output = box.work / "batch.out"
-    return job, lambda: output.read_text() if output.exists() else ""
 
 
 def column(launch, name):
@@ -58,6 +38,44 @@ def test_reading_the_gpus_of_each_node(asked):
     job = "".join(f"   Nodes={name} CPU_IDs=0 Mem=0 GRES={gres}\n" for name, gres in nodes.items())
     assert gpus_to_ask_for(f"{job}  TresPerTask={asked}\n") == {"a1": 3, "a2": 3, "b": 1, "c": 0}
     assert gpus_to_ask_for(f"{job}  TresPerNode={asked}\n") == {}
+
+
+@pytest.mark.parametrize(
+    ("given", "count"),
+    [("gpu(CNT:4)", 4), ("gpu:a100(CNT:2),mps(CNT:100)", 2), ("gpu:2(CNT:2)", 2), ("shard:gpu:8(IDX:0)", 0)],
+)
+def test_reading_gpus_without_device_files(given, count):
+    assert allocated_gpus(f"   Nodes=a CPU_IDs=0 Mem=0 GRES={given}\n") == {"a": count}
+
+
+@pytest.mark.parametrize(
+    ("present", "mask", "allocated", "expected"),
+    [
+        (4, None, 4, (None, "")),
+        (4, None, 2, ("", "does not say which of the 4")),
+        (4, None, 0, ("", "")),
+        (0, "0,1", 2, ("0,1", "none can be seen")),
+        (1, "0,1", 2, ("0,1", "1 can be seen")),
+        (2, "2,3", 2, ("2,3", "names none of them")),
+        (4, "1", 2, ("1", "")),
+    ],
+)
+def test_the_gpus_in_sight_are_held_against_the_allocation(present, mask, allocated, expected):
+    gpus = [{"index": n, "uuid": f"GPU-{n}", "parent": None} for n in range(present)]
+    held = within_allocation(
+        Inventory(gpus, mask=mask or "", in_slurm=True, is_unnamed=mask is None), allocated
+    )
+    assert held.mask == expected[0] and expected[1] in held.error and bool(held.error) == bool(expected[1])
+
+
+def test_what_would_be_used_only_in_part_is_refused(box, slurm):
+    cluster = slurm(gpus=2)
+    launch = box.spawn(["salloc", "--quiet", "-N1", ":", "-N1", *LAUNCH, REPORT]).wait(2)
+    assert "heterogeneous" in launch.err and not launch.out
+    set_gpus(cluster["node2"].folder)
+    launch = salloc(box, "-N2 --gpus-per-node=2", REPORT).wait(2)
+    assert "node2: Slurm gave the job 2 GPUs there, but none can be seen" in launch.err and not launch.out
+    assert len(salloc(box, "-N2 --gpus-per-node=2", "--cpu", REPORT).wait(0).records()) == 2
 
 
 def test_a_job_without_gpus_gets_one_worker_for_each_task(box, slurm):
@@ -99,6 +117,12 @@ def test_each_node_uses_the_gpus_that_it_was_given(box, slurm):
 def test_gpus_that_slurm_does_not_manage_are_used(box, slurm):
     slurm(gpus=2, managed=False)
     assert column(salloc(box, "-N1", REPORT).wait(0), "CUDA_VISIBLE_DEVICES") == ["0,1"] * 2
+    box.write("bin/scontrol", '#!/bin/sh\necho "$*" >>${0%/*}/asked\nexec /usr/bin/scontrol "$@"\n').chmod(
+        0o755
+    )
+    box.env["PATH"] = f"{box.work}/bin:{box.env['PATH']}"
+    salloc(box, "-N1", box.write("x.py", "import time; time.sleep(3)")).wait(0)  # several polls of the GPUs
+    assert (box.work / "bin/asked").read_text().count("show node") == 1
 
 
 @pytest.mark.torch
@@ -116,38 +140,6 @@ def test_the_sbatch_examples(box, slurm, script, words):
     _, output = sbatch(box, f"examples/{script}")
     until(lambda: re.search("launch: (error|4 .* finished)", output()), 200, output)
     assert words in output() and "finished in" in output() and "loss" in output()
-
-
-SAVER = """
-import os, signal, time
-def save(*_):
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    time.sleep(3)
-    open("saved" + os.environ["RANK"], "w")
-    exit()
-signal.signal(signal.SIGTERM, save)
-signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b"warned\\n"))
-print("up")
-while True:
-    time.sleep(1)
-"""
-
-
-@pytest.mark.parametrize("ending", ["scancel", pytest.param("time-limit", marks=pytest.mark.slow)])
-def test_signals_reach_the_workers_with_time_to_save(box, slurm, ending):
-    slurm()
-    box.write("x.py", SAVER)
-    job, output = sbatch(box, "-N2", "-t10", "--wrap", "exec launch x.py")
-    until(lambda: output().count("] up") == 2, what=output)
-    box.spawn(["scancel", "--batch", "--signal=USR1", job]).wait(0)
-    until(lambda: output().count("warned") == 2, what=output)
-    box.spawn(
-        ["scancel", job] if ending == "scancel" else ["scontrol", "update", f"job={job}", "EndTime=now+2"]
-    ).wait(0)
-    box.assert_nothing_left(120)
-    assert sorted(path.name for path in box.work.glob("saved*")) == ["saved0", "saved1"], output()
-    assert box.run("report", "--json").json["outcome"] == "stopped", output()
-    box.run("cleanup")
 
 
 def test_binary_output_and_a_flood_pass_through_srun(box, slurm):

@@ -16,6 +16,7 @@ class Situation(NamedTuple):
     lost_peers: list[int]
     launcher_has_died: bool = False
     """Its stream has closed, and a peer has had proof of its death."""
+    is_past_time_limit: bool = False
 
 
 def reason_to_end(situation: Situation, peer_timeout: float, launcher_timeout: float) -> str | None:
@@ -30,6 +31,8 @@ def reason_to_end(situation: Situation, peer_timeout: float, launcher_timeout: f
         return None
     if silence >= max(launcher_timeout, hearing_window(peer_timeout)):
         return "launcher-timeout"
+    if situation.is_past_time_limit and situation.running:
+        return "time-limit"
     if situation.failed:
         return "worker-failed"
     if situation.peer_is_ending and situation.running:

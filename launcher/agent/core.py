@@ -19,7 +19,7 @@ from launcher.protocol.channel import Lane
 _FAREWELL_WAIT = 1.0
 _NEIGHBOURS_WAIT = 0.3
 # For these an agent may stay, since a launcher may still come. For the others it must go.
-_WITHOUT_THE_LAUNCHER = ("worker-failed", "peer-ended", "cut-off", "finished")
+_WITHOUT_THE_LAUNCHER = ("worker-failed", "peer-ended", "cut-off", "finished", "time-limit")
 
 
 class Host(Protocol):
@@ -103,6 +103,7 @@ class Agent:
         # A launcher that never had the Hello cannot come back.
         has_proof = (self._ends_on_close and uplink.is_proven) or not (uplink.channel.confirmed or has_begun)
         peer_has_proof = bool(mesh.ending and mesh.ending["reason"] == "stream-closed")
+        time_left = self._attempt.time_left
         situation = autonomy.Situation(
             launcher_silence=uplink.silence,
             started=has_begun,
@@ -111,6 +112,7 @@ class Agent:
             peer_is_ending=mesh.ending is not None,
             lost_peers=lost,
             launcher_has_died=not uplink.connected and (has_proof or peer_has_proof),
+            is_past_time_limit=time_left is not None and self._clock.real() > self._begin.at + time_left,
         )
         if reason := autonomy.reason_to_end(
             situation, self._request.peer_timeout, self._request.launcher_timeout
@@ -124,7 +126,8 @@ class Agent:
         if self.state not in (AgentState.IDLE, AgentState.RUNNING, AgentState.STOPPING, AgentState.STOPPED):
             return
         has_succeeded = self._mesh.state == FINISHED and not self._mesh.ending
-        stays = self._attempt.stays and reason in _WITHOUT_THE_LAUNCHER and not has_succeeded
+        is_final = has_succeeded or reason == "time-limit"
+        stays = self._attempt.stays and reason in _WITHOUT_THE_LAUNCHER and not is_final
         if stays and self.state is not AgentState.RUNNING:
             return
         self.reason, self._lost = reason, lost or []

@@ -7,6 +7,7 @@ import os
 import re
 import socket
 import sys
+import time
 import zlib
 
 from launcher.agent import system
@@ -45,6 +46,7 @@ def greet(request: Open, env: dict[str, str], port: int) -> Hello:
         nccl_family=_nccl_setting("NCCL_SOCKET_FAMILY", env) or "",
         device_order=env.get("CUDA_DEVICE_ORDER", ""),
         architecture=os.uname().machine if sys.platform == "linux" else sys.platform,
+        time=time.time(),
         identity=identity.of_this_process(),
         unattended=[run for run in registry.unattended_runs() if run != request.run_id],
     )
@@ -87,6 +89,13 @@ def has_module(name: str, target: list[str], env: dict[str, str]) -> bool:
         finder.find_spec(name, path if finder is importlib.machinery.PathFinder else None)
         for finder in sys.meta_path
     )
+
+
+def has_match(pattern: str) -> bool:
+    """Whether any file or folder fits a shell pattern."""
+    import glob
+
+    return any(glob.iglob(os.path.expanduser(pattern), recursive=True))
 
 
 def _nccl_setting(name: str, env: dict[str, str]) -> str | None:

@@ -23,18 +23,21 @@ from launcher.protocol import Open
 # What the agent writes to its keeper.
 HEARTBEAT = b"."
 GPU_WORKERS_STARTED = b"g"
+_FOR_THE_WORKERS = (signal.SIGUSR1, signal.SIGUSR2)
 
 
 def keep(request: Open, registration: Registration, agent: Callable[[int], None]) -> None:
     """Runs `agent` in a child, which is handed a socket on which to show that it is not frozen."""
     _shed_inherited_children()
     system.become_subreaper()
-    system.disregard(signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+    system.disregard(signal.SIGHUP, signal.SIGINT, *_FOR_THE_WORKERS)
     registration.open()
     ours, theirs = (end.detach() for end in socket.socketpair())
     pid = os.fork()
     if pid == 0:
         os.close(ours)
+        if "SLURM_STEP_ID" in os.environ:
+            os.setpgid(0, 0)  # Slurm may signal the keeper's group, which the agent would take for everyone
         agent(theirs)
         os._exit(0)
     gc.enable()
@@ -44,6 +47,8 @@ def keep(request: Open, registration: Registration, agent: Callable[[int], None]
     os.dup2(null, 1)
     child = psutil.Process(pid)
     signal.signal(signal.SIGTERM, lambda *_: procs.send(child, signal.SIGTERM))
+    for signum in _FOR_THE_WORKERS:
+        signal.signal(signum, lambda signum, _: _tell(ours, signum))
 
     uses_gpus = _watch(ours, request.peer_timeout + BEAT_INTERVAL)
     procs.send(child, signal.SIGKILL)
@@ -58,11 +63,18 @@ def keep(request: Open, registration: Registration, agent: Callable[[int], None]
         registration.remove()
 
 
+def _tell(agent: int, signum: int) -> None:
+    with debuglog.suppress(OSError):
+        os.write(agent, bytes([signum]))
+
+
 def _shed_inherited_children() -> None:
     """What a login script or `--setup` left in the background is not the job's, so it must not be below us."""
     if system.reap()[1] and (pid := os.fork()):
         os.close(0)
         os.close(1)
+        for signum in (*_FOR_THE_WORKERS, signal.SIGTERM):  # Slurm may signal this top process alone
+            signal.signal(signum, lambda signum, _: os.kill(pid, signum))
         os.waitpid(pid, 0)
         os._exit(0)
 

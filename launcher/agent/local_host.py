@@ -18,6 +18,7 @@ from launcher.agent.callers import sockets, undelivered
 from launcher.agent.core import Agent
 from launcher.agent.devices import mps
 from launcher.agent.devices.gpus import GpuReader
+from launcher.agent.devices.shortage import ShortageWatch, read_supplies
 from launcher.agent.inspect import clues
 from launcher.agent.inspect.pyspy import PySpy
 from launcher.agent.keeper import GPU_WORKERS_STARTED, HEARTBEAT
@@ -33,6 +34,7 @@ from launcher.agent.uplink import Uplink
 from launcher.agent.workers.group import WorkerGroup
 from launcher.agent.workers.observer import Observer
 from launcher.agent.workers.probes import listen_on
+from launcher.agent.workers.signals import PASSED_ON, SignalRelay, Way
 from launcher.agent.workers.work import WorkMeter
 from launcher.common import debuglog, runtime
 from launcher.common.pipe import Pipe
@@ -41,6 +43,7 @@ from launcher.common.timing import BEAT_INTERVAL, GPU_KILL_WAIT, RunningClock
 
 _MOST_FAULTS_REPORTED = 5
 _CALLER_PATIENCE = 10.0
+_FIRST_SUPPLY_CHECK, _SUPPLY_INTERVAL = 2.0, 10.0
 
 
 def serve(request: p.Open, registration: Registration, keeper: int) -> None:
@@ -66,6 +69,7 @@ class LocalHost:
         self._registration = registration
         given = {name: system.as_local(value) for name, value in request.env.items()}
         self._env = {**os.environ, **given, "LAUNCH_RUN_ID": request.run_id}
+        self._folder = os.getcwd()
         self._loop = asyncio.get_running_loop()
         self._clock = RunningClock()
         self._children = Children()
@@ -83,10 +87,13 @@ class LocalHost:
         self._work = WorkMeter(self._group)
         self._peers = Peers(request.agent, request.token, self._clock, self._agent.decide)
         self._rendezvous = RendezvousServer()
-        self._keeper = Pipe(keeper, keeper, lambda _: self._agent.end("keeper-died"))
+        self._keeper = Pipe(keeper, keeper, self._hear_keeper)
+        self._signals = SignalRelay(self._group.forward) if "SLURM_JOB_ID" in os.environ else None
         self._sweep: Sweep | None = None
         self._gpu_poll: asyncio.Future[None] | None = None
+        self._supply_watch: asyncio.Future[None] | None = None
         self._births = procs.Births()
+        self._counted: dict[int, int] = {}
         self._faults = 0
         self._started = self._next_census = 0.0
 
@@ -96,6 +103,8 @@ class LocalHost:
             lambda _, context: self.report_fault(context.get("exception") or RuntimeError(context["message"]))
         )
         loop.add_signal_handler(signal.SIGTERM, self._agent.end, "terminated")
+        for signum in PASSED_ON:
+            loop.add_signal_handler(signum, self._note_signal, signum, Way.AGENT)
         if self._request.verbose:
             debuglog.show_with(self._send_debug_line)
         stream = os.dup(0), os.dup(1)
@@ -126,6 +135,7 @@ class LocalHost:
     def begin(self) -> None:
         self._sweep = None
         self._group.workers.clear()
+        self._supply_watch = self._supply_watch or asyncio.ensure_future(self._watch_supplies())
 
     def start(self, order: p.Start) -> None:
         if not self._uses_gpus and any(is_gpu_worker(worker["env"]) for worker in order.workers):
@@ -156,6 +166,8 @@ class LocalHost:
             return self._peers.reach(command)
         if isinstance(command, p.Reserve):
             return self._rendezvous.reserve(command)
+        if isinstance(command, p.Match):
+            return in_thread(lambda: p.Matched(host_info.has_match(command.pattern)))
         if isinstance(command, p.Survey):
             from launcher.agent.survey import survey
 
@@ -168,6 +180,8 @@ class LocalHost:
             self._group.take_chunk(command.offset, payload)
         elif isinstance(command, p.DebuggerInput):
             self._group.debuggers.answer(command)
+        elif isinstance(command, p.Forward) and self._signals:
+            self._signals.note(command.signum, Way.LAUNCHER)
         elif isinstance(command, p.Forward):
             self._group.forward(command.signum)
         return None
@@ -187,6 +201,7 @@ class LocalHost:
     def release(self) -> None:
         self._gpus.close()
         self._group.forks.close()
+        self._group.standbys.close()
         self._registration.release_gpus()
 
     def report_fault(self, error: BaseException) -> None:
@@ -207,6 +222,17 @@ class LocalHost:
             os._exit(0)  # nothing here is worth a wait, and the keeper sweeps whatever is left
 
     # The rest.
+
+    def _hear_keeper(self, signums: bytes) -> None:
+        for signum in signums:
+            self._note_signal(signum, Way.KEEPER)
+        if not signums:
+            self._agent.end("keeper-died")
+
+    def _note_signal(self, signum: int, way: Way) -> None:
+        if self._signals:
+            self._uplink.send(p.Signalled(signum))
+            self._signals.note(signum, way)
 
     def _listen(self) -> None:
         try:
@@ -267,6 +293,14 @@ class LocalHost:
         self._group.close_output()
         return result
 
+    async def _watch_supplies(self) -> None:
+        watch = ShortageWatch()
+        await asyncio.sleep(_FIRST_SUPPLY_CHECK)
+        while True:
+            for shortage in watch.news(await in_thread(lambda: read_supplies(self._folder))):
+                self._uplink.send(shortage)
+            await asyncio.sleep(_SUPPLY_INTERVAL)
+
     def _warn(self, text: str) -> None:
         self._uplink.send(p.Note(text))
 
@@ -290,8 +324,9 @@ class LocalHost:
         if not self._group.workers or self._clock.now() < self._next_census:
             return
         began = time.process_time()
-        if self._births.any_new():
-            ranks = {worker.process.pid: worker.rank for worker in self._group.running if worker.process}
+        ranks = {worker.process.pid: worker.rank for worker in self._group.running if worker.process}
+        if self._births.any_new() or ranks != self._counted:  # a standby becomes a worker without being born
+            self._counted = ranks
             found = [each.pid for each in self._children.of_the_job()[:4096]]
             self._registration.note_processes([(pid, procs.start_time(pid), ranks.get(pid)) for pid in found])
         self._registration.refresh()

@@ -30,6 +30,18 @@ def _answer_once(request: protocol.Message) -> None:
         from launcher.agent.processes.leftovers import clean
 
         return _answer(clean(request))
+    if isinstance(request, protocol.AskLauncher):
+        from launcher.common.control import ask_launcher
+
+        return _answer(protocol.LauncherAnswer(ask_launcher(*request)))
+    if isinstance(request, protocol.OpenFiles):
+        from launcher.agent.files.service import serve
+
+        return serve(request, _read, _answer)
+    if isinstance(request, protocol.PruneCopies):
+        from launcher.agent.sync.pruning import prune
+
+        return _answer(prune(request))
     if isinstance(request, protocol.Sync):
         from launcher.agent.sync.mirror import receive
 
@@ -80,6 +92,6 @@ def _read() -> tuple[protocol.Message, bytes]:
     sys.exit(0)
 
 
-def _answer(message: protocol.Message) -> None:
-    sys.stdout.buffer.write(protocol.encode(message))
+def _answer(message: protocol.Message, payload: bytes = b"") -> None:
+    sys.stdout.buffer.write(protocol.encode(message, payload))
     sys.stdout.buffer.flush()

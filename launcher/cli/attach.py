@@ -6,6 +6,7 @@ from dataclasses import replace
 from launcher.cli import hosts, live
 from launcher.cli.detach import Release, detached
 from launcher.cli.hosts import Target
+from launcher.cli.options import add_event_option
 from launcher.cli.parser import live_run_parser, rank_set
 from launcher.cli.supervise import supervise
 from launcher.errors import Refused
@@ -27,6 +28,7 @@ def main(words: list[str]) -> int:
         "--detach", action="store_true", help="return once it is taken over, and print the id"
     )
     parser.add_argument("--show-ranks", type=rank_set, metavar="LIST", help="print only these ranks")
+    add_event_option(parser.add_argument)
     parsed = parser.parse_args(words)
     if parsed.run is None and not parsed.resources:
         parsed.run = next((run.id for run in reversed(all_runs()) if live.lacks_a_verdict(run)), None)

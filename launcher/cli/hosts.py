@@ -116,6 +116,7 @@ def outline(run_id: str, seen: Survey, own: Options) -> dict[str, Any]:
         "outcome": "running" if any(map(takeover.is_live, seen.sightings)) else "launcher-lost",
         "world_size": handover.plan.world_size if handover else None,
         "folder": None,
+        "slurm_job": None,
         "hosts": sorted({each.dialer.host.label for each in seen.sightings}),
         "attended": None
         if first.state == "other-version"

@@ -30,8 +30,7 @@ def main(words: list[str]) -> int:
 
     def may_grow() -> bool:
         assert run
-        alive = run.launcher_is_alive
-        return bool(parsed.follow) and (run.outcome == "running" if alive is None else alive)
+        return bool(parsed.follow) and not run.reopened().is_over
 
     if run:
         path = run.folder.file(_log_name(run, parsed.rank, parsed.task))

@@ -21,9 +21,10 @@ COMMANDS = {
     "attach": "take over a run whose launcher is gone",
     "wait": "wait for a run, and exit with its code",
     "report": "show a run's verdict, and how each rank fared",
+    "fetch": "bring a job's files from its hosts",
     "explain": "explain a hang from flight-recorder dumps",
     "cleanup": "end what dead runs left behind",
-    "prune": "remove old runs' folders",
+    "prune": "remove old runs' folders, or old synced copies",
 }
 
 

@@ -3,12 +3,15 @@
 import argparse
 import dataclasses
 import os
+from collections.abc import Callable
 from typing import Any
 
 from launcher.cli import terminal
 from launcher.cli.parser import (
     Parser,
     add_access_options,
+    duration,
+    exit_codes,
     port,
     positive_seconds,
     rank_set,
@@ -19,15 +22,44 @@ from launcher.cli.parser import (
 from launcher.common import debuglog
 from launcher.errors import Refused
 from launcher.planning.model import PlanOptions
+from launcher.slurm import controller
 from launcher.spec.envfile import VARIABLE_NAME, parse_env_file
-from launcher.spec.slurm import Allocation, read_allocation, refuse_one_launcher_per_task
+from launcher.spec.slurm import (
+    Allocation,
+    SlurmJob,
+    is_heterogeneous,
+    read_allocation,
+    read_job,
+    refuse_one_launcher_per_task,
+)
 from launcher.spec.tasks import parse_tasks
 from launcher.spec.text import read_text
 from launcher.supervisor.hosts import in_the_copy
 from launcher.supervisor.options import PRELOADABLE, Command, Options
 from launcher.transport.dialer import ConnectOptions
 
-_NEVER_EMPTY = "python workdir run_dir interface master_addr ssh_config resources wrap sync_dir".split()  # noqa: SIM905
+_NEVER_EMPTY = (
+    *(
+        "python",
+        "workdir",
+        "run_dir",
+        "interface",
+        "master_addr",
+        "ssh_config",
+        "resources",
+        "wrap",
+        "sync_dir",
+    ),
+    *("resume_if", "on_event"),
+)
+# Options that do nothing without another, and an example of that other.
+_NEEDS = {
+    "resume_if": ("restart_args", "--restart-args=--resume"),
+    "no_restart_on": ("max_restarts", "--max-restarts 3"),
+    "standby": ("max_restarts", "--max-restarts 3"),
+    "min_workers": ("max_restarts", "--max-restarts 3"),
+}
+_FOR_GROUPS_ONLY = ("resume_if", "requeue", "share", "standby")
 
 
 def add_job_options(parser: Parser) -> None:
@@ -94,10 +126,30 @@ def add_supervision_options(parser: Parser) -> None:
         help="more arguments for restarts, such as --resume",
     )
 
+    add("--resume-if", metavar="GLOB", help="add those exactly when rank 0's host has this")
+    add(
+        "--no-restart-on",
+        type=exit_codes,
+        metavar="CODES",
+        help="no restart after these exit codes, such as 2,3",
+    )
+    add("--share", action="append", metavar="PATH", help="copy this from rank 0's host to the others")
+    add("--standby", action="store_true", help="do the imports for a restart in advance")
+    add("--min-workers", type=whole, metavar="N", help="restart without lost hosts, down to N workers")
+
+    add = parser.add_argument_group("leaving it alone").add_argument
+    add("--time-limit", type=duration, metavar="TIME", help="stop after this long, such as 90m or 12h")
+    add("--requeue", action="store_true", help="under Slurm: save on USR1, requeue and resume")
+    add_event_option(add)
+
     add = parser.add_argument_group("output").add_argument
     add("--show-ranks", type=rank_set, metavar="LIST", help="print only these ranks, such as 0,4-7")
     add("--no-tag", action="store_true", help="no [rank] before each line")
     add("--run-dir", metavar="DIR", help="the folder for this run's logs and report")
+
+
+def add_event_option(add: Callable[..., object]) -> None:
+    add("--on-event", metavar="COMMAND", help="run this for stalls, restarts and the end")
 
 
 def read_options(parsed: argparse.Namespace, script: list[str]) -> Options:
@@ -105,7 +157,7 @@ def read_options(parsed: argparse.Namespace, script: list[str]) -> Options:
     given = {name: value for name, value in vars(parsed).items() if value is not None}
     for name in _NEVER_EMPTY:
         if given.get(name) == "":
-            raise Refused(f"--{name.replace('_', '-')} is empty\n  Give it a value, or leave it out.")
+            raise Refused(f"{_flag(name)} is empty\n  Give it a value, or leave it out.")
     if "ssh_config" in given:
         read_text(given["ssh_config"], "ssh config")
         given["ssh_config"] = os.path.abspath(given["ssh_config"])
@@ -120,6 +172,7 @@ def read_options(parsed: argparse.Namespace, script: list[str]) -> Options:
         raise Refused("--progress-timeout watches a group, and independent tasks are none\n  Drop it.")
     if given.get("progress_timeout") and given.get("no_probe"):
         raise Refused("--progress-timeout needs the probe, so it cannot go with --no-probe\n  Drop one.")
+    _check_restarts(given)
     _check_sync(given)
     env = _variables(given.get("env_file", []), given.get("env", []))
     if given.get("gpu_timing"):
@@ -137,7 +190,9 @@ def read_options(parsed: argparse.Namespace, script: list[str]) -> Options:
         debuglog.show_with(lambda text: terminal.say(f"debug: {text}"))
     given |= {
         "allocation": allocation,
+        "slurm": _slurm_job(given, allocation),
         "sync_include": tuple(given.get("sync_include", ())),
+        "share": tuple(given.get("share", ())),
         "gpu_check": not given.get("no_gpu_check"),
         "tag": not given.get("no_tag"),
         "probe": not given.get("no_probe"),
@@ -153,6 +208,26 @@ def read_options(parsed: argparse.Namespace, script: list[str]) -> Options:
         access=ConnectOptions(**fields_of(ConnectOptions)),
         **fields_of(Options),
     )
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _check_restarts(given: dict[str, Any]) -> None:
+    for name in _FOR_GROUPS_ONLY if given.get("independent") else ():
+        if given.get(name):
+            raise Refused(f"{_flag(name)} is for a group, and independent tasks are none\n  Drop it.")
+    if "" in given.get("share", ()):
+        raise Refused("--share is empty\n  Give it a value, or leave it out.")
+    for other in ("no_probe", "no_python") if given.get("standby") else ():
+        if given.get(other):
+            raise Refused(
+                f"--standby needs a Python worker's probe, so it cannot go with {_flag(other)}\n  Drop one."
+            )
+    for name, (other, example) in _NEEDS.items():
+        if given.get(name) and not given.get(other):
+            raise Refused(f"{_flag(name)} does nothing without {_flag(other)}\n  Add it, as in {example}")
 
 
 def _check_sync(given: dict[str, Any]) -> None:
@@ -177,9 +252,25 @@ def _allocation(given: dict[str, Any]) -> Allocation | None:
         raise Refused("--standalone means this machine only, so it cannot go with --resources\n  Drop one.")
     refuse_one_launcher_per_task(os.environ)
     allocation = None if given.get("standalone") else read_allocation(os.environ)
+    if is_heterogeneous(os.environ) and not (given.get("standalone") or "resources" in given):
+        raise Refused(
+            "this Slurm job is heterogeneous, and only its first component could be used\n"
+            "  Ask for all nodes in one component. Or name the nodes with --resources."
+        )
     if given.get("transport") == "slurm" and allocation is None:
         raise Refused("--transport slurm needs an allocation\n  Run inside sbatch or salloc.")
     return allocation
+
+
+def _slurm_job(given: dict[str, Any], allocation: Allocation | None) -> SlurmJob | None:
+    job = read_job(os.environ)
+    if not given.get("requeue"):
+        return job if allocation else None
+    if job is None or not job.is_batch:
+        raise Refused("--requeue needs a Slurm batch job\n  Submit the command with sbatch, or drop it.")
+    if (state := controller.state_of(job.id)) and not state.can_requeue:
+        raise Refused(f"Slurm job {job.id} may not be requeued\n  Add `#SBATCH --requeue` to its script.")
+    return job
 
 
 def _modules(text: str) -> tuple[str, ...]:

@@ -74,7 +74,10 @@ def run_parser(command: str, description: str) -> Parser:
     """For the commands that are about one recorded run."""
     parser = Parser(f"launch {command}", description, usage=f"launch {command} [RUN] [OPTIONS]")
     parser.add_argument(
-        "run", nargs="?", metavar="RUN", help="an id, its prefix or a folder (default: the latest)"
+        "run",
+        nargs="?",
+        metavar="RUN",
+        help="an id, its prefix, a folder or a Slurm job (default: the latest)",
     )
     return parser
 
@@ -103,6 +106,23 @@ def positive_seconds(text: str) -> float:
     if not seconds(text):
         raise argparse.ArgumentTypeError("it must be more than 0 seconds")
     return seconds(text)
+
+
+def duration(text: str) -> float:
+    """Seconds from `90`, `1.5h`, `1h30m`, or Slurm's `1:30:00` and `2-00:00:00`."""
+    number = r"([0-9]{1,9}(?:\.[0-9]+)?)"
+    in_units = re.fullmatch(rf"(?:{number}d)?(?:{number}h)?(?:{number}m(?:in)?)?(?:{number}s?)?", text)
+    if re.search("[dhmn][0-9.]+$", text):  # the 30 of 1h30 is more likely to be minutes than seconds
+        in_units = None
+    match = in_units or re.fullmatch("(?:([0-9]{1,4})-)?([0-9]{1,5}):([0-5][0-9]):([0-5][0-9])", text)
+    parts = zip(match.groups(), (86400, 3600, 60, 1), strict=True) if match else ()
+    if not (total := sum(float(part or 0) * unit for part, unit in parts)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 45s, 90m, 1h30m, 2d or 12:00:00")
+    return total
+
+
+def exit_codes(text: str) -> tuple[int, ...]:
+    return tuple(whole(part, 1, 255) for part in text.replace(",", " ").split() or [text])
 
 
 def shell_words(text: str) -> tuple[str, ...]:

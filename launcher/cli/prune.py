@@ -6,7 +6,8 @@ import time
 
 from launcher import wording
 from launcher.cli import terminal
-from launcher.cli.parser import Parser
+from launcher.cli.parser import Parser, add_access_options
+from launcher.errors import Refused
 from launcher.record.runs import all_runs, forget_vanished_runs
 
 _DESCRIPTION = """\
@@ -19,9 +20,18 @@ def main(words: list[str]) -> int:
     parser = Parser("launch prune", _DESCRIPTION, usage="launch prune [OPTIONS]")
     add = parser.add_argument
     add("--older-than", type=_age, default="30d", metavar="AGE", help="such as 12h, 7d or 0 (30d)")
-    add("--force", action="store_true", help="also runs that `launch cleanup` has not yet seen to")
+    add("--force", action="store_true", help="also uncleaned runs, or the newest copies")
     add("--dry-run", action="store_true", help="list them, and remove none")
+    add("--copies", action="store_true", help="not runs, but the copies that --sync made on hosts")
+    add("--sync-dir", metavar="DIR", help="with --copies: where they are kept")
+    add_access_options(parser, "with --copies: these hosts (default: this machine)")
     parsed = parser.parse_args(words)
+    if parsed.copies:
+        from launcher.cli.prune_copies import prune_copies
+
+        return prune_copies(parsed)
+    if parsed.resources or parsed.sync_dir:
+        raise Refused("--resources and --sync-dir go with --copies\n  Add it.")
     before = time.time() - parsed.older_than
     old = [run for run in all_runs() if run.is_over and run.last_written <= before]
     # The folder is how `launch cleanup` finds the run's hosts.

@@ -6,7 +6,7 @@ from launcher import wording
 from launcher.cli import terminal
 from launcher.cli.parser import run_parser
 from launcher.record.runs import find_run
-from launcher.render.closing import output_places
+from launcher.render.closing import describe_time, output_places
 from launcher.render.tasks import task_table
 
 _BAR = 10
@@ -21,8 +21,7 @@ def main(words: list[str]) -> int:
     if parsed.json:
         terminal.show_json(report)
         return 0
-    restarts = f", {wording.count(report['restarts'], 'restart')}" if report["restarts"] else ""
-    terminal.show(f"run {run.id}: {report['outcome']} ({wording.duration(report['seconds'])}{restarts})")
+    terminal.show(f"run {run.id}: {report['outcome']} ({describe_time(report)})")
     for number, attempt in enumerate(report["attempts"][:-1]):
         terminal.show(f"attempt {number}: {attempt['summary'].splitlines()[0]}")
     for text in (

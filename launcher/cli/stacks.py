@@ -30,6 +30,10 @@ def main(words: list[str]) -> int:
 
         target = hosts.on_hosts(parsed, run)
         answer, run_id = hosts.ask(target, question), target.run_id
+    if answer is None and run and run.outcome == "requeued":
+        raise Refused(
+            f"run {run_id} waits in Slurm's queue, so it has no stacks\n  See `squeue -j {run.slurm_job}`."
+        )
     if answer is None or answer.get("outcome", "running") != "running":
         raise Refused(f"run {run_id} is over, so it has no stacks\n  See `launch report {run_id}`.")
     if "snapshots" not in answer:

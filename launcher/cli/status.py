@@ -16,7 +16,7 @@ from launcher.errors import EXIT_UNREACHABLE, Refused, Unreachable
 from launcher.output.console import STDOUT, terminal_width
 from launcher.record.folder import rank_log
 from launcher.record.logs import last_line
-from launcher.record.runs import Run, all_runs
+from launcher.record.runs import UNFINISHED, Run, all_runs
 from launcher.render import status
 from launcher.render.closing import output_places
 
@@ -48,7 +48,7 @@ def main(words: list[str]) -> int:
         else:
             terminal.put("\n".join(_screen(document, parsed.all)) + "\n")
         sys.stdout.flush()
-        if not parsed.watch or document["outcome"] != "running":
+        if not parsed.watch or document["outcome"] not in UNFINISHED:
             return 0
         parsed.run = run.folder.path if run else document["run_id"]
         run = live.recorded_run(parsed)
@@ -58,7 +58,12 @@ def main(words: list[str]) -> int:
 def _outline(run: Run) -> dict[str, Any]:
     about = {key: run.about[key] for key in ("run_id", "started", "command", "launcher_host", "launcher_pid")}
     size = (run.folder.read("plan.json") or {}).get("world_size")
-    return about | {"outcome": run.outcome, "world_size": size, "folder": run.folder.path}
+    return about | {
+        "outcome": run.outcome,
+        "world_size": size,
+        "folder": run.folder.path,
+        "slurm_job": run.slurm_name,
+    }
 
 
 def _list(as_json: bool, everything: bool) -> None:
@@ -68,20 +73,21 @@ def _list(as_json: bool, everything: bool) -> None:
     if not outlines:
         return terminal.show("no runs yet")
     older = [] if everything else outlines[:-_ENDED_RUNS_LISTED]
-    hidden = {run.id for run, each in older if each["outcome"] != "running"}
+    hidden = {run.id for run, each in older if each["outcome"] not in UNFINISHED}
     rows = [
         (
             run.id,
+            each["slurm_job"],
             each["outcome"],
             _age(each["started"]),
             each["world_size"],
-            None if run.launched_here else each["launcher_host"],
+            None if run.launched_here or each["slurm_job"] else each["launcher_host"],
             shlex.join(each["command"]),
         )
         for run, each in outlines
         if run.id not in hidden
     ]
-    terminal.show_table(["run", "state", "started", "workers", "launched from", "command"], rows)
+    terminal.show_table(["run", "Slurm job", "state", "started", "workers", "launched from", "command"], rows)
     if hidden:
         terminal.show(f"and {len(hidden):,} older: --all lists them, and `launch prune` removes them")
 
@@ -140,7 +146,7 @@ def _status(parsed: argparse.Namespace, run: Run | None) -> dict[str, Any]:
         if run is None or (answer and (answer["outcome"] == "running" or run.about.get("survive"))):
             if answer is None:
                 raise Refused(f"these hosts have no workers of run {target.run_id}\n  See `launch status`.")
-            return answer | ({"folder": run.folder.path} if run else {})
+            return answer | ({"folder": run.folder.path, "slurm_job": run.slurm_name} if run else {})
     assert run
     return _recorded_status(run)
 
@@ -153,7 +159,7 @@ def _recorded_status(run: Run) -> dict[str, Any]:
     ]
     summary = report["summary"]
     if report["outcome"] == "running":
-        summary = "its launcher does not answer" if run.launcher_is_alive else live.where_to_ask(run)
+        summary = "its launcher does not answer" if live.goes_on(run) else live.where_to_ask(run)
     kept = {key: report[key] for key in ("outcome", "seconds", "restarts", "synced")}
     return _outline(run) | kept | {"phase": None, "summary": summary, "ranks": rows}
 
@@ -162,7 +168,8 @@ def _screen(document: dict[str, Any], everything: bool) -> list[str]:
     run_id = document["run_id"]
     restarts = f", {wording.count(document['restarts'], 'restart')}" if document["restarts"] else ""
     state = f"{document['phase'] or document['outcome']} ({wording.duration(document['seconds'])}{restarts})"
-    title = wording.clip(f"run {run_id}: {state}  {shlex.join(document['command'])}", 79)
+    job = f" (Slurm job {document['slurm_job']})" if document["slurm_job"] else ""
+    title = wording.clip(f"run {run_id}{job}: {state}  {shlex.join(document['command'])}", 79)
     texts = [title, document["summary"], *output_places(document["synced"])]
     if document["outcome"] == "launcher-lost":
         texts.append(f"to be sure that nothing is left: launch cleanup {run_id}")

@@ -9,9 +9,10 @@ from launcher import wording
 from launcher.cli import live, terminal
 from launcher.cli.parser import live_run_parser
 from launcher.common import debuglog, identity
-from launcher.errors import EXIT_UNREACHABLE, Refused
-from launcher.record.folder import launcher_file
-from launcher.record.runs import Run, all_runs, find_run
+from launcher.common.control import launcher_file
+from launcher.errors import EXIT_UNREACHABLE, Refused, Unreachable
+from launcher.record.runs import UNFINISHED, Run, all_runs, find_run
+from launcher.slurm import controller
 
 
 def main(words: list[str]) -> int:
@@ -23,6 +24,8 @@ def main(words: list[str]) -> int:
     run = live.recorded_run(parsed)
     if run and (code := _through_the_launcher(run, parsed.now)) is not None:
         return code
+    if run and run.outcome == "requeued":
+        return _cancel_in_the_queue(run)
     if run and not live.may_be_on_hosts(run):
         terminal.say(f"run {run.id} is already over ({run.outcome})")
         return 0
@@ -34,9 +37,23 @@ def _through_the_launcher(run: Run, now: bool) -> int | None:
     if live.ask(run, ask="stop", now=now) is None and not _signal_launcher(run):
         return None
     terminal.say(f"stopping run {run.id}")
-    report = live.await_end(run)
+    report = live.await_end(run, through_requeues=False)
+    if report["outcome"] == "requeued":  # just before the request came
+        return _cancel_in_the_queue(run)
     terminal.say_closing_words(report, run.folder.file("logs"))
     return 0 if report["clean"] else EXIT_UNREACHABLE
+
+
+def _cancel_in_the_queue(run: Run) -> int:
+    """Between two allocations, the run is nothing but its Slurm job."""
+    if not live.is_own_slurm_run(run):
+        raise Refused(f"run {run.id} waits in Slurm's queue\n  On its cluster, run: scancel {run.slurm_job}")
+    try:
+        controller.run("scancel", str(run.slurm_job))
+    except controller.SlurmError as error:
+        raise Unreachable(f"cannot cancel Slurm job {run.slurm_job}: {error}\n  Try again.") from None
+    terminal.say(f"run {run.id} was waiting in the queue, so Slurm job {run.slurm_job} is cancelled")
+    return 0
 
 
 def _signal_launcher(run: Run) -> bool:
@@ -67,7 +84,7 @@ def _through_the_hosts(parsed: argparse.Namespace, run: Run | None) -> int:
 
 def _the_live_one() -> Run:
     def may_be_live(run: Run) -> bool:
-        return run.outcome == "running" or (run.about.get("survive", False) and run.needs_cleanup)
+        return run.outcome in UNFINISHED or (run.about.get("survive", False) and run.needs_cleanup)
 
     runs = list(filter(may_be_live, all_runs()))
     runs = [run for run in runs if run.launched_here] or runs

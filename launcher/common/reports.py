@@ -103,6 +103,7 @@ class Status(TypedDict, total=False):
     backends: list[str]
     blind: list[tuple[str, str]]
     usual_gap: float
+    uses_lightning: bool
     ungrouped: str
 
 

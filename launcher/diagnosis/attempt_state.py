@@ -22,6 +22,7 @@ _ENDINGS_THAT_ARE_CAUSES = (
     "cut-off",
     "launcher-timeout",
     "launcher-silent",
+    "time-limit",
 )
 _SIGNS_OF_RUNNING = (p.Started, p.Exited, e.Progress, e.Stalled, e.HostLost, e.Interrupted)
 _PROMPTLY = 0.5
@@ -193,6 +194,19 @@ class AttemptState:
     @property
     def took(self) -> float:
         return max(facts.exited_at or self.began_at for facts in self.ranks) - self.began_at
+
+    @property
+    def training_seconds(self) -> float | None:
+        """From the first optimizer step to the last, or without those, the first collective to the last."""
+        stepping = [
+            each.step_seconds * each.steps for each in self._figures if each.step_seconds and each.steps
+        ]
+        others = [max(0.0, each.sampled - each.idle_seconds) for each in self._figures if each.sampled]
+        return max(stepping or others, default=None)
+
+    @property
+    def _figures(self) -> list[RankStatus]:
+        return [facts.figures for facts in self.ranks]
 
     @property
     def seen(self) -> dict[int, RankSnapshot]:

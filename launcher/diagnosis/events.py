@@ -27,6 +27,12 @@ class Interrupted(NamedTuple):
     signum: int
     by: str = ""
     """Who asked, if it was no real signal."""
+    exit_code: int | None = None
+    """In place of the signal's own."""
+
+    @property
+    def code(self) -> int:
+        return 128 + self.signum if self.exit_code is None else self.exit_code
 
 
 class HostLost(NamedTuple):

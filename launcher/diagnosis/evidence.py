@@ -165,6 +165,7 @@ class RankStatus(NamedTuple):
     torch_version: str = ""
     backends: tuple[str, ...] = ()
     blind: tuple[BlindSpot, ...] = ()
+    uses_lightning: bool = False
 
     @property
     def waiting_share(self) -> float | None:

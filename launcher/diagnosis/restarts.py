@@ -1,7 +1,7 @@
 """Whether another attempt is worth making, and after what pause."""
 
 import signal
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from launcher.diagnosis.attempt_state import AttemptState
@@ -30,8 +30,10 @@ def may_restart(history: Sequence[Ended], max_restarts: int) -> bool:
     return len(history) <= max_restarts and history[-1].verdict.outcome in ("failed", "stalled", "host-lost")
 
 
-def objection(history: Sequence[Ended]) -> str:
+def objection(history: Sequence[Ended], final_codes: Container[int] = ()) -> str:
     """Why not, though restarts remain."""
+    if (code := history[-1].verdict.exit_code) in final_codes:
+        return f"--no-restart-on names its exit code, {code}"
     if history[-1].survivors:
         return "processes of the last attempt are still running"
     recent = history[-_REPEATS:]

@@ -227,4 +227,7 @@ class Watchdog:
 
 
 def _figures(status: RankStatus) -> dict[str, object]:
-    return {key: getattr(status, key) for key in ("steps", "step_seconds", "sampled", "waited", "on_gpu")}
+    return {
+        key: getattr(status, key)
+        for key in ("steps", "step_seconds", "sampled", "waited", "on_gpu", "idle_seconds")
+    }

@@ -143,6 +143,27 @@ class DeviceChooser:
         return None
 
 
+def within_allocation(inventory: Inventory, allocated: int) -> Inventory:
+    """A node's inventory, held against the number of GPUs that Slurm has given the job there."""
+    if not allocated or inventory.error:
+        return inventory
+    present = len(_whole_or_instances(inventory.gpus)) + len(inventory.lost)
+    given = f"Slurm gave the job {wording.count(allocated, 'GPU')} there"
+    if inventory.is_unnamed and present == allocated:
+        return inventory._replace(mask=None)
+    if inventory.is_unnamed and present > allocated:
+        remedy = "Ask for all of them, or name yours in CUDA_VISIBLE_DEVICES with --env."
+        return inventory._replace(error=f"{given}, but does not say which of the {present}", remedy=remedy)
+    if present < allocated:
+        remedy = f"Check `nvidia-smi` in the job, and that any container gets the GPUs. {_NO_GPU_REMEDY}"
+        return inventory._replace(error=f"{given}, but {present or 'none'} can be seen", remedy=remedy)
+    if not any(_within_mask(inventory)):
+        remedy = "Leave that variable to Slurm, or use --cpu."
+        hidden = f"{given}, but CUDA_VISIBLE_DEVICES={inventory.mask} names none of them"
+        return inventory._replace(error=hidden, remedy=remedy)
+    return inventory
+
+
 def describe_lost(cards: Sequence[LostGpu]) -> str:
     """Says which cards do not answer, and with what error."""
     indices = wording.spans(card["index"] for card in cards)

@@ -39,6 +39,11 @@ class Probe:
         self._agent = Connection(path, self._rank)
         self._ending = errors.Ending(lambda raised: self._agent.send("raised", raised))
         self._fork_warning = thread.ForkWarning()
+        self._imports = None
+        if os.environ.pop("LAUNCH_LOG_IMPORTS", ""):
+            from .import_log import ImportLog
+
+            self._imports = ImportLog()
         after_import(
             {
                 "torch.distributed.distributed_c10d": sampler.torch.watch_distributed,
@@ -93,6 +98,8 @@ class Probe:
             self._agent.send("handling", {"handling": None})
         if self._ending.exit:
             self._ending.forget_a_caught_exit(sys._current_frames().get(self._sampler.main_thread))
+        if self._imports and (steps := self._imports.take()):
+            self._agent.send("imports", {"steps": steps})
         if now() >= self._next_status:
             self._next_status = now() + _STATUS_INTERVAL * 0.95
             self._agent.keep_catching_crashes()

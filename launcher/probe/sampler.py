@@ -96,8 +96,10 @@ class Sampler:
         }
         if status["idle_seconds"] >= _WORTH_A_GAP:
             status["usual_gap"] = round(self._advance.usual_gap, 2)
+        if any(name in sys.modules for name in _LIGHTNING):
+            status["uses_lightning"] = True
         if (self.steps.count or self.torch.joins.has_spawned) and self._has_peers and self._is_in_no_group():
-            trainer = "lightning" if any(name in sys.modules for name in _LIGHTNING) else "torch"
+            trainer = "lightning" if "uses_lightning" in status else "torch"
             status["ungrouped"] = trainer if self.steps.count else "spawn"
         return status
 

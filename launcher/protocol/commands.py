@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from launcher.protocol.facts import AgentAddress, SyncEntry, WorkerSpec
 from launcher.protocol.tags import tagged
 
-# A connection begins with one of these six, which says what it is for.
+# A connection begins with one of these, which says what it is for.
 
 
 @tagged("open")
@@ -61,6 +61,15 @@ class Abandon(NamedTuple):
     address: AgentAddress
 
 
+@tagged("ask-launcher")
+class AskLauncher(NamedTuple):
+    """Passes a request to a launcher on this host, for a command on a login node. Answered by `LauncherAnswer`."""
+
+    run_id: str
+    request: dict[str, Any]
+    patience: float
+
+
 @tagged("cleanup")
 class Cleanup(NamedTuple):
     """Ends what dead runs, or the named one, have left. Answered by `Cleaned` or `Superseded`."""
@@ -78,6 +87,16 @@ class Sync(NamedTuple):
     root: str | None
     name: str
     entries: list[SyncEntry]
+
+
+@tagged("prune-copies")
+class PruneCopies(NamedTuple):
+    """Removes the old copies that syncs have made. Answered by `Pruned`."""
+
+    root: str | None
+    age: float
+    force: bool
+    dry_run: bool
 
 
 # The rest follow on an open connection.
@@ -131,6 +150,13 @@ class Reserve(NamedTuple):
     scopes: dict[str, int]
 
 
+@tagged("match")
+class Match(NamedTuple):
+    """Asks whether any file fits a pattern, from the workers' folder. Answered by `Matched`."""
+
+    pattern: str
+
+
 @tagged("begin")
 class Begin(NamedTuple):
     """Begins an attempt. For some hosts the bytes of a handover follow, to keep for a later supervisor."""
@@ -141,6 +167,7 @@ class Begin(NamedTuple):
     peers: list[tuple[int, str, int]]  # host, address, port
     stays: bool  # after a failure it waits for a supervisor, which will restart the job
     secrets: dict[str, Any]  # the part of the handover that never goes to a disk
+    time_left: float | None = None  # until --time-limit
 
 
 @tagged("start")
@@ -153,6 +180,7 @@ class Start(NamedTuple):
     probe: bool
     preload: list[str]
     independent: bool  # a failure ends nothing, and more may follow until `NoMoreTasks`
+    standby: bool = False  # each worker gets one, for the next attempt
 
 
 @tagged("no-more-tasks")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from launcher.protocol.tags import KINDS, TAGS, Message
 
-VERSION = 2
+VERSION = 3
 MAX_FRAME_BYTES = 32 << 20
 CHUNK_BYTES = 1 << 20  # of a sync, which has a connection of its own
 _LENGTHS = struct.Struct("!II")

@@ -33,6 +33,7 @@ class Hello(NamedTuple):
     architecture: str = ""  # of a Linux host, as `uname -m` has it
     identity: ProcessIdentity | None = None
     unattended: list[str] = []  # noqa: RUF012 - other runs that go on there without a launcher
+    time: float = 0.0  # on the host's own calendar clock
 
 
 @tagged("done")
@@ -115,6 +116,13 @@ class Synced(NamedTuple):
     error: str = ""
 
 
+@tagged("pruned")
+class Pruned(NamedTuple):
+    removed: list[tuple[str, int]]  # folder, bytes
+    kept: list[tuple[str, int]]  # old, but they may hold a job's only copy of a file
+    errors: list[str]
+
+
 @tagged("beat")
 class Beat(NamedTuple):
     """The agent's heartbeat. It is not numbered, and never sent again."""
@@ -140,6 +148,7 @@ class Inventory(NamedTuple):
     remedy: str = ""
     lost: list[LostGpu] = []  # noqa: RUF012 - cards that do not answer, and are not among `gpus`
     mps: bool = False
+    is_unnamed: bool = False  # Slurm hands out this host's GPUs, but has set no mask; ours is then empty
 
 
 @tagged("claimed")
@@ -158,6 +167,11 @@ class Reserved(NamedTuple):
     master_port: int
     horovod_port: int
     error: str
+
+
+@tagged("matched")
+class Matched(NamedTuple):
+    found: bool
 
 
 @tagged("surveyed")
@@ -238,6 +252,34 @@ class Exited(NamedTuple):
 class Note(NamedTuple):
     """A warning for the user."""
 
+    text: str
+
+
+@tagged("signalled")
+class Signalled(NamedTuple):
+    """Slurm has sent the agent's step a signal that is meant for the workers."""
+
+    signum: int
+
+
+@tagged("forwarded")
+class Forwarded(NamedTuple):
+    """The workers have had such a signal, from Slurm or from `Forward`."""
+
+    signum: int
+    handlers: int  # how many of them handle it
+
+
+@tagged("launcher-answer")
+class LauncherAnswer(NamedTuple):
+    answer: dict[str, Any] | None
+
+
+@tagged("shortage")
+class Shortage(NamedTuple):
+    """A warning that the host is running out of something."""
+
+    resource: str  # memory or disk
     text: str
 
 

@@ -33,11 +33,6 @@ def runs_dirs() -> list[str]:
     return [runs_dir()]
 
 
-def launcher_file(run_id: str, kind: str) -> str:
-    """The launcher's `lock` or `socket`, on its own disk: the run's folder may be on NFS."""
-    return runtime.runtime_path(f"{run_id}.launcher.{kind}")
-
-
 def rank_log(rank: int) -> str:
     return f"logs/rank-{rank}.log"
 

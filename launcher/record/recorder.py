@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from launcher.common import debuglog, runtime
+from launcher.common.control import launcher_file
 from launcher.common.spool import Record
 from launcher.diagnosis.events import Event
 from launcher.errors import Refused
 from launcher.output.writer import BackgroundWriter
 from launcher.record import logs, schema
-from launcher.record.folder import DOCUMENTS, FORMAT, JOINT_LOG, RunFolder, launcher_file, private, runs_dirs
+from launcher.record.folder import DOCUMENTS, FORMAT, JOINT_LOG, RunFolder, private, runs_dirs
 
 _LOG_BACKLOG = 128 << 20
 _JOURNAL_BACKLOG = 4 << 30  # far more than a run writes: it waits on the local disk
@@ -36,6 +37,7 @@ class Recorder:
         """`warn` is called from another thread. With `resumes`, the folder may hold this run already."""
         self.is_listed = False
         """Whether other commands can find the run by its id."""
+        self._is_closed = False
         self._run_id = run_id
         self._warn = warn
         self._warned = False
@@ -62,7 +64,8 @@ class Recorder:
         self._journal.put(self._key(_EVENTS), line.encode() + b"\n")
 
     def log(self, name: str, data: bytes) -> None:
-        self._logs.put(self._key(name), data)
+        if not self._is_closed:
+            self._logs.put(self._key(name), data)
 
     async def drain(self, patience: Callable[[], float]) -> None:
         """Waits until all has been written, for as long as the disk makes progress."""
@@ -70,6 +73,7 @@ class Recorder:
             self._complain(TimeoutError("the disk does not respond"))
 
     def close(self) -> None:
+        self._is_closed = True
         self._logs.close()
         self._journal.close()
         if self._lock is not None:
@@ -120,7 +124,7 @@ class Recorder:
 
     def _create(self, folder: RunFolder, resumes: bool) -> None:
         os.makedirs(folder.path, 0o700, exist_ok=True)
-        if (folder.read("report.json") or {}).get("outcome") == "refused":
+        if not resumes and (folder.read("report.json") or {}).get("outcome") == "refused":
             # Nothing ran, so nothing is lost.
             runtime.remove(*map(folder.file, (*_OWN_NAMES, JOINT_LOG)))
             with debuglog.suppress(OSError):

@@ -10,12 +10,19 @@ from typing import Any
 
 from launcher import wording
 from launcher.common import debuglog, identity, runtime
+from launcher.common.control import launcher_file
 from launcher.diagnosis.events import Event
+from launcher.diagnosis.outcome import Verdict
 from launcher.errors import Refused
 from launcher.planning.model import Plan
 from launcher.record import schema
-from launcher.record.folder import FORMAT, RunFolder, launcher_file, runs_dir, runs_dirs
-from launcher.render.report import replay
+from launcher.record.folder import FORMAT, RunFolder, runs_dir, runs_dirs
+from launcher.render.report import RUNNING, build_report, replay, verdict_without_a_launcher
+from launcher.slurm import controller
+from launcher.slurm.job_state import Ending, JobState
+from launcher.slurm.verdicts import ended_by_slurm, with_line
+
+UNFINISHED = ("running", "requeued")
 
 
 @dataclass(frozen=True)
@@ -33,10 +40,42 @@ class Run:
         return bool(self.about["launcher_host"] == os.uname().nodename)
 
     @property
+    def slurm_job(self) -> str | None:
+        job = str(self.about.get("slurm_job"))
+        return job if job.isdecimal() else None  # it becomes an argument of Slurm's commands
+
+    @property
+    def slurm_name(self) -> str | None:
+        """The job's id as squeue shows it."""
+        return self.about.get("slurm_array_id") or self.slurm_job
+
+    @property
+    def slurm_restarts(self) -> int:
+        return int(self.about.get("slurm_restarts", 0))
+
+    @property
+    def is_known_to_slurm(self) -> bool:
+        """Whether the run belongs to a job of the Slurm that this machine can ask."""
+        return self.slurm_job is not None and controller.is_in_reach(self.about.get("slurm_cluster"))
+
+    @property
+    def _slurm_state(self) -> JobState | None:
+        return controller.recent_state_of(str(self.slurm_job)) if self.is_known_to_slurm else None
+
+    @property
+    def _is_current(self) -> bool:
+        return self.reopened().about == self.about
+
+    def reopened(self) -> "Run":
+        """The same run, as its latest launcher has described it."""
+        return open_run(self.folder.path) or self
+
+    @property
     def launcher_is_alive(self) -> bool | None:
         """None where that cannot be told, as for a run from another machine."""
         if not self.launched_here:
-            return None
+            state = self._slurm_state if self.written_outcome == "running" else None
+            return False if state and state.has_left(self.slurm_restarts) and self._is_current else None
         with debuglog.suppress(OSError):
             if (is_locked := runtime.is_locked(launcher_file(self.id, "lock"))) is not None:
                 return is_locked
@@ -59,11 +98,27 @@ class Run:
     def outcome(self) -> str:
         alive = self.launcher_is_alive
         written = self.written_outcome
+        if verdict := self._verdict_from_slurm(written, alive):
+            return verdict.outcome
         return "launcher-lost" if written == "running" and alive is False else written
+
+    def _verdict_from_slurm(self, written: str, launcher_is_alive: bool | None) -> Verdict | None:
+        """Slurm's word, where the launcher was killed before it gave its own, or no next launcher has come."""
+        is_open = (written == "running" and launcher_is_alive is False) or written == "requeued"
+        state = self._slurm_state if is_open else None
+        ending = state and (state.is_over or written == "running") and state.ending(self.slurm_restarts)
+        if not ending or (ending is Ending.UNKNOWN and written == "running" and self.launched_here):
+            return None
+        how = (
+            "The launcher was killed before it could say more."
+            if written == "running"
+            else "It had been requeued."
+        )
+        return with_line(ended_by_slurm(str(self.slurm_name), ending), how)
 
     @property
     def is_over(self) -> bool:
-        return not self.launcher_is_alive and self.outcome != "running"
+        return not self.launcher_is_alive and self.outcome not in UNFINISHED
 
     @property
     def needs_cleanup(self) -> bool:
@@ -95,10 +150,14 @@ class Run:
         """report.json, or what the events tell when the launcher could not finish it."""
         alive = self.launcher_is_alive  # asked first: a launcher lets go of its lock after its last write
         written = self.folder.read("report.json")
-        if written and written["outcome"] != "running":
+        from_slurm = self._verdict_from_slurm(written["outcome"] if written else "running", alive)
+        if written and written["outcome"] != "running" and not from_slurm:
             return written
-        report = replay(self.id, self.events(), alive is False, self.about.get("survive", False))
-        return report | {"synced": self.about["synced"]}
+        earlier, last = replay(self.id, self.events())
+        verdict = from_slurm or RUNNING
+        if alive is False and not from_slurm:
+            verdict = verdict_without_a_launcher(self.id, last, self.about.get("survive", False))
+        return build_report(self.id, verdict, earlier, last) | {"synced": self.about["synced"]}
 
     def plan(self) -> Plan | None:
         document = self.folder.read("plan.json")
@@ -127,7 +186,7 @@ def all_runs() -> list[Run]:
         with debuglog.suppress(OSError):
             for name in os.listdir(place):
                 with debuglog.suppress(Refused):  # written by a later version
-                    if (run := _open(os.path.join(place, name))) and run.id == name:
+                    if (run := open_run(os.path.join(place, name))) and run.id == name:
                         runs[name] = run
     return sorted(runs.values(), key=lambda run: run.about["started"])
 
@@ -142,14 +201,18 @@ def forget_vanished_runs() -> None:
 
 
 def find_run(name: str | None) -> Run:
-    """By id, by a prefix of it, or by folder; the latest if no name is given."""
+    """By id, by a prefix of it, by folder or by Slurm job; the latest if no name is given."""
     if name == "":  # such as an unset shell variable, which must not come to mean some other run
         raise Refused("RUN is empty\n  Give a run's id, or leave it out.")
-    if name and (run := _open(name)):
+    if name and (run := open_run(name)):
         return run
-    matches = [run for run in all_runs() if run.id.startswith(name or "")]
+    runs = all_runs()
+    matches = [run for run in runs if run.id.startswith(name or "")]
+    if in_that_job := [run for run in runs if name and name in (run.slurm_job, run.slurm_name)]:
+        matches = [in_that_job[-1], *(run for run in matches if run not in in_that_job and not run.is_over)]
     if not matches:
-        problem = f"there is no run {name}" if name else f"there are no runs in {runs_dir()}"
+        waiting = ", or its Slurm job has not started" if re.fullmatch(r"\d+(_\d+)?", name or "") else ""
+        problem = f"there is no run {name}{waiting}" if name else f"there are no runs in {runs_dir()}"
         raise Refused(f"{problem}\n  `launch status` lists the recorded ones.")
     if name and len(matches) > 1:
         raise Refused(
@@ -158,7 +221,8 @@ def find_run(name: str | None) -> Run:
     return matches[-1]
 
 
-def _open(path: str) -> Run | None:
+def open_run(path: str) -> Run | None:
+    """The run in this folder, if there is one."""
     folder = RunFolder(os.path.realpath(path))
     about = folder.read("run.json")
     # The id becomes part of paths and of commands that we suggest.

@@ -24,7 +24,7 @@ _EVENTS: dict[str, tuple[Any, str]] = {
     "Unwinding": (e.Unwinding, "rank"),
     "Raised": (p.Raised, "rank error"),
     "Exited": (p.Exited, "rank code asked stderr peak_memory evidence"),
-    "Interrupted": (e.Interrupted, "signum by"),
+    "Interrupted": (e.Interrupted, "signum by exit_code"),
     "HostLost": (e.HostLost, "reason"),
     "Ending": (p.Ending, "reason lost"),
     "Overheard": (e.Overheard, "reason lost"),

@@ -14,9 +14,18 @@ def closing_words(report: Mapping[str, Any], logs: str) -> list[tuple[str, str]]
     """Each text with its level. The verdict comes last, where the eye is."""
     words = [(note, "warning") for note in report["notes"]]
     words += [(text, "") for text in output_places(report["synced"]) if report["ranks"]]
-    failed = report["outcome"] not in ("succeeded", "stopped")
+    words += [(describe_time(report), "")] if report["restarts"] else []
+    failed = report["outcome"] not in ("succeeded", "stopped", "requeued")
     where = f"\n  logs: {logs}" if failed and report["ranks"] else ""
     return [*words, (report["summary"] + where, "error" if failed else "")]
+
+
+def describe_time(report: Mapping[str, Any]) -> str:
+    """The run's length, its restarts, and the share of it that went to training."""
+    share = report.get("training_share")
+    parts = [wording.duration(report["seconds"])]
+    parts += [f"with {wording.count(report['restarts'], 'restart')}"] if report["restarts"] else []
+    return " ".join(parts) + ("" if share is None else f"; {share:.0%} of that went to training")
 
 
 def quoted_lines(summary: str) -> list[str]:

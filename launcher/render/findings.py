@@ -84,6 +84,15 @@ def announcement(finding: Message, plan: Plan) -> tuple[str, str] | None:
     return None
 
 
+def as_notice(finding: Message) -> tuple[str, list[int]] | None:
+    """The event and the culprits that `--on-event` is told of an announced finding."""
+    if isinstance(finding, Stalled):
+        return "stall", finding.culprits
+    if isinstance(finding, Slow):
+        return "slow-rank", [finding.rank]
+    return ("recovery", []) if isinstance(finding, Recovered) else None
+
+
 def describe_fault(error: Exception) -> str:
     return (
         f"the diagnosis broke down ({type(error).__name__}: {error})\n"

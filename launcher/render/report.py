@@ -25,6 +25,9 @@ def summarise_attempt(state: AttemptState, run_id: str) -> AttemptSummary:
     verdict = None if state.stopping is None else judge(state)
     return {
         "began": state.began_at,
+        "ended": state.latest_at,
+        "workers": state.plan.world_size,
+        "training_seconds": state.training_seconds,
         "verdict": verdict
         and {"outcome": verdict.outcome, "summary": verdict.summary, "culprits": list(verdict.culprits)},
         "slow": [
@@ -44,7 +47,9 @@ def summarise_attempt(state: AttemptState, run_id: str) -> AttemptSummary:
 def build_report(
     run_id: str, verdict: Verdict, earlier: Sequence[AttemptSummary] = (), last: AttemptState | None = None
 ) -> dict[str, Any]:
-    attempts = [*earlier, summarise_attempt(last, run_id)] if last else []
+    attempts = [*earlier, summarise_attempt(last, run_id)] if last else list(earlier)
+    seconds = attempts[-1]["ended"] - attempts[0]["began"] if attempts else 0
+    trained = [each["training_seconds"] for each in attempts if each["training_seconds"] is not None]
     slow = [each for attempt in attempts for each in attempt["slow"]]
     over = verdict.outcome != "running"
     is_unwatched = verdict.outcome in ("launcher-lost", "taken-over")
@@ -58,9 +63,10 @@ def build_report(
         "traceback": verdict.traceback,
         "slow_ranks": sorted({each["rank"] for each in slow}),
         "slow": slow,
-        "attempts": [attempt["verdict"] for attempt in attempts if attempt["verdict"]],
-        "restarts": last.settings.attempt if last else 0,
-        "seconds": round(last.latest_at - attempts[0]["began"], 1) if last else 0,
+        "attempts": [each["verdict"] | {"workers": each["workers"]} for each in attempts if each["verdict"]],
+        "restarts": last.settings.attempt if last else max(0, len(earlier) - 1),
+        "seconds": round(seconds, 1),
+        "training_share": round(min(1.0, sum(trained) / seconds), 3) if trained and seconds else None,
         "clean": over and all(attempt["clean"] for attempt in attempts) and not is_unwatched,
         "notes": [note for attempt in attempts for note in attempt["notes"]],
         "synced": {},
@@ -69,10 +75,8 @@ def build_report(
     }
 
 
-def replay(
-    run_id: str, events: Iterable[Event], launcher_lost: bool, survives: bool = False
-) -> dict[str, Any]:
-    """The report of a run whose launcher has not written one, or not yet."""
+def replay(run_id: str, events: Iterable[Event]) -> tuple[list[AttemptSummary], AttemptState | None]:
+    """The earlier attempts and the last one, from a run's journal."""
     earlier: list[AttemptSummary] = []
     last: AttemptState | None = None
     for event in events:
@@ -83,11 +87,11 @@ def replay(
             last = AttemptState(Plan.from_json(event.what.plan), event)
         elif last:
             last.apply(event)
-    verdict = _without_a_launcher(run_id, last, survives) if launcher_lost else RUNNING
-    return build_report(run_id, verdict, earlier, last)
+    return earlier, last
 
 
-def _without_a_launcher(run_id: str, last: AttemptState | None, survives: bool) -> Verdict:
+def verdict_without_a_launcher(run_id: str, last: AttemptState | None, survives: bool) -> Verdict:
+    """The verdict on a run whose launcher died before it could write one."""
     summary = "the launcher died before the run ended; agents that could hear it then ended their workers"
     verdict = Verdict("launcher-lost", EXIT_UNREACHABLE, summary)
     if last and (last.causes or last.all_exited):

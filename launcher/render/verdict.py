@@ -9,7 +9,7 @@ from launcher.diagnosis.events import Event, HostLost, Interrupted, Overheard, S
 from launcher.diagnosis.failure.causes import failures
 from launcher.diagnosis.failure.decision import outside_cause
 from launcher.diagnosis.outcome import Verdict, shell_code
-from launcher.errors import EXIT_STALLED, EXIT_UNREACHABLE
+from launcher.errors import EXIT_STALLED, EXIT_TIME_LIMIT, EXIT_UNREACHABLE
 from launcher.render.exceptions import also_handling
 from launcher.render.failure import blame
 from launcher.render.findings import stall_until
@@ -67,13 +67,13 @@ def _from_cause(state: AttemptState, cause: Event) -> Verdict:
         if state.stall:
             return Verdict(
                 "stopped",
-                128 + what.signum,
+                what.code,
                 f"{summary}, having {stall_until(state.stall, state, cause.time)}",
                 tuple(state.stall.culprits),
             )
         last = {rank: facts.evidence.last for rank, facts in enumerate(state.ranks)}
         held_back = also_handling({rank: each for rank, each in last.items() if each.waiting}, len(last))
-        return Verdict("stopped", 128 + what.signum, "\n  ".join([summary, *held_back]))
+        return Verdict("stopped", what.code, "\n  ".join([summary, *held_back]))
     if isinstance(what, Stalled):
         return Verdict("stalled", EXIT_STALLED, f"{what.text}\n  {what.ending}", tuple(what.culprits))
     assert cause.host is not None
@@ -91,6 +91,8 @@ def _from_cause(state: AttemptState, cause: Event) -> Verdict:
             f"stopped: the agent on {host} got SIGTERM, from `launch cleanup`, a scheduler or a shutdown"
         )
         return Verdict("stopped", 128 + signal.SIGTERM, summary)
+    if what.reason == "time-limit":
+        return Verdict("stopped", EXIT_TIME_LIMIT, "stopped by --time-limit, while the launcher was away")
     if what.reason == "launcher-timeout":
         summary = f"{host} ended its workers: it had not heard the launcher for --launcher-timeout"
         return Verdict("launcher-lost", EXIT_UNREACHABLE, summary)

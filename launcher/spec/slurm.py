@@ -17,6 +17,39 @@ class Allocation:
     tasks_per_gpu: int | None = None
 
 
+@dataclass(frozen=True)
+class SlurmJob:
+    """The job that the launcher itself runs in."""
+
+    id: str
+    array_id: str | None
+    """Such as `12_3`."""
+    restarts: int
+    """How often it has been requeued."""
+    cluster: str | None
+    node: str | None
+    """The launcher's; None on a login node."""
+    is_batch: bool
+
+
+def read_job(env: Mapping[str, str]) -> SlurmJob | None:
+    if not env.get("SLURM_JOB_ID", "").isdecimal():
+        return None
+    restarts, task = env.get("SLURM_RESTART_COUNT", ""), env.get("SLURM_ARRAY_TASK_ID")
+    return SlurmJob(
+        id=env["SLURM_JOB_ID"],
+        array_id=f"{env.get('SLURM_ARRAY_JOB_ID')}_{task}" if task else None,
+        restarts=int(restarts) if restarts.isdecimal() else 0,
+        cluster=env.get("SLURM_CLUSTER_NAME"),
+        node=env.get("SLURMD_NODENAME"),
+        is_batch=env.get("ENVIRONMENT") == "BATCH",
+    )
+
+
+def is_heterogeneous(env: Mapping[str, str]) -> bool:
+    return "SLURM_JOB_NODELIST_HET_GROUP_1" in env or env.get("SLURM_HET_SIZE", "1") != "1"
+
+
 def read_allocation(env: Mapping[str, str]) -> Allocation | None:
     if not (env.get("SLURM_JOB_ID") and env.get("SLURM_JOB_NODELIST")):
         return None
@@ -47,10 +80,14 @@ def gpus_to_ask_for(job: str) -> dict[str, int]:
     A step inherits the job's request, which is right if that was made by node. One made by task would give the agent
     one task's GPUs, and one for the whole job cannot be met on a single node.
     """
-    if not re.search(r"TresPer(Job|Task|Socket)=\S*gpu", job):
-        return {}
+    return allocated_gpus(job) if re.search(r"TresPer(Job|Task|Socket)=\S*gpu", job) else {}
+
+
+def allocated_gpus(job: str) -> dict[str, int]:
+    """From the same: each node's GPUs, as in `gpu:a100:2(IDX:0-1)`, or without device files `gpu(CNT:4)`."""
+    one_kind = r"(?<![\w:])gpu(?::[^:(,]+)??(?::(\d+)\(IDX|(?::\d+)?\(CNT:(\d+))"
     return {
-        node: sum(map(int, re.findall(r"\bgpu(?::[^:(,]+)?:(\d+)\(", given)))
+        node: sum(int(indexed or counted) for indexed, counted in re.findall(one_kind, given))
         for nodes, given in re.findall(r"(?m)^ *Nodes=(\S+) .*GRES=(.*)", job)
         for node in _expand_nodes(nodes)
     }

@@ -1,7 +1,7 @@
 """The launcher's own words, which go to the console and, among the workers' lines, to the joint log."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from launcher import wording
@@ -50,8 +50,10 @@ class Announcer:
         await self._recorder.drain(lambda: _PATIENCE)
         await self._console.drain(STDERR, lambda: _PATIENCE)
 
-    async def conclude(self, report: dict[str, Any], hurried: Callable[[], bool]) -> None:
-        """The record is closed first: it must not wait for a pager."""
+    async def conclude(
+        self, report: dict[str, Any], hurried: Callable[[], bool], last_work: Callable[[], Awaitable[None]]
+    ) -> None:
+        """The record is closed first: it must not wait for a pager, nor for `last_work`, which may still warn."""
 
         def patience() -> float:
             return 1.0 if hurried() else _PATIENCE
@@ -73,6 +75,7 @@ class Announcer:
         summary = self._for_console(report["summary"], report["culprits"])
         for text, level in closing_words(report | {"summary": summary}, logs):
             self._console.say(text, level)
+        await last_work()
         await self._console.drain(STDERR, patience)
 
     def _for_console(self, summary: str, culprits: Sequence[int]) -> str:

@@ -29,8 +29,12 @@ def assemble_attempt(
     console, recorder, announcer, pool = context.console, context.recorder, context.announcer, context.pool
     options, plan, number = current.spec.options, current.plan, current.attempt
     shared = job_variables(plan, current.rendezvous, pool.run_id, number, options.max_restarts)
+    if options.requeue:  # Lightning would take us for torchrun, and leave out its handler for Slurm's signal
+        del shared["TORCHELASTIC_RUN_ID"]
     terminal: dict[str, str] = {}
-    starts = StartBuilder(plan, options, current.network.routes, shared, terminal, is_restart=number > 0)
+    starts = StartBuilder(
+        plan, options, current.network.routes, shared, terminal, current.resumes, _may_restart(current)
+    )
     workload = workload_for(options, plan, starts)
 
     def log(source: int, data: bytes) -> None:
@@ -57,16 +61,23 @@ def assemble_attempt(
     return attempt
 
 
+def _may_restart(current: Handover) -> bool:
+    return len(current.history) < current.spec.options.max_restarts
+
+
 def _begin_sender(pool: HostPool, current: Handover, mesh_token: str) -> Callable[[Link], None]:
     packed, secrets = handover.pack(current)
     secrets |= {"key": pool.key, "token": pool.token, "mesh": mesh_token}
     options, routes, agents = current.spec.options, current.network.routes, current.agents
-    stays = options.survive and current.attempt < options.max_restarts
+    stays = options.survive and _may_restart(current)
 
     def send(link: Link) -> None:
         peers = [(n, routes[n].address, agents[n].hello.port) for n in neighbours(link.index, len(agents))]
         keeps = link.index < handover.HOSTS_WITH_A_HANDOVER
-        begin = p.Begin(current.attempt, link.index, mesh_token, peers, stays, secrets if keeps else {})
+        time_left = options.time_limit and options.time_limit - pool.elapsed
+        begin = p.Begin(
+            current.attempt, link.index, mesh_token, peers, stays, secrets if keeps else {}, time_left
+        )
         link.send(begin, packed if keeps else b"")
 
     return send

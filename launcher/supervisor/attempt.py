@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import signal
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,7 +25,7 @@ from launcher.diagnosis.watchdog import Watchdog
 from launcher.output.relay import Relay
 from launcher.planning.model import Plan
 from launcher.record import schema
-from launcher.render.findings import announcement, as_event, describe_fault
+from launcher.render.findings import announcement, as_event, as_notice, describe_fault
 from launcher.supervisor.context import RunContext
 from launcher.supervisor.evidence import FULL_LOOK, gather_evidence
 from launcher.supervisor.handover import HOSTS_WITH_A_HANDOVER
@@ -63,6 +64,7 @@ class Attempt:
         self._workload = workload
         self._pool = pool
         self._recorder = recorder
+        self._notifier = context.notifier
         recorder.event(began, self.number)
         self.state = AttemptState(plan, began)
         self.watchdog = Watchdog(self.state, told)
@@ -71,6 +73,8 @@ class Attempt:
         self._unstarted: set[int] = set()
         self._suspended: dict[Link, float] = {}
         self._hurried: float | None = None
+        self._is_on_notice = False
+        self._handlers: dict[Link, int] = {}
         self._has_told_fault = self._has_earlier_cause = False
         pool.listener = self
 
@@ -107,6 +111,8 @@ class Attempt:
 
     async def tear_down(self) -> None:
         """Ends the workers, and waits until each host is swept or given up on."""
+        if self._is_on_notice:
+            await self._let_workers_save()
         self.note(None, Stopping())
         self._send_stop(finished=not self.state.causes and self.state.all_exited)
         while self._is_any_awaited():
@@ -124,7 +130,10 @@ class Attempt:
 
     def interrupt(self, cause: Interrupted, hurry: bool) -> None:
         self.note(None, cause)
+        self._is_on_notice = cause.signum == signal.SIGUSR1 and not self.is_interrupted
         self.is_interrupted = True
+        if cause.signum == signal.SIGUSR1:
+            return self._pool.say(f"{cause.by}: the workers have {self.grace:g} s to save", "")
         if hurry and self._hurried is None:
             self._hurried = self.now()
             self._pool.say("killing the workers now", "")
@@ -167,7 +176,7 @@ class Attempt:
 
     def on_frame(self, link: Link, frame: p.Frame) -> None:
         message = frame.message
-        if self.links[link.index] is not link:
+        if not self._takes_part(link):
             return
         if isinstance(message, p.Output):
             self.relay.feed(
@@ -175,6 +184,8 @@ class Attempt:
             )
         elif isinstance(message, p.Beat):
             self._take_beat(link, message)
+        elif isinstance(message, p.Forwarded) and message.signum == signal.SIGUSR1:
+            self._handlers[link] = message.handlers
         elif isinstance(message, p.Result):
             self.results.setdefault(message.rank, bytearray()).extend(frame.payload)
         elif isinstance(message, p.DebuggerEvent):
@@ -198,7 +209,7 @@ class Attempt:
 
     def on_sighting(self, link: Link, sighting: Sighting) -> None:
         """Catches up on a host after a takeover."""
-        if self.links[link.index] is not link:
+        if not self._takes_part(link):
             return
         found, history = sighting.found, sighting.history
         if found.attempt < self.number:  # the earlier launcher died as it began this attempt
@@ -214,6 +225,9 @@ class Attempt:
             self.presence.drained.add(link)
         if found.cause and found.attempt == self.number:
             self._take_earlier_cause(found.cause)
+
+    def _takes_part(self, link: Link) -> bool:
+        return link.index < len(self.links) and self.links[link.index] is link
 
     def _take_earlier_cause(self, line: schema.Line) -> None:
         """Puts first the cause for which an earlier launcher had begun to stop this attempt."""
@@ -262,6 +276,8 @@ class Attempt:
             self.note(None, finding)
             if said := announcement(finding, self.state.plan):
                 self._pool.say(*said)
+                if notice := as_notice(finding):
+                    self._notifier.tell(notice[0], said[0], notice[1])
 
     async def _watch_workers(self) -> None:
         if self._is_decided():
@@ -273,6 +289,15 @@ class Attempt:
             seen = await self.look()
             if not self._is_decided():
                 self._announce(self.watchdog.examine(self.now(), seen))
+
+    async def _let_workers_save(self) -> None:
+        """Waits after Slurm's early signal. One rank's exit ends nothing now, since another may still be writing."""
+        until = self.now() + self.grace
+        while self._is_on_notice and self.now() < until and not self.state.all_exited:
+            is_unheeded = len(self._handlers) == len(self.links) and not any(self._handlers.values())
+            if is_unheeded:
+                return self._pool.say("no worker handles SIGUSR1, so they get SIGTERM", "")
+            await self.step()
 
     def _send_stop(self, finished: bool) -> None:
         cause: dict[str, Any] | None = None

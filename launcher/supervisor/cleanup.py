@@ -9,12 +9,12 @@ from launcher import protocol as p
 from launcher.errors import Refused
 from launcher.planning.hosts import Host
 from launcher.record.runs import Run
+from launcher.slurm import controller
 from launcher.spec.slurm import Allocation
 from launcher.supervisor import oneshot
 from launcher.supervisor.hosts import make_dialer
 from launcher.supervisor.options import Options
 from launcher.transport.dialer import LOOPBACK_NAMES, ConnectOptions, Dialer
-from launcher.transport.srun import job_is_running
 from launcher.transport.stream import HostError
 
 _PLAIN_LOGIN = re.compile(r"\w[\w.:@-]*( port=\d+)?|::1")
@@ -57,9 +57,7 @@ def recorded_dialers(run: Run, options: Options) -> list[Dialer]:
     nodes = [each for each in about["hosts"] if each["slurm"]]
     options = as_recorded(run, options)
     # When a job ends, Slurm itself ends its processes, and its nodes may no longer be entered.
-    left_to_slurm = (
-        bool(nodes) and given.transport in ("auto", "slurm") and not job_is_running(about["slurm_job"])
-    )
+    left_to_slurm = bool(nodes) and given.transport in ("auto", "slurm") and _has_lost_its_nodes(run)
     dialers = []
     for each in [each for each in about["hosts"] if not (each["slurm"] and left_to_slurm)]:
         python = options.python or (each["python"] if is_own else None)
@@ -72,6 +70,11 @@ def recorded_dialers(run: Run, options: Options) -> list[Dialer]:
             )
         dialers.append(make_dialer(host, options))
     return dialers
+
+
+def _has_lost_its_nodes(run: Run) -> bool:
+    state = run.slurm_job and controller.state_of(run.slurm_job)
+    return bool(state and (state.state == "COMPLETING" or state.has_left(run.slurm_restarts)))
 
 
 async def clean_hosts(dialers: Sequence[Dialer], request: p.Cleanup) -> Outcome:

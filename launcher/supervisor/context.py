@@ -7,9 +7,11 @@ import asyncio
 import dataclasses
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from launcher import wording
 from launcher.common import debuglog
 from launcher.output.console import Console
 from launcher.planning.assign import check_size
@@ -17,6 +19,7 @@ from launcher.planning.hosts import Host
 from launcher.record.recorder import Recorder
 from launcher.supervisor.announcer import Announcer
 from launcher.supervisor.hosts import pinned
+from launcher.supervisor.notifier import Notifier
 from launcher.supervisor.options import Options, RunSpec
 from launcher.supervisor.pool import HostPool
 
@@ -28,15 +31,31 @@ class RunContext:
     recorder: Recorder
     announcer: Announcer
     pool: HostPool
+    notifier: Notifier
+    earlier: Sequence[dict[str, Any]] = ()
+    """The summaries of the attempts in earlier allocations of a Slurm job."""
+    is_reopened: bool = False
+    """Whether an earlier launcher's folder was found."""
 
 
 def open_context(options: Options, console: Console, taken_over: RunSpec | None = None) -> RunContext:
     """Makes or reopens the run's folder. To be called inside a running event loop."""
     spec = taken_over or RunSpec(os.urandom(5).hex(), time.time(), options)
+    folder, is_reopened, earlier = options.run_dir, taken_over is not None, []
+    job = None if taken_over else options.slurm
+    if job and job.restarts and (options.requeue or folder):
+        from launcher.supervisor import requeued
+
+        if run := requeued.earlier_run(options, job):
+            spec, earlier = RunSpec(run.id, run.about["started"], options), requeued.attempts_of(run)
+            folder, is_reopened = run.folder.path, True
     loop = asyncio.get_running_loop()
+
+    notifier = Notifier(options.on_event, spec.run_id, lambda text: announcer.say(text, "warning"))
 
     def warn(text: str) -> None:
         loop.call_soon_threadsafe(console.say, text, "warning")
+        loop.call_soon_threadsafe(notifier.tell, "disk", text)
 
     def show_debug_line(text: str) -> None:
         if not loop.is_closed():
@@ -44,9 +63,23 @@ def open_context(options: Options, console: Console, taken_over: RunSpec | None 
 
     if options.verbose:
         debuglog.show_with(show_debug_line)
-    recorder = Recorder(spec.run_id, options.run_dir, options.listed, warn, resumes=bool(taken_over))
+    recorder = Recorder(spec.run_id, folder, options.listed, warn, resumes=is_reopened)
     announcer = Announcer(console, recorder)
-    return RunContext(spec, console, recorder, announcer, HostPool(spec.run_id, spec.options, announcer.say))
+    pool = HostPool(spec.run_id, spec.options, announcer.say)
+    pool.when_short = notifier.tell
+    pool.began -= earlier[-1]["ended"] if earlier else 0  # the time in the queue does not count
+    pool.epoch = job.restarts if job else 0  # so that no agent's number is used again
+    if job and job.restarts and job.is_batch:
+        announcer.say(*_about_the_requeue(job.restarts, options))
+    return RunContext(spec, console, recorder, announcer, pool, notifier, earlier, is_reopened)
+
+
+def _about_the_requeue(restarts: int, options: Options) -> tuple[str, str]:
+    fact = f"Slurm has requeued this job {wording.count(restarts, 'time')}"
+    if options.requeue or options.resume_if:
+        return fact, ""
+    remedy = "Unless the script finds its checkpoint by itself, pass --requeue and --restart-args."
+    return f"{fact}, and the script starts as it did at first\n  {remedy}", "warning"
 
 
 class NewRun:

@@ -9,10 +9,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Container
 from typing import Any
 
 from launcher.common import debuglog, runtime
+from launcher.common.control import launcher_file
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Examined
 from launcher.protocol import Inspect
-from launcher.record.folder import launcher_file
 from launcher.render.findings import describe_slow
 from launcher.render.status import live_rows
 from launcher.supervisor.attempt import Attempt

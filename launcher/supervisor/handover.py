@@ -15,6 +15,7 @@ from launcher.planning.model import Device, Plan, PlanOptions, Worker
 from launcher.planning.network import Route
 from launcher.render.report import AttemptSummary
 from launcher.spec.text import Place
+from launcher.supervisor.absent import Absentee
 from launcher.supervisor.options import Command, Options, RunSpec
 from launcher.supervisor.preflight import Network
 
@@ -22,8 +23,8 @@ HOSTS_WITH_A_HANDOVER = 16
 """Only the first so many get one, since it grows with the job."""
 
 _LARGEST = 256 << 20
-# These say how one launcher reaches the hosts and shows the run. Each has its own.
-_PERSONAL_OPTIONS = ("access", "run_dir", "listed", "show_ranks", "verbose")
+# These say how one launcher reaches the hosts and shows the run. Each has its own: no host sets its --on-event.
+_PERSONAL_OPTIONS = ("access", "run_dir", "listed", "show_ranks", "verbose", "on_event", "requeue", "slurm")
 _SECRET_OPTIONS = ("env", "setup", "exports")
 
 Secrets = dict[str, Any]
@@ -51,6 +52,9 @@ class Handover:
     rendezvous: Rendezvous
     agents: list[AgentEntry]
     spares: list[Host]
+    absent: list[Absentee]
+    resumes: bool
+    """Whether the workers get --restart-args."""
     synced: dict[str, str]
     history: list[Ended]
     earlier: list[AttemptSummary]
@@ -61,7 +65,8 @@ def pack(handover: Handover) -> tuple[bytes, Secrets]:
     spec, plan = handover.spec, handover.plan
     options = {name: value for name, value in vars(spec.options).items() if name not in _PERSONAL_OPTIONS}
     secrets = {name: options.pop(name) for name in _SECRET_OPTIONS}
-    secrets["setups"] = [host.settings.get("setup") for host in (*plan.hosts, *handover.spares)]
+    hosts = (*plan.hosts, *handover.spares, *(each.host for each in handover.absent))
+    secrets["setups"] = [host.settings.get("setup") for host in hosts]
     command = spec.options.command
     options |= {
         "rules": vars(spec.options.rules),
@@ -80,6 +85,7 @@ def pack(handover: Handover) -> tuple[bytes, Secrets]:
             [each.agent, each.hello._replace(leftovers=[]), each.sync_lease] for each in handover.agents
         ],
         "spares": list(map(_pack_host, handover.spares)),
+        "absent": [[_pack_host(host), workers] for host, workers in handover.absent],
         "history": [
             [vars(replace(each.verdict, summary="", traceback="")), *each[1:]] for each in handover.history
         ],
@@ -95,9 +101,10 @@ def unpack(packed: bytes, secrets: Secrets, own: Options) -> Handover:
     given |= {name: secrets[name] for name in _SECRET_OPTIONS if name in secrets}
     given |= {name: getattr(own, name) for name in _PERSONAL_OPTIONS}
     given |= {"rules": PlanOptions(**given["rules"]), "command": Command(kind, target, tuple(args))}
-    listed = [*document["plan"]["hosts"], *document["spares"]]
+    listed = [*document["plan"]["hosts"], *document["spares"], *(host for host, _ in document["absent"])]
     hosts = list(map(_unpack_host, listed, secrets.get("setups") or [None] * len(listed)))
     size = len(document["plan"]["hosts"])
+    present = size + len(document["spares"])
     workers = [Worker(**each | {"device": Device(**each["device"])}) for each in document["plan"]["workers"]]
     routes, members = document["network"]
     return Handover(
@@ -110,7 +117,8 @@ def unpack(packed: bytes, secrets: Secrets, own: Options) -> Handover:
             "agents": [
                 AgentEntry(agent, p.Hello(*hello), lease) for agent, hello, lease in document["agents"]
             ],
-            "spares": hosts[size:],
+            "spares": hosts[size:present],
+            "absent": list(map(Absentee, hosts[present:], (workers for _, workers in document["absent"]))),
             "history": [Ended(Verdict(**verdict), *rest) for verdict, *rest in document["history"]],
         }
     )

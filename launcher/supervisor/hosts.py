@@ -64,10 +64,15 @@ def pinned(options: Options) -> Options:
 
 
 def describe_run(
-    run_id: str, started: float, options: Options, hosts: list[Host], synced: dict[str, str]
+    run_id: str,
+    started: float,
+    options: Options,
+    hosts: list[Host],
+    synced: dict[str, str],
+    folders: dict[str, tuple[str, float]],
 ) -> dict[str, Any]:
     """run.json, from which other commands find the hosts again. No variable and no setup command is kept."""
-    access, command = options.access, options.command
+    access, command, job = options.access, options.command, options.slurm
     return {
         "run_id": run_id,
         "version": __version__,
@@ -83,10 +88,16 @@ def describe_run(
         "ssh_config": access.ssh_config,
         "wrap": access.wrap,
         "srun_args": access.srun_args,
-        "slurm_job": access.allocation and access.allocation.job,
+        "slurm_job": (job and job.id) or (access.allocation and access.allocation.job),
+        "slurm_array_id": job and job.array_id,
+        "slurm_restarts": job.restarts if job else 0,
+        "slurm_cluster": job and job.cluster,
+        "slurm_node": job and job.node,
+        "launcher_python": sys.executable,
         "hosts": [
             {"name": host.name, "user": host.user, "port": host.port}
             | {"python": make_dialer(host, options).startup.python, "slurm": access.is_allocated(host)}
+            | dict(zip(("folder", "since"), folders.get(host.label, ()), strict=False))
             for host in hosts
         ],
     }

@@ -8,9 +8,13 @@ from typing import Any
 from launcher import wording
 from launcher.common import debuglog
 from launcher.diagnosis.events import Interrupted
+from launcher.diagnosis.outcome import Verdict
+from launcher.errors import EXIT_TIME_LIMIT
 from launcher.output.console import Console
 from launcher.planning.hosts import Host
 from launcher.render.report import RUNNING, build_report
+from launcher.render.verdict import judge
+from launcher.slurm.verdicts import with_line
 from launcher.supervisor import control
 from launcher.supervisor.attempt import Attempt
 from launcher.supervisor.context import NewRun, RunContext, open_context
@@ -18,6 +22,7 @@ from launcher.supervisor.hosts import describe_run
 from launcher.supervisor.options import Options
 from launcher.supervisor.phases import WITH_WORKERS, RunPhase
 from launcher.supervisor.run import Supervisor
+from launcher.supervisor.slurm_watch import EARLY_SIGNAL, LIGHTNING_WARNING, SlurmWatch
 from launcher.supervisor.takeover import Takeover
 
 
@@ -34,6 +39,11 @@ class Job:
         self._console = context.console
         self._recorder = context.recorder
         self._pool = context.pool
+        self._notifier = context.notifier
+        options = context.spec.options
+        self._slurm = options.slurm and SlurmWatch(options.slurm, options.requeue, context.pool)
+        self._has_told_the_end = False
+        context.pool.when_signalled = self._heed_early_signal
         self._supervisor = Supervisor(context, source)
         self._supervisor.on_hosts, self._supervisor.on_started = self._describe, self.started.set
 
@@ -63,10 +73,17 @@ class Job:
         async with control.serving(
             self.run_id, self._answer, lambda text: self.announcer.say(text, "warning")
         ):
+            watches = [
+                asyncio.create_task(each) for each in (self._keep_the_time_limit(), self._warn_of_lightning())
+            ]
             verdict = await supervisor.run()
-        last = supervisor.attempt.state if supervisor.attempt else None
-        report = build_report(self.run_id, verdict, supervisor.earlier, last) | {"synced": supervisor.synced}
-        await self.announcer.conclude(report, hurried=lambda: supervisor.stop is not None)
+            for watch in watches:
+                watch.cancel()
+        if self._slurm:
+            verdict = await self._slurm.settle(verdict)
+            self._slurm.close()
+        report = self._report(verdict)
+        await self.announcer.conclude(report, lambda: supervisor.stop is not None, self._notifier.close)
         debuglog.show_with(None)
         return report
 
@@ -74,13 +91,57 @@ class Job:
         """Stops the run. Only a repeated Ctrl-C hurries: schedulers send SIGTERM twice without meaning to."""
         hurry |= self._supervisor.stop is not None and signum in (signal.SIGINT, signal.SIGQUIT)
         self._console.skip_ahead()
-        self._supervisor.interrupt(Interrupted(signum, by), hurry)
+        self._stop(Interrupted(signum, by), hurry)
 
     def forward(self, signum: int) -> None:
         if self.attempt:
             self.attempt.forward(signum)
         else:
             self.announcer.say(f"{wording.signal_name(signum)} came while no worker was running", "warning")
+        self._heed_early_signal(signum)
+
+    def _heed_early_signal(self, signum: int) -> None:
+        if signum == EARLY_SIGNAL.signum and self._spec.options.requeue and not self._supervisor.stop:
+            self._stop(EARLY_SIGNAL)
+
+    def _stop(self, cause: Interrupted, hurry: bool = False) -> None:
+        if self._slurm:
+            self._slurm.note_stop(cause, self._report_before_slurms_kill)
+        self._supervisor.interrupt(cause, hurry)
+
+    def _report(self, verdict: Verdict) -> dict[str, Any]:
+        """The report with this verdict, of which --on-event is told once."""
+        supervisor = self._supervisor
+        last = supervisor.attempt.state if supervisor.attempt else None
+        report = build_report(self.run_id, verdict, supervisor.earlier, last) | {"synced": supervisor.synced}
+        if verdict.outcome != "taken-over" and not self._has_told_the_end:
+            self._has_told_the_end = True
+            event = "restart" if verdict.outcome == "requeued" else "end"
+            outcome = {key: report[key] for key in ("outcome", "exit_code", "restarts")}
+            self._notifier.tell(event, verdict.summary, verdict.culprits, **outcome)
+        return report
+
+    async def _report_before_slurms_kill(self) -> None:
+        """Writes the verdict while the workers are still stopping. They lose none of their time for it."""
+        if self._slurm and self.attempt and self.attempt.state.causes:
+            verdict = await self._slurm.settle(judge(self.attempt.state))
+            verdict = with_line(verdict, "The workers were still running as Slurm's KillWait ran out.")
+            self._recorder.document("report.json", self._report(verdict))
+            self.announcer.say_verdict(verdict)
+
+    async def _warn_of_lightning(self) -> None:
+        options = self._spec.options
+        if options.slurm and options.slurm.is_batch and not (options.requeue or options.rules.independent):
+            while not (self.attempt and self.attempt.state.ranks[0].figures.uses_lightning):
+                await asyncio.sleep(1)
+            self.announcer.say(LIGHTNING_WARNING, "warning")
+
+    async def _keep_the_time_limit(self) -> None:
+        if limit := self._spec.options.time_limit:
+            while self._pool.elapsed < limit:  # a timer would stand still while this machine sleeps
+                await asyncio.sleep(min(1.0, limit - self._pool.elapsed))
+            cause = Interrupted(signal.SIGTERM, f"--time-limit ({wording.duration(limit)})", EXIT_TIME_LIMIT)
+            self._stop(cause)
 
     async def _answer(self, request: dict[str, Any]) -> dict[str, Any]:
         supervisor = self._supervisor
@@ -98,6 +159,11 @@ class Job:
 
     def _describe(self, hosts: list[Host]) -> None:
         about = describe_run(
-            self.run_id, self._spec.started, self._pool.options, hosts, self._supervisor.synced
+            self.run_id,
+            self._spec.started,
+            self._pool.options,
+            hosts,
+            self._supervisor.synced,
+            self._supervisor.folders,
         )
         self._recorder.document("run.json", about | {"handles_signals": self.handles_signals})

@@ -83,6 +83,11 @@ class Link:
         return self._stream is not None and not self._stream.pipe.closed
 
     @property
+    def stderr(self) -> bytes:
+        """The last of what ssh or srun has said."""
+        return self._stream.stderr if self._stream else b""
+
+    @property
     def is_ready(self) -> bool:
         """Whether the agent can be given work."""
         return self.state is HostState.HEARD and not self.is_leaving

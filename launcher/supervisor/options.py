@@ -6,6 +6,7 @@ from typing import Literal
 
 from launcher.planning.model import PlanOptions
 from launcher.protocol import Hello
+from launcher.spec.slurm import SlurmJob
 from launcher.transport.dialer import ConnectOptions
 
 PRELOADABLE = ("torch", "numpy", "torch._dynamo", "horovod.torch")
@@ -54,6 +55,15 @@ class Options:
     grace: float = 30.0
     max_restarts: int = 0
     restart_args: tuple[str, ...] = ()
+    resume_if: str | None = None
+    no_restart_on: tuple[int, ...] = ()
+    min_workers: int | None = None
+    time_limit: float | None = None
+    on_event: str | None = None
+    share: tuple[str, ...] = ()
+    standby: bool = False
+    requeue: bool = False
+    slurm: SlurmJob | None = None
     preload: tuple[str, ...] = ()
     tasks: tuple[tuple[str, ...], ...] | None = None
     local_rank_arg: bool = False

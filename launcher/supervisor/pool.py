@@ -60,12 +60,14 @@ class HostPool:
         """One for each place in the plan."""
         self.listener: Listener | None = None
         self.when_superseded: Callable[[str], None] = lambda _: None
+        self.when_short: Callable[[str, str], None] = lambda _resource, _text: None
+        self.when_signalled: Callable[[int], None] = lambda _: None
         self.epoch = 0
         """Of two launchers, agents obey the one with the higher epoch."""
         self.token = os.urandom(16).hex()
         self.key = os.urandom(16).hex()
         self.sync_sender: SyncSender | None = None
-        self._dialer_for = dialer_for
+        self.dialer_for = dialer_for
         self._guard = guard or Guard()
         self._is_unguarded = False
         self._every_link: list[Link] = []
@@ -96,6 +98,12 @@ class HostPool:
         self.links = [self.new_link(index, host, len(hosts) > 1) for index, host in enumerate(hosts)]
         await self.pack()
         await self.open(self.links)
+
+    def arrange(self, links: list[Link]) -> None:
+        """Makes these the places of the plan, in this order."""
+        self.links = links
+        for index, link in enumerate(links):
+            link.index = index
 
     async def pack(self) -> None:
         """Reads the working folder, for --sync."""
@@ -140,7 +148,7 @@ class HostPool:
             verbose=self.options.verbose,
             lease=lease,
         )
-        link = Link(self._dialer_for(host, self.options), index, request, self.clock, self)
+        link = Link(self.dialer_for(host, self.options), index, request, self.clock, self)
         self._every_link.append(link)
         if self._timer is None:
             self._tick()
@@ -231,6 +239,11 @@ class HostPool:
     def on_frame(self, link: Link, frame: p.Frame) -> None:
         if isinstance(frame.message, p.Note):
             self.say(f"{link.host.label}: {frame.message.text}", "warning")
+        elif isinstance(frame.message, p.Shortage):
+            self.say(text := f"{link.host.label}: {frame.message.text}", "warning")
+            self.when_short(frame.message.resource, text)
+        elif isinstance(frame.message, p.Signalled):
+            self.when_signalled(frame.message.signum)
         elif isinstance(frame.message, p.Debug):
             debuglog.debug(f"{link.host.label}: {frame.message.text}")
         elif self.listener and not isinstance(frame.message, p.Ack):

@@ -1,6 +1,7 @@
 """The steps between connecting and starting: GPUs, claims, network and ports."""
 
 import asyncio
+import functools
 import os
 import random
 import shlex
@@ -17,14 +18,17 @@ from launcher.diagnosis.failure.clues import Clues, PortHolder
 from launcher.errors import Refused, Unreachable
 from launcher.planning import busy, network
 from launcher.planning.assign import check_size, make_plan, needs_detection
+from launcher.planning.devices import within_allocation
 from launcher.planning.environment import Rendezvous, device_order_warnings, horovod_scopes
 from launcher.planning.hosts import Host
 from launcher.planning.model import Plan
 from launcher.protocol.channel import PIECE_BYTES, Lane
 from launcher.render.explanations.ports import describe_port_holder
+from launcher.spec.slurm import allocated_gpus
 from launcher.supervisor.link import Link
 from launcher.supervisor.options import Options
 from launcher.supervisor.pool import HostPool, Say
+from launcher.transport.srun import job_details
 from launcher.transport.stream import HostError
 
 _RACES_RETRIED = 3
@@ -79,7 +83,19 @@ def _noting_device_order(plan: Plan, orders: Sequence[str], options: Options) ->
 async def take_inventories(pool: HostPool) -> list[p.Inventory]:
     if pool.options.rules.cpu or not pool.options.rules.gpu_check:
         return [p.Inventory([], link.hello.machine) for link in pool.links]
-    return await pool.on_each(lambda link: link.ask(p.TakeInventory(), p.Inventory))
+    return await pool.on_each(take_inventory)
+
+
+async def take_inventory(link: Link) -> p.Inventory:
+    inventory = await link.ask(p.TakeInventory(), p.Inventory)
+    if link.dialer.via != "slurm" or not (allocation := link.dialer.access.allocation):
+        return inventory
+    return within_allocation(inventory, _gpus_of_each_node(allocation.job).get(link.host.name, 0))
+
+
+@functools.cache
+def _gpus_of_each_node(job: str) -> dict[str, int]:
+    return allocated_gpus(job_details(job))  # which dialling has asked for already
 
 
 def warn_about_hosts(pool: HostPool) -> None:

@@ -11,10 +11,12 @@ from launcher.diagnosis.hosts import neighbours
 from launcher.errors import LaunchError, Refused, Unreachable
 from launcher.planning.assign import missing_gpus, shortage
 from launcher.planning.hosts import Host
+from launcher.supervisor.absent import Absentee, AbsentHosts
 from launcher.supervisor.attempt import Attempt
 from launcher.supervisor.host_state import HostState
 from launcher.supervisor.link import Link
 from launcher.supervisor.pool import HostPool
+from launcher.supervisor.preflight import take_inventory
 from launcher.transport.stream import HostError
 
 _MARGIN = 4.0  # for news to travel among cut-off hosts, and for SIGKILL to take effect
@@ -25,17 +27,28 @@ _RETRY_PAUSE = 1.0
 class Recovery:
     """Lasts from the end of one attempt to the start of the next. Takes from `spares` those that it uses."""
 
-    def __init__(self, pool: HostPool, attempt: Attempt, spares: list[Host]) -> None:
+    def __init__(self, pool: HostPool, attempt: Attempt, spares: list[Host], absent: AbsentHosts) -> None:
         self._pool = pool
         self._attempt = attempt
         self._spares = spares
         self._options = pool.options
         self._said: set[str] = set()
         self._setbacks = 0
+        self._absent = absent
+        self._places = list(attempt.links)
+        """The present link for each place of the last attempt."""
+        self._dropped: set[int] = set()
+        self._newcomers: dict[Link, Absentee] = {}
+        self._takes_newcomers = True
 
-    @property
-    def has_new_agents(self) -> bool:
-        return self._pool.links != self._attempt.links
+    def turn_away_newcomers(self) -> bool:
+        """Dismisses the hosts that have just returned, which may have spoilt the preparation. True if any had."""
+        had_any = bool(self._newcomers)
+        for link in self._newcomers:
+            link.send(p.Exit())
+        self._absent.add(self._newcomers.values())
+        self._newcomers, self._takes_newcomers = {}, self._takes_newcomers and not had_any
+        return had_any
 
     def may_try_again(self) -> bool:
         """Counts a host's failure while the restart was being prepared. Returns whether to go on."""
@@ -44,13 +57,22 @@ class Recovery:
 
     async def restore(self) -> bool:
         """Waits until every place can take workers. Returns whether they need other GPUs than before."""
+        self._pool.arrange(self._places)
         restorations = [asyncio.create_task(self._restore(old)) for old in self._attempt.links]
         try:
             await asyncio.gather(*restorations)
         finally:
             for restoration in restorations:
                 restoration.cancel()
-        return await self._avoid_lost_gpus()
+        needs_other_gpus = await self._avoid_lost_gpus()
+        if self._takes_newcomers:
+            await asyncio.gather(*map(self._welcome, self._absent.take_returned()))
+        self._pool.arrange([*self._remaining, *self._newcomers])
+        return needs_other_gpus
+
+    @property
+    def _remaining(self) -> list[Link]:
+        return [link for place, link in enumerate(self._places) if place not in self._dropped]
 
     async def _restore(self, old: Link) -> None:
         pool, state, options = self._pool, self._attempt.state, self._options
@@ -58,7 +80,7 @@ class Recovery:
         spare_at = max(self._ended_by(old), began + max(0, silence_limit(options.peer_timeout) - old.silence))
         patience = _TIMEOUTS_WAITED * options.peer_timeout
         give_up_at = max(began, self._ended_by(old)) + patience
-        while not self._is_ready(old):
+        while not (old.index in self._dropped or self._is_ready(old)):
             link, now = pool.links[old.index], pool.clock.now()
             swept = state.sweeps.get(old.index)
             if swept and swept.survivors:
@@ -75,7 +97,7 @@ class Recovery:
             ):
                 continue
             is_due = is_gone or (link.state is not HostState.HEARD and now >= spare_at)
-            if is_due and self._is_clear(old) and await self._use_spare(old):
+            if is_due and self._is_clear(old) and (await self._use_spare(old) or self._drop(old)):
                 continue
             if pool.hears_nobody and link.silence < options.launcher_timeout:
                 give_up_at = max(give_up_at, now + patience)
@@ -127,10 +149,9 @@ class Recovery:
         if old.host.label not in self._said:
             self._said.add(old.host.label)
             left = wording.duration(max(0, seconds))
-            may_replace = self._spares and self._ends_by_itself(old)
-            then = (
-                f"; in {left} its workers must have ended, and a spare can take over" if may_replace else ""
-            )
+            sequel = "a spare can take over" if self._spares else "the job can go on without it"
+            may_go_on = (self._spares or self._can_do_without(old)) and self._ends_by_itself(old)
+            then = f"; in {left} its workers must have ended, and {sequel}" if may_go_on else ""
             self._pool.say(f"trying {old.host.label} again{then}", "")
 
     def _say_once(self, text: str, level: str) -> None:
@@ -139,9 +160,10 @@ class Recovery:
             self._pool.say(text, level)
 
     def _why_not(self, old: Link) -> str:
-        if self._spares and not self._is_clear(old):
+        if (self._spares or self._options.min_workers) and not self._is_clear(old):
             return f"{old.host.label} did not come back, and its workers may still be running"
-        return f"{old.host.label} did not come back, and there is no spare left"
+        too_few = "; without it there would be fewer than --min-workers" if self._options.min_workers else ""
+        return f"{old.host.label} did not come back, and there is no spare left{too_few}"
 
     async def _avoid_lost_gpus(self) -> bool:
         """Returns whether a planned GPU was lost. A spare replaces a host that has too few left."""
@@ -151,11 +173,11 @@ class Recovery:
 
         async def inventory_of(link: Link) -> p.Inventory:
             try:
-                return await link.ask(p.TakeInventory(), p.Inventory)
+                return await take_inventory(link)
             except HostError as error:  # the preparation finds out whether the host is lost
                 return p.Inventory([], error=error.problem)
 
-        kept = [link for link in pool.links if link.host == plan.hosts[link.index]]
+        kept = [link for link in self._remaining if link.host == plan.hosts[link.index]]
         moved = False
         for link, inventory in zip(kept, await pool.on_each(inventory_of, kept), strict=True):
             workers = plan.by_host[link.index]
@@ -163,9 +185,35 @@ class Recovery:
                 continue
             moved = True
             problem = shortage(link.host, workers, inventory, self._options.rules)
-            if problem and not await self._use_spare(self._attempt.links[link.index]):
+            old = self._attempt.links[link.index]
+            if problem and not (await self._use_spare(old) or self._drop(old)):
                 raise Refused(problem)
         return moved
+
+    def _can_do_without(self, old: Link) -> bool:
+        by_host = self._attempt.state.plan.by_host
+        left = sum(len(by_host[link.index]) for link in self._remaining if link.index != old.index)
+        coming = sum(each.workers for each in self._absent.returned) * self._takes_newcomers
+        least = self._options.min_workers
+        return least is not None and left > 0 and left + coming >= least
+
+    def _drop(self, old: Link) -> bool:
+        """Gives up the place of `old`, if --min-workers allows that. Returns whether it did."""
+        if self._pool.hears_nobody or not self._can_do_without(old):
+            return False
+        present = self._places[old.index]
+        self._dropped.add(old.index)
+        self._absent.add([Absentee(present.host, len(self._attempt.state.plan.by_host[old.index]))])
+        present.send(p.Exit())  # it arrives if that host ever returns
+        self._pool.say(f"going on without {present.host.label}, as --min-workers allows", "warning")
+        return True
+
+    async def _welcome(self, absentee: Absentee) -> None:
+        if link := await self._open(len(self._places), absentee.host):
+            self._newcomers[link] = absentee
+            self._pool.say(f"{absentee.host.label} joins again", "")
+        else:
+            self._absent.add([absentee])
 
     async def _use_spare(self, old: Link) -> bool:
         """Puts the first spare that fits and can be reached in the place of `old`. Returns whether there was one."""
@@ -187,19 +235,24 @@ class Recovery:
 
     async def _replace(self, present: Link, host: Host, lease: str = "") -> bool:
         """Starts an agent on `host`. If that works, it takes the place of `present`, which is dismissed."""
-        pool = self._pool
-        link = pool.new_link(present.index, host, len(pool.links) > 1, lease=lease)
-        try:
-            await pool.open([link])
-        except LaunchError as error:
-            self._say_once(str(error), "warning")
-            await link.close(1)
+        if not (link := await self._open(present.index, host, lease)):
             return False
-        pool.links[present.index] = link
+        self._places[present.index] = link
         present.send(p.Exit())  # it arrives if that host ever returns
         if present.state is HostState.HEARD:
             await present.close(1)
         return True
+
+    async def _open(self, place: int, host: Host, lease: str = "") -> Link | None:
+        has_peers = len(self._places) > 1 or self._options.min_workers is not None
+        link = self._pool.new_link(place, host, has_peers, lease=lease)
+        try:
+            await self._pool.open([link])
+        except LaunchError as error:
+            self._say_once(str(error), "warning")
+            await link.close(1)
+            return None
+        return link
 
 
 def with_slots(spare: Host, slots: int) -> Host | None:

@@ -3,8 +3,11 @@
 import asyncio
 import dataclasses
 import os
+import shlex
 import signal
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TYPE_CHECKING
 
 from launcher import protocol as p
 from launcher import wording
@@ -24,6 +27,7 @@ from launcher.render.findings import NO_PROBE
 from launcher.render.report import AttemptSummary, summarise_attempt
 from launcher.render.verdict import judge
 from launcher.supervisor import phases, preflight
+from launcher.supervisor.absent import AbsentHosts
 from launcher.supervisor.assembly import assemble_attempt
 from launcher.supervisor.attempt import Attempt
 from launcher.supervisor.context import NewRun, RunContext
@@ -32,8 +36,12 @@ from launcher.supervisor.link import Link
 from launcher.supervisor.phases import Action, RunPhase, Trigger
 from launcher.supervisor.prompts import Prompts
 from launcher.supervisor.recovery import Recovery
+from launcher.supervisor.slurm_watch import EARLY_SIGNAL
 from launcher.supervisor.takeover import Takeover
 from launcher.transport.stream import HostError
+
+if TYPE_CHECKING:
+    from launcher.supervisor.files.sharing import Sharing
 
 
 class Supervisor:
@@ -41,8 +49,10 @@ class Supervisor:
         self.phase = RunPhase.NEW
         self.attempt: Attempt | None = None
         """The latest, also when it is over."""
-        self.earlier: list[AttemptSummary] = []
+        self.earlier: list[AttemptSummary] = list(context.earlier)
         self.synced: dict[str, str] = {}
+        self.folders: dict[str, tuple[str, float]] = {}
+        """Each host's working folder, and from when on, by its own clock, files there may be the job's."""
         self.stop: Interrupted | None = None
         self.on_hosts: Callable[[list[Host]], None] = lambda _: None
         """Called with every host that the run has used, when that list or their folders change."""
@@ -60,7 +70,11 @@ class Supervisor:
         self._plan: Plan
         self._network: preflight.Network
         self._rendezvous: Rendezvous
-        self._needs_a_plan = True
+        self._absent = AbsentHosts(context.pool)
+        self._planned_for: list[Link] = []
+        """The links for which the plan holds."""
+        self._resumes = False
+        self._sharing = _sharing_for(context)
         self._history: list[restarts.Ended] = []
         self._recovery: Recovery | None = None
         self._verdict: Verdict | None = None
@@ -96,6 +110,9 @@ class Supervisor:
             if isinstance(self._source, NewRun):
                 self._source.connecting.cancel()
                 await asyncio.gather(self._source.connecting, return_exceptions=True)
+            await self._absent.close()
+            if self._sharing:
+                await self._sharing.close(is_still_needed=not self._verdict or self._verdict.exit_code != 0)
             await self._pool.close()
         assert self._verdict
         return self._verdict
@@ -104,7 +121,7 @@ class Supervisor:
         self.stop, self._interruption = self.stop or cause, (cause, hurry)
         if self.phase not in (*phases.WITH_WORKERS, RunPhase.OVER):
             summary = f"stopped by {cause.by or wording.signal_name(cause.signum)} with no worker running"
-            self._verdict = Verdict("stopped", 128 + cause.signum, summary)
+            self._verdict = Verdict("stopped", cause.code, summary)
         self._fire(Trigger.INTERRUPT)
 
     @property
@@ -149,8 +166,10 @@ class Supervisor:
     def _after_failure(self, error: LaunchError) -> Trigger:
         if self.phase is RunPhase.OVER:
             return Trigger.GIVE_UP
-        is_passing = self.phase is RunPhase.PREPARING and isinstance(error, Unreachable)
-        if is_passing and self._recovery and self._recovery.may_try_again():
+        recovery = self._recovery if self.phase is RunPhase.PREPARING else None
+        if recovery and (
+            recovery.turn_away_newcomers() or (isinstance(error, Unreachable) and recovery.may_try_again())
+        ):
             self._say(str(error), "warning")
             return Trigger.HOST_TROUBLE
         if self._verdict:
@@ -176,15 +195,39 @@ class Supervisor:
             self.synced = dict(sorted(self._pool.sync_sender.folders.items()))
         self.on_hosts(self._used)
 
+    def _note_folders(self, hellos: Iterable[p.Hello]) -> None:
+        for link, hello in zip(self._pool.links, hellos, strict=True):
+            # What --sync has just sent is not the job's. Elsewhere, an earlier allocation may have written.
+            age = 0 if self._options.sync or self.synced else time.time() - self._spec.started
+            self.folders.setdefault(link.host.label, (hello.workdir, hello.time - age))
+
     async def _prepare(self) -> None:
         pool = self._pool
-        if self._needs_a_plan:
-            if self.attempt or pool.sync_sender:
-                self._note_hosts([link.host for link in pool.links])
+        if self._planned_for != pool.links:
+            self._note_folders(link.hello for link in pool.links)
+            self._note_hosts([link.host for link in pool.links])
             await self._make_plan()
+        if self._sharing:
+            await self._sharing.spread()
+        self._resumes = await self._should_resume()
         self._rendezvous = await preflight.reserve_ports(pool, self._plan, self._network)
         if self.attempt:  # an agent that left meanwhile must not cost a restart
             await pool.on_each(_confirm_presence)
+
+    async def _should_resume(self) -> bool:
+        pattern, first = self._options.resume_if, self._pool.links[0]
+        if pattern is None:
+            job = self._options.slurm
+            has_run = bool(self.earlier) or bool(job and job.restarts and not self._context.is_reopened)
+            return self.attempt is not None or (self._options.requeue and has_run)
+        (matched,) = await self._pool.on_each(lambda link: link.ask(p.Match(pattern), p.Matched), [first])
+        if matched.found:
+            self._say(
+                f"{first.host.label} has {pattern}, so the workers get {shlex.join(self._options.restart_args)}"
+            )
+        else:
+            self._say(f"{first.host.label} has no {pattern}, so the workers start afresh")
+        return matched.found
 
     async def _make_plan(self) -> None:
         pool, command = self._pool, self._options.command
@@ -192,7 +235,10 @@ class Supervisor:
         if command and command.call:
             await preflight.deliver_function(command.call, pool)
         plan = await preflight.plan_and_claim(pool)
-        if self.attempt and plan.world_size != (size := self.attempt.state.plan.world_size):
+        if (least := self._options.min_workers) and plan.world_size < least:
+            few = f"the hosts would run {wording.count(plan.world_size, 'worker')}, fewer than --min-workers {least}"
+            raise Refused(f"{few}\n  Lower it, or list more hosts.")
+        if not least and self.attempt and plan.world_size != (size := self.attempt.state.plan.world_size):
             raise Refused(
                 f"the hosts would now run {wording.count(plan.world_size, 'worker')}, and not {size}"
             )
@@ -205,13 +251,14 @@ class Supervisor:
         self._say(f"run {pool.run_id}: {summarise(plan)}")
         if len(plan.hosts) > 1:
             self._say(describe_routes(plan.hosts, network.routes))
-        self._plan, self._network, self._needs_a_plan = plan, network, False
+        self._plan, self._network, self._planned_for = plan, network, list(pool.links)
 
     def _begin_attempt(self) -> None:
-        pool, number = self._pool, len(self._history)
+        pool = self._pool
         if self.attempt:
             self.attempt.close()
             self.earlier.append(summarise_attempt(self.attempt.state, pool.run_id))
+        number = len(self.earlier)
         for worker in self._plan.workers if number else ():
             self._recorder.log(
                 rank_log(worker.rank), f"[launch: restart {number}, on {worker.host}]\n".encode()
@@ -227,6 +274,8 @@ class Supervisor:
             rendezvous=self._rendezvous,
             agents=[AgentEntry(link.request.agent, link.hello, link.request.lease) for link in pool.links],
             spares=self._spares,
+            absent=self._absent.all,
+            resumes=self._resumes,
             synced=self.synced,
             history=self._history,
             earlier=self.earlier,
@@ -239,7 +288,8 @@ class Supervisor:
         current, secrets = takeover.handover, takeover.secrets
         self._plan, self._network, self._rendezvous = current.plan, current.network, current.rendezvous
         self._spares, self._history, self.earlier = current.spares, current.history, current.earlier
-        self.synced, self._needs_a_plan = current.synced, False
+        self.synced = current.synced
+        self._absent.add(current.absent)
         pool.epoch, pool.key, pool.token = takeover.epoch, secrets.get("key", ""), secrets.get("token", "")
         ages = [
             each.at - each.found.began
@@ -251,6 +301,8 @@ class Supervisor:
             pool.new_link(index, host, len(current.agents) > 1, entry.agent, entry.sync_lease)
             for index, (host, entry) in enumerate(zip(current.plan.hosts, current.agents, strict=True))
         ]
+        self._planned_for = list(pool.links)
+        self._note_folders(each.hello for each in current.agents)
         self._note_hosts(list(current.plan.hosts))
         self._recorder.document("plan.json", current.plan.to_json())
         self._say(f"run {pool.run_id}: taken over, with {summarise(current.plan)}")
@@ -268,24 +320,33 @@ class Supervisor:
         )
         self.attempt = assemble_attempt(self._context, current, mesh_token, prompts, self._blind_spots)
         self.attempt.on_started = self.on_started
+        if self._sharing:
+            self._sharing.keep_a_copy()
         return self.attempt
 
     async def _tear_down(self) -> Trigger:
         attempt, budget = self._current, self._options.max_restarts
         await attempt.tear_down()
+        if self._sharing and self._options.requeue and self.stop == EARLY_SIGNAL:
+            await self._sharing.copy_once_more()
         verdict = self._verdict = judge(attempt.state)
         self._history.append(restarts.Ended.of(attempt.state, verdict))
         if self.stop or not restarts.may_restart(self._history, budget):
             return Trigger.DONE
-        if objection := restarts.objection(self._history) or self._objection_after_takeover():
+        if (
+            objection := restarts.objection(self._history, self._options.no_restart_on)
+            or self._objection_after_takeover()
+        ):
             self._verdict = _not_restarted(verdict, objection)
             return Trigger.DONE
         pause = restarts.pause(self._history)
         self._announcer.say_verdict(verdict)
-        self._say(
+        restart = (
             f"restart {len(self._history)} of {budget}{f' in {wording.duration(pause)}' if pause else ''}"
         )
-        self._recovery = Recovery(self._pool, attempt, self._spares)
+        self._say(restart)
+        self._context.notifier.tell("restart", f"{restart}: {verdict.summary}", verdict.culprits)
+        self._recovery = Recovery(self._pool, attempt, self._spares, self._absent)
         return Trigger.RESTART
 
     def _objection_after_takeover(self) -> str:
@@ -305,8 +366,16 @@ class Supervisor:
 
     async def _recover(self) -> None:
         assert self._recovery
-        needs_other_gpus = await self._recovery.restore()
-        self._needs_a_plan |= needs_other_gpus or self._recovery.has_new_agents
+        if await self._recovery.restore():
+            self._planned_for = []
+
+
+def _sharing_for(context: RunContext) -> "Sharing | None":
+    if not context.spec.options.share:
+        return None
+    from launcher.supervisor.files import sharing, store  # they load OpenSSL, which most runs do without
+
+    return sharing.Sharing(context.spec.options.share, store.Store(context.recorder.folder), context.pool)
 
 
 async def _confirm_presence(link: Link) -> None:

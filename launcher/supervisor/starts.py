@@ -21,14 +21,16 @@ class StartBuilder:
         routes: Sequence[Route],
         shared: dict[str, str],
         defaults: dict[str, str],
-        is_restart: bool,
+        resumes: bool,
+        may_restart: bool,
     ) -> None:
         self.routes = routes
         self._plan = plan
         self._options = options
         self._shared = shared
         self._defaults = defaults
-        self._extra_args = options.restart_args if is_restart else ()
+        self._extra_args = options.restart_args if resumes else ()
+        self._standby = options.standby and may_restart
         self._positions = [] if options.rules.independent else environment.group_variables(plan)
 
     def for_group(self, link: Link) -> p.Start:
@@ -75,5 +77,11 @@ class StartBuilder:
         options = self._options
         defaults = environment.host_defaults(self._plan.by_host[link.index]) | defaults | self._defaults
         return p.Start(
-            workers, env, defaults, options.probe, list(options.preload), options.rules.independent
+            workers,
+            env,
+            defaults,
+            options.probe,
+            list(options.preload),
+            options.rules.independent,
+            self._standby,
         )

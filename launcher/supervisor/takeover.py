@@ -171,8 +171,13 @@ def as_reached_from_here(handover: Handover, sightings: Sequence[Sighting]) -> H
     hosts = tuple(map(rename, handover.plan.hosts, (each.agent for each in handover.agents)))
     # The files that --sync sent are not here to be sent again.
     spares = [] if handover.synced else [rename(spare, None) for spare in handover.spares]
+    absent = (
+        [] if handover.synced else [each._replace(host=rename(each.host, None)) for each in handover.absent]
+    )
     spec = replace(handover.spec, options=replace(options, sync=False))
-    return replace(handover, spec=spec, plan=replace(handover.plan, hosts=hosts), spares=spares)
+    return replace(
+        handover, spec=spec, plan=replace(handover.plan, hosts=hosts), spares=spares, absent=absent
+    )
 
 
 def _is_among(host: Host, reached: dict[int, Host]) -> bool:

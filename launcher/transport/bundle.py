@@ -12,7 +12,17 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _HOST_SIDE = (
     *(
         f"agent{part}"
-        for part in ("", "/callers", "/devices", "/inspect", "/network", "/processes", "/sync", "/workers")
+        for part in (
+            "",
+            "/callers",
+            "/devices",
+            "/files",
+            "/inspect",
+            "/network",
+            "/processes",
+            "/sync",
+            "/workers",
+        )
     ),
     *("common", "probe", "probe/pytorch", "probe/site", "protocol"),
 )

@@ -14,7 +14,10 @@ _OPTIONS = (
     "ControlMaster=no",  # use a shared connection that exists, but leave none behind
     "ForwardX11=no",
     "RemoteCommand=none",
-    "ServerAliveInterval=0",  # heartbeats judge silence, and a short outage must not end the stream
+    # Heartbeats judge silence, so ssh never gives up. But one that a killed launcher has left behind must send
+    # something now and then, or it would never learn that its connection is gone.
+    "ServerAliveInterval=10",
+    "ServerAliveCountMax=1000000",
 )
 
 

@@ -3,12 +3,11 @@
 import functools
 import os
 import re
-import subprocess
 import threading
 from collections.abc import Sequence
 
-from launcher.common import debuglog
-from launcher.spec.slurm import gpus_to_ask_for
+from launcher.slurm import controller
+from launcher.spec.slurm import allocated_gpus, gpus_to_ask_for
 from launcher.transport.stream import HostError
 
 # srun reads these as options. They describe the user's tasks, and would shrink or break the agent's one task.
@@ -22,31 +21,31 @@ _asking = threading.Lock()  # all nodes are dialled at once, and the controller 
 
 def srun_argv(job: str, node: str, extra: Sequence[str], command: str) -> list[str]:
     """Blocks, the first time."""
-    with _asking:
-        gpus = _gpus_by_node(job).get(node)
+    gpus = gpus_to_ask_for(job_details(job)).get(node)
     step = ["--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={node}", "--cpu-bind=none", "--mpi=none"]
     step += ["--export=ALL", "--chdir=/", "--quiet"]
     step += [] if gpus is None else [f"--gpus={gpus}" if gpus else "--gres=none"]
     return ["srun", f"--jobid={job}", *step, *extra, "sh", "-c", command]
 
 
+def job_details(job: str) -> str:
+    """What `scontrol --details show job` says; nothing if it cannot say. Blocks, the first time."""
+    with _asking:
+        details, error = _ask_once(job)
+    if error and os.environ.keys() & {"SLURM_GPUS_PER_TASK", "SLURM_GPUS_PER_SOCKET"}:  # some would lie idle
+        remedy = "Ask for them with --gpus-per-node or --gres."
+        raise HostError(f"scontrol did not tell which GPUs the job has: {error}", remedy, reached=True)
+    return details
+
+
 @functools.cache
-def _gpus_by_node(job: str) -> dict[str, int]:
-    argv = ["scontrol", "--details", "show", "job", job]
+def _ask_once(job: str) -> tuple[str, str]:
     try:
-        return gpus_to_ask_for(
-            subprocess.run(argv, capture_output=True, text=True, timeout=60, check=True).stdout
-        )
-    except (OSError, ValueError, subprocess.SubprocessError) as error:
-        if os.environ.keys() & {
-            "SLURM_GPUS_PER_TASK",
-            "SLURM_GPUS_PER_SOCKET",
-        }:  # some would lie idle, unseen
-            remedy = "Ask for them with --gpus-per-node or --gres."
-            raise HostError(
-                f"scontrol did not tell which GPUs the job has: {error}", remedy, reached=True
-            ) from None
-        return {}
+        details = controller.run("scontrol", "--details", "show", "job", job, timeout=60)
+        allocated_gpus(details)
+    except (controller.SlurmError, ValueError) as error:
+        return "", str(error)
+    return details, ""
 
 
 def srun_environment() -> dict[str, str]:
@@ -62,14 +61,3 @@ def explain(complaint: str) -> HostError:
     return HostError(
         reason, "Check that the job still runs, and pass any option that your site needs with --srun-args."
     )
-
-
-def job_is_running(job: str) -> bool:
-    """Blocks. True also when Slurm cannot say."""
-    try:
-        argv = ["squeue", "--noheader", "--states=RUNNING,SUSPENDED", "--format=%A", f"--jobs={job}"]
-        answer = subprocess.run(argv, capture_output=True, text=True, timeout=30, check=False)
-    except (OSError, subprocess.TimeoutExpired):
-        debuglog.passed_over()
-        return True
-    return bool(answer.stdout.strip()) or (answer.returncode != 0 and "Invalid job id" not in answer.stderr)

@@ -10,6 +10,7 @@ from launcher.render.report import build_report
 from launcher.supervisor import oneshot, takeover
 from launcher.supervisor.announcer import Announcer
 from launcher.supervisor.context import NewRun, RunContext
+from launcher.supervisor.notifier import Notifier
 from launcher.supervisor.options import RunSpec
 from launcher.supervisor.pool import HostPool
 from launcher.supervisor.run import Supervisor
@@ -81,7 +82,7 @@ class Launcher:
         self.pool = HostPool(
             RUN_ID, spec.options, announcer.say, RunningClock(self.loop.time), self.dialer_for, self
         )
-        context = RunContext(spec, self, self, announcer, self.pool)
+        context = RunContext(spec, self, self, announcer, self.pool, Notifier(None, RUN_ID, self.say))
         self.supervisor = supervisor = Supervisor(context, taken or NewRun(context, lambda: self.world.hosts))
         verdict = await supervisor.run()
         self.report = build_report(

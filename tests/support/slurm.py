@@ -4,10 +4,14 @@ import os
 
 from support import need_programs, until
 from support.gpus import gpu, set_gpus
+from support.sandbox import LAUNCH
 
 
-def start_slurm(cluster, gpus=0, managed=True):
-    """Each node has 4 CPUs. Slurm takes any device file for a GPU, and the stand-in NVML shows as many."""
+def start_slurm(cluster, gpus=0, managed=True, more=()):
+    """Each node has 4 CPUs. Slurm takes any device file for a GPU, and the stand-in NVML shows as many.
+
+    A requeued job waits until its credentials have expired, hence their short life.
+    """
     need_programs("munged", "slurmctld", "slurmd", "srun", "sbatch")
     box, folder = cluster.sandbox, cluster.folder
     # A job's environment is its submitter's, so the one path must lead to each node's own GPUs.
@@ -23,7 +27,7 @@ def start_slurm(cluster, gpus=0, managed=True):
         ClusterName=test
         SlurmctldHost=head({cluster["head"].address})
         SlurmUser=root
-        AuthInfo=socket={folder}/munge.socket
+        AuthInfo=socket={folder}/munge.socket,cred_expire=5
         StateSaveLocation=/run/slurm
         SlurmdSpoolDir=/run/slurm
         SlurmctldLogFile={folder}/slurmctld.log
@@ -40,7 +44,9 @@ def start_slurm(cluster, gpus=0, managed=True):
     """
     gres = f" Gres=gpu:a100:{gpus}" if gpus else ""
     nodes = [f"NodeName={node.name} NodeAddr={node.address} CPUs=4{gres}" for node in cluster.nodes]
-    (folder / "slurm.conf").write_text("\n".join([*map(str.strip, settings.splitlines()), *nodes, ""]))
+    replaced = tuple(line.partition("=")[0] + "=" for line in more if not line.startswith("PartitionName"))
+    lines = [line for line in map(str.strip, settings.splitlines()) if not line.startswith(replaced)]
+    (folder / "slurm.conf").write_text("\n".join([*lines, *nodes, *more, ""]))
     box.env["SLURM_CONF"] = str(folder / "slurm.conf")
 
     files = " ".join(f"--{name}-file={folder}/munge.{name}" for name in ("key", "log", "pid", "seed"))
@@ -49,4 +55,19 @@ def start_slurm(cluster, gpus=0, managed=True):
         devices = "".join(f"mknod /run/gpu{n} c 1 3; " for n in range(gpus))
         daemon = "slurmctld" if machine.name == "head" else "slurmd"
         machine.sh(f"{devices}mkdir /run/slurm; SLURM_CONF={folder}/slurm.conf {daemon} >/dev/null 2>&1")
-    until(lambda: box.spawn(["sinfo", "-hN", "-o%t"]).wait().out.split() == ["idle"] * len(cluster.nodes))
+    until(
+        lambda: (
+            box.spawn(["sinfo", "-hN", "-pall", "-o%t"]).wait().out.split() == ["idle"] * len(cluster.nodes)
+        )
+    )
+
+
+def salloc(box, options, *args):
+    return box.spawn(["salloc", "--quiet", *options.split(), *LAUNCH, *args])
+
+
+def sbatch(box, *args):
+    """Returns the job's id, and a function that reads its output."""
+    job = box.spawn(["sbatch", "--parsable", "--output=batch.out", *args]).wait(0).out.strip()
+    output = box.work / "batch.out"
+    return job, lambda: output.read_text() if output.exists() else ""

@@ -39,6 +39,7 @@ class GpuReader:
         self._run_id = run_id
         self._env = env
         self._helper: Helper | None = None
+        self._slurm_has_the_say: bool | None = None
         self._turn = asyncio.Lock()
         self._deadline = 30.0
         with debuglog.suppress(KeyError, ValueError):
@@ -64,8 +65,11 @@ class GpuReader:
         if not (gpus or lost) and os.path.exists("/dev/kfd"):
             remedy = "List ids or slots= and pass --no-gpu-check, or use --cpu."
             return empty._replace(error="it has an AMD GPU (/dev/kfd), which NVML cannot see", remedy=remedy)
-        if (gpus or lost) and empty.in_slurm and empty.mask is None and await self._slurm_hands_out_gpus():
-            empty = empty._replace(mask="")  # this job was given none, and those in sight are others'
+        if (gpus or lost) and empty.in_slurm and empty.mask is None:
+            if self._slurm_has_the_say is None:
+                self._slurm_has_the_say = await self._slurm_hands_out_gpus()
+            if self._slurm_has_the_say:  # unless the launcher knows better, those in sight are others'
+                empty = empty._replace(mask="", is_unnamed=True)
         under_mps = mps.is_configured(self._env)
         for gpu in gpus:
             users = [holder for holder in gpu["holders"] if not _is_mps_server(holder)]

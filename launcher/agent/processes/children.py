@@ -49,6 +49,15 @@ class Children:
         self._helpers.add(pid)
         return Helper(psutil.Process(pid), ours)
 
+    def is_helper(self, pid: int) -> bool:
+        return pid in self._helpers
+
+    def release(self, helper: Helper) -> int:
+        """Makes a helper part of the job. Returns its pid."""
+        self._helpers.discard(helper.pid)
+        helper.hang_up()
+        return helper.pid
+
     def run_helper(self, argv: list[str], timeout: float) -> tuple[bytes, bytes]:
         """Blocks, and returns the stdout and stderr of a program of the agent's own. Raises TimeoutExpired."""
         pipe = subprocess.PIPE
@@ -80,6 +89,7 @@ class Helper:
     """Answers in lines, on a socket that is its stdin and stdout."""
 
     def __init__(self, process: psutil.Process, channel: socket.socket) -> None:
+        self.pid = process.pid
         self._process = process
         self._channel = channel
         channel.setblocking(False)
@@ -96,13 +106,20 @@ class Helper:
 
     def ask_now(self, request: bytes, fds: list[int]) -> bytes:
         """Blocks, for an answer that is short and comes at once."""
+        self.tell_now(request, fds)
+        return self._channel.recv(256)
+
+    def tell_now(self, request: bytes, fds: list[int]) -> None:
         self._channel.settimeout(_PROMPT_ANSWER)
         self._channel.sendall(request[socket.send_fds(self._channel, [request[:1]], fds) :])
-        return self._channel.recv(256)
+
+    def hang_up(self) -> None:
+        # A read that was cancelled a moment ago is still registered, and the number is about to be free.
+        asyncio.get_running_loop().call_soon(self._channel.close)
 
     def end(self, signum: int) -> None:
         procs.send(self._process, signum)
-        self._channel.close()
+        self.hang_up()
 
 
 def _died() -> NoReturn:

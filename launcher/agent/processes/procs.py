@@ -60,15 +60,16 @@ class Births:
 
 
 def descendants(spare: Collection[int] = ()) -> list[psutil.Process]:
-    try:
-        return [
-            each
-            for each in psutil.Process().children(recursive=True)
-            if each.pid not in spare and is_alive(each)
-        ]
-    except psutil.Error:
-        debuglog.passed_over()
-        return []
+    """All below this process, but for those in `spare` and below them."""
+    found, spared = [], set(spare)
+    with debuglog.suppress(psutil.Error):
+        for each in psutil.Process().children(recursive=True):  # parents come before their children
+            with debuglog.suppress(psutil.Error):
+                if each.pid in spared or (spared and each.ppid() in spared):
+                    spared.add(each.pid)
+                elif is_alive(each):
+                    found.append(each)
+    return found
 
 
 def send(process: psutil.Process, signum: int) -> None:

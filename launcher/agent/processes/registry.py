@@ -18,8 +18,8 @@ from launcher.protocol import VERSION
 AGENT_SOCKET, UNDELIVERED = f"agent{VERSION}", f"undelivered{VERSION}"
 CONFIRMED = "confirmed"
 _SOCKETS = (AGENT_SOCKET, "probe", "probe-pdb")
-# These outlast their agent. Protocol 1 called its undelivered reports "remains".
-_KEPT_KINDS = (UNDELIVERED, CONFIRMED, "lease", "remains")
+# These outlast their agent. The last two are the undelivered reports of earlier protocols.
+_KEPT_KINDS = (UNDELIVERED, CONFIRMED, "lease", "undelivered2", "remains")
 _KEPT_SECONDS = 7 * 86400
 
 

@@ -1,7 +1,7 @@
 """The host's side of --sync: numbered copies of one working folder.
 
 The newest copy is updated in place while no job holds its lease. Otherwise the next number is used, and what jobs
-wrote follows as hard links. So a running job's code never changes, and the next job finds the last one's files.
+wrote is copied over. So a running job's code never changes, and the next job finds the last one's files.
 """
 
 from __future__ import annotations
@@ -45,6 +45,7 @@ def receive(
                 tree.update(request.entries, staged)
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
+            signal.alarm(0)  # a job's files may take long to copy
             for other in older:
                 _inherit(tree, other)
             runtime.hold_lock(tree.lease, fcntl.LOCK_SH)
@@ -58,16 +59,20 @@ def receive(
 
 
 def _home(request: p.Sync) -> str:
+    return runtime.private_dir(os.path.join(root_of_copies(request.root), request.name))
+
+
+def root_of_copies(chosen: str | None) -> str:
     data = os.environ.get("XDG_DATA_HOME", "")
     usual = os.path.join(data if os.path.isabs(data) else "~/.local/share", "launcher", "sync")
-    return runtime.private_dir(os.path.join(os.path.expanduser(request.root or usual), request.name))
+    return os.path.expanduser(chosen or usual)
 
 
 def _choose(home: str, entries: list[p.SyncEntry]) -> tuple[Tree, list[Tree]]:
     """The copy to use, and the older ones whose jobs may have written more since the last time."""
     numbers = sorted(int(name) for name in os.listdir(home) if name.isdecimal())
     trees = [tree for number in numbers if (tree := Tree.open(home, number))]
-    if trees and (trees[-1].matches(entries) or not _is_leased(trees[-1])):
+    if trees and (trees[-1].matches(entries) or not is_leased(trees[-1])):
         return trees[-1], trees[:-1]
     tree = Tree.create(home, max(numbers, default=0) + 1)
     if trees:
@@ -76,13 +81,13 @@ def _choose(home: str, entries: list[p.SyncEntry]) -> tuple[Tree, list[Tree]]:
 
 
 def _inherit(tree: Tree, older: Tree) -> None:
-    finished = not _is_leased(older)  # asked first: after that, nothing more is written there
+    finished = not is_leased(older)  # asked first: after that, nothing more is written there
     tree.inherit_from(older)
     if finished:
         older.retire()
 
 
-def _is_leased(tree: Tree) -> bool:
+def is_leased(tree: Tree) -> bool:
     with open(tree.lease, "ab") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

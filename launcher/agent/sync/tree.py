@@ -26,7 +26,6 @@ class Tree:
         self.folder = os.path.join(home, str(number))
         self.lease = f"{self.folder}.lease"
         self.attic = ""
-        self.kept: list[str] = []
         self.displaced: list[str] = []
         self._made: dict[str, list[Any]] = record["made"]
         """Path to kind, content and stamp. No stamp means that a job wrote the very same."""
@@ -74,7 +73,11 @@ class Tree:
                 self._place(entry, staged.get(entry["path"], ""))
         finally:
             self._save()
-        self.kept = [path for path, made in self._made.items() if made[2] and not self._is_untouched(path)]
+
+    @property
+    def kept(self) -> list[str]:
+        """The synced files that a job has rewritten."""
+        return [path for path, made in self._made.items() if made[2] and not self._is_untouched(path)]
 
     def copy_code_of(self, other: Tree) -> None:
         """Real copies, so that nothing done to one can reach the other."""
@@ -89,31 +92,38 @@ class Tree:
 
     def inherit_from(self, older: Tree) -> None:
         """Each state of a file is passed on once, so that an old checkpoint that a job deleted stays deleted."""
-        for path, status in older._written_by_jobs(""):
-            before, older._passed_on[path] = older._passed_on.get(path), _state(status)
-            if before != _state(status):
-                with debuglog.suppress(FileNotFoundError):  # its job is still at work
-                    self._adopt(older._at(path), path, status, before)
-        older._save()
-
-    def _adopt(self, source: str, path: str, theirs: os.stat_result, before: list[int] | None) -> None:
-        ours = self._status(path)
-        if ours and (
-            path in self._made or stat.S_ISDIR(ours.st_mode) or ours.st_mtime_ns >= theirs.st_mtime_ns
-        ):
-            return
-        if not self._make_parents(path):
-            return
-        if ours and _state(ours) == before:  # the job that wrote it has replaced it since
-            os.unlink(self._at(path))
-        elif ours:
-            self._displace(path)
-        if stat.S_ISDIR(theirs.st_mode):
-            return os.mkdir(self._at(path))
         try:
-            os.link(source, self._at(path), follow_symlinks=False)
-        except OSError:
-            shutil.copy2(source, self._at(path), follow_symlinks=False)
+            for path, status in older._written_by_jobs(""):
+                before = older._passed_on.get(path)
+                with debuglog.suppress(FileNotFoundError):  # its job is still at work
+                    if before == _state(status) or self._adopt(older, path, status, before):
+                        older._passed_on[path] = _state(status)
+        finally:
+            older._save()
+
+    def _adopt(self, older: Tree, path: str, theirs: os.stat_result, before: list[int] | None) -> bool:
+        """Returns False if the file changed while it was being copied."""
+        ours, is_as_synced = self._status(path), self._is_untouched(path)
+        # A job's version of a synced file counts only until the file changes on the launcher's side.
+        is_outdated = path in self._made and self._made[path][:2] != older._made.get(path, [])[:2]
+        is_newer = ours and not is_as_synced and ours.st_mtime_ns >= theirs.st_mtime_ns
+        if (ours and (is_outdated or is_newer or stat.S_ISDIR(ours.st_mode))) or not self._make_parents(path):
+            return True
+        copy = f"{self.folder}.copy"
+        try:
+            if not stat.S_ISDIR(theirs.st_mode):
+                # With a hard link, a job that writes in place would overwrite the other job's result.
+                shutil.copy2(older._at(path), copy, follow_symlinks=False)
+                if _state(os.lstat(older._at(path))) != _state(theirs):
+                    return False
+            if ours and (is_as_synced or _state(ours) == before):  # it is no job's only copy
+                os.unlink(self._at(path))
+            elif ours:
+                self._displace(path)
+            os.mkdir(self._at(path)) if stat.S_ISDIR(theirs.st_mode) else os.rename(copy, self._at(path))
+        finally:
+            runtime.remove(copy)
+        return True
 
     def _written_by_jobs(self, folder: str) -> Iterator[tuple[str, os.stat_result]]:
         with debuglog.suppress(OSError):

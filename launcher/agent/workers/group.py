@@ -22,12 +22,14 @@ from launcher.agent.workers import activity
 from launcher.agent.workers.debuggers import Debuggers
 from launcher.agent.workers.forkserver import ForkServer
 from launcher.agent.workers.probes import Probe, Probes, with_site_hook
+from launcher.agent.workers.standbys import Standbys
 from launcher.common import debuglog, runtime
 from launcher.common.backtraces import without_native_frames
 from launcher.common.reports import Error
 from launcher.protocol import (
     DebuggerEvent,
     Exited,
+    Forwarded,
     Note,
     Output,
     Raised,
@@ -65,7 +67,8 @@ class WorkerGroup:
         on_exit: Callable[[], None],
     ) -> None:
         self.workers: dict[int, WorkerProcess] = {}
-        self.probes = Probes(self._raised)
+        self.standbys = Standbys(children, lambda text: uplink.send(Note(text)))
+        self.probes = Probes(self._raised, self.standbys.learn)
         self.debuggers = Debuggers(self._paused_in_pdb)
         self.forks = ForkServer(children)
         self._registration = registration
@@ -117,6 +120,8 @@ class WorkerGroup:
             ):
                 self._uplink.send(Note(f"--preload is not used, since {problem}; the workers start normally"))
         shared |= self.probes.variables(shared) if order.probe else {}
+        shared |= {"LAUNCH_LOG_IMPORTS": "1"} if order.standby and "LAUNCH_PROBE" in shared else {}
+        self.standbys.close(keep=self.workers)
         for spec in order.workers:
             worker = self.workers[spec["rank"]]
             try:
@@ -156,18 +161,20 @@ class WorkerGroup:
         table = procs.Table()
         return [trainer for worker in self.running for trainer in self.trainers(worker, table)]
 
-    def forward(self, signum: int) -> None:
+    def forward(self, signum: int, is_unsent: bool = True) -> None:
+        """Sends the signal to each worker that handles it, unless Slurm has, and reports how many do."""
         deaf, table = [], procs.Table()
         for worker in self.running:
             # A shell that traps the signal passes it on itself, or not; either way, only one of them gets it.
             handling = [process for process in self.trainers(worker, table) if procs.handles(process, signum)]
             if not handling and worker.process and procs.handles(worker.process, signum):
                 handling = [worker.process]
-            for process in handling:
+            for process in handling if is_unsent else ():
                 procs.send(process, signum)
             if not handling:
                 deaf.append(str(worker.rank))
-        if deaf:
+        self._uplink.send(Forwarded(signum, len(self.running) - len(deaf)))
+        if deaf and is_unsent:
             who = f"rank{'s' * (len(deaf) > 1)} {', '.join(deaf)}"
             name = signal.Signals(signum).name
             self._uplink.send(Note(f"{name} was not sent to {who}: without a handler it would be fatal"))
@@ -198,11 +205,13 @@ class WorkerGroup:
                 if not self._paused:
                     self._loop.add_reader(ours, self._read, ours)
             on_exit = functools.partial(self._exited, worker)
-            if pid := self.forks.fork(argv, env, ends):
+            if pid := self.standbys.promote(worker.rank, argv, env, ends) or self.forks.fork(argv, env, ends):
                 self._children.watch(pid, on_exit)
             else:
-                env = with_site_hook(env) if "LAUNCH_PROBE" in env else env
-                pid = self._children.start(argv, env, (subprocess.DEVNULL, ends[0], ends[1]), on_exit)
+                hooked = with_site_hook(env) if "LAUNCH_PROBE" in env else env
+                pid = self._children.start(argv, hooked, (subprocess.DEVNULL, ends[0], ends[1]), on_exit)
+        if "LAUNCH_LOG_IMPORTS" in env:
+            self.standbys.prepare(worker.rank, argv, env)
         worker.process = psutil.Process(pid)
         return pid
 

@@ -71,7 +71,10 @@ class Probe:
 
 
 class Probes:
-    def __init__(self, on_raised: Callable[[Probe, Error], None]) -> None:
+    def __init__(
+        self, on_raised: Callable[[Probe, Error], None], on_imports: Callable[[int, list[Any]], None]
+    ) -> None:
+        self._on_imports = on_imports
         self._on_raised = on_raised
         self._path = ""
         self._listener: socket.socket | None = None
@@ -178,6 +181,8 @@ class Probes:
             probe.note_answer(kind, content)
         elif kind == "last":
             probe.last = content
+        elif kind == "imports":
+            self._on_imports(probe.rank, content["steps"])
         elif kind == "thread":
             probe.thread_state = content["address"]
         elif kind == "raised":

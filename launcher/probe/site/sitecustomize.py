@@ -60,17 +60,21 @@ def _main() -> None:
         return _run_the_users_own()
     _leave_the_environment(here)
     preload = os.environ.pop("LAUNCH_PRELOAD", "")
-    if preload:
+    is_helper = bool(os.environ.pop("LAUNCH_STANDBY", "") or preload)
+    if is_helper:
         try:
             _run_the_users_own()
-        finally:  # whatever happens, the parent must not go on to run the script itself
-            _load(here, "preload").serve(preload.split(","))
+        finally:  # whatever happens, it must not go on to run the script before it is a worker
+            if preload:
+                _load(here, "preload").serve(preload.split(","))
+            else:
+                _load(here, "standby").serve(_load(here, "import_log").file_of)
     if "LAUNCH_PROBE" in os.environ:
         try:  # noqa: SIM105 - the probe imports as little as it can
             _load(here, "main").start()
         except Exception:
             pass  # the job goes on without
-    if not preload:
+    if not is_helper:
         _run_the_users_own()
 
 

@@ -1,0 +1,1 @@
+"""The host's side of `--share` and `launch fetch`."""

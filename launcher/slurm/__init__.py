@@ -1,0 +1,1 @@
+"""Asking Slurm's controller about a job, and what its answers mean."""

@@ -1,0 +1,36 @@
+"""A standby leaves the GPU alone, even if a library uses it as it is imported."""
+
+import pytest
+
+pytestmark = [pytest.mark.torch, pytest.mark.nccl]
+LIBRARY = """
+import os, torch
+open(f"importing-{os.getpid()}", "w")
+ONES = torch.ones(2, device="cuda")
+open(f"used-{os.getpid()}", "w")
+"""
+SCRIPT = """
+import os, time, torch, torch.distributed as dist, library
+torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+dist.init_process_group("nccl")
+dist.all_reduce(total := library.ONES.cuda(torch.cuda.current_device()))
+print("sum", total.sum().item(), "in", os.getpid())
+while os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    assert not os.path.exists("crash")
+    time.sleep(0.05)
+dist.destroy_process_group()
+"""
+
+
+def test_an_import_that_needs_the_gpu_waits_for_the_restart(box, build):
+    def pids(kind):
+        return {path.name.partition("-")[2] for path in box.work.glob(f"{kind}-*")}
+
+    box.write("site-packages/library.py", LIBRARY)
+    options = build.options(2, preload=None, PYTHONPATH=box.work / "site-packages")
+    launch = box.start(*options, "--max-restarts", 1, "--standby", "--verbose", box.write("x.py", SCRIPT))
+    launch.wait_for("standby of rank . stops before the GPU", 2)
+    standbys = pids("importing") - pids("used")
+    box.write("crash", "")
+    out = launch.wait(0).out
+    assert len(standbys) == 2 and all(f"sum 4.0 in {pid}" in out for pid in standbys), launch
