@@ -42,7 +42,7 @@ lint: $(VENV)/.dev
 
 # Needs root, pdsh and Open MPI besides what the tests need, and an otherwise idle machine.
 bench: $(VENV)/.horovod
-	for name in startup footprint simulated diagnosis; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in startup recovery footprint simulated diagnosis; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 soak: $(VENV)/.dev
 	$(BIN)/python benchmarks/soak.py

@@ -10,6 +10,8 @@ from support import EXAMPLES, WORKERS, until
 from support.jobs import Family
 from support.weights import assert_same_weights
 
+from launcher.diagnosis import restarts
+from launcher.diagnosis.outcome import Verdict
 from launcher.supervisor.hosts import parse_hosts
 from launcher.supervisor.recovery import with_slots
 
@@ -104,8 +106,8 @@ def undisturbed(box):
 
 
 def resumable(*options):
-    restarts = ["--max-restarts", "9", "--restart-args", "--resume", "--preload", "torch,torch._dynamo"]
-    return [*options, *restarts, RESUMABLE, "--pause", "0.05"]
+    again = ["--max-restarts", "9", "--restart-args", "--resume", "--preload", "torch,torch._dynamo"]
+    return [*options, *again, RESUMABLE, "--pause", "0.05"]
 
 
 @pytest.mark.torch
@@ -177,3 +179,14 @@ def test_a_setup_that_fails_for_a_moment_costs_no_restart(box, cluster, start_fa
 def test_a_spare_takes_exactly_the_lost_hosts_share(line, expected):
     sized = with_slots(parse_hosts(f"a\n{line} spare", "hosts")[1], 2)
     assert (sized and (sized.slots, [gpu for gpu, _ in sized.gpus])) == expected
+
+
+def test_the_pause_doubles_only_while_attempts_fail_to_train():
+    def ended(seconds, trained):
+        return restarts.Ended(Verdict("failed", 1, "failed"), seconds, int(trained > 0), False, trained)
+
+    early, trained, long = ended(20, 0), ended(20, 15), ended(700, 0)
+    assert [restarts.pause([early] * count) for count in (1, 2, 3, 4, 20)] == [0, 1, 2, 4, 60]
+    assert restarts.pause([early, early, ended(20, 3)]) == 2
+    assert restarts.pause([early, early, trained]) == restarts.pause([early, early, long]) == 0
+    assert restarts.pause([early, early, trained, early]) == 1

@@ -74,13 +74,24 @@ def test_what_a_jobs_state_means(fields, ending, has_left):
     assert FORGOTTEN.is_over and not JobState("REQUEUE_HOLD").is_over
 
 
-@pytest.mark.parametrize("tracking", ["linuxproc", "pgid"])
-def test_a_signal_reaches_each_worker_once_whomever_slurm_sends_it_to(box, slurm, tracking):
+@pytest.mark.parametrize(
+    ("tracking", "whom"),
+    [
+        ("linuxproc", []),
+        ("pgid", []),
+        pytest.param("linuxproc", ["--batch"], marks=pytest.mark.repeat),
+        pytest.param("pgid", ["--batch"], marks=pytest.mark.repeat),
+        pytest.param("linuxproc", ["--full"], marks=pytest.mark.repeat),
+        pytest.param("pgid", ["--full"], marks=pytest.mark.repeat),
+    ],
+    ids=lambda value: "".join(value) or "steps",
+)
+def test_a_signal_reaches_each_worker_once_whomever_slurm_sends_it_to(box, slurm, tracking, whom):
     """linuxproc signals every process of a step, and pgid, like cgroup, none but our keeper."""
     slurm(more=[f"ProctrackType=proctrack/{tracking}"])
     job, output = submit(box, "x.py")
     await_output(output, "] up", 2)
-    for number, whom in enumerate([["--batch"], []], 1):
+    for number in (1, 2):
         slurm_says(box, "scancel", *whom, "--signal=USR1", job)
         await_output(output, "warned", 2 * number)
         # This takes the longest way, so a second USR1 would come before it.
@@ -149,7 +160,11 @@ def test_a_requeued_job_ends_with_the_right_weights(box, slurm):
     assert saved < 99 and output().count(f"starts at step {saved + 1}\n") == 2, output()
     report = box.run("report", "record", "--json").json
     assert [each["outcome"] for each in report["attempts"]] == ["stopped", "succeeded"] and report["clean"]
-    assert report["restarts"] == 1 and 0 < report["training_share"] < 1 and output().count(f"run {report['run_id']}:") == 2
+    assert (
+        report["restarts"] == 1
+        and 0 < report["training_share"] < 1
+        and output().count(f"run {report['run_id']}:") == 2
+    )
     whole.wait(0)
     assert_same_weights(box, "undisturbed.pt", "checkpoint.pt")
     box.assert_nothing_left()

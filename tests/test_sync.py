@@ -78,6 +78,52 @@ def test_a_running_jobs_code_stays_and_its_files_are_found_later(box, hidden):
     assert node.sh(f"cat {old_copy}/early") == "1\n"
 
 
+def start_beside(box, steps):
+    """A job that does its steps once `go` exists, after which the code changes. Returns it and its folder."""
+    box.write("code", "old")
+    running = box.start(*SHELL, f"echo 1 >out; echo up $PWD; until [ -e go ]; do sleep 0.05; done; {steps}")
+    folder = Path(running.wait_for(r"up (\S+)")[1])
+    box.write("code", "new")
+    return running, folder
+
+
+def test_a_synced_checkpoint_that_an_older_job_rewrites_is_not_served_stale(box):
+    box.write("ckpt", "synced\n")
+    running, old_copy = start_beside(box, "echo trained >ckpt")
+    assert sync(box, "cat ckpt").out == "synced\n"
+    (old_copy / "go").touch()
+    running.wait(0)
+    after = sync(box, "cat ckpt")
+    assert after.out == "trained\n" and "an earlier one wrote over ckpt" in after.err
+    box.write("ckpt", "replaced by the user\n")
+    assert sync(box, "cat ckpt").out == "replaced by the user\n"
+
+
+def test_jobs_in_two_copies_cannot_overwrite_each_others_outputs(box):
+    running, old_copy = start_beside(box, "cat out")
+    assert sync(box, "cat out; echo 2 >out; cat out").out == "1\n2\n"
+    (old_copy / "go").touch()
+    assert running.wait(0).out.endswith("\n1\n")
+
+
+def test_only_copies_that_hold_nothing_of_their_own_are_pruned_unasked(box):
+    def prune(*options):
+        return box.run("prune", "--copies", "--older-than", 0, *options).out
+
+    running, old_copy = start_beside(box, "echo late >late")
+    new_copy = folder_of(sync(box, "true"))
+    assert f":{old_copy} " not in prune("--force", "--dry-run") and new_copy.exists()
+    (old_copy / "go").touch()
+    running.wait(0)
+    assert "removed 0 old copies\nkept 2" in prune()  # nothing has passed `late` on yet
+    assert sync(box, "cat late").out == "late\n"
+    assert box.run("prune", "--copies").out == "removed 0 old copies\n"
+    assert "removed 1 old copy" in prune() and not old_copy.exists()
+    assert sync(box, "cat late out").out == "late\n1\n"
+    assert "removed 1 old copy" in prune("--force") and not new_copy.exists()
+    assert sync(box, "cat code; test ! -e late").out == "new"
+
+
 def test_imports_by_pythonpath_and_from_the_api_find_the_copy(box, hidden):
     box.write("src/helper.py", "def where(): return __file__")
     box.write("x.py", "import helper; print(helper.where())")

@@ -10,6 +10,7 @@ from launcher.diagnosis.outcome import Verdict
 _AT_ONCE = 60.0
 _REPEATS = 3
 _SETTLED = 600.0
+_TRAINED = 10.0
 _LONGEST_PAUSE = 60.0
 
 
@@ -18,12 +19,14 @@ class Ended(NamedTuple):
     seconds: float
     steps: int
     survivors: bool
+    training_seconds: float = 0.0
 
     @staticmethod
     def of(state: AttemptState, verdict: Verdict) -> "Ended":
         steps = max(facts.figures.steps or 0 for facts in state.ranks)
         survivors = any(swept.survivors for swept in state.sweeps.values())
-        return Ended(verdict, state.latest_at - state.began_at, steps, survivors)
+        training = (state.training_seconds or 0.0) if steps else 0.0
+        return Ended(verdict, state.latest_at - state.began_at, steps, survivors, training)
 
 
 def may_restart(history: Sequence[Ended], max_restarts: int) -> bool:
@@ -50,10 +53,13 @@ def objection(history: Sequence[Ended], final_codes: Container[int] = ()) -> str
 
 
 def pause(history: Sequence[Ended]) -> float:
-    """None after a first failure; then it doubles, until an attempt has run for a good while."""
+    """None after a first failure; then it doubles, until an attempt has trained or has run for a good while.
+
+    It is there to outlast whatever keeps a job from starting, such as a file server that is down.
+    """
     streak = 0
     for each in reversed(history[1:]):
-        if each.seconds >= _SETTLED:
+        if each.seconds >= _SETTLED or each.training_seconds >= _TRAINED:
             break
         streak += 1
     return min(_LONGEST_PAUSE, 2.0 ** min(streak - 1, 10)) if streak else 0.0

@@ -16,7 +16,7 @@ from .loops import Loop
 class Worker:
     def __init__(self, host, spec, lines):
         self.host, self.rank, self.task = host, spec["rank"], spec["task"]
-        self.attempt = host.attempt
+        self.attempt, self.world_size = host.attempt, int(host.env.get("WORLD_SIZE", 0))
         self.lines, self.printed_at = lines, []
         self.code, self.asked = None, False
 
@@ -67,7 +67,7 @@ class SimulatedHost:
         self.workers, self.attempt = {}, self.agent._attempt.attempt
 
     def start(self, order):
-        self.independent = order.independent
+        self.independent, self.env = order.independent, order.env
         for spec in order.workers:
             worker = self.workers[spec["rank"]] = self.world.new_worker(self, spec)
             self.uplink.send(p.Started([(worker.rank, 1)]))

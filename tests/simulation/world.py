@@ -1,5 +1,6 @@
 """One seed's run, and the promises that must hold in it."""
 
+import dataclasses
 import random
 from unittest import mock
 
@@ -46,6 +47,9 @@ class World:
             max_restarts=0 if tasks else rng.choice([0, 1, 3, 3]),
         )
         self.world_size = sum(host.slots for host in self.hosts[:size])
+        if self.options.max_restarts and seed % 3 == 0:
+            least = 1 + seed // 3 % self.world_size
+            self.options = dataclasses.replace(self.options, min_workers=least)
         self.workers, self.launchers, self.delivered, self.lines, self.faults = [], [], set(), [], []
         self.is_harmed = self.has_lost_records = self.has_lost_a_host = False
         self.calm_at = 0.0
@@ -93,14 +97,17 @@ class World:
             worker.task is None or all(each.task != worker.task for each in self.workers),
             "no task runs twice",
         )
-        self.require(worker.rank < self.world_size, "the job keeps its size")
+        least = self.options.min_workers or self.world_size
+        self.require(least <= (worker.world_size or least) <= self.world_size, "the job keeps its size")
+        older = [each for each in self.workers if each.attempt < worker.attempt and each.code is None]
+        self.require(all(each.is_beyond_reach for each in older), "no attempt runs beside the one before")
         self.workers.append(worker)
         self.trace(f"{host.machine.name}: starts rank {worker.rank} of attempt {worker.attempt}")
         return worker
 
     def is_group_whole(self, worker):
         group = [each for each in self.workers if each.attempt == worker.attempt]
-        return len(group) == self.world_size and not any(each.code for each in group)
+        return len(group) == worker.world_size and not any(each.code for each in group)
 
     def note_kill(self, worker, by):
         self.trace(f"{worker.host.machine.name}: rank {worker.rank} is ended by {by}")
@@ -111,7 +118,7 @@ class World:
         hosts = [host for machine in self.machines.values() for host in machine.agents.values()]
         started = {each.rank for each in self.workers if each.attempt == worker.attempt}
         has_left = any(host.agent.reason == "launcher-silent" for host in hosts)
-        return has_left and (worker.task is not None or len(started) < self.world_size)
+        return has_left and (worker.task is not None or len(started) < worker.world_size)
 
     def note_line(self, launcher, number, line):
         worker, expected = self.workers[number], launcher.next_lines.get(number)
@@ -134,7 +141,7 @@ class World:
             self.require(all(each.code is not None for each in self.workers), "clean is true")
         if report["outcome"] == "succeeded":
             last = [each for each in self.workers if each.attempt == report["restarts"]]
-            expected = len(self.options.tasks or ()) or self.world_size
+            expected = len(self.options.tasks or ()) or len(report["ranks"])
             self.require([each.code for each in last] == [0] * expected, "success is true")
         if report["outcome"] in ("failed", "host-lost") and report["ranks"]:
             self._check_budget(report)
@@ -234,6 +241,7 @@ def simulate(seed):
         setting = (
             f"survive={options.survive} restarts={options.max_restarts} tasks={len(options.tasks or ())}"
         )
+        setting += f" min_workers={options.min_workers}"
         hosts = " ".join(f"{each.name}{'*' * each.spare}/{each.slots}" for each in world.hosts)
         problem = first.get("message") or repr(first["exception"])
         story = "\n".join([f"seed {seed}: {problem}", f"{hosts} {setting}", *lines])
