@@ -87,7 +87,12 @@ async def sweep_nothing(presence, link, grace):
     ("owner", "name", "fault", "promise"),
     [
         (Mesh, "finish", lambda mesh: None, "no healthy job is ended"),
-        (Presence, "sweep_from_outside", sweep_nothing, "(no rank runs twice|clean is true)"),
+        (
+            Presence,
+            "sweep_from_outside",
+            sweep_nothing,
+            "(no rank runs twice|no attempt runs beside|clean is true)",
+        ),
         (Recovery, "may_try_again", lambda _: False, "the restart budget is used"),
         (Channel, "take_over", lambda *_: None, "every run ends"),
     ],

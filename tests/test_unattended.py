@@ -159,6 +159,6 @@ def test_three_hosts_without_a_shared_disk_lose_rank_0s_and_finish_on_two(box, m
     assert len(re.findall(r"starts at step [1-9]0\n", launch.out)) == 2, launch
     assert re.search(r"with 1 restart; \d+% of that went to training", launch.err)
     assert not (launch.folder / "launch-share").exists()
-    box.run("fetch", "checkpoint.pt", "--host", "node2")
+    box.run("fetch", launch.run_id, "checkpoint.pt", "--host", "node2")
     whole.wait(0)
     assert_same_weights(box, "undisturbed.pt", "checkpoint.pt")
