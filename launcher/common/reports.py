@@ -9,6 +9,7 @@ from typing import Any, TypedDict
 
 Frame = tuple[str, int, str, bool]
 """File, line, function, and whether it is the user's own code."""
+Timing = tuple[int, int, float, float, float, float, int]
 
 
 class Error(TypedDict):
@@ -105,6 +106,15 @@ class Status(TypedDict, total=False):
     usual_gap: float
     uses_lightning: bool
     ungrouped: str
+    spent: list[float]
+    spent_lately: list[float]
+    places: list[tuple[str, int, str, int, float, float]]
+    stepped_for: float
+    step_seconds_lately: float
+    device_waits: float | None
+    tensor_memory: tuple[int, int, int] | None
+    timings: list[Timing]
+    resident: int
 
 
 class Snapshot(Status, total=False):

@@ -51,7 +51,7 @@ class Connection:
             with self._sending:
                 self._reports.fileno()
             return b""
-        if not (request := read(number, 64)):
+        if not (request := read(number, 1 << 16)):
             raise ConnectionResetError
         return request
 

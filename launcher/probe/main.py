@@ -11,7 +11,7 @@ from os import getpid
 from . import awaiting, errors, execs, frames, terminal, thread
 from .connection import Connection
 from .imports import after_import
-from .pytorch import calls, history
+from .pytorch import calls, history, profiling
 from .sampler import Sampler
 from .system import now
 
@@ -39,6 +39,12 @@ class Probe:
         self._agent = Connection(path, self._rank)
         self._ending = errors.Ending(lambda raised: self._agent.send("raised", raised))
         self._fork_warning = thread.ForkWarning()
+        self._profiling = profiling.Profiling(
+            profiling.path_for(path, self._pid),
+            sampler.torch.captures,
+            lambda problem: self._agent.send("profiled", {"problem": problem}),
+        )
+        sampler.steps.listeners.append(self._profiling.after_step)
         self._imports = None
         if os.environ.pop("LAUNCH_LOG_IMPORTS", ""):
             from .import_log import ImportLog
@@ -54,6 +60,8 @@ class Probe:
                 "horovod.common.basics": sampler.horovod.watch_basics,
                 "horovod.torch.mpi_ops": sampler.horovod.watch_operations,
                 "ctypes": self._locate_main_thread,
+                **sampler.torch.fsdp.callbacks(),
+                **self._profiling.callbacks(),
             }
         )
         terminal.lend_to_debuggers(f"{path}-pdb", self._rank)
@@ -80,9 +88,11 @@ class Probe:
             return  # the agent is gone; it notices for itself that a probe has fallen silent
 
     def _answer(self, request: bytes) -> None:
+        for order in request.split(b"<")[1:]:
+            self._profiling.request(*map(int, order.partition(b">")[0].split()))
         if b"?" in request:
             self._agent.send("snapshot", self._snapshot(final=False))
-        else:
+        elif b"." in request:
             self._agent.send("glance", self._sampler.glance())
 
     def _sample(self, pause: float) -> None:
@@ -103,7 +113,10 @@ class Probe:
         if now() >= self._next_status:
             self._next_status = now() + _STATUS_INTERVAL * 0.95
             self._agent.keep_catching_crashes()
-            self._agent.send("status", {**self._sampler.status(), "posture": self._sampler.posture()})
+            status = self._sampler.status()
+            if timings := self._sampler.torch.timings.take_new():
+                status["timings"] = timings
+            self._agent.send("status", {**status, "posture": self._sampler.posture()})
 
     def _snapshot(self, final: bool) -> Snapshot:
         snapshot = self._sampler.snapshot(final)

@@ -7,12 +7,13 @@ import sys
 from _thread import get_ident, get_native_id
 from os import getpid
 
-from . import awaiting, errors, frames, shutdown, waiting
+from . import awaiting, errors, frames, phases, shutdown, waiting
 from .advance import Advance
 from .horovod_ops import HorovodOps
 from .pytorch import calls
 from .pytorch.operations import TorchOps
 from .pytorch.steps import StepCounter
+from .split import TimeSplit
 from .system import MainThread, now
 
 TYPE_CHECKING = False
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 _BUSY_INTERVAL = 0.055
 _IDLE_INTERVAL = 0.5
 _IDLE_AFTER = 10.0
+_RECENT = 10.0
 _LINES_HALF_LIFE = 20.0
 _LINES_REPORTED = 8
 _FAILURES_THAT_BLIND = 3
@@ -53,12 +55,15 @@ class Sampler:
         self._waiting = self.is_unwinding = self.waits_with_error = False
         self._sampled = self._waited = self._recent = self._phase = 0.0
         self._lines: dict[frames.Frame, float] = {}
+        self._split = TimeSplit()
         self._steps: list[tuple[int, float]] = []  # the first and the latest that were seen, with their times
+        self._recent_steps: list[tuple[int, float]] = []
         self._failures = {"sample": 0, "snapshot": 0, "posture": 0}
         self._blind: dict[str, str] = {}
 
     def next_pause(self) -> float:
-        if not (self._has_peers and self._progress_count and now() - self._changed < _IDLE_AFTER):
+        is_training = self.steps.count or (self._has_peers and self._progress_count)
+        if not (is_training and now() - self._changed < _IDLE_AFTER):
             return _IDLE_INTERVAL
         # Uneven, so that it cannot fall in step with the training loop.
         self._phase = (self._phase + _GOLDEN_RATIO) % 1
@@ -94,6 +99,14 @@ class Sampler:
             "backends": sorted(self.torch.groups.backends),
             "blind": [*self._blind.items(), *self.torch.blind_spots()],
         }
+        self._split.add_to(status)
+        if last > first:
+            since, then = self._recent_steps[0]
+            status["stepped_for"] = round(ended - began, 4)
+            status["step_seconds_lately"] = round((ended - then) / (last - since), 6)
+        if self.torch.uses_gpu:
+            status["device_waits"] = self.torch.timings.waiting_share
+            status["tensor_memory"] = self.torch.device.memory
         if status["idle_seconds"] >= _WORTH_A_GAP:
             status["usual_gap"] = round(self._advance.usual_gap, 2)
         if any(name in sys.modules for name in _LIGHTNING):
@@ -180,7 +193,9 @@ class Sampler:
     def _sample(self, weight: float) -> None:
         thread, frame = self._training_frame()
         # The stack moves on as soon as this thread lets go of the GIL, so it is read first.
-        call = self._blocking_call(frame)
+        call, phase = self._blocking_call(frame), phases.phase_of(frame)
+        if phase == phases.INPUT and self.torch.uses_gpu and self.torch.device.has_work():
+            phase = phases.COMPUTE
         self._at = frames.location(frame)
         instruction = frame and (id(frame.f_code), frame.f_lasti)
         # Inside a call that waits, or a loop that polls, it gets nowhere however much it moves.
@@ -199,14 +214,26 @@ class Sampler:
             self._call = name
             self._progress, self._changed = progress, now()
             self._progress_count += bool(call or self.torch.has_communicated or self.horovod.submitted)
-        if self.steps.count and not self._steps:
-            # Loading and compiling before the first step would drown a slow rank's extra time.
-            self._lines, self._recent = {}, 0.0
-        if self.steps.count and (not self._steps or self._steps[-1][0] != self.steps.count):
-            self._steps[1:] = [(self.steps.count, now())]
+        self._note_step(*self.steps.latest)
+        if (self._steps or self._progress_count) and name not in _JOINS:
+            # On a GPU, a wait for peers looks like one for the rank's own device.
+            waits = not self.torch.uses_gpu and (call or (self._waiting and phase == phases.COMPUTE))
+            self._split.add(now(), phases.PEERS if waits else phase, self._at)
         if self._progress_count and name not in _JOINS:
             # On a GPU, a rank that is launching kernels has not kept anyone waiting yet.
             self._count(weight, self._waiting or (self.torch.uses_gpu and calls.is_in_torch(frame)))
+
+    def _note_step(self, count: int, time: float) -> None:
+        if count and not self._steps:
+            # Loading and compiling before the first step would drown a slow rank's extra time.
+            self._lines, self._recent = {}, 0.0
+            self._split.start_over(now())
+        if count and (not self._steps or self._steps[-1][0] != count):
+            recent, self._steps[1:] = self._recent_steps, [(count, time)]
+            if not recent or time >= recent[-1][1] + 1:
+                recent.append((count, time))
+            while len(recent) > 2 and recent[1][1] < time - _RECENT / 2 and recent[0][1] < time - _RECENT:
+                del recent[0]
 
     def _note_failure(self, task: str, error: Exception) -> None:
         """Once may be a library that was caught half imported. Again and again, its private parts have changed."""

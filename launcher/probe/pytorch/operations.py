@@ -13,10 +13,13 @@ from ..system import now
 from . import calls, entries, recent, recorder
 from .blocked import with_the_call
 from .captures import Captures
+from .device import Device, uses_gpu
+from .fsdp import FsdpTimer
 from .groups import Group, Groups
 from .history import History
 from .joins import Joins
 from .position import Position
+from .timings import Timings
 from .transfers import Transfers
 
 TYPE_CHECKING = False
@@ -41,6 +44,10 @@ class TorchOps:
         self.joins = Joins()
         self._steps = steps
         self.captures = Captures()
+        self.device = Device(self.captures)
+        self.timings = Timings()
+        self.fsdp = FsdpTimer(self.timings, self.captures)
+        steps.listeners += [self.device.after_step, self.fsdp.after_step]
         self._transfers = Transfers(self.groups, self.captures)
         self._c10d: Any = None
         self._counts: tuple[float, dict[str, int]] = (0.0, {})
@@ -59,6 +66,7 @@ class TorchOps:
         self.groups.watch(c10d)
         self.joins.watch(c10d)
         wrap(torch._C._distributed_c10d.Reducer, "prepare_for_backward", before=self._note_batch)
+        self.timings.watch_ddp(torch._C._distributed_c10d)
 
     @property
     def has_communicated(self) -> bool:
@@ -66,7 +74,7 @@ class TorchOps:
 
     @property
     def uses_gpu(self) -> bool:
-        return getattr(sys.modules.get("torch.cuda"), "_initialized", False) is True
+        return uses_gpu()
 
     def blind_spots(self) -> list[tuple[str, str]]:
         return [
@@ -154,9 +162,10 @@ class TorchOps:
         if group.backend == "gloo":
             self.history.watch(self._c10d.ProcessGroup)
 
-    def _note_batch(self, _: object) -> None:
+    def _note_batch(self, args: tuple[Any, ...]) -> None:
         self._steps.batches += 1
         self.history.note_counts()
+        self.timings.note_reducer(args[0])
 
     def _calls(self, position: Position) -> list[Call]:
         """The history knows the lines of Gloo's calls, and the recorder those calls too that C++ makes."""

@@ -5,8 +5,11 @@ from __future__ import annotations
 import sys
 from _thread import get_ident
 
+from ..system import now
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 _MOST_OPTIMIZERS = 10_000
@@ -20,6 +23,10 @@ class StepCounter:
         self.batches = 0
         """The forward passes after which DDP expects to reduce gradients."""
         self.thread: int | None = None
+        self.latest = 0, 0.0
+        """The count, and when it was reached."""
+        self.listeners: list[Callable[[int], None]] = []
+        """Each gets the new count, in the training thread. One that raises is dropped."""
         self._by_optimizer: dict[int, int] = {}
 
     def watch(self, module: Any) -> None:
@@ -36,8 +43,18 @@ class StepCounter:
                 if len(self._by_optimizer) > _MOST_OPTIMIZERS:
                     self._by_optimizer.clear()
                 count = self._by_optimizer[id(optimizer)] = self._by_optimizer.get(id(optimizer), 0) + 1
-                self.count, self.thread = max(self.count, count), get_ident()
+                self.thread = get_ident()
+                if count > self.count:
+                    self._advance(count)
 
         if tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 3):
             module.register_optimizer_step_pre_hook(before)
             module.register_optimizer_step_post_hook(after)
+
+    def _advance(self, count: int) -> None:
+        self.count, self.latest = count, (count, now())
+        for listener in self.listeners:
+            try:
+                listener(count)
+            except Exception:
+                self.listeners = [each for each in self.listeners if each is not listener]

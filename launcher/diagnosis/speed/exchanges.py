@@ -1,0 +1,117 @@
+"""Comparing the steps that all ranks have timed. That tells a slow device from a slow link, and both from rotation.
+
+In a step, the rank that comes last waits only for the transfer. Whatever the others wait beyond that, they wait for it.
+"""
+
+import math
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+
+from launcher.diagnosis.evidence import RankStatus, Timing
+from launcher.diagnosis.speed.findings import Rotation, SlowDevice, SlowLink
+from launcher.diagnosis.speed.split import median, quantile, usual_line
+from launcher.probe.phases import COMPUTE, PEERS
+
+Step = list[Timing]
+"""By rank."""
+
+_STEPS_KEPT, _FEWEST_STEPS = 16, 8
+_MOST_INCOMPLETE = 64
+_WARM_UP = 10
+_SLOW_DEVICE = 1.10
+_STEADY_STEPS, _STEADY_WITHIN = 3, 0.04
+_LEAST_COST = 0.03
+_ROTATION_SHARE, _MOST_OFTEN_LAST, _SHORTEST_LAG = 0.12, 0.75, 0.01
+_LINK_SHARE, _SHORTEST_TRANSFER, _FEWEST_BYTES = 0.3, 0.05, 1 << 20
+
+
+class TimedSteps:
+    def __init__(self, world_size: int) -> None:
+        self._world_size = world_size
+        self._incomplete: dict[tuple[int, int], dict[int, Timing]] = {}
+        self._by_model: dict[int, deque[Step]] = {}
+        self._changed: set[int] = set()
+
+    def add(self, rank: int, timings: Iterable[Timing]) -> None:
+        for timing in timings:
+            known = self._by_model.setdefault(timing.model, deque(maxlen=_STEPS_KEPT))
+            if timing.period <= 0 or (known and timing.step <= known[-1][0].step):
+                continue
+            step = self._incomplete.setdefault((timing.model, timing.step), {})
+            step[rank] = timing
+            if len(step) == self._world_size:
+                known.append([step[each] for each in range(self._world_size)])
+                self._changed.add(timing.model)
+                del self._incomplete[timing.model, timing.step]
+            elif len(self._incomplete) > _MOST_INCOMPLETE:
+                del self._incomplete[next(iter(self._incomplete))]
+
+    def take_news(self) -> list[list[Step]]:
+        """The latest steps of each model that has a new one, and enough of them. Warm-up alone is not enough."""
+        changed, self._changed = [list(self._by_model[model]) for model in self._changed], set()
+        return [steps for steps in changed if len(steps) >= _FEWEST_STEPS and steps[-1][0].step > _WARM_UP]
+
+
+def _period(steps: Sequence[Step]) -> float:
+    return median([step[0].period for step in steps])
+
+
+def slow_device(steps: Sequence[Step], statuses: Sequence[RankStatus]) -> SlowDevice | None:
+    usual = [max(1e-9, median([each.compute for each in step])) for step in steps]
+    waits = [quantile([each.wait for each in step], 0.75 if len(step) > 2 else 1) for step in steps]
+    found: dict[int, tuple[float, float]] = {}
+    for rank in [rank for rank, each in enumerate(steps[-1]) if each.compute >= usual[-1] * (1 + _SLOW_DEVICE) / 2]:
+        factors = [step[rank].compute / typical for step, typical in zip(steps, usual, strict=True)]
+        if not (count := _slow_for(factors, steps, usual)):
+            continue
+        factor = median(factors[-count:])
+        awaited = median([wait - step[rank].wait for step, wait in zip(steps, waits, strict=True)][-count:])
+        # If nobody waits for it, it may only have started early, or have work that the others do elsewhere.
+        if awaited >= max(0.3 * (factor - 1) * median(usual[-count:]), _LEAST_COST * _period(steps[-count:])):
+            found[rank] = factor, min(1.0, awaited / _period(steps[-count:]))
+    if not found:
+        return None
+    others = [each for each in statuses if each.rank not in found]
+    return SlowDevice(sorted(found), *max(found.values()), _period(steps), usual_line(others, COMPUTE))
+
+
+def _slow_for(factors: Sequence[float], steps: Sequence[Step], usual: Sequence[float]) -> int:
+    """In how many of the latest steps a device is clearly slower: all of them, a few that agree closely, or none."""
+    spread, excess = quantile(factors, 0.85) - quantile(factors, 0.2), median(factors) - 1
+    # Among many ranks with uneven work, one is bound to look odd.
+    is_clear = excess >= max(_SLOW_DEVICE - 1, spread * (1.5 + math.log10(len(steps[0]))))
+    if is_clear and quantile(factors, 0.2) - 1 >= excess / 2:
+        return len(factors)
+    last, typical = factors[-_STEADY_STEPS:], usual[-_STEADY_STEPS:]
+    is_steady = all(max(each) <= min(each) * (1 + _STEADY_WITHIN) for each in (last, typical))
+    was_even = quantile([max(each.compute for each in step) / u for step, u in zip(steps, usual, strict=True)], 0.2)
+    is_new = steps[-_STEADY_STEPS][0].step > _WARM_UP and was_even < (1 + _SLOW_DEVICE) / 2 and spread < min(last) - 1
+    return _STEADY_STEPS if is_steady and is_new and min(last) >= _SLOW_DEVICE else 0
+
+
+def rotation(steps: Sequence[Step], statuses: Sequence[RankStatus]) -> Rotation | None:
+    waits = [[each.wait for each in step] for step in steps]
+    lags = [sum(each) / len(each) - min(each) for each in waits]
+    # What the slowest rank would cost if it were always as slow as it is on average is no rotation.
+    averages = [sum(own) / len(own) for own in zip(*waits, strict=True)]
+    lag, lasting = sum(lags) / len(lags), sum(averages) / len(averages) - min(averages)
+    (_, times_last), *_ = Counter(each.index(min(each)) for each in waits).most_common(1)
+    period = _period(steps)
+    is_costly = min(lag, 1.5 * median(lags)) >= max(_ROTATION_SHARE * period, _SHORTEST_LAG)
+    if not is_costly or times_last > _MOST_OFTEN_LAST * len(steps) or lasting > 0.6 * lag:
+        return None
+    work = [[each.compute for each in step] for step in steps]
+    is_uneven = median([max(each) - sum(each) / len(each) for each in work]) >= lag / 4
+    return Rotation(min(1.0, lag / period), period, usual_line(statuses, COMPUTE if is_uneven else None), is_uneven)
+
+
+def slow_link(steps: Sequence[Step], statuses: Sequence[RankStatus]) -> SlowLink | None:
+    least = [min(each.wait for each in step) for step in steps]
+    period, size = _period(steps), steps[-1][0].bytes
+    if min(quantile(least, 0.25), least[-1]) < max(_LINK_SHARE * period, _SHORTEST_TRANSFER):
+        return None
+    if 0 < size < _FEWEST_BYTES:  # no link is that slow, so the hosts are overloaded
+        return None
+    transfer = median([min(each.transfer for each in step) for step in steps])
+    line = usual_line(statuses, PEERS) or usual_line(statuses, COMPUTE)
+    return SlowLink(min(1.0, median(least) / period), period, size, transfer, line)

@@ -1,0 +1,83 @@
+"""What can be found about a job's speed, besides a rank that is late on the CPU. Shares are of the job's time."""
+
+from typing import NamedTuple
+
+from launcher.diagnosis.evidence import TimedLine
+
+
+class InputBound(NamedTuple):
+    share: float
+    step_seconds: float | None
+    line: TimedLine | None
+
+
+class GarbageBound(NamedTuple):
+    share: float
+    """With the waiting for other ranks' collections, where that is known."""
+    own_share: float
+    step_seconds: float | None
+    line: TimedLine | None
+
+
+class Rotation(NamedTuple):
+    """In each step the ranks wait for the last of them, and that is another each time."""
+
+    share: float
+    step_seconds: float
+    line: TimedLine | None
+    is_uneven_work: bool
+
+
+class Slowdown(NamedTuple):
+    before: float
+    after: float
+    """These two are seconds for a step."""
+    since_step: int
+    seconds_ago: float
+    line: TimedLine | None
+    ranks: list[int]
+    """Those whose own time has grown, if that is not all of them."""
+    phase: int
+
+    @property
+    def share(self) -> float:
+        return 1 - self.before / self.after
+
+
+class SlowDevice(NamedTuple):
+    ranks: list[int]
+    factor: float
+    share: float
+    step_seconds: float
+    line: TimedLine | None
+
+
+class SlowLink(NamedTuple):
+    share: float
+    step_seconds: float
+    bytes: int
+    transfer_seconds: float
+    """These two are of the gradients, and 0 where they are not known."""
+    line: TimedLine | None
+
+
+class Filling(NamedTuple):
+    resource: str
+    """memory, disk or gpu-memory."""
+    name: str
+    host: int
+    ranks: list[int]
+    """Those whose own memory grows."""
+    rate: float
+    """Bytes a second."""
+    seconds: float
+    """For how long it has been seen to grow."""
+    free: int
+    line: TimedLine | None = None
+
+    @property
+    def seconds_left(self) -> float:
+        return self.free / self.rate
+
+
+SpeedFinding = InputBound | GarbageBound | Rotation | Slowdown | SlowDevice | SlowLink | Filling

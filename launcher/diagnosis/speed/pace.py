@@ -1,0 +1,196 @@
+"""The job's training in windows of a few seconds, and what shows in them: input, garbage, and getting slower."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from launcher.diagnosis.evidence import RankStatus, TimedLine
+from launcher.diagnosis.speed.findings import GarbageBound, InputBound, Slowdown
+from launcher.diagnosis.speed.split import NAMES, median, quantile, usual_line
+from launcher.probe.phases import GARBAGE, INPUT, PEERS, PHASES
+
+Statuses = Mapping[int, RankStatus]
+
+EVIDENCE, EVIDENCE_AT_THE_END = 20.0, 8.0
+_WINDOWS_KEPT = 16
+_FEWEST_WINDOWS = 4
+_STEPS_IN_A_WINDOW = 3
+_INPUT_SHARE = 0.2
+_GARBAGE_COST, _OWN_GARBAGE_SHARE = 0.1, 0.03
+# By how much a job must have slowed down, and for how many seconds. Small changes come and go.
+_SLOWDOWNS = ((2.0, 10.0), (1.3, 30.0))
+_STILL_USUAL = 1.15
+_MOST_SLOW_WINDOWS = 64
+
+
+class Window(NamedTuple):
+    began: float
+    ended: float
+    first_step: int
+    step_seconds: float | None
+    """None in a job without an optimizer."""
+    spent: dict[int, list[float]]
+    """Each rank's seconds in each phase."""
+
+
+class Windows:
+    """A window ends only when the job has made some steps, so a pause for evaluation is one odd window."""
+
+    def __init__(self) -> None:
+        self.latest: deque[Window] = deque(maxlen=_WINDOWS_KEPT)
+        self._began, self._before = 0.0, dict[int, RankStatus]()
+
+    def close(self, now: float, statuses: Statuses) -> Window | None:
+        pairs = {rank: (self._before[rank], each) for rank, each in statuses.items() if rank in self._before}
+        # The probe starts its count over at the first step.
+        if not pairs or any(bool(before.steps) != bool(after.steps) for before, after in pairs.values()):
+            return self._begin(now, statuses)
+        before, after = max(pairs.values(), key=lambda pair: pair[1].steps or 0)
+        steps = (after.steps or 0) - (before.steps or 0)
+        if not after.steps and after.progress_count == before.progress_count:
+            return self._begin(now, statuses)
+        if after.steps and steps < _STEPS_IN_A_WINDOW:
+            return None
+        spent = {
+            rank: [max(0.0, late - early) for early, late in zip(first.spent, last.spent, strict=False)]
+            for rank, (first, last) in pairs.items()
+            if len(last.spent) == len(NAMES)
+        }
+        step_seconds = (after.stepped_for - before.stepped_for) / steps if steps else None
+        self.latest.append(Window(self._began, now, before.steps or 0, step_seconds or None, spent))
+        self._begin(now, statuses)
+        return self.latest[-1]
+
+    def ordinary(self, seconds: float) -> list[Window]:
+        """The latest that last so long, without those that a pause has stretched; none if there are too few."""
+        usual = median([each.step_seconds or 0.0 for each in self.latest]) if self.latest else 0.0
+        chosen: list[Window] = []
+        for each in reversed(self.latest):
+            chosen += [each] if (each.step_seconds or 0.0) <= 2 * usual else []
+            if len(chosen) >= _FEWEST_WINDOWS and _length(chosen) >= seconds:
+                return chosen
+        return []
+
+    def _begin(self, now: float, statuses: Statuses) -> None:
+        self._began = now
+        self._before = {rank: each for rank, each in statuses.items() if len(each.spent) == len(NAMES)}
+
+
+def _length(windows: Sequence[Window]) -> float:
+    return sum(each.ended - each.began for each in windows)
+
+
+def _shares(windows: Sequence[Window], phase: int) -> list[float]:
+    """Each rank's."""
+    parts: dict[int, float] = {}
+    totals: dict[int, float] = {}
+    for window in windows:
+        for rank, spent in window.spent.items():
+            parts[rank] = parts.get(rank, 0.0) + spent[phase]
+            totals[rank] = totals.get(rank, 0.0) + sum(spent)
+    return [parts[rank] / total for rank, total in totals.items() if total] or [0.0]
+
+
+def _step_seconds(windows: Sequence[Window]) -> float | None:
+    return median([each.step_seconds or 0.0 for each in windows]) or None
+
+
+def _halves(windows: Sequence[Window]) -> tuple[Sequence[Window], Sequence[Window]]:
+    return windows[: len(windows) // 2], windows[len(windows) // 2 :]
+
+
+def input_bound(windows: Sequence[Window], statuses: Statuses) -> InputBound | None:
+    if any(quantile(_shares(half, INPUT), 0.1) < _INPUT_SHARE for half in _halves(windows)):
+        return None
+    shares, line = _shares(windows, INPUT), usual_line(list(statuses.values()), INPUT)
+    return InputBound(sum(shares) / len(shares), _step_seconds(windows), line)
+
+
+def garbage_bound(windows: Sequence[Window], statuses: Statuses) -> GarbageBound | None:
+    if any(median(_shares(half, GARBAGE)) < _OWN_GARBAGE_SHARE for half in _halves(windows)):
+        return None
+    own = median(_shares(windows, GARBAGE))
+    share = own + min(median(_shares(windows, PEERS)), own * (len(statuses) - 1))
+    line = usual_line(list(statuses.values()), GARBAGE)
+    return GarbageBound(share, own, _step_seconds(windows), line) if share >= _GARBAGE_COST else None
+
+
+class SlowdownWatch:
+    """Holds each window against the best pace that the job has kept up."""
+
+    def __init__(self) -> None:
+        self._usual: deque[Window] = deque(maxlen=_WINDOWS_KEPT)
+        self._best = float("inf")
+        self._calm: Statuses = {}
+        """As they were at the end of the last usual window."""
+        self._slow: list[Window] = []
+
+    def take(self, window: Window, statuses: Statuses) -> Slowdown | None:
+        if window.step_seconds is None:
+            return None
+        pace = min(self._best, _step_seconds(self._usual) or 0.0) if self._usual else 0.0
+        if len(self._usual) < 2 or window.step_seconds < _STILL_USUAL * pace:
+            self._usual.append(window)
+            self._slow, self._calm = [], dict(statuses)
+            if len(self._usual) == _WINDOWS_KEPT:
+                self._best = min(self._best, _step_seconds(self._usual) or self._best)
+            return None
+        self._slow = [*self._slow, window]
+        del self._slow[1 : -_MOST_SLOW_WINDOWS]
+        for factor, seconds in _SLOWDOWNS:
+            if recent := self._all_slower_than(factor * pace, seconds):
+                found = self._describe(pace, recent, statuses)
+                self._usual = deque(recent, maxlen=_WINDOWS_KEPT)
+                self._best, self._slow, self._calm = float("inf"), [], dict(statuses)
+                return found
+        return None
+
+    def _all_slower_than(self, step_seconds: float, seconds: float) -> list[Window]:
+        """The latest windows, if they are. The longest may hold a pause, so it does not count for their length."""
+        recent: list[Window] = []
+        for each in reversed(self._slow):
+            if (each.step_seconds or 0.0) < step_seconds:
+                break
+            recent.append(each)
+            longest = max(window.ended - window.began for window in recent)
+            if len(recent) >= _FEWEST_WINDOWS and _length(recent) - longest >= seconds:
+                return recent
+        return []
+
+    def _describe(self, before: float, recent: Sequence[Window], statuses: Statuses) -> Slowdown:
+        after, usual = _step_seconds(recent) or before, list(self._usual)
+
+        def added(phase: int) -> list[float]:
+            """Each rank's further seconds for a step."""
+            pairs = zip(_shares(recent, phase), _shares(usual, phase), strict=False)
+            return [now * after - then * before for now, then in pairs]
+
+        own = {phase: max(added(phase)) for phase in PHASES if phase != PEERS}
+        phase = max(own, key=own.__getitem__)
+        phase = phase if own[phase] >= (after - before) / 3 else PEERS
+        grown = {
+            rank: _grown_lines(self._calm[rank], each, before, after, phase)
+            for rank, each in statuses.items()
+            if rank in self._calm
+        }
+        most = {rank: max(lines.values(), default=0.0) for rank, lines in grown.items()}
+        worst = max(most, key=most.__getitem__, default=None)
+        line = None if worst is None else max(grown[worst], key=grown[worst].__getitem__, default=None)
+        ranks = [rank for rank, seconds in most.items() if seconds >= max(most.values()) / 3]
+        first = self._slow[0]
+        is_some = phase != PEERS and line is not None and len(ranks) < len(statuses)
+        return Slowdown(before, after, first.first_step, recent[0].ended - first.began, line, ranks * is_some, phase)
+
+
+def _grown_lines(
+    calm: RankStatus, now: RankStatus, before: float, after: float, phase: int
+) -> dict[TimedLine, float]:
+    """For each of a rank's lines in that phase, the seconds that it has added to a step."""
+    earlier = {line[:4]: line for line in calm.places}
+    since = {line[:4]: line.seconds - earlier.get(line[:4], TimedLine(*line[:4])).seconds for line in now.places}
+    total, lately = sum(since.values()), sum(line.lately for line in calm.places)
+    if total <= 0:
+        return {}
+    usual = {key: line.lately / lately for key, line in earlier.items()} if lately else {}
+    added = {key: seconds / total * after - usual.get(key, 0.0) * before for key, seconds in since.items()}
+    return {TimedLine(*key): seconds for key, seconds in added.items() if key[3] == phase and seconds > 0}

@@ -1,0 +1,69 @@
+"""The shares of a rank's time that go to each phase of a step."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from launcher.diagnosis.evidence import RankStatus, TimedLine
+from launcher.probe.phases import CHECKPOINT, PEERS
+
+NAMES = ("input", "compute", "peers", "checkpoint", "gc")
+_SHORTEST = 1.0
+
+
+class Split(NamedTuple):
+    input: float
+    compute: float
+    peers: float | None
+    """None where it was not measured. It is then part of `compute`."""
+    checkpoint: float
+    gc: float
+
+
+def splits(statuses: Sequence[RankStatus], lately: bool = False) -> list[Split | None]:
+    """One for each of a group's ranks; None for a rank that has not trained for long enough."""
+    shares = [as_shares(each.spent_lately if lately else each.spent) for each in statuses]
+    longest_save = max((each[CHECKPOINT] for each in shares if each), default=0.0)
+
+    def split(status: RankStatus, own: Split) -> Split:
+        if not status.on_gpu or len(statuses) == 1:
+            return own
+        if status.device_waits is None:
+            return own._replace(peers=None)
+        # Few steps are timed, and hardly ever the one that waits for another rank's checkpoint.
+        peers = min(own.compute, status.device_waits * (1 - longest_save) + longest_save - own.checkpoint)
+        return own._replace(compute=own.compute - peers, peers=peers)
+
+    return [split(status, Split(*own)) if own else None for status, own in zip(statuses, shares, strict=True)]
+
+
+def as_shares(seconds: Sequence[float]) -> list[float]:
+    total = sum(seconds)
+    return [each / total for each in seconds] if len(seconds) == len(NAMES) and total >= _SHORTEST else []
+
+
+def top_lines(status: RankStatus, lately: bool = False) -> list[tuple[TimedLine, float]]:
+    """Each with its share of the rank's time, the largest first."""
+    total = sum(status.spent_lately if lately else status.spent)
+    if total < _SHORTEST:
+        return []
+    shares = [(each, min(1.0, (each.lately if lately else each.seconds) / total)) for each in status.places]
+    return sorted((each for each in shares if each[1] >= 0.01), key=lambda each: -each[1])
+
+
+def usual_line(statuses: Sequence[RankStatus], phase: int | None = None) -> TimedLine | None:
+    """The line that has lately taken these ranks the most time in that phase, or in any but waiting."""
+    seconds: dict[TimedLine, float] = {}
+    for line in (line for status in statuses for line in status.places):
+        if line.phase == phase or (phase is None and line.phase != PEERS):
+            key = TimedLine(*line[:4])
+            seconds[key] = seconds.get(key, 0.0) + line.lately
+    return max(seconds, key=seconds.__getitem__, default=None)
+
+
+def quantile(values: Sequence[float], share: float) -> float:
+    """One of the values; the lower where the place falls between two."""
+    return sorted(values)[int(share * (len(values) - 1))]
+
+
+def median(values: Sequence[float]) -> float:
+    return quantile(values, 0.5)

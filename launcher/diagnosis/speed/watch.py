@@ -1,0 +1,83 @@
+"""When each question about the job's speed is asked. Each kind of answer is given once in an attempt."""
+
+from collections.abc import Iterable
+
+from launcher.diagnosis.attempt_state import AttemptState
+from launcher.diagnosis.events import Slow
+from launcher.diagnosis.evidence import RankStatus
+from launcher.diagnosis.speed import exchanges, pace
+from launcher.diagnosis.speed.findings import Filling, GarbageBound, Rotation, SlowDevice, SpeedFinding
+from launcher.diagnosis.speed.growth import GrowthWatch
+from launcher.diagnosis.speed.stragglers import WINDOW, StragglerDetector
+
+_MOST_SLOWDOWNS = 3
+
+
+class SpeedWatch:
+    def __init__(self, state: AttemptState) -> None:
+        self._state = state
+        self._stragglers = StragglerDetector()
+        self._windows = pace.Windows()
+        self._slowdowns = pace.SlowdownWatch()
+        self._timed = exchanges.TimedSteps(state.plan.world_size)
+        self._growth = GrowthWatch(state.plan)
+        self._window_ends = state.began + WINDOW
+        self._filling: list[Filling] = []
+        self._told: set[type] = set()
+        self._slowdowns_told = 0
+        self._latest: dict[int, RankStatus] = {}
+
+    def hear(
+        self, now: float, host: int, statuses: Iterable[RankStatus], supplies: Iterable[tuple[str, str, int, int]]
+    ) -> None:
+        """Takes what one heartbeat has brought."""
+        for status in statuses if self._state.is_group else ():
+            self._timed.add(status.rank, status.timings)
+            self._filling += self._growth.take_rank(now, status)
+        if supplies:
+            self._filling += self._growth.take_host(now, host, supplies, self._state.statuses)
+
+    def tick(self, now: float) -> list[Slow | SpeedFinding]:
+        findings: list[Slow | SpeedFinding] = [*self._filling]
+        self._filling = []
+        if not self._state.is_group or now < self._window_ends:
+            return findings
+        self._window_ends, statuses = now + WINDOW, self._state.statuses
+        self._latest |= statuses
+        findings += self._stragglers.close_window(statuses)
+        if window := self._windows.close(now, statuses):
+            if (slowdown := self._slowdowns.take(window, statuses)) and self._slowdowns_told < _MOST_SLOWDOWNS:
+                self._slowdowns_told += 1
+                findings.append(slowdown)
+            findings += self._judge_phases(pace.EVIDENCE)
+        return findings + self._judge_exchanges(pace.EVIDENCE)
+
+    def close(self) -> list[Slow | SpeedFinding]:
+        """Judges once more at the end, when no more evidence can come."""
+        if not self._state.is_group:
+            return []
+        findings: list[Slow | SpeedFinding] = [*self._stragglers.close(self._latest)]
+        return findings + self._judge_phases(pace.EVIDENCE_AT_THE_END) + self._judge_exchanges(pace.EVIDENCE_AT_THE_END)
+
+    def _judge_phases(self, seconds: float) -> list[SpeedFinding]:
+        if not (windows := self._windows.ordinary(seconds)):
+            return []
+        return self._new([pace.input_bound(windows, self._latest), pace.garbage_bound(windows, self._latest)])
+
+    def _judge_exchanges(self, seconds: float) -> list[SpeedFinding]:
+        plan, statuses = self._state.plan, list(self._latest.values())
+        trained = max((sum(each.spent) for each in statuses[:1]), default=0.0)
+        if plan.world_size == 1 or trained < seconds / 2:
+            return []
+        found: list[SpeedFinding | None] = []
+        on_gpu = all(each.on_gpu for each in statuses)
+        for steps in self._timed.take_news():
+            found += [exchanges.slow_device(steps, statuses)] if on_gpu and SlowDevice not in self._told else []
+            found += [exchanges.rotation(steps, statuses)] if not {Rotation, GarbageBound} & self._told else []
+            found += [exchanges.slow_link(steps, statuses)] if on_gpu or len(plan.hosts) > 1 else []
+        return self._new(found)
+
+    def _new(self, found: Iterable[SpeedFinding | None]) -> list[SpeedFinding]:
+        new = {type(each): each for each in found if each and type(each) not in self._told}
+        self._told.update(new)
+        return list(new.values())

@@ -1,0 +1,44 @@
+"""Telling from a stack whether the training thread is fetching input or writing a checkpoint."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType
+
+PHASES = INPUT, COMPUTE, PEERS, CHECKPOINT, GARBAGE = range(5)
+
+_LOADERS = ("datasets/", "webdataset/", "torchdata/", "litdata/", "nvidia/dali/", "accelerate/data_loader.py")
+_FETCHING = ("get_", "next_", "load_", "read_", "fetch_", "sample_")
+_SAVED_THINGS = ("checkpoint", "ckpt", "pretrained", "model", "state")
+_MOST_KNOWN = 4096
+_known: dict[tuple[str, str], int] = {}
+
+
+def phase_of(frame: FrameType | None) -> int:
+    """INPUT, CHECKPOINT, or else COMPUTE. The outermost frame that tells decides."""
+    phase = COMPUTE
+    while frame is not None:
+        function = frame.f_code.co_filename, frame.f_code.co_name
+        if (found := _known.get(function)) is None:
+            if len(_known) >= _MOST_KNOWN:
+                _known.clear()
+            found = _known[function] = phase_of_function(*function)
+        if found != COMPUTE:
+            phase = found
+        frame = frame.f_back
+    return phase
+
+
+def phase_of_function(file: str, name: str) -> int:
+    name, installed_as = name.lstrip("_").lower(), file.rpartition("-packages/")[2]
+    if "/torch/utils/data/" in file or installed_as.startswith(_LOADERS):
+        return INPUT
+    if name.startswith(_FETCHING) and name.endswith(("_batch", "_batches")):
+        return INPUT
+    if "/torch/distributed/checkpoint/" in file:
+        return CHECKPOINT
+    is_saver = file.endswith("/torch/serialization.py") or installed_as.startswith("safetensors/")
+    if name.startswith(("save", "write_")) and (is_saver or name.endswith(_SAVED_THINGS)):
+        return CHECKPOINT
+    return COMPUTE

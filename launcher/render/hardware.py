@@ -1,0 +1,37 @@
+"""What NVML has reported of the job's GPUs, as warnings and as evidence."""
+
+from collections.abc import Container, Iterable
+
+from launcher import protocol as p
+from launcher import wording
+from launcher.diagnosis.attempt_state import AttemptState
+from launcher.planning.health import remedy_for
+from launcher.planning.model import Plan
+
+_MOST_LINES = 3
+
+
+def describe_trouble(trouble: p.GpuTrouble, plan: Plan) -> str:
+    host = plan.hosts[plan.workers[trouble.ranks[0]].host_index].label
+    return f"GPU {trouble.index} on {host} ({wording.ranks(trouble.ranks)}) {trouble.text}"
+
+
+def trouble_warning(trouble: p.GpuTrouble, plan: Plan) -> str:
+    return f"{describe_trouble(trouble, plan)}\n  {remedy_for(trouble.kind)}"
+
+
+def evidence_for(ranks: Iterable[int], state: AttemptState, kinds: Container[str] | None = None) -> list[str]:
+    """A sentence for each trouble of these ranks' GPUs."""
+    wanted = set(ranks)
+    found = [each for each in state.troubles if wanted & set(each.ranks) and (kinds is None or each.kind in kinds)]
+    return [f"{describe_trouble(each, state.plan)}." for each in found[:_MOST_LINES]]
+
+
+def evidence_in_a_verdict(culprits: Iterable[int], state: AttemptState) -> list[str]:
+    """Faults that came during the attempt, on any GPU, and older ones of the culprits'. Throttling ends no job."""
+    blamed = set(culprits)
+    faults = [each for each in state.troubles if each.is_fault and (each.is_new or blamed & set(each.ranks))]
+    return [
+        f"{describe_trouble(each, state.plan)}{', which may be the cause' if each.is_new else ', as before the job'}."
+        for each in faults[:_MOST_LINES]
+    ]

@@ -1,0 +1,148 @@
+"""Findings about a job's speed in words: what it is, what it costs, where, and what to change."""
+
+from launcher import wording
+from launcher.diagnosis.attempt_state import AttemptState
+from launcher.diagnosis.events import Drag
+from launcher.diagnosis.evidence import TimedLine
+from launcher.diagnosis.frames import Frame
+from launcher.diagnosis.speed import findings as f
+from launcher.planning.model import Plan
+from launcher.render import stacks
+from launcher.render.hardware import evidence_for
+
+PHASES = ("input", "compute", "waiting for peers", "checkpoints", "garbage collection")
+_LEAK = "Look for tensors that are kept from step to step, such as a loss that is stored without .item()."
+
+
+def as_drag(finding: f.SpeedFinding, state: AttemptState) -> Drag:
+    """The finding as it is recorded: in words, which later releases can still show."""
+    plan, ranks = state.plan, getattr(finding, "ranks", [])
+    if isinstance(finding, f.InputBound):
+        kind, lines = "input", _input(finding, plan)
+    elif isinstance(finding, f.GarbageBound):
+        kind, lines = "gc", _garbage(finding, plan)
+    elif isinstance(finding, f.Rotation):
+        kind, lines = "rotation", _rotation(finding)
+    elif isinstance(finding, f.Slowdown):
+        kind, lines = "slowdown", _slowdown(finding, state)
+    elif isinstance(finding, f.SlowDevice):
+        kind, lines = "device", _device(finding, state)
+    elif isinstance(finding, f.SlowLink):
+        kind, lines = "link", _link(finding, state)
+    else:
+        kind, lines = finding.resource, _filling(finding, plan)
+    share, left = (None, round(finding.seconds_left)) if isinstance(finding, f.Filling) else (round(finding.share, 3), None)
+    return Drag(kind, "\n  ".join(lines), ranks, share, finding.line and list(finding.line[:3]), left)
+
+
+def _cost(share: float, step_seconds: float | None) -> str:
+    if not step_seconds:
+        return f"{share:.0%} of the time"
+    return f"{share:.0%} of the time, about {wording.duration(share * step_seconds)} of each {wording.duration(step_seconds)} step"
+
+
+def _at(lead: str, line: TimedLine | None) -> list[str]:
+    return [f"{lead} {stacks.short(Frame(*line[:3]))}"] if line else []
+
+
+def _who(ranks: list[int], plan: Plan) -> str:
+    if len(ranks) == 1:
+        return f"rank {ranks[0]} ({stacks.whereabouts(plan, ranks[0], None)})"
+    hosts = dict.fromkeys(plan.hosts[plan.workers[rank].host_index].label for rank in ranks)
+    return f"{wording.ranks(ranks)} ({wording.some(list(hosts), 3)})"
+
+
+def _input(found: f.InputBound, plan: Plan) -> list[str]:
+    return [
+        f"input holds up {'every rank' if plan.world_size > 1 else 'the worker'}",
+        f"fetching batches takes {_cost(found.share, found.step_seconds)}",
+        *_at("that is at", found.line),
+        "Give the DataLoader more num_workers, with persistent_workers, or prepare the data in advance.",
+    ]
+
+
+def _garbage(found: f.GarbageBound, plan: Plan) -> list[str]:
+    rotates = found.share >= 1.5 * found.own_share
+    return [
+        "the slow rank rotates, with Python's garbage collection" if rotates else "Python's garbage collection holds the job up",
+        f"it costs {_cost(found.share, found.step_seconds)}",
+        *[f"each rank collects for {found.own_share:.0%} of the time, and the others wait meanwhile"] * rotates,
+        *_at("it is seen most at", found.line),
+        "Call gc.freeze() once the model and the data are loaded."
+        + " Or gc.disable(), with gc.collect() at the same step in all ranks." * (plan.world_size > 1),
+    ]
+
+
+def _rotation(found: f.Rotation) -> list[str]:
+    remedy = (
+        "The ranks' work differs, as with uneven sequence lengths. Batch by length or by tokens, or pack sequences."
+        if found.is_uneven_work
+        else "Look for work that varies from step to step, such as uneven samples or reads, and even it out or prefetch it."
+    )
+    return [
+        "the slow rank rotates: in each step the others wait for another",
+        f"that costs {_cost(found.share, found.step_seconds)}",
+        *_at("the ranks' own time goes mostly to", found.line),
+        remedy,
+    ]
+
+
+def _slowdown(found: f.Slowdown, state: AttemptState) -> list[str]:
+    remedies = (
+        "Check the disk or server that has the data, and whether other jobs have taken the CPUs.",
+        "Unless the work has grown on purpose, look for something that piles up there, and for other jobs on the host.",
+        "Check the network for other traffic. `launch check --speed` tests each link.",
+        "Save less often, or to a faster disk.",
+        "Look for objects that pile up, or call gc.freeze().",
+    )
+    where = f"the new time goes to {PHASES[found.phase]}" + (f" in {_who(found.ranks, state.plan)}" if found.ranks else "")
+    return [
+        f"the job has become slower: a step takes {wording.duration(found.after)}, and took {wording.duration(found.before)}",
+        f"that began at about step {found.since_step:,}, {wording.duration(found.seconds_ago)} earlier",
+        *(_at(f"{where}, at", found.line) or [where]),
+        *evidence_for(found.ranks or range(state.plan.world_size), state),
+        remedies[found.phase],
+    ]
+
+
+def _device(found: f.SlowDevice, state: AttemptState) -> list[str]:
+    one = len(found.ranks) == 1
+    return [
+        f"the {'GPU' if one else 'GPUs'} of {_who(found.ranks, state.plan)} {'is' if one else 'are'} slow",
+        f"the same part of a step takes {found.factor - 1:.0%} longer there",
+        f"the others wait {_cost(found.share, found.step_seconds)}",
+        *_at("they wait at", found.line),
+        *evidence_for(found.ranks, state),
+        "Unless it is given more work, see `nvidia-smi -q` there, or leave it out. `launch check --speed` compares GPUs.",
+    ]
+
+
+def _link(found: f.SlowLink, state: AttemptState) -> list[str]:
+    took = f"exchanging {wording.size(found.bytes)} of gradients takes {wording.duration(found.transfer_seconds)}"
+    return [
+        "the link between the ranks is slow: even the last to come waits for the transfer",
+        f"that costs {_cost(found.share, found.step_seconds)}",
+        *([f"{took}, which is {wording.size(found.bytes / found.transfer_seconds)}/s"] if found.transfer_seconds else []),
+        *_at("they wait at", found.line),
+        *evidence_for(range(state.plan.world_size), state, kinds=("pcie",)),
+        "`launch check --speed` tests each link, and --interface chooses another. Or accumulate gradients over more batches.",
+    ]
+
+
+def _filling(found: f.Filling, plan: Plan) -> list[str]:
+    if found.ranks:
+        subject = "GPU memory" if found.resource == "gpu-memory" else "memory"
+        headline, remedy = f"the {subject} of {_who(found.ranks, plan)} grows steadily", _LEAK
+    else:
+        headline = f"{plan.hosts[found.host].label}: {found.name} is filling"
+        remedy = {
+            "disk": "Keep fewer checkpoints, make room, or write to another disk.",
+            "/dev/shm": "Look for a DataLoader's batches that are kept, or enlarge it.",
+        }.get(found.name if found.name.startswith("/") else found.resource, "The workers themselves do not grow. Look at their DataLoader's workers, and at other jobs.")
+    return [
+        headline,
+        f"it has taken {wording.size(found.rate * 60)} a minute for {wording.duration(found.seconds)}",
+        f"if that goes on, the {wording.size(found.free)} that are free will last {wording.duration(found.seconds_left)}",
+        *_at("checkpoints are written at", found.line),
+        remedy,
+    ]
