@@ -14,7 +14,7 @@ from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Began, Blind, Event, Examined, Recovered
 from launcher.diagnosis.evidence import RankSnapshot, RankStatus
 from launcher.diagnosis.hosts import Hearing, lost_hosts
-from launcher.diagnosis.speed import WINDOW, StragglerDetector
+from launcher.diagnosis.speed.stragglers import WINDOW, StragglerDetector
 from launcher.diagnosis.stall.proof import unwinding_rank
 from launcher.diagnosis.stall.search import diagnose
 from launcher.diagnosis.watchdog import Watchdog

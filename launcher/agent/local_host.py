@@ -34,6 +34,7 @@ from launcher.agent.uplink import Uplink
 from launcher.agent.workers.group import WorkerGroup
 from launcher.agent.workers.observer import Observer
 from launcher.agent.workers.probes import listen_on
+from launcher.agent.workers.profiles import Profiles
 from launcher.agent.workers.signals import PASSED_ON, SignalRelay, Way
 from launcher.agent.workers.work import WorkMeter
 from launcher.common import debuglog, runtime
@@ -43,7 +44,7 @@ from launcher.common.timing import BEAT_INTERVAL, GPU_KILL_WAIT, RunningClock
 
 _MOST_FAULTS_REPORTED = 5
 _CALLER_PATIENCE = 10.0
-_FIRST_SUPPLY_CHECK, _SUPPLY_INTERVAL = 2.0, 10.0
+_FIRST_SUPPLY_CHECK, _SUPPLY_INTERVAL = 2.0, 5.0
 
 
 def serve(request: p.Open, registration: Registration, keeper: int) -> None:
@@ -83,7 +84,8 @@ class LocalHost:
         self._uses_gpus = False
         self._spared: set[int] = set()
         self._spy = PySpy(self._children)
-        self._observer = Observer(self._group, self._gpus, self._spy, request.run_id)
+        self._observer = Observer(self._group, self._gpus, self._spy, request.run_id, self._uplink.send)
+        self._profiles = Profiles(self._group.probes)
         self._work = WorkMeter(self._group)
         self._peers = Peers(request.agent, request.token, self._clock, self._agent.decide)
         self._rendezvous = RendezvousServer()
@@ -92,6 +94,8 @@ class LocalHost:
         self._sweep: Sweep | None = None
         self._gpu_poll: asyncio.Future[None] | None = None
         self._supply_watch: asyncio.Future[None] | None = None
+        self._supplies: list[tuple[str, str, int, int]] = []
+        """Read, and not yet sent."""
         self._births = procs.Births()
         self._counted: dict[int, int] = {}
         self._faults = 0
@@ -135,6 +139,7 @@ class LocalHost:
     def begin(self) -> None:
         self._sweep = None
         self._group.workers.clear()
+        self._observer.troubles.begin_attempt()
         self._supply_watch = self._supply_watch or asyncio.ensure_future(self._watch_supplies())
 
     def start(self, order: p.Start) -> None:
@@ -159,7 +164,7 @@ class LocalHost:
 
     def serve(self, command: p.Message, payload: bytes) -> Awaitable[p.Message] | None:
         if isinstance(command, p.TakeInventory):
-            return self._gpus.inventory()
+            return self._observer.inventory()
         if isinstance(command, p.Claim):
             return in_thread(lambda: p.Claimed(self._registration.claim(*command)))
         if isinstance(command, p.Reach):
@@ -176,7 +181,13 @@ class LocalHost:
             return self._inspect(command)
         if isinstance(command, p.SpyPiece):
             return in_thread(lambda: self._spy.take(command, payload))
-        if isinstance(command, p.Chunk):
+        if isinstance(command, p.AskProfile):
+            return self._profiles.news()
+        if isinstance(command, p.ReadTrace):
+            return self._profiles.read(command)
+        if isinstance(command, p.Profile):
+            self._profiles.request(command)
+        elif isinstance(command, p.Chunk):
             self._group.take_chunk(command.offset, payload)
         elif isinstance(command, p.DebuggerInput):
             self._group.debuggers.answer(command)
@@ -190,7 +201,8 @@ class LocalHost:
         self._peers.beat(mesh)
 
     def with_statuses(self, beat: p.Beat) -> p.Beat:
-        return beat._replace(ranks=self._observer.news(), idle=self._work.idle(beat.stamp))
+        supplies, self._supplies = self._supplies, []
+        return beat._replace(ranks=self._observer.news(), idle=self._work.idle(beat.stamp), supplies=supplies)
 
     def lease(self) -> tuple[int, str]:
         return registry.read_lease(self._request.run_id)
@@ -297,7 +309,9 @@ class LocalHost:
         watch = ShortageWatch()
         await asyncio.sleep(_FIRST_SUPPLY_CHECK)
         while True:
-            for shortage in watch.news(await in_thread(lambda: read_supplies(self._folder))):
+            supplies = await in_thread(lambda: read_supplies(self._folder))
+            self._supplies = list(supplies)
+            for shortage in watch.news(supplies):
                 self._uplink.send(shortage)
             await asyncio.sleep(_SUPPLY_INTERVAL)
 

@@ -2,12 +2,15 @@
 
 import dataclasses
 from collections import Counter
+from collections.abc import Callable
+from typing import Any
 
 from launcher import wording
 from launcher.cli import options as shared
 from launcher.cli import terminal
 from launcher.cli.parser import Parser
 from launcher.planning.fitness import HostFacts
+from launcher.planning.speed import in_flops
 from launcher.supervisor.check import Checkup, check_hosts
 from launcher.supervisor.hosts import load_hosts
 
@@ -19,16 +22,17 @@ SCRIPT is compared between hosts, and not run."""
 def main(words: list[str]) -> int:
     parser = Parser("launch check", _DESCRIPTION, usage="launch check [OPTIONS] [SCRIPT]")
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--speed", action="store_true", help="also time each device, and each pair of hosts")
     shared.add_job_options(parser)
     ours, script = parser.split(words)
     parsed = parser.parse_args(ours)
     options = shared.read_options(parsed, script)
-    checkup = check_hosts(options, load_hosts(parsed.resources, options.access), terminal.say)
+    checkup = check_hosts(options, load_hosts(parsed.resources, options.access), terminal.say, parsed.speed)
     if parsed.json:
         problems = [dataclasses.asdict(problem) for problem in checkup.problems]
         ok = checkup.exit_code == 0
         terminal.show_json(
-            {"ok": ok, "hosts": checkup.hosts, "problems": problems, "all_reduce": checkup.all_reduce}
+            {"ok": ok, "hosts": checkup.hosts, "problems": problems, "all_reduce": checkup.all_reduce, "speed": checkup.speed}
         )
     else:
         _show(checkup)
@@ -42,6 +46,9 @@ def _show(checkup: Checkup) -> None:
         who = f"{wording.count(measured['workers'], 'worker')} with {measured['backend']}"
         speed = f"{wording.duration(measured['seconds'])}, {wording.size(measured['bytes_per_second'])}/s"
         terminal.show(f"\nall-reduce of {wording.size(measured['bytes'])} over {who}: {speed}")
+    if checkup.speed:
+        terminal.show("")
+        terminal.show_table(["host", "matrix product", "links to other hosts"], _speed_rows(checkup.speed))
     for problem in sorted(checkup.problems, key=lambda problem: problem.level):
         where = f"{wording.some(problem.hosts)}: " if problem.hosts else ""
         terminal.show(
@@ -49,6 +56,23 @@ def _show(checkup: Checkup) -> None:
             + "\n  ".join([*problem.problem.splitlines(), problem.remedy]).rstrip()
         )
     terminal.show("\na launch would fail" if checkup.exit_code else "\nready to launch")
+
+
+def _speed_rows(measured: dict[str, Any]) -> list[list[object]]:
+    def spread(rates: list[float], word: Callable[[float], str]) -> str | None:
+        return " to ".join(dict.fromkeys(map(word, (min(rates), max(rates))))) if rates else None
+
+    flops: dict[str, list[float]] = {}
+    links: dict[str, list[float]] = {}
+    for device in measured["devices"]:
+        flops.setdefault(device["host"], []).append(device["flops"])
+    for link in measured["links"]:
+        for host in link["hosts"]:
+            links.setdefault(host, []).append(link["bytes_per_second"])
+    return [
+        [host, spread(own, in_flops), spread(links.get(host, []), lambda rate: f"{wording.size(rate)}/s")]
+        for host, own in flops.items()
+    ]
 
 
 def _row(host: HostFacts) -> list[object]:

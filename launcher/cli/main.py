@@ -17,6 +17,7 @@ COMMANDS = {
     "status": "list the runs, or show each rank of one",
     "logs": "print or follow a run's output",
     "stacks": "show where every rank is now",
+    "profile": "trace a few steps of every rank, for Perfetto",
     "stop": "stop a run",
     "attach": "take over a run whose launcher is gone",
     "wait": "wait for a run, and exit with its code",

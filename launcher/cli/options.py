@@ -73,6 +73,7 @@ def add_job_options(parser: Parser) -> None:
     add("--no-gpu-check", action="store_true", help="trust the file, for GPUs that NVML cannot see")
     add("--allow-busy-gpus", action="store_true", help="use GPUs that another run holds")
     add("--wait-for-gpus", action="store_true", help="start when the GPUs are free")
+    add("--bind", choices=("numa", "none"), metavar="numa", help="pin each worker to the CPUs near its GPU")
     add("--independent", action="store_true", help="separate tasks, and not one group")
     add("--each", metavar="FILE", help="queue a task for each line of arguments")
     add("--local-rank-arg", action="store_true", help="pass --local_rank=N, for older scripts")

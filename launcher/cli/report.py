@@ -5,8 +5,11 @@ from typing import Any
 from launcher import wording
 from launcher.cli import terminal
 from launcher.cli.parser import run_parser
-from launcher.record.runs import find_run
+from launcher.errors import Refused
+from launcher.record.folder import HISTORY
+from launcher.record.runs import Run, find_run
 from launcher.render.closing import describe_time, output_places
+from launcher.render.split import split_table
 from launcher.render.tasks import task_table
 
 _BAR = 10
@@ -15,9 +18,14 @@ _BAR = 10
 def main(words: list[str]) -> int:
     parser = run_parser("report", "Show a run's verdict, and how each rank fared.")
     parser.add_argument("--json", action="store_true", help="print report.json")
+    parser.add_argument("--html", metavar="FILE", help="write one page with charts, which needs no network")
     parsed = parser.parse_args(words)
     run = find_run(parsed.run)
     report = run.report()
+    if parsed.html is not None:
+        _write_page(run, report, parsed.html)
+        if not parsed.json:
+            return 0
     if parsed.json:
         terminal.show_json(report)
         return 0
@@ -27,6 +35,7 @@ def main(words: list[str]) -> int:
     for text in (
         report["summary"],
         *(slow["text"] for slow in report["slow"]),
+        *(each["text"] for each in (*report.get("findings", ()), *report.get("hardware", ()))),
         *report["notes"],
         *output_places(report["synced"]),
     ):
@@ -38,8 +47,30 @@ def main(words: list[str]) -> int:
         headings = ["rank", "host", "GPU", "exit", "step", "memory", "GPU memory", "working (#), waiting (.)"]
         terminal.show("")
         terminal.show_table(headings, map(_row, report["ranks"]))
+        if table := split_table(report["ranks"], most_rows=12, most_lines=6):
+            terminal.show("\n".join(["", *table]))
     terminal.show(f"\nfolder: {run.folder.path}")
     return 0
+
+
+def _write_page(run: Run, report: dict[str, Any], path: str) -> None:
+    from launcher.diagnosis.history import History
+    from launcher.render.page.document import render_page
+
+    page = render_page(report, run.about, History.from_json(run.folder.read(HISTORY)), run.events())
+    try:
+        with open(path, "w", encoding="utf-8") as file:
+            file.write(page)
+    except OSError as error:
+        raise Refused(f"cannot write {path or 'to an empty name'}: {error.strerror}\n  Give --html another file.") from None
+    terminal.say(f"wrote {path}")
+
+
+def _step(rank: dict[str, Any]) -> str | None:
+    usual, recent = rank["step_seconds"], rank.get("recent_step_seconds")
+    if usual and recent and not 0.8 < recent / usual < 1.25:
+        return f"{wording.duration(usual)}, lately {wording.duration(recent)}"
+    return wording.duration(usual) if usual else None
 
 
 def _row(rank: dict[str, Any]) -> list[object]:
@@ -50,7 +81,7 @@ def _row(rank: dict[str, Any]) -> list[object]:
         rank["host"],
         wording.clip(str(rank["gpu"]), 12) if rank["gpu"] is not None else None,
         "stopped" if rank["stopped"] else "-" if rank["exit_code"] is None else rank["exit_code"],
-        rank["step_seconds"] and wording.duration(rank["step_seconds"]),
+        _step(rank),
         rank["peak_memory"] and wording.size(rank["peak_memory"]),
         rank["peak_gpu_memory"] and wording.size(rank["peak_gpu_memory"]),
         None if share is None else f"{'#' * (_BAR - waiting)}{'.' * waiting} {share:4.0%} waiting",

@@ -12,17 +12,21 @@ from rich.cells import cell_len, set_cell_size
 from launcher import wording
 from launcher.cli import live, terminal
 from launcher.cli.parser import live_run_parser
+from launcher.diagnosis.history import History
 from launcher.errors import EXIT_UNREACHABLE, Refused, Unreachable
 from launcher.output.console import STDOUT, terminal_width
-from launcher.record.folder import rank_log
+from launcher.record.folder import HISTORY, rank_log
 from launcher.record.logs import last_line
 from launcher.record.runs import UNFINISHED, Run, all_runs
 from launcher.render import status
 from launcher.render.closing import output_places
+from launcher.render.sparklines import sparklines, trends_of
+from launcher.render.split import split_table
 
 _ENDED_RUNS_LISTED = 15
 _WATCH_INTERVAL = 1.0
 _NARROWEST_LAST_LINE = 26
+_SPLIT_ROWS, _SPLIT_LINES = 3, 3
 _HOME, _ERASE_LINE, _ERASE_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
 
 
@@ -130,7 +134,7 @@ def _age(started: float | None) -> str | None:
 
 def _status(parsed: argparse.Namespace, run: Run | None) -> dict[str, Any]:
     """From the launcher; else from the hosts; else from the run's folder."""
-    if run and (answer := live.ask(run, ask="status")):
+    if run and (answer := live.ask(run, ask="status", with_trends=parsed.watch)):
         return _outline(run) | {"outcome": "running"} | answer
     if live.should_ask_hosts(parsed, run):
         from launcher.cli import hosts
@@ -148,7 +152,8 @@ def _status(parsed: argparse.Namespace, run: Run | None) -> dict[str, Any]:
                 raise Refused(f"these hosts have no workers of run {target.run_id}\n  See `launch status`.")
             return answer | ({"folder": run.folder.path, "slurm_job": run.slurm_name} if run else {})
     assert run
-    return _recorded_status(run)
+    trends = {"trends": trends_of(History.from_json(run.folder.read(HISTORY)))} if parsed.watch else {}
+    return _recorded_status(run) | trends
 
 
 def _recorded_status(run: Run) -> dict[str, Any]:
@@ -161,7 +166,7 @@ def _recorded_status(run: Run) -> dict[str, Any]:
     if report["outcome"] == "running":
         summary = "its launcher does not answer" if live.goes_on(run) else live.where_to_ask(run)
     kept = {key: report[key] for key in ("outcome", "seconds", "restarts", "synced")}
-    return _outline(run) | kept | {"phase": None, "summary": summary, "ranks": rows}
+    return _outline(run) | kept | {"phase": None, "summary": summary, "findings": report.get("findings", []), "ranks": rows}
 
 
 def _screen(document: dict[str, Any], everything: bool) -> list[str]:
@@ -174,9 +179,13 @@ def _screen(document: dict[str, Any], everything: bool) -> list[str]:
     if document["outcome"] == "launcher-lost":
         texts.append(f"to be sure that nothing is left: launch cleanup {run_id}")
     lines = terminal.fitted("\n".join(filter(None, texts))).split("\n")
+    if trends := document.get("trends"):
+        lines += sparklines(trends, has_unicode=(sys.stdout.encoding or "").lower().startswith("utf"))
     if rows := document["ranks"]:
-        room = max(8, shutil.get_terminal_size().lines - len(lines) - 4)
-        lines += ["", *rank_table(rows, terminal_width(STDOUT) or 1000, None if everything else room)]
+        table = split_table(rows, _SPLIT_ROWS * (1 + 4 * everything), _SPLIT_LINES)
+        below = terminal.fitted("\n".join(["", *table])).split("\n") if table else []
+        room = max(8, shutil.get_terminal_size().lines - len(lines) - len(below) - 4)
+        lines += ["", *rank_table(rows, terminal_width(STDOUT) or 1000, None if everything else room), *below]
     return lines
 
 

@@ -114,7 +114,8 @@ class Status(TypedDict, total=False):
     device_waits: float | None
     tensor_memory: tuple[int, int, int] | None
     timings: list[Timing]
-    resident: int
+    memory: int | None
+    gpu_memory: int | None
 
 
 class Snapshot(Status, total=False):
@@ -141,5 +142,3 @@ class Snapshot(Status, total=False):
     activity: str
     surroundings: dict[str, Any]
     pid: int | None
-    memory: int | None
-    gpu_memory: int | None

@@ -87,6 +87,8 @@ class AttemptState:
         self.timed_out: e.Stalled | None = None
         """The latest stall, if it is over but lasted until its backend gave up."""
         self.slow: list[e.Slow] = []
+        self.drags: list[e.Drag] = []
+        self.troubles: list[p.GpuTrouble] = []
         self.stopping: float | None = None
         self.sweeps: dict[int, p.Swept] = {}
         self.unchecked: set[int] = set()
@@ -99,16 +101,20 @@ class AttemptState:
         self._news: dict[int, RankStatus] = {}
         self._read: tuple[e.Examined | None, dict[int, RankSnapshot]] = (None, {})
 
-    def hear(self, now: float, statuses: Iterable[object]) -> None:
+    def hear(self, now: float, statuses: Iterable[object]) -> list[RankStatus]:
+        """Returns those that are of running ranks, checked."""
+        heard = []
         for status in filter(None, (_checked(RankStatus, each) for each in statuses)):
             if 0 <= status.rank < len(self.ranks) and (facts := self.ranks[status.rank]).exit is None:
                 if status.torch_version or status.blind:
                     self._news[status.rank] = status
-                if not status.lines:
-                    status = status._replace(lines=facts.figures.lines)
+                heard.append(status)
+                if not status.spent_lately:
+                    status = _with_the_rare_fields(status, facts.figures)
                 facts.figures = self.statuses[status.rank] = status
                 self.changed[status.rank] = now - status.idle_seconds
                 self.backend_timeout = min(self.backend_timeout, status.timeout or self.backend_timeout)
+        return heard
 
     def hear_idle(self, now: float, host: int, idle: Iterable[tuple[int, float]]) -> None:
         self.idle[host] = now, dict(idle)
@@ -171,6 +177,10 @@ class AttemptState:
             self.stall, self.timed_out = None, self.stall if limit and what.seconds >= limit else None
         elif isinstance(what, e.Slow):
             self.slow.append(what)
+        elif isinstance(what, e.Drag):
+            self.drags.append(what)
+        elif isinstance(what, p.GpuTrouble) and what not in self.troubles:
+            self.troubles.append(what)
         elif isinstance(what, p.Swept) and event.host is not None:
             self.sweeps[event.host] = what
             self.unchecked.discard(event.host)
@@ -267,6 +277,16 @@ class AttemptState:
         ):
             return event.host is not None and not self.has_finished(event.host)
         return False
+
+
+def _with_the_rare_fields(status: RankStatus, earlier: RankStatus) -> RankStatus:
+    return status._replace(
+        lines=status.lines or earlier.lines,
+        spent_lately=earlier.spent_lately,
+        places=earlier.places,
+        memory=status.memory or earlier.memory,
+        gpu_memory=status.gpu_memory or earlier.gpu_memory,
+    )
 
 
 def _checked(kind: type[T], data: object) -> T | None:

@@ -108,6 +108,19 @@ class Slow(NamedTuple):
     """If so, `share` is of its own time, in which it was late: how long the others wait is not measured."""
 
 
+class Drag(NamedTuple):
+    """Any other finding about the job's speed, or about room that is running out."""
+
+    kind: str
+    text: str
+    ranks: list[int]
+    """None are named where it is the whole job's."""
+    share: float | None
+    """Of the job's time, which it costs."""
+    line: list[Any] | None
+    seconds_left: float | None = None
+
+
 class Progress(NamedTuple):
     """Recorded now and then, for the report on a run whose launcher is killed."""
 

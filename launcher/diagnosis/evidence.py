@@ -132,6 +132,31 @@ class LineShare(NamedTuple):
     share: float
 
 
+class TimedLine(NamedTuple):
+    """A line of the user's code, and the time that a rank has spent there in one phase of its steps."""
+
+    file: str
+    line: int
+    function: str
+    phase: int
+    seconds: float = 0.0
+    lately: float = 0.0
+
+
+class Timing(NamedTuple):
+    """One step of one model, as DDP or our hooks on FSDP have timed it. All times are seconds."""
+
+    model: int
+    step: int
+    compute: float
+    wait: float
+    """For the exchange, beyond the computing."""
+    period: float
+    """From one step to the next, lately."""
+    transfer: float = 0.0
+    bytes: int = 0
+
+
 class BlindSpot(NamedTuple):
     reason: str
     detail: str = ""
@@ -159,7 +184,22 @@ class RankStatus(NamedTuple):
     ungrouped: str = ""
     """If it takes optimizer steps without ever having joined a group: "lightning" or "torch".
     If it has called torch's `mp.spawn` without having joined one: "spawn"."""
+    spent: tuple[float, ...] = ()
+    """The seconds in each phase, since the first step."""
+    stepped_for: float = 0.0
+    """The seconds from the first step to the latest."""
+    step_seconds_lately: float | None = None
+    device_waits: float | None = None
+    """The share of the timed steps in which its GPU waited for peers."""
+    timings: tuple[Timing, ...] = ()
+    """Those that are new."""
     lines: tuple[LineShare, ...] = ()
+    spent_lately: tuple[float, ...] = ()
+    places: tuple[TimedLine, ...] = ()
+    memory: int | None = None
+    gpu_memory: int | None = None
+    tensor_memory: tuple[int, ...] | None = None
+    """The bytes of tensors on the GPU after a step, the most at any time, and the GPU's size."""
     timeout: float | None = None
     """The shortest after which one of its groups gives up."""
     torch_version: str = ""

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from launcher.diagnosis import speed
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.blind import BlindSpotWatch
 from launcher.diagnosis.events import Examined, Progress, Recovered, Unwinding
 from launcher.diagnosis.evidence import BlindSpot, RankStatus, Snapshots
 from launcher.diagnosis.mistakes.ungrouped import UngroupedWatch
+from launcher.diagnosis.speed.watch import SpeedWatch
 from launcher.diagnosis.stall import proof
 from launcher.diagnosis.stall.mistakes import with_mistake
 from launcher.diagnosis.stall.search import Stall, diagnose
@@ -17,6 +17,11 @@ from launcher.protocol import Message
 
 _FIRST_REMINDER = 600.0
 _FIRST_PROGRESS_RECORD = 5.0
+_FIGURES_RECORDED = (
+    *("steps", "step_seconds", "step_seconds_lately", "sampled", "waited", "on_gpu", "idle_seconds"),
+    *("spent", "device_waits"),
+)
+_LINES_RECORDED = 4
 
 Ending = Literal["proof", "timeout", "progress", ""]
 
@@ -54,8 +59,7 @@ class Watchdog:
         self._progress_timeout = state.settings.progress_timeout or float("inf")
         self._speak_at = min(self._warning, self._timeout or self._warning)
         self._ungrouped = UngroupedWatch(state)
-        self._stragglers = speed.StragglerDetector()
-        self._window_ends = state.began + speed.WINDOW
+        self.speed = SpeedWatch(state)
         self._record_at = state.began + _FIRST_PROGRESS_RECORD
         # The progress count at which an idle rank was found to wait for nobody.
         self._cleared: dict[int, int | None] = {}
@@ -90,9 +94,7 @@ class Watchdog:
             findings += self._blind.tick(now) + self._ungrouped.tick(now)
             if self._episode and self._episode.is_standstill and self._has_advanced(now):
                 findings += self.end_episode(now)
-            if now >= self._window_ends:
-                self._window_ends = now + speed.WINDOW
-                findings += self._stragglers.close_window(self._state.statuses)
+        findings += self.speed.tick(now)
         if now >= self._record_at and self._state.statuses:
             self._record_at = now + max(_FIRST_PROGRESS_RECORD, (now - self._state.began) / 5)
             findings.append(Progress([[rank, _figures(each)] for rank, each in self._state.statuses.items()]))
@@ -227,7 +229,5 @@ class Watchdog:
 
 
 def _figures(status: RankStatus) -> dict[str, object]:
-    return {
-        key: getattr(status, key)
-        for key in ("steps", "step_seconds", "sampled", "waited", "on_gpu", "idle_seconds")
-    }
+    longest = sorted(status.places, key=lambda line: -line.seconds)[:_LINES_RECORDED]
+    return {key: getattr(status, key) for key in _FIGURES_RECORDED} | {"places": longest}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from launcher import wording
 from launcher.errors import Refused
+from launcher.planning.binding import bind
 from launcher.planning.devices import LOST_GPU_REMEDY, DeviceChooser
 from launcher.planning.hosts import Host, assigned_twice
 from launcher.planning.model import Device, Plan, PlanOptions, Worker
@@ -14,7 +15,7 @@ from launcher.spec.text import Mistake, refuse_if_any
 
 def needs_detection(host: Host, rules: PlanOptions) -> bool:
     """Whether the host's workers cannot be listed without asking it."""
-    return rules.gpu_check and not rules.cpu and not host.gpus
+    return rules.gpu_check and not rules.cpu and (not host.gpus or rules.bind == "numa")
 
 
 def check_size(hosts: Sequence[Host], rules: PlanOptions) -> None:
@@ -36,13 +37,15 @@ def make_plan(
     refuse_if_any([*chooser.mistakes, *_duplicates(hosts, inventories, chosen), *_mixed(hosts, chosen)])
     _check_limit(sum(rules.workers_per_gpu if d.is_gpu else 1 for devices in chosen for d in devices))
 
+    chosen, unbound = bind(hosts, inventories, chosen) if rules.bind == "numa" else (chosen, [])
+
     workers: list[Worker] = []
     for index, (host, devices) in enumerate(zip(hosts, chosen, strict=True)):
         sharers = rules.workers_per_gpu if devices[0].is_gpu else 1
         alone = sharers > 1 or rules.independent or any(device.is_mig for device in devices)
         for local_rank, device in enumerate(d for d in devices for _ in range(sharers)):
             workers.append(Worker(len(workers), local_rank, host.name, index, device, alone))
-    return Plan(tuple(hosts), tuple(workers), (*chooser.warnings, *_cautions(hosts, workers, rules)))
+    return Plan(tuple(hosts), tuple(workers), (*chooser.warnings, *unbound, *_cautions(hosts, workers, rules)))
 
 
 def missing_gpus(workers: Sequence[Worker], inventory: Inventory) -> list[str]:

@@ -165,7 +165,12 @@ def within_allocation(inventory: Inventory, allocated: int) -> Inventory:
 
 
 def describe_lost(cards: Sequence[LostGpu]) -> str:
-    """Says which cards do not answer, and with what error."""
+    """Says which cards do not answer, and with what error, or else for what fault they are avoided."""
+    if not all(card["error"] for card in cards):
+        return "; ".join(
+            describe_lost([card]) if card["error"] else f"GPU {card['index']} {card['troubles'][0]['text']}"
+            for card in cards
+        )
     indices = wording.spans(card["index"] for card in cards)
     subject = f"GPU {indices} does" if len(cards) == 1 else f"GPUs {indices} do"
     return f"{subject} not answer, with the error {wording.some(sorted({card['error'] for card in cards}))}"

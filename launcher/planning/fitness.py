@@ -7,6 +7,7 @@ from typing import Any
 from launcher import wording
 from launcher.planning.busy import describe_holder
 from launcher.planning.devices import LOST_GPU_REMEDY, describe_lost
+from launcher.planning.health import remedy_for
 
 _SMALL_SHM = 1 << 30
 _LOW_MEMLOCK = 1 << 30
@@ -54,6 +55,8 @@ def _on_one_host(host: HostFacts, uses_gpus: bool) -> Iterator[tuple[str, str, s
     if host["lost_gpus"]:
         yield "warning", describe_lost(host["lost_gpus"]), LOST_GPU_REMEDY
     for gpu in host["gpus"]:
+        for trouble in gpu["troubles"]:
+            yield "warning", f"GPU {gpu['index']} {trouble['text']}", remedy_for(trouble["kind"])
         for holder in gpu["holders"]:
             yield (
                 "warning",

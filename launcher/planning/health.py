@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from launcher.protocol import Inventory, LostGpu
+from launcher.protocol import Inventory, LostGpu, Trouble
 
 _RESET = "See `nvidia-smi -q` there. Leave that GPU out until it has been reset or replaced."
 _REMEDIES = {
@@ -15,10 +15,10 @@ def remedy_for(kind: str) -> str:
     return _REMEDIES.get(kind, _RESET)
 
 
-def without(inventory: Inventory, faults: Mapping[str, str]) -> Inventory:
-    """The inventory with these cards among those that cannot be used. `faults` has a text for each UUID."""
+def without(inventory: Inventory, faults: Mapping[str, Trouble]) -> Inventory:
+    """The inventory with these cards, given by UUID, among those that cannot be used."""
     avoided = [
-        LostGpu(index=gpu["index"], uuid=gpu["uuid"], error="", fault=faults[gpu["uuid"]])
+        LostGpu(index=gpu["index"], uuid=gpu["uuid"], error="", troubles=[faults[gpu["uuid"]]])
         for gpu in inventory.gpus
         if gpu["uuid"] in faults
     ]

@@ -17,6 +17,7 @@ class PlanOptions:
     workers_per_gpu: int = 1
     gpu_check: bool = True
     independent: bool = False
+    bind: str = "none"
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Device:
     name: str = ""
     memory: int | None = None
     """In bytes; None where it is unknown."""
+    cpus: str = ""
+    """Those to which its workers are pinned, as in "0-7,16"."""
 
     @property
     def is_mig(self) -> bool:
@@ -102,6 +105,7 @@ class Plan:
                 "gpu_uuid": worker.device.uuid,
                 "gpu_memory": worker.device.memory,
                 "verified": worker.verified,
+                "cpus": worker.device.cpus or None,
             }
             for worker in self.workers
         ]

@@ -229,6 +229,28 @@ class SpyPiece(NamedTuple):
     total: int
 
 
+@tagged("profile")
+class Profile(NamedTuple):
+    """Has these ranks profile so many steps. With no steps, it withdraws that."""
+
+    ranks: list[int]
+    first_step: int
+    steps: int
+
+
+@tagged("ask-profile")
+class AskProfile(NamedTuple):
+    """Answered by `Profiled`."""
+
+
+@tagged("read-trace")
+class ReadTrace(NamedTuple):
+    """Answered by `TracePiece`."""
+
+    rank: int
+    offset: int
+
+
 @tagged("debugger-input")
 class DebuggerInput(NamedTuple):
     """A line for a worker's pdb."""

@@ -19,6 +19,12 @@ class Holder(TypedDict):
     rank: int | None
 
 
+class Trouble(TypedDict):
+    kind: str  # xid-N, ecc, remap, throttled or pcie
+    text: str  # what follows "GPU 1" in a sentence
+    is_fault: bool  # it can end a job, and not only slow it down
+
+
 class Gpu(TypedDict):
     index: int
     uuid: str
@@ -28,12 +34,15 @@ class Gpu(TypedDict):
     busy: int | None  # percent
     holders: list[Holder]
     parent: str | None  # for a MIG instance, its GPU's UUID
+    troubles: list[Trouble]
+    cpus: str | None  # those near it that the job may use, as in "0-7,16"; None where NVML cannot tell
 
 
 class LostGpu(TypedDict):
     index: int
     uuid: str | None
     error: str
+    troubles: list[Trouble]
 
 
 class Interface(TypedDict):
@@ -63,6 +72,7 @@ class WorkerSpec(TypedDict):
     env: dict[str, str]
     gpu: str | None  # its UUID
     task: int | None
+    cpus: str  # to which it is pinned, if any
 
 
 class SyncEntry(TypedDict):

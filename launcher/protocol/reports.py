@@ -135,6 +135,7 @@ class Beat(NamedTuple):
     finished: int = 0  # a bit for each host whose workers are known to have succeeded
     ending: FirstEnding | None = None
     suspended: float = 0.0  # for how long the host has not run, in all
+    supplies: list[tuple[str, str, int, int]] = []  # noqa: RUF012 - resource, name, free and total bytes
 
 
 @tagged("inventory")
@@ -283,6 +284,30 @@ class Shortage(NamedTuple):
     text: str
 
 
+@tagged("gpu-trouble")
+class GpuTrouble(NamedTuple):
+    """What NVML says against the GPU of these ranks."""
+
+    ranks: list[int]
+    gpu: int
+    uuid: str
+    kind: str
+    text: str
+    is_fault: bool
+    is_new: bool  # it was not so before the attempt
+
+
+@tagged("profiled")
+class Profiled(NamedTuple):
+    done: list[tuple[int, str]]  # rank, and why it has no trace, if it has none
+    time: float  # on the host's own calendar clock, which is that of its traces
+
+
+@tagged("trace-piece")
+class TracePiece(NamedTuple):
+    data: str  # compressed, in Base64; empty at the end
+
+
 @tagged("debug")
 class Debug(NamedTuple):
     """A line of the agent's debug log."""
@@ -320,5 +345,5 @@ class Left(NamedTuple):
     hears_launcher: bool
 
 
-HISTORY = (Accepted, Started, Raised, Exited, Ending, Swept)
+HISTORY = (Accepted, Started, Raised, Exited, Ending, Swept, GpuTrouble)
 """The reports from which a new supervisor rebuilds an attempt."""

@@ -10,6 +10,7 @@ from launcher.errors import Refused
 
 FORMAT = 1
 JOINT_LOG = "logs/all.log"
+HISTORY = "launch-history.json"
 # Each document, and two fields by which ours is told from a file that the job wrote under the same name.
 DOCUMENTS = {
     "run.json": {"run_id", "launcher_host"},
@@ -39,6 +40,11 @@ def rank_log(rank: int) -> str:
 
 def task_log(task: int) -> str:
     return f"logs/task-{task}.log"
+
+
+def trace_part(rank: int) -> str:
+    """Where a rank's trace waits until `launch profile` has joined it with the others."""
+    return f"logs/trace-{rank}.part"
 
 
 @dataclass(frozen=True)

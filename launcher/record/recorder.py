@@ -55,8 +55,8 @@ class Recorder:
         self._logs = BackgroundWriter(self._flush_logs, _LOG_BACKLOG)
         self._journal = BackgroundWriter(self._flush_journal, _JOURNAL_BACKLOG)
 
-    def document(self, name: str, content: dict[str, Any]) -> None:
-        text = json.dumps({"format": FORMAT, **content}, indent=1)
+    def document(self, name: str, content: dict[str, Any], indent: int | None = 1) -> None:
+        text = json.dumps({"format": FORMAT, **content}, indent=indent)
         self._journal.put(self._key(name), text.encode() + b"\n")
 
     def event(self, event: Event, attempt: int) -> None:

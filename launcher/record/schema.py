@@ -19,6 +19,8 @@ _EVENTS: dict[str, tuple[Any, str]] = {
     "Stalled": (e.Stalled, "text details culprits ending timeout seconds"),
     "Recovered": (e.Recovered, "seconds announced"),
     "Slow": (e.Slow, "rank share step_seconds line lags on_gpu"),
+    "Drag": (e.Drag, "kind text ranks share line seconds_left"),
+    "GpuTrouble": (p.GpuTrouble, "ranks gpu uuid kind text is_fault is_new"),
     "Blind": (e.Blind, "reason detail ranks"),
     "Ungrouped": (e.Ungrouped, "ranks framework"),
     "Unwinding": (e.Unwinding, "rank"),

@@ -3,19 +3,23 @@
 from launcher import wording
 from launcher.diagnosis import support
 from launcher.diagnosis.attempt_state import AttemptState
-from launcher.diagnosis.events import Blind, Recovered, Slow, Stalled, Ungrouped
+from launcher.diagnosis.events import Blind, Drag, Recovered, Slow, Stalled, Ungrouped
 from launcher.diagnosis.frames import Frame
+from launcher.diagnosis.speed.findings import SpeedFinding
 from launcher.diagnosis.standstill import Standstill
 from launcher.diagnosis.watchdog import StallFinding
-from launcher.planning.model import Plan
-from launcher.protocol import Message
+from launcher.protocol import GpuTrouble, Message
 from launcher.render import stacks, standstill
+from launcher.render.hardware import evidence_for, trouble_warning
 from launcher.render.joining import describe_ungrouped
+from launcher.render.speed import as_drag
 from launcher.render.stall import describe_outlook, describe_stacks, describe_stall
 
 NO_PROBE = (
     "--stall-timeout cannot fire with --no-probe, since only the probe sees a stall\n  Drop one of them."
 )
+_MOST_TROUBLES_TOLD = 4  # a hot room throttles every GPU in it
+_EVENTS_OF_DRAGS = {"device": "slow-rank", "memory": "memory", "gpu-memory": "memory", "disk": "disk"}
 _TESTED = " to ".join(".".join(map(str, each)) for each in (support.OLDEST, support.NEWEST))
 _BLIND_SPOTS = {
     "greenlets": "{detail} has replaced the threads of {ranks}\n"
@@ -33,6 +37,8 @@ _BLIND_SPOTS = {
 
 def as_event(finding: Message, state: AttemptState) -> Message:
     """A finding as it is recorded. A stall goes into the record in words, which later releases can still show."""
+    if isinstance(finding, SpeedFinding):
+        return as_drag(finding, state)
     if not isinstance(finding, StallFinding):
         return finding
     stall, snapshots, is_news, ending = finding
@@ -68,14 +74,19 @@ def stall_until(stall: Stalled, state: AttemptState, time: float) -> str:
     return stall.text.replace(f"stalled for {then} ", f"stalled for {lasted} ", 1)
 
 
-def announcement(finding: Message, plan: Plan) -> tuple[str, str] | None:
+def announcement(finding: Message, state: AttemptState) -> tuple[str, str] | None:
     """The text and its level."""
+    plan = state.plan
     if isinstance(finding, Stalled) and finding.details:
         return f"{finding.text}\n{finding.details}", "warning"
     if isinstance(finding, Recovered) and finding.announced:
         return f"recovered: the stall is over after {wording.duration(finding.seconds)}", ""
     if isinstance(finding, Slow):
-        return describe_slow(finding, plan), "warning"
+        return describe_slow(finding, state), "warning"
+    if isinstance(finding, Drag):
+        return finding.text, "warning"
+    if isinstance(finding, GpuTrouble) and (finding.is_fault or len(state.troubles) <= _MOST_TROUBLES_TOLD):
+        return trouble_warning(finding, plan), "warning"
     if isinstance(finding, Ungrouped):
         return describe_ungrouped(finding, plan), "warning"
     if isinstance(finding, Blind):
@@ -90,6 +101,10 @@ def as_notice(finding: Message) -> tuple[str, list[int]] | None:
         return "stall", finding.culprits
     if isinstance(finding, Slow):
         return "slow-rank", [finding.rank]
+    if isinstance(finding, Drag):
+        return _EVENTS_OF_DRAGS.get(finding.kind, "slow-job"), finding.ranks
+    if isinstance(finding, GpuTrouble):
+        return "hardware", finding.ranks
     return ("recovery", []) if isinstance(finding, Recovered) else None
 
 
@@ -100,7 +115,7 @@ def describe_fault(error: Exception) -> str:
     )
 
 
-def describe_slow(slow: Slow, plan: Plan) -> str:
+def describe_slow(slow: Slow, state: AttemptState) -> str:
     cost = f"the others wait for it {slow.share:.0%} of their time"
     if slow.on_gpu:
         cost = f"it is late with its work for the GPU {slow.share:.0%} of the time"
@@ -108,4 +123,5 @@ def describe_slow(slow: Slow, plan: Plan) -> str:
         step = slow.step_seconds
         cost += f", about {wording.duration(slow.share * step)} of each {wording.duration(step)} step"
     where = f"\n  its extra time goes to {stacks.short(Frame(*slow.line))}" if slow.line else ""
-    return f"rank {slow.rank} ({stacks.whereabouts(plan, slow.rank, None)}) is slow\n  {cost}{where}"
+    headline = f"rank {slow.rank} ({stacks.whereabouts(state.plan, slow.rank, None)}) is slow"
+    return "\n  ".join([headline, cost + where, *evidence_for([slow.rank], state)])

@@ -13,7 +13,7 @@ _MOST_LINES = 3
 
 def describe_trouble(trouble: p.GpuTrouble, plan: Plan) -> str:
     host = plan.hosts[plan.workers[trouble.ranks[0]].host_index].label
-    return f"GPU {trouble.index} on {host} ({wording.ranks(trouble.ranks)}) {trouble.text}"
+    return f"GPU {trouble.gpu} on {host} ({wording.ranks(trouble.ranks)}) {trouble.text}"
 
 
 def trouble_warning(trouble: p.GpuTrouble, plan: Plan) -> str:

@@ -7,9 +7,12 @@ from typing import Any
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Began, Event
 from launcher.diagnosis.outcome import Verdict
+from launcher.diagnosis.speed.split import splits
 from launcher.errors import EXIT_UNREACHABLE
 from launcher.planning.model import Plan, Worker
 from launcher.render.findings import describe_slow
+from launcher.render.hardware import describe_trouble
+from launcher.render.split import as_fields
 from launcher.render.tasks import task_reports
 from launcher.render.teardown import is_clean, teardown_notes
 from launcher.render.verdict import judge
@@ -35,9 +38,14 @@ def summarise_attempt(state: AttemptState, run_id: str) -> AttemptSummary:
                 "rank": slow.rank,
                 "share": slow.share,
                 "line": slow.line,
-                "text": describe_slow(slow, state.plan),
+                "text": describe_slow(slow, state),
             }
             for slow in state.slow
+        ],
+        "findings": [drag._asdict() for drag in state.drags],
+        "hardware": [
+            {"ranks": each.ranks, "gpu_uuid": each.uuid, "kind": each.kind, "text": describe_trouble(each, state.plan)}
+            for each in state.troubles
         ],
         "clean": is_clean(state),
         "notes": teardown_notes(state, run_id),
@@ -51,6 +59,8 @@ def build_report(
     seconds = attempts[-1]["ended"] - attempts[0]["began"] if attempts else 0
     trained = [each["training_seconds"] for each in attempts if each["training_seconds"] is not None]
     slow = [each for attempt in attempts for each in attempt["slow"]]
+    findings = [each for attempt in attempts for each in attempt.get("findings", ())]
+    slow_devices = [rank for each in findings if each["kind"] == "device" for rank in each["ranks"]]
     over = verdict.outcome != "running"
     is_unwatched = verdict.outcome in ("launcher-lost", "taken-over")
     return {
@@ -61,8 +71,10 @@ def build_report(
         "summary": verdict.summary,
         "culprits": list(verdict.culprits),
         "traceback": verdict.traceback,
-        "slow_ranks": sorted({each["rank"] for each in slow}),
+        "slow_ranks": sorted({*(each["rank"] for each in slow), *slow_devices}),
         "slow": slow,
+        "findings": findings,
+        "hardware": [each for attempt in attempts for each in attempt.get("hardware", ())],
         "attempts": [each["verdict"] | {"workers": each["workers"]} for each in attempts if each["verdict"]],
         "restarts": last.settings.attempt if last else max(0, len(earlier) - 1),
         "seconds": round(seconds, 1),
@@ -71,7 +83,7 @@ def build_report(
         "notes": [note for attempt in attempts for note in attempt["notes"]],
         "synced": {},
         "tasks": task_reports(last) if last else [],
-        "ranks": [rank_report(last, worker) for worker in last.plan.workers] if last else [],
+        "ranks": rank_reports(last) if last else [],
     }
 
 
@@ -107,7 +119,17 @@ def verdict_without_a_launcher(run_id: str, last: AttemptState | None, survives:
     return replace(verdict, summary=verdict.summary + remedy)
 
 
-def rank_report(state: AttemptState, worker: Worker) -> dict[str, Any]:
+def rank_reports(state: AttemptState, lately: bool = False) -> list[dict[str, Any]]:
+    """With `lately`, the split of the time is that of the last half minute."""
+    figures = [facts.figures for facts in state.ranks]
+    shares = splits(figures, lately) if state.is_group else [None] * len(figures)
+    return [
+        _rank_report(state, worker) | as_fields(split, status, lately)
+        for worker, split, status in zip(state.plan.workers, shares, figures, strict=True)
+    ]
+
+
+def _rank_report(state: AttemptState, worker: Worker) -> dict[str, Any]:
     facts = state.ranks[worker.rank]
     return {
         "rank": worker.rank,
@@ -120,5 +142,6 @@ def rank_report(state: AttemptState, worker: Worker) -> dict[str, Any]:
         "peak_gpu_memory": facts.evidence.peak_gpu_memory,
         "steps": facts.figures.steps,
         "step_seconds": facts.figures.step_seconds,
+        "recent_step_seconds": facts.figures.step_seconds_lately,
         "waiting_share": facts.figures.waiting_share,
     }

@@ -6,11 +6,12 @@ from launcher.diagnosis.events import Drag
 from launcher.diagnosis.evidence import TimedLine
 from launcher.diagnosis.frames import Frame
 from launcher.diagnosis.speed import findings as f
+from launcher.diagnosis.speed.split import NAMES
 from launcher.planning.model import Plan
 from launcher.render import stacks
 from launcher.render.hardware import evidence_for
+from launcher.render.split import HEADINGS
 
-PHASES = ("input", "compute", "waiting for peers", "checkpoints", "garbage collection")
 _LEAK = "Look for tensors that are kept from step to step, such as a loss that is stored without .item()."
 
 
@@ -95,7 +96,7 @@ def _slowdown(found: f.Slowdown, state: AttemptState) -> list[str]:
         "Save less often, or to a faster disk.",
         "Look for objects that pile up, or call gc.freeze().",
     )
-    where = f"the new time goes to {PHASES[found.phase]}" + (f" in {_who(found.ranks, state.plan)}" if found.ranks else "")
+    where = f"the new time goes to {HEADINGS[NAMES[found.phase]]}" + (f" in {_who(found.ranks, state.plan)}" if found.ranks else "")
     return [
         f"the job has become slower: a step takes {wording.duration(found.after)}, and took {wording.duration(found.before)}",
         f"that began at about step {found.since_step:,}, {wording.duration(found.seconds_ago)} earlier",

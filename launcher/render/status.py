@@ -7,7 +7,8 @@ from launcher import wording
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Examined
 from launcher.diagnosis.evidence import RankSnapshot
-from launcher.render.report import rank_report
+from launcher.render.report import rank_reports
+from launcher.render.split import who
 
 _A_REAL_WAIT = 2.0
 HEADINGS = ("rank", "host", "GPU", "state", "steps/s", "waits", "memory", "GPU use")
@@ -17,11 +18,13 @@ Row = dict[str, Any]
 
 def recorded_row(rank: Mapping[str, Any], last_line: bytes) -> Row:
     """From a rank's entry in the report, which is all there is without a launcher to ask."""
-    code = rank["exit_code"]
+    code, step_seconds = rank["exit_code"], rank.get("recent_step_seconds") or rank["step_seconds"]
     return {
         **{key: rank[key] for key in ("rank", "host", "gpu", "pid", "steps", "waiting_share")},
         "state": "stopped" if rank["stopped"] else "unknown" if code is None else f"exited {code}",
-        "steps_per_second": round(1 / rank["step_seconds"], 4) if rank["step_seconds"] else None,
+        "steps_per_second": round(1 / step_seconds, 4) if step_seconds else None,
+        "split": rank.get("split"),
+        "lines": rank.get("lines", []),
         "memory": rank["peak_memory"],
         "gpu_memory": rank["peak_gpu_memory"],
         "gpu_busy": None,
@@ -35,11 +38,14 @@ def live_rows(
     snapshots = state.read(seen)
     busy = {gpu["uuid"]: gpu["busy"] for gpu in seen.gpus}
     marked = {slow.rank: "slow" for slow in state.slow}
+    marked |= {rank: "slow" for drag in state.drags if drag.kind == "device" for rank in drag.ranks}
     marked |= dict.fromkeys(state.stall.culprits if state.stall else (), "missing")
     rows = []
-    for worker in state.plan.workers:
+    for worker, report in zip(state.plan.workers, rank_reports(state, lately=True), strict=True):
         rank, facts = worker.rank, state.ranks[worker.rank]
-        row = recorded_row(rank_report(state, worker), last_lines.get(rank, b""))
+        row = recorded_row(report, last_lines.get(rank, b""))
+        if row["split"] and row["waiting_share"] is not None:
+            row["waiting_share"] = row["split"]["peers"]
         if facts.exit is None and (snapshot := snapshots.get(rank)):
             row["state"] = "debugging" if rank in debugging else _state(snapshot, marked.get(rank))
             row |= {"memory": snapshot.memory, "gpu_memory": snapshot.gpu_memory}
@@ -78,11 +84,10 @@ def cells(group: Sequence[Row]) -> list[str | None]:
         return word(pick(values)) if values else None
 
     hosts, gpus = {row["host"] for row in group}, [row["gpu"] for row in group if row["gpu"] is not None]
-    ranks = wording.spans(row["rank"] for row in group).replace(" ", "")
     indices = wording.spans(gpus) if all(isinstance(gpu, int) for gpu in gpus) else str(gpus[0])
     use = [figure("gpu_busy", _median, "{:.0f}%".format), figure("gpu_memory", max, _compact)]
     return [
-        ranks if len(ranks) <= 11 else f"{len(group)} ranks",
+        who([row["rank"] for row in group]),
         _short(group[0]["host"]) if len(hosts) == 1 else f"{len(hosts)} hosts",
         wording.clip(indices.replace(" ", ""), 7) or None,
         group[0]["state"],

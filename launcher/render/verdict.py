@@ -1,6 +1,7 @@
 """The one verdict that closes an attempt."""
 
 import signal
+from dataclasses import replace
 
 from launcher import protocol as p
 from launcher import wording
@@ -13,6 +14,7 @@ from launcher.errors import EXIT_STALLED, EXIT_TIME_LIMIT, EXIT_UNREACHABLE
 from launcher.render.exceptions import also_handling
 from launcher.render.failure import blame
 from launcher.render.findings import stall_until
+from launcher.render.hardware import evidence_in_a_verdict
 from launcher.render.tasks import judge_tasks
 
 _ENDINGS = {
@@ -47,7 +49,9 @@ def _judge(state: AttemptState) -> Verdict:
     if state.causes:
         found = failures(state)
         cause = outside_cause(state, found)
-        return _from_cause(state, cause) if cause else blame(state, found)
+        verdict = _from_cause(state, cause) if cause else blame(state, found)
+        hardware = evidence_in_a_verdict(verdict.culprits, state) if verdict.outcome != "stopped" else []
+        return replace(verdict, summary="\n  ".join([verdict.summary, *hardware]))
     if state.all_exited and not any(facts.exit and facts.exit.asked for facts in state.ranks):
         if not state.is_group:
             return judge_tasks(state)

@@ -61,10 +61,13 @@ class Attempt:
         self.begin_on: Callable[[Link], None] = lambda _: None
         """Sends a host this attempt's `Begin`."""
         self.is_interrupted = False
+        self.is_profiled = False
+        """A profile holds the workers up, and that is no finding."""
         self._workload = workload
         self._pool = pool
         self._recorder = recorder
         self._notifier = context.notifier
+        self._history = context.history
         recorder.event(began, self.number)
         self.state = AttemptState(plan, began)
         self.watchdog = Watchdog(self.state, told)
@@ -111,6 +114,9 @@ class Attempt:
 
     async def tear_down(self) -> None:
         """Ends the workers, and waits until each host is swept or given up on."""
+        with self._diagnosing():
+            self._history.close(self._pool.elapsed, self.state)
+            self._announce([*self.watchdog.speed.close()])
         if self._is_on_notice:
             await self._let_workers_save()
         self.note(None, Stopping())
@@ -200,6 +206,9 @@ class Attempt:
             for task, rank in message.tasks:
                 if task not in self.state.tasks:  # an earlier launcher handed it out
                     self.note(link, Assigned(task, rank), frame)
+        elif isinstance(message, p.GpuTrouble):
+            self.note(link, message, frame)
+            self._tell(message)
         elif isinstance(message, p.HISTORY):
             if isinstance(message, p.Ending):
                 self.presence.overhear(message.finished, message.first)
@@ -247,7 +256,8 @@ class Attempt:
             self.watchdog.pause_detection(self.now())
         self._suspended[link] = beat.suspended
         with self._diagnosing():
-            self.state.hear(self.now(), beat.ranks)
+            statuses = self.state.hear(self.now(), beat.ranks)
+            self.watchdog.speed.hear(self.now(), link.index, statuses, beat.supplies)
             self.state.hear_idle(self.now(), link.index, beat.idle)
 
     def _is_decided(self) -> bool:
@@ -274,15 +284,19 @@ class Attempt:
     def _announce(self, findings: list[p.Message]) -> None:
         for finding in (as_event(each, self.state) for each in findings):
             self.note(None, finding)
-            if said := announcement(finding, self.state.plan):
-                self._pool.say(*said)
-                if notice := as_notice(finding):
-                    self._notifier.tell(notice[0], said[0], notice[1])
+            self._tell(finding)
+
+    def _tell(self, finding: p.Message) -> None:
+        if said := announcement(finding, self.state):
+            self._pool.say(*said)
+            if notice := as_notice(finding):
+                self._notifier.tell(notice[0], said[0], notice[1])
 
     async def _watch_workers(self) -> None:
         if self._is_decided():
             return
-        if self.prompts.ranks:
+        self._history.tick(self._pool.elapsed, self.state)
+        if self.prompts.ranks or self.is_profiled:
             return self.watchdog.pause_detection(self.now())
         self._announce(self.watchdog.tick(self.now()))
         if self.watchdog.wants_a_look(self.now()):

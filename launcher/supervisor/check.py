@@ -11,7 +11,7 @@ from typing import Any
 from launcher import protocol as p
 from launcher.errors import EXIT_REFUSED, EXIT_UNREACHABLE, LaunchError
 from launcher.output.console import STDOUT
-from launcher.planning import busy
+from launcher.planning import busy, speed
 from launcher.planning.assign import check_size
 from launcher.planning.fitness import HostFacts, Problem, find_problems
 from launcher.planning.hosts import Host
@@ -29,6 +29,7 @@ class Checkup:
     hosts: list[HostFacts] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     all_reduce: dict[str, Any] | None = None
+    speed: dict[str, Any] | None = None
     unreachable: bool = False
 
     @property
@@ -47,13 +48,16 @@ def _problem(level: str, message: str) -> Problem:
     return Problem(level, [], problem or remedy, remedy if problem else "")
 
 
-def check_hosts(options: Options, hosts: list[Host], say: Say) -> Checkup:
+def check_hosts(options: Options, hosts: list[Host], say: Say, with_speed: bool = False) -> Checkup:
     """Spares are looked at too, but take no part in the plan."""
     check_size(hosts, options.rules)
     checkup = Checkup()
     plan = on_own_thread(_examine(options, sorted(hosts, key=lambda host: host.spare), checkup, say))
     if plan and not checkup.exit_code:
         _all_reduce(options, plan, checkup)
+    if plan and with_speed and not checkup.exit_code:
+        say("timing each device and each link", "")
+        _test_speed(options, plan, checkup)
     return checkup
 
 
@@ -117,13 +121,37 @@ async def _plan_and_test_network(pool: HostPool, checkup: Checkup) -> Plan | Non
 
 
 def _all_reduce(options: Options, plan: Plan, checkup: Checkup) -> None:
-    first, printed = plan.workers[0], bytearray()
-    backend = "nccl" if first.device.is_gpu and not first.alone else "gloo"
+    if measured := _measure("the all-reduce", ["allreduce.py", _backend(plan)], options, plan, checkup):
+        rate = measured["bytes"] / measured["seconds"]
+        checkup.all_reduce = measured | {"workers": plan.world_size, "bytes_per_second": rate}
+
+
+def _test_speed(options: Options, plan: Plan, checkup: Checkup) -> None:
+    leaders = [str(workers[0].rank) for workers in plan.by_host]
+    if not (measured := _measure("the speed test", ["speedtest.py", _backend(plan), *leaders], options, plan, checkup)):
+        return
+    labels, links = [host.label for host in plan.hosts], {(a, b): rate for a, b, rate in measured["links"]}
+    gpus = [gpu for host in checkup.hosts for gpu in host.get("gpus", ())]
+    troubles = {gpu["uuid"]: [each["text"] for each in gpu["troubles"]] for gpu in gpus}
+    checkup.problems += [*speed.slow_devices(plan, measured["flops"], troubles), *speed.slow_links(plan, links)]
+    checkup.speed = {
+        "devices": [
+            {"rank": worker.rank, "host": labels[worker.host_index], "gpu": worker.gpu, "flops": rate}
+            for worker, rate in zip(plan.workers, measured["flops"], strict=True)
+        ],
+        "links": [{"hosts": [labels[a], labels[b]], "bytes_per_second": rate} for (a, b), rate in links.items()],
+    }
+
+
+def _backend(plan: Plan) -> str:
+    return "nccl" if plan.uses_gpus and not plan.workers[0].alone else "gloo"
+
+
+def _measure(what: str, words: list[str], options: Options, plan: Plan, checkup: Checkup) -> dict[str, Any] | None:
+    """Runs a worker of our own on the plan's devices, and returns what it prints."""
+    printed = bytearray()
     with tempfile.TemporaryDirectory() as folder:
-        command, rules = (
-            Command("builtin", "allreduce.py", (backend,)),
-            replace(options.rules, independent=False),
-        )
+        command, rules = Command("builtin", words[0], tuple(words[1:])), replace(options.rules, independent=False)
         options = replace(
             options, command=command, rules=rules, tasks=None, local_rank_arg=False, wait_for_gpus=False
         )
@@ -132,12 +160,8 @@ def _all_reduce(options: Options, plan: Plan, checkup: Checkup) -> None:
             options, lambda: list(plan.hosts), lambda fd, data: printed.extend(data * (fd == STDOUT))
         )
     result = re.search(rb'\{"backend".*\}', printed)
-    if report["outcome"] != "succeeded" or not result:
-        remedy = "With NCCL, --env NCCL_DEBUG=INFO tells more; --interface chooses another network."
-        checkup.problems.append(Problem("error", [], f"the all-reduce failed: {report['summary']}", remedy))
-        return
-    measured = json.loads(result[0])
-    checkup.all_reduce = measured | {
-        "workers": plan.world_size,
-        "bytes_per_second": measured["bytes"] / measured["seconds"],
-    }
+    if report["outcome"] == "succeeded" and result:
+        return dict(json.loads(result[0]))
+    remedy = "With NCCL, --env NCCL_DEBUG=INFO tells more; --interface chooses another network."
+    checkup.problems.append(Problem("error", [], f"{what} failed: {report['summary']}", remedy))
+    return None

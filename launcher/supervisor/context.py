@@ -16,6 +16,7 @@ from launcher.common import debuglog
 from launcher.output.console import Console
 from launcher.planning.assign import check_size
 from launcher.planning.hosts import Host
+from launcher.record.history import HistoryKeeper
 from launcher.record.recorder import Recorder
 from launcher.supervisor.announcer import Announcer
 from launcher.supervisor.hosts import pinned
@@ -32,6 +33,7 @@ class RunContext:
     announcer: Announcer
     pool: HostPool
     notifier: Notifier
+    history: HistoryKeeper
     earlier: Sequence[dict[str, Any]] = ()
     """The summaries of the attempts in earlier allocations of a Slurm job."""
     is_reopened: bool = False
@@ -71,7 +73,8 @@ def open_context(options: Options, console: Console, taken_over: RunSpec | None 
     pool.epoch = job.restarts if job else 0  # so that no agent's number is used again
     if job and job.restarts and job.is_batch:
         announcer.say(*_about_the_requeue(job.restarts, options))
-    return RunContext(spec, console, recorder, announcer, pool, notifier, earlier, is_reopened)
+    history = HistoryKeeper(recorder, is_reopened)
+    return RunContext(spec, console, recorder, announcer, pool, notifier, history, earlier, is_reopened)
 
 
 def _about_the_requeue(restarts: int, options: Options) -> tuple[str, str]:

@@ -14,6 +14,7 @@ from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Examined
 from launcher.protocol import Inspect
 from launcher.render.findings import describe_slow
+from launcher.render.hardware import describe_trouble
 from launcher.render.status import live_rows
 from launcher.supervisor.attempt import Attempt
 
@@ -91,7 +92,7 @@ def look_for(question: str) -> Inspect:
 async def answer_about(attempt: Attempt | None, question: str) -> dict[str, Any]:
     """Answers what only the workers can tell."""
     if attempt is None:
-        return {"snapshots": [], "ranks": [], "summary": ""}
+        return {"snapshots": [], "ranks": [], "summary": "", "findings": []}
     seen = await attempt.look(look_for(question))
     return answer_from(attempt.state, seen, question, attempt.relay.last_line, attempt.prompts.ranks)
 
@@ -111,7 +112,10 @@ def answer_from(
     sources = {rank: task for task, (rank, _) in state.tasks.items()} or {rank: rank for rank in ranks}
     lines = {rank: last_line(source) for rank, source in sources.items()}
     texts = [state.stall.text] if state.stall else []
-    texts += [describe_slow(slow, state.plan) for slow in state.slow[:2]]
+    texts += [describe_slow(slow, state) for slow in state.slow[:2]]
+    texts += [drag.text.partition("\n")[0] for drag in state.drags[-3:]]
+    texts += [describe_trouble(each, state.plan) for each in state.troubles[:2]]
     if state.settings.tasks:
         texts.append(f"{state.exits} of {len(state.settings.tasks)} tasks have ended")
-    return {"ranks": live_rows(state, seen, lines, debugging), "summary": "\n".join(texts)}
+    answer = {"ranks": live_rows(state, seen, lines, debugging), "summary": "\n".join(texts)}
+    return answer | {"findings": [drag._asdict() for drag in state.drags]}

@@ -13,6 +13,7 @@ from launcher.errors import EXIT_TIME_LIMIT
 from launcher.output.console import Console
 from launcher.planning.hosts import Host
 from launcher.render.report import RUNNING, build_report
+from launcher.render.sparklines import trends_of
 from launcher.render.verdict import judge
 from launcher.slurm.verdicts import with_line
 from launcher.supervisor import control
@@ -21,6 +22,7 @@ from launcher.supervisor.context import NewRun, RunContext, open_context
 from launcher.supervisor.hosts import describe_run
 from launcher.supervisor.options import Options
 from launcher.supervisor.phases import WITH_WORKERS, RunPhase
+from launcher.supervisor.profiler import Profiler
 from launcher.supervisor.run import Supervisor
 from launcher.supervisor.slurm_watch import EARLY_SIGNAL, LIGHTNING_WARNING, SlurmWatch
 from launcher.supervisor.takeover import Takeover
@@ -40,6 +42,8 @@ class Job:
         self._recorder = context.recorder
         self._pool = context.pool
         self._notifier = context.notifier
+        self._history = context.history
+        self._profiler = Profiler(context.recorder.folder)
         options = context.spec.options
         self._slurm = options.slurm and SlurmWatch(options.slurm, options.requeue, context.pool)
         self._has_told_the_end = False
@@ -79,6 +83,7 @@ class Job:
             verdict = await supervisor.run()
             for watch in watches:
                 watch.cancel()
+            self._profiler.close()
         if self._slurm:
             verdict = await self._slurm.settle(verdict)
             self._slurm.close()
@@ -148,12 +153,16 @@ class Job:
         if request["ask"] == "stop":
             self.interrupt(signal.SIGTERM, "`launch stop`", hurry=request["now"])
             return {}
+        if request["ask"] == "profile":
+            return self._profiler.answer(self.attempt, request)
         if supervisor.stop or supervisor.phase is RunPhase.STOPPING:
             phase = "stopping"
         else:
             phase = "running" if self.attempt else "restarting" if supervisor.attempt else "starting"
         about = {"phase": phase, "seconds": round(self._pool.elapsed, 1), "synced": supervisor.synced}
         about["restarts"] = supervisor.attempt.number if supervisor.attempt else 0
+        if request.get("with_trends"):
+            about["trends"] = trends_of(self._history.history)
         answer = await control.answer_about(self.attempt, request["ask"])
         return about | answer | ({} if self.attempt else {"summary": self.announcer.last_words})
 

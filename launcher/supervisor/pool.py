@@ -67,6 +67,8 @@ class HostPool:
         self.token = os.urandom(16).hex()
         self.key = os.urandom(16).hex()
         self.sync_sender: SyncSender | None = None
+        self.faulty_gpus: dict[str, p.Trouble] = {}
+        """By UUID, those that later plans leave out."""
         self.dialer_for = dialer_for
         self._guard = guard or Guard()
         self._is_unguarded = False

@@ -20,6 +20,7 @@ from launcher.planning import busy, network
 from launcher.planning.assign import check_size, make_plan, needs_detection
 from launcher.planning.devices import within_allocation
 from launcher.planning.environment import Rendezvous, device_order_warnings, horovod_scopes
+from launcher.planning.health import without
 from launcher.planning.hosts import Host
 from launcher.planning.model import Plan
 from launcher.protocol.channel import PIECE_BYTES, Lane
@@ -83,7 +84,7 @@ def _noting_device_order(plan: Plan, orders: Sequence[str], options: Options) ->
 async def take_inventories(pool: HostPool) -> list[p.Inventory]:
     if pool.options.rules.cpu or not pool.options.rules.gpu_check:
         return [p.Inventory([], link.hello.machine) for link in pool.links]
-    return await pool.on_each(take_inventory)
+    return [without(each, pool.faulty_gpus) for each in await pool.on_each(take_inventory)]
 
 
 async def take_inventory(link: Link) -> p.Inventory:

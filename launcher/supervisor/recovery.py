@@ -10,6 +10,7 @@ from launcher.common.timing import KILL_WAIT, kill_wait, silence_limit
 from launcher.diagnosis.hosts import neighbours
 from launcher.errors import LaunchError, Refused, Unreachable
 from launcher.planning.assign import missing_gpus, shortage
+from launcher.planning.health import without
 from launcher.planning.hosts import Host
 from launcher.supervisor.absent import Absentee, AbsentHosts
 from launcher.supervisor.attempt import Attempt
@@ -166,7 +167,7 @@ class Recovery:
         return f"{old.host.label} did not come back, and there is no spare left{too_few}"
 
     async def _avoid_lost_gpus(self) -> bool:
-        """Returns whether a planned GPU was lost. A spare replaces a host that has too few left."""
+        """Returns whether a planned GPU is lost or faulty. A spare replaces a host that has too few left."""
         pool, plan = self._pool, self._attempt.state.plan
         if plan.workers[0].device.uuid is None:
             return False
@@ -180,15 +181,29 @@ class Recovery:
         kept = [link for link in self._remaining if link.host == plan.hosts[link.index]]
         moved = False
         for link, inventory in zip(kept, await pool.on_each(inventory_of, kept), strict=True):
-            workers = plan.by_host[link.index]
-            if not missing_gpus(workers, inventory):
-                continue
-            moved = True
-            problem = shortage(link.host, workers, inventory, self._options.rules)
-            old = self._attempt.links[link.index]
-            if problem and not (await self._use_spare(old) or self._drop(old)):
-                raise Refused(problem)
+            moved |= await self._move_off_gpus(link, without(inventory, pool.faulty_gpus))
         return moved
+
+    async def _move_off_gpus(self, link: Link, inventory: p.Inventory) -> bool:
+        """A lost GPU must be left. One that has had a fault and still answers is left if that can be done."""
+        state, old, rules = self._attempt.state, self._attempt.links[link.index], self._options.rules
+        workers = state.plan.by_host[link.index]
+        faults = {
+            each.uuid: p.Trouble(kind=each.kind, text=each.text, is_fault=True)
+            for each in state.troubles
+            if each.is_fault and each.is_new and state.plan.workers[each.ranks[0]].host_index == link.index
+        }
+        sound = without(inventory, faults)
+        if not missing_gpus(workers, sound):
+            return False
+        if not shortage(link.host, workers, sound, rules) or await self._use_spare(old) or self._drop(old):
+            self._pool.faulty_gpus |= faults
+            return True
+        is_any_lost = bool(missing_gpus(workers, inventory))
+        if is_any_lost and (problem := shortage(link.host, workers, inventory, rules)):
+            raise Refused(problem)
+        self._say_once(f"the restart uses the faulty GPU on {link.host.label} again, since there is no other", "warning")
+        return is_any_lost
 
     def _can_do_without(self, old: Link) -> bool:
         by_host = self._attempt.state.plan.by_host

@@ -4,6 +4,10 @@
  * device: KIND UUID TOTAL_MIB USED_MIB PID, where KIND is gpu, denied, or mig (an instance of the GPU above).
  * Settings may follow. CALL=CODE makes a call fail, where CALL is handle, uuid, name, memory, rates, mig or
  * processes. client=PID adds an MPS client. A device whose memory fails cannot tell its processes' either.
+ *
+ * Health is "not supported" unless one of these is set: ecc=COUNT, remap=1 (pending) or 2 (failed), retired=PAGES,
+ * throttle=BITS, width=LANES (of 16), and cpus=BITS for the CPUs that are near. xid=N is an event, which comes once,
+ * when that setting appears after the device has been registered.
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -103,4 +107,69 @@ int nvmlDeviceGetComputeRunningProcesses_v3(struct device *d, unsigned *count, s
 
 int nvmlDeviceGetMPSComputeRunningProcesses_v3(struct device *d, unsigned *count, struct holder *holders) {
   return list_holder(d, setting(d, "client"), count, holders);
+}
+
+enum { NOT_SUPPORTED = 3, TOO_SMALL = 7, TIMEOUT = 10 };
+
+static int supported(const struct device *d, const char *name) {
+  char key[32];
+  snprintf(key, sizeof key, " %s=", name);
+  return strstr(d->line, key) ? 0 : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetTotalEccErrors(struct device *d, int is_uncorrected, int is_aggregate, bytes *count) {
+  *count = is_uncorrected && !is_aggregate ? setting(d, "ecc") : 1000;
+  return supported(d, "ecc");
+}
+
+int nvmlDeviceGetRemappedRows(struct device *d, unsigned *corrected, unsigned *others, unsigned *pending, unsigned *failed) {
+  *corrected = *others = 1;
+  *pending = setting(d, "remap") == 1;
+  *failed = setting(d, "remap") == 2;
+  return supported(d, "remap");
+}
+
+int nvmlDeviceGetRetiredPages(struct device *d, int cause, unsigned *count, bytes *pages) {
+  unsigned room = *count;
+  *count = cause ? setting(d, "retired") : 0;
+  return supported(d, "retired") ?: room < *count ? TOO_SMALL : 0;
+}
+
+int nvmlDeviceGetCurrentClocksThrottleReasons(struct device *d, bytes *reasons) {
+  *reasons = setting(d, "throttle");
+  return supported(d, "throttle");
+}
+
+int nvmlDeviceGetCurrPcieLinkWidth(struct device *d, unsigned *lanes) {
+  *lanes = setting(d, "width");
+  return supported(d, "width");
+}
+
+int nvmlDeviceGetMaxPcieLinkWidth(struct device *d, unsigned *lanes) { *lanes = 16; return 0; }
+
+int nvmlDeviceGetCpuAffinity(struct device *d, unsigned words, unsigned long *cpus) {
+  memset(cpus, 0, words * sizeof *cpus);
+  cpus[0] = setting(d, "cpus");
+  return supported(d, "cpus");
+}
+
+struct event { struct device *device; bytes type, data; unsigned instances[2]; };
+static int is_registered[65], xid_told[65];
+
+int nvmlEventSetCreate(void **set) { *set = is_registered; return 0; }
+
+int nvmlDeviceRegisterEvents(struct device *d, bytes types, void *set) {
+  is_registered[d - devices] = types & 8;
+  xid_told[d - devices] = setting(d, "xid");
+  return setting(d, "events");
+}
+
+int nvmlEventSetWait_v2(void *set, struct event *event, unsigned milliseconds) {
+  for (int i = 0; i < listed; i++) {
+    int xid = setting(&devices[i], "xid");
+    if (!is_registered[i] || !xid || xid == xid_told[i] || setting(&devices[i], "events")) continue;
+    *event = (struct event){.device = &devices[i], .type = 8, .data = xid_told[i] = xid};
+    return 0;
+  }
+  return TIMEOUT;
 }

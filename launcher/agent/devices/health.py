@@ -69,7 +69,9 @@ def troubles_of(handle: Any) -> list[Trouble]:
         found.append(_fault("remap", "has faulty memory that is remapped only at its next reset"))
     elif (pages := sum(len(_ask("nvmlDeviceGetRetiredPages", handle, why) or ()) for why in (0, 1))) > _MOST_RETIRED_PAGES:
         found.append(_fault("remap", f"has retired {pages} pages of faulty memory"))
-    reasons = _ask("nvmlDeviceGetCurrentClocksThrottleReasons", handle) or 0
+    # The call was renamed, and drivers may have either.
+    names = (f"nvmlDeviceGetCurrentClocks{word}Reasons" for word in ("Event", "Throttle"))
+    reasons = next(filter(None, (_ask(name, handle) for name in names)), 0)
     if why := next((words for bit, words in _THROTTLES if reasons & bit), ""):
         found.append(Trouble(kind="throttled", text=f"was throttled {why}", is_fault=False))
     width, widest = (_ask(f"nvmlDeviceGet{which}PcieLinkWidth", handle) for which in ("Curr", "Max"))

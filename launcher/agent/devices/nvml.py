@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import json
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import pynvml
 
+from launcher.agent.devices.health import XidLog, troubles_of
 from launcher.common import debuglog
 from launcher.protocol import Gpu, Holder, LostGpu
 
@@ -17,30 +20,36 @@ _CARD_IS_GONE = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED
 
 def serve() -> None:
     """Answers each line on stdin with one line of JSON."""
+    xids = XidLog()
     for _ in sys.stdin:
         try:
             pynvml.nvmlInit()
-            answer = _read_cards()
+            answer = _read_cards(xids)
         except pynvml.NVMLError as error:
             answer = {"error": _in_words(error)}
         print(json.dumps(answer), flush=True)
 
 
-def _read_cards() -> dict[str, Any]:
+def _read_cards(xids: XidLog) -> dict[str, Any]:
     """Returns the devices that answer as `gpus`, and the cards that do not as `lost`."""
     gpus: list[Gpu] = []
     lost: list[LostGpu] = []
+    xids.catch_up()
     for index in range(pynvml.nvmlDeviceGetCount()):
         uuid = None
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
             uuid = pynvml.nvmlDeviceGetUUID(handle)
-            gpus += [_describe(handle, index, uuid, None), *_mig_instances(handle, index, uuid)]
+            xids.follow(handle, index)
+            card = _describe(handle, index, uuid, None)
+            card["troubles"], card["cpus"] = xids.of(index) + troubles_of(handle), _near_cpus(handle)
+            instances = _mig_instances(handle, index, uuid)
+            gpus += [card, *({**each, "cpus": card["cpus"]} for each in instances)]
         except pynvml.NVMLError_NoPermission:
             debuglog.passed_over()
             continue  # outside this container or allocation
         except pynvml.NVMLError as error:
-            lost.append(LostGpu(index=index, uuid=uuid, error=_in_words(error)))
+            lost.append(LostGpu(index=index, uuid=uuid, error=_in_words(error), troubles=xids.of(index)))
     return {"gpus": gpus, "lost": lost}
 
 
@@ -76,7 +85,19 @@ def _describe(handle: Any, index: int, uuid: str, parent: str | None) -> Gpu:
             for pid, held in {each.pid: each.usedGpuMemory for each in running}.items()
         ],
         parent=parent,
+        troubles=[],
+        cpus=None,
     )
+
+
+def _near_cpus(handle: Any) -> str | None:
+    allowed = sorted(os.sched_getaffinity(0))
+    words = _optional(pynvml.nvmlDeviceGetCpuAffinity, handle, max(allowed[-1], os.cpu_count() or 0) // 64 + 1)
+    if not any(words or ()):
+        return None
+    near = [cpu for cpu in allowed if words[cpu // 64] >> cpu % 64 & 1]
+    runs = [[cpu for _, cpu in run] for _, run in itertools.groupby(enumerate(near), lambda n: n[1] - n[0])]
+    return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
 
 
 def _optional(query: Callable[..., Any], *arguments: Any, otherwise: Any = None, vital: bool = False) -> Any:

@@ -18,14 +18,18 @@ class TroubleWatch:
     def begin_attempt(self) -> None:
         self._before, self._told = set(self._latest), set()
 
+    def note(self, inventory: Inventory) -> None:
+        """Takes an inventory from between the attempts."""
+        self.news(inventory, {})
+
     def news(self, inventory: Inventory, ranks: Mapping[str, list[int]]) -> list[GpuTrouble]:
         """Each kind once in an attempt. `ranks` has the workers of each device."""
         self._cards |= {gpu["uuid"]: (gpu["index"], gpu["parent"] or gpu["uuid"]) for gpu in inventory.gpus}
         users: dict[tuple[int, str], list[int]] = {}
         for uuid in ranks.keys() & self._cards.keys():
             users.setdefault(self._cards[uuid], []).extend(ranks[uuid])
-        troubles = {gpu["index"]: gpu.get("troubles", []) for gpu in inventory.gpus if not gpu["parent"]}
-        troubles |= {card["index"]: card.get("troubles", []) for card in inventory.lost}
+        troubles = {gpu["index"]: gpu["troubles"] for gpu in inventory.gpus if not gpu["parent"]}
+        troubles |= {card["index"]: card["troubles"] for card in inventory.lost}
         earlier, self._latest = self._latest, {(n, each["text"]) for n, own in troubles.items() for each in own}
         found = []
         for (index, uuid), workers in users.items():

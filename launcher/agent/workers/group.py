@@ -18,7 +18,7 @@ from launcher.agent.processes import procs
 from launcher.agent.processes.children import Children
 from launcher.agent.processes.registry import Registration
 from launcher.agent.uplink import Uplink
-from launcher.agent.workers import activity
+from launcher.agent.workers import activity, pinning
 from launcher.agent.workers.debuggers import Debuggers
 from launcher.agent.workers.forkserver import ForkServer
 from launcher.agent.workers.probes import Probe, Probes, with_site_hook
@@ -126,7 +126,7 @@ class WorkerGroup:
             worker = self.workers[spec["rank"]]
             try:
                 argv = list(map(system.as_local, spec["argv"]))
-                pid = self._spawn(worker, argv, {**shared, **self._files(worker), **spec["env"]})
+                pid = self._spawn(worker, argv, {**shared, **self._files(worker), **spec["env"]}, spec["cpus"])
                 self._uplink.send(Started([(worker.rank, pid)]))
             except (OSError, ValueError) as error:
                 worker.stderr = f"cannot start {spec['argv'][0]}: {error}\n".encode(errors="replace")
@@ -193,7 +193,7 @@ class WorkerGroup:
             if fd in self._pipes:
                 self._close(fd)
 
-    def _spawn(self, worker: WorkerProcess, argv: list[str], env: dict[str, str]) -> int:
+    def _spawn(self, worker: WorkerProcess, argv: list[str], env: dict[str, str], cpus: str) -> int:
         with contextlib.ExitStack() as theirs:
             ends = []
             for stream in (1, 2):
@@ -207,9 +207,12 @@ class WorkerGroup:
             on_exit = functools.partial(self._exited, worker)
             if pid := self.standbys.promote(worker.rank, argv, env, ends) or self.forks.fork(argv, env, ends):
                 self._children.watch(pid, on_exit)
+                with debuglog.suppress(OSError):  # it has died already
+                    pinning.pin(pid, cpus)
             else:
                 hooked = with_site_hook(env) if "LAUNCH_PROBE" in env else env
-                pid = self._children.start(argv, hooked, (subprocess.DEVNULL, ends[0], ends[1]), on_exit)
+                with pinning.inherited(cpus):
+                    pid = self._children.start(argv, hooked, (subprocess.DEVNULL, ends[0], ends[1]), on_exit)
         if "LAUNCH_LOG_IMPORTS" in env:
             self.standbys.prepare(worker.rank, argv, env)
         worker.process = psutil.Process(pid)

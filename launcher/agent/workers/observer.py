@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 import os
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar, cast
 
 import psutil
 
 from launcher.agent.devices.gpus import GpuReader
+from launcher.agent.devices.troubles import TroubleWatch
 from launcher.agent.inspect.explorer import Explorer
 from launcher.agent.inspect.pyspy import PySpy
 from launcher.agent.processes import procs
@@ -19,7 +20,7 @@ from launcher.agent.workers.group import WorkerGroup, WorkerProcess
 from launcher.agent.workers.probes import Probe
 from launcher.common import debuglog
 from launcher.common.reports import Snapshot, Status
-from launcher.protocol import Gpu, Inspect, Inspected
+from launcher.protocol import Gpu, GpuTrouble, Inspect, Inspected, Inventory
 
 Report = TypeVar("Report", Status, Snapshot)
 
@@ -28,15 +29,18 @@ _ACTIVITY_WINDOW = 0.2
 _GPU_INTERVAL = 3.0
 WHOLE_STATUS_EVERY = 5
 _SETTINGS = ("torch_version", "backends", "timeout", "blind")
+_SLOW_TO_CHANGE = {"lines", "places", "spent_lately", "tensor_memory", *_SETTINGS}
 
 
 def abridged(report: Report) -> Report:
     """Without what seldom changes, which for thousands of ranks is half of the launcher's work."""
-    return cast("Report", {key: value for key, value in report.items() if key not in ("lines", *_SETTINGS)})
+    return cast("Report", {key: value for key, value in report.items() if key not in _SLOW_TO_CHANGE})
 
 
 class Observer:
-    def __init__(self, group: WorkerGroup, gpus: GpuReader, spy: PySpy, run_id: str) -> None:
+    def __init__(self, group: WorkerGroup, gpus: GpuReader, spy: PySpy, run_id: str, report: Callable[[GpuTrouble], object]) -> None:
+        self.troubles = TroubleWatch()
+        self._report = report
         self._group = group
         self._probes = group.probes
         self._spy = spy
@@ -58,7 +62,11 @@ class Observer:
                 self._reported[worker.rank] = probe.heard
                 idle_seconds = round(probe.status["idle_seconds"] + time.monotonic() - probe.heard, 2)
                 status: Status = {**probe.status, "rank": worker.rank, "idle_seconds": idle_seconds}
-                statuses.append(status if self._is_due_whole(status) else abridged(status))
+                if self._is_due_whole(status):
+                    status["memory"], status["gpu_memory"] = _memory(probe.process), worker.gpu_memory or None
+                else:
+                    status = abridged(status)
+                statuses.append(status)
         return statuses
 
     def _is_due_whole(self, status: Status) -> bool:
@@ -67,6 +75,12 @@ class Observer:
         is_due = settings != known or since + 1 >= WHOLE_STATUS_EVERY
         self._whole[status["rank"]] = settings, 0 if is_due else since + 1
         return is_due
+
+    async def inventory(self) -> Inventory:
+        """For a plan. What is wrong with a GPU now was not the job's doing."""
+        inventory = await self._reader.inventory()
+        self.troubles.note(inventory)
+        return inventory
 
     def gpu_poll(self) -> Awaitable[None] | None:
         """Returns work only when some is due."""
@@ -138,6 +152,11 @@ class Observer:
         inventory = await self._reader.inventory()
         self._gpus = self._gpus if inventory.error else inventory.gpus
         self._gpus_due = time.monotonic() + (_GPU_INTERVAL / 6 if self._group.is_young else _GPU_INTERVAL)
+        ranks: dict[str, list[int]] = {}
+        for worker in self._group.workers.values():
+            ranks.setdefault(worker.gpu or "", []).append(worker.rank)
+        for trouble in [] if inventory.error else self.troubles.news(inventory, ranks):
+            self._report(trouble)
         running = self._group.running
         for worker in running:
             for gpu in [gpu for gpu in self._gpus if gpu["uuid"] == worker.gpu]:
@@ -183,11 +202,11 @@ def _localise(snapshot: Snapshot, folder: str) -> None:
 
 
 def _usage(worker: WorkerProcess, process: psutil.Process | None) -> Snapshot:
-    usage: Snapshot = {
-        "pid": process.pid if process else None,
-        "memory": None,
-        "gpu_memory": worker.gpu_memory or None,
-    }
+    pid = process.pid if process else None
+    return {"pid": pid, "memory": _memory(process), "gpu_memory": worker.gpu_memory or None}
+
+
+def _memory(process: psutil.Process | None) -> int | None:
     with debuglog.suppress(psutil.Error):
-        usage["memory"] = process.memory_info().rss if process else None
-    return usage
+        return process.memory_info().rss if process else None
+    return None

@@ -17,7 +17,7 @@ from launcher.agent.network.interfaces import interfaces
 from launcher.agent.processes import procs
 from launcher.common import debuglog, runtime
 from launcher.common.reports import Error, Posture, Snapshot, Status
-from launcher.probe.pytorch import history
+from launcher.probe.pytorch import history, profiling
 
 _SITE = os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(__file__))), "probe", "site")
 _MOST_BUFFERED = 8 << 20
@@ -33,6 +33,9 @@ class Probe:
     def __init__(self, hello: dict[str, Any], socket_path: str) -> None:
         self.started: float = hello["started"]
         self._history = history.path_for(socket_path, hello["pid"])
+        self.trace_path = profiling.path_for(socket_path, hello["pid"])
+        self.profile_problem: str | None = None
+        """None until it has answered a request for a profile, and empty if there is a trace."""
         self.rank: int = hello["rank"]
         self.pid: int = hello["pid"]
         self.same_python: bool = hello["python"] == sys.version
@@ -112,6 +115,12 @@ class Probes:
             if probe.connection:
                 probe.connection.send(b"?" if operations else b".")
 
+    def ask_for_profile(self, probe: Probe, first_step: int, steps: int) -> None:
+        probe.profile_problem = None
+        with debuglog.suppress(OSError):
+            if probe.connection:
+                probe.connection.send(b"<%d %d>" % (first_step, steps))
+
     def catch_up(self) -> None:
         """A worker's last words must be read before its exit is reported."""
         self._accept()
@@ -183,6 +192,8 @@ class Probes:
             probe.last = content
         elif kind == "imports":
             self._on_imports(probe.rank, content["steps"])
+        elif kind == "profiled":
+            probe.profile_problem = content["problem"]
         elif kind == "thread":
             probe.thread_state = content["address"]
         elif kind == "raised":

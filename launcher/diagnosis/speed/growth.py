@@ -74,8 +74,8 @@ class GrowthWatch:
         self._told: set[str] = set()
 
     def take_rank(self, now: float, status: RankStatus) -> list[Filling]:
-        if status.resident and (status.steps or status.progress_count):
-            self._trend(status.rank, "resident").add(now, status.resident)
+        if status.memory and (status.steps or status.progress_count):
+            self._trend(status.rank, "resident").add(now, status.memory)
         if not status.tensor_memory or "gpu-memory" in self._told:
             return []
         # torch's cache grows in a healthy job too, and is given back when it must be. So only tensors count.

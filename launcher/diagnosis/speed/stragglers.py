@@ -47,12 +47,19 @@ class StragglerDetector:
             self._lags.setdefault(rank, deque(maxlen=_WINDOWS_KEPT)).append(
                 median_of_the_others - shares[rank]
             )
+        return self._judge(statuses, list(shares), is_last=False)
+
+    def close(self, statuses: Mapping[int, RankStatus]) -> list[Slow]:
+        """Judges by the windows that there are, since no more will come."""
+        return self._judge(statuses, list(self._lags), is_last=True)
+
+    def _judge(self, statuses: Mapping[int, RankStatus], ranks: list[int], is_last: bool) -> list[Slow]:
         counts_steps = any(status.steps for status in statuses.values())
         seen = sum(self._steps) if counts_steps else None
         slow = [
             r
-            for r in shares
-            if r not in self._named and is_persistent(list(self._lags[r]), seen, len(shares))
+            for r in ranks
+            if r not in self._named and is_persistent(list(self._lags[r]), seen, len(ranks), is_last)
         ]
         self._named.update(slow)
         usual = (
@@ -71,12 +78,12 @@ class StragglerDetector:
         return Slow(rank, share, status.step_seconds, list(line) if line else None, rounded, status.on_gpu)
 
 
-def is_persistent(lags: Sequence[float], steps: int | None, ranks: int) -> bool:
+def is_persistent(lags: Sequence[float], steps: int | None, ranks: int, is_last: bool = False) -> bool:
     """`lags`: for each window, how much more of its time the typical other rank spent waiting."""
     count = len(lags)
     mean = sum(lags) / count
     enough = count >= _WINDOWS_TRUSTED or (
-        count >= _FEWEST_WINDOWS and (steps or 0) >= _STEPS_FOR_AN_EARLY_VERDICT
+        count >= _FEWEST_WINDOWS and (is_last or (steps or 0) >= _STEPS_FOR_AN_EARLY_VERDICT)
     )
     if mean < _SMALLEST_LAG or not enough or (steps is not None and steps < _FEWEST_STEPS):
         return False

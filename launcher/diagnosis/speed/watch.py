@@ -54,7 +54,7 @@ class SpeedWatch:
 
     def close(self) -> list[Slow | SpeedFinding]:
         """Judges once more at the end, when no more evidence can come."""
-        if not self._state.is_group:
+        if not self._latest:
             return []
         findings: list[Slow | SpeedFinding] = [*self._stragglers.close(self._latest)]
         return findings + self._judge_phases(pace.EVIDENCE_AT_THE_END) + self._judge_exchanges(pace.EVIDENCE_AT_THE_END)

@@ -1,0 +1,51 @@
+"""The agent's side of `launch profile`: it passes the request to the probes, and hands out their traces."""
+
+from __future__ import annotations
+
+import binascii
+import time
+import zlib
+
+from launcher import protocol as p
+from launcher.agent.workers.probes import Probe, Probes
+from launcher.common import runtime
+from launcher.common.threads import in_thread
+
+_PIECE_BYTES = 512 << 10  # about a tenth of that travels
+
+
+class Profiles:
+    def __init__(self, probes: Probes) -> None:
+        self._probes = probes
+        self._asked: dict[int, Probe | None] = {}
+
+    def request(self, order: p.Profile) -> None:
+        asked = {rank: self._probes.of(rank) for rank in order.ranks}
+        self._asked = asked if order.steps else self._asked
+        for probe in filter(None, asked.values()):
+            runtime.remove(probe.trace_path)
+            self._probes.ask_for_profile(probe, order.first_step, order.steps)
+
+    async def news(self) -> p.Profiled:
+        problems = {rank: _problem_of(probe) for rank, probe in self._asked.items()}
+        return p.Profiled([(rank, each) for rank, each in problems.items() if each is not None], time.time())
+
+    async def read(self, request: p.ReadTrace) -> p.TracePiece:
+        probe = self._asked[request.rank]
+        assert probe
+        return p.TracePiece(await in_thread(lambda: _piece_of(probe.trace_path, request.offset)))
+
+
+def _problem_of(probe: Probe | None) -> str | None:
+    if probe is None:
+        return "no probe runs there"
+    return "it ended first" if probe.profile_problem is None and not probe.connection else probe.profile_problem
+
+
+def _piece_of(path: str, offset: int) -> str:
+    with open(path, "rb") as file:
+        file.seek(offset)
+        data = file.read(_PIECE_BYTES)
+    if not data:
+        runtime.remove(path)
+    return binascii.b2a_base64(zlib.compress(data, 3)).decode() if data else ""

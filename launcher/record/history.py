@@ -1,0 +1,45 @@
+"""Keeping a run's history in its folder."""
+
+from typing import TYPE_CHECKING
+
+from launcher.record.folder import HISTORY
+from launcher.record.recorder import Recorder
+
+if TYPE_CHECKING:
+    from launcher.diagnosis.attempt_state import AttemptState
+    from launcher.diagnosis.history import History
+
+_WRITE_INTERVAL = 10.0
+
+
+class HistoryKeeper:
+    def __init__(self, recorder: Recorder, resumes: bool) -> None:
+        """With `resumes`, it goes on with what an earlier launcher has written."""
+        self._recorder = recorder
+        self._earlier = recorder.folder.read(HISTORY) if resumes else None
+        self._history: History | None = None
+        self._written = 0.0
+
+    @property
+    def history(self) -> "History":
+        from launcher.diagnosis.history import History  # not before the agents are under way
+
+        self._history = self._history or History.from_json(self._earlier)
+        return self._history
+
+    def tick(self, elapsed: float, state: "AttemptState") -> None:
+        if state.statuses and state.is_group and self.history.is_due(elapsed):
+            self.history.add(elapsed, state.statuses)
+            if elapsed >= self._written + _WRITE_INTERVAL:
+                self._write(elapsed)
+
+    def close(self, elapsed: float, state: "AttemptState") -> None:
+        """At the end of an attempt."""
+        if self.history.length:
+            self.history.add(elapsed, state.statuses)
+            self.history.forget_steps()
+            self._write(elapsed)
+
+    def _write(self, elapsed: float) -> None:
+        self._written = elapsed
+        self._recorder.document(HISTORY, self.history.to_json(), indent=None)

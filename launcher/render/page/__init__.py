@@ -1,0 +1,1 @@
+"""`launch report --html`: one page without scripts, which loads nothing."""

@@ -1,0 +1,135 @@
+"""The page's sections, in their order."""
+
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from launcher import wording
+from launcher.diagnosis.events import Event
+from launcher.diagnosis.history import History
+from launcher.render import split
+from launcher.render.closing import describe_time
+from launcher.render.page import charts
+from launcher.render.page.markup import Markup, joined, table, tag
+from launcher.render.page.timeline import Mark, marks_of
+from launcher.render.tasks import task_table
+
+Report = Mapping[str, Any]
+
+_MOST_MARKS, _MOST_FINDINGS, _MOST_OPEN_ROWS = 1000, 20, 16
+_CHARTS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "step_seconds": ("Step time", wording.duration),
+    "memory": ("Memory", lambda mib: wording.size(mib * 2**20)),
+    "gpu_memory": ("GPU memory", lambda mib: wording.size(mib * 2**20)),
+}
+_HEAD = (
+    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+    """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
+)
+_STYLE = """
+body { font: 15px/1.45 system-ui, sans-serif; color: #1c1c1c; background: #fff; max-width: 900px; margin: 24px auto; padding: 0 16px }
+h1 { font-size: 22px; margin: 0 } h2 { font-size: 16px; margin: 22px 0 6px } p { margin: 4px 0; overflow-wrap: anywhere }
+pre { font-size: 13px; white-space: pre-wrap; overflow-wrap: anywhere; background: #f5f5f5; border-left: 4px solid #e69f00; padding: 8px 12px; margin: 8px 0 }
+pre.succeeded { border-color: #009e73 } pre.failed, pre.stalled, pre.host-lost { border-color: #d55e00 }
+table { border-collapse: collapse; font-size: 14px } th, td { text-align: left; padding: 2px 18px 2px 0; overflow-wrap: anywhere }
+td:first-child { white-space: nowrap } summary { cursor: pointer } .quiet, th, .legend { color: #595959; font-weight: normal }
+svg { width: 100%; display: block } svg text { font-size: 12px; fill: #595959 } svg line { stroke: #ddd }
+svg path { fill: none; stroke-width: 2; stroke-linecap: round; stroke-linejoin: round } svg path.other { stroke: #aaa; stroke-width: 1 }
+.restart { fill: #0072b2 } .stall { fill: #d55e00 } .finding { fill: #e69f00 } .faint { opacity: .18 }
+.legend { font-size: 13px } .legend span { margin-right: 14px; display: inline-block }
+.legend i { display: inline-block; width: 11px; height: 11px; margin-right: 5px } i.other { background: #aaa }
+.bar { display: flex; width: min(720px, 65vw); font-size: 12px; line-height: 20px; text-align: center } .bar span { overflow: hidden; white-space: nowrap }
+.input { background: #e69f00 } .compute { background: #56b4e9 } .peers { background: #ccc } .checkpoint { background: #4cc2a0 } .gc { background: #dd9cc0 }
+"""
+
+
+def render_page(report: Report, about: Mapping[str, Any], history: History, events: Iterable[Event]) -> str:
+    marks = marks_of(events)
+    seconds = max(1.0, history.length * history.interval, report["seconds"], *(each.ended for each in marks))
+    title = f"run {report['run_id']}: {report['outcome']}"
+    hosts = wording.count(len({rank["host"] for rank in report["ranks"]}), "host")
+    body = [
+        tag("h1", title),
+        tag("p", wording.clip(shlex.join(about["command"]), 500), class_="quiet"),
+        tag("p", f"{wording.count(len(report['ranks']), 'worker')} on {hosts}, {describe_time(report)}", class_="quiet"),
+        tag("pre", report["summary"], class_=report["outcome"], id="verdict"),
+        *_findings(report),
+        *_split(report["ranks"]),
+        *_charts(history, seconds, marks[-_MOST_MARKS:]),
+        *_time_line(marks, seconds),
+        *_ranks(report),
+    ]
+    head = tag("head", Markup(_HEAD), tag("title", title), tag("style", Markup(_STYLE)))
+    return f"<!doctype html>\n{tag('html', head, tag('body', *body), lang='en')}\n"
+
+
+def _findings(report: Report) -> Iterator[Markup]:
+    found = [*report["slow"], *report.get("findings", ()), *report.get("hardware", ())]
+    texts = [*dict.fromkeys(each["text"] for each in found), *report["notes"]]
+    yield from (tag("pre", text) for text in texts[:3])
+    if rest := texts[3:]:
+        more = (tag("pre", text) for text in rest[-_MOST_FINDINGS:])
+        yield tag("details", tag("summary", f"{len(rest):,} more"), *more)
+
+
+def _split(ranks: Sequence[split.Rank]) -> Iterator[Markup]:
+    if not (groups := split.alike(ranks, most=12)):
+        return
+    yield tag("h2", "Where the time goes")
+    yield table(["rank", ""], ([split.who(each.ranks), _bar(each.split)] for each in groups))
+    measured = [name for name in split.HEADINGS if any(each.split[name] is not None for each in groups)]
+    yield tag("p", *(tag("span", tag("i", class_=name), split.HEADINGS[name]) for name in measured), class_="legend")
+    tops = split.busiest_lines(ranks, most=6)
+    rows = ([f"{each.share:.0%}", split.HEADINGS[each.phase], split.who(each.ranks), each.place] for each in tops)
+    yield table(["share", "phase", "rank", "top lines"], rows)
+
+
+def _bar(shares: Mapping[str, float | None]) -> Markup:
+    parts = (
+        tag("span", f"{share:.0%}" * (share >= 0.05), class_=name, style=f"width:{share:.1%}", title=f"{split.HEADINGS[name]}: {share:.0%}")
+        for name, share in shares.items()
+        if share
+    )
+    return tag("div", *parts, class_="bar")
+
+
+def _charts(history: History, seconds: float, marks: Sequence[Mark]) -> Iterator[Markup]:
+    if not history.length:
+        yield tag("p", "This run has no history of step time and memory.", class_="quiet")
+    for measure, (heading, word) in _CHARTS.items():
+        if any(map(any, rows := history.series[measure])):
+            chart = charts.ranks_over_time(rows, history.interval, seconds, word, marks)
+            yield tag("section", tag("h2", heading), chart, id=measure)
+
+
+def _time_line(marks: Sequence[Mark], seconds: float) -> Iterator[Markup]:
+    if not (latest := marks[-_MOST_MARKS:]):
+        return
+    rows = [
+        [wording.duration(each.began), wording.duration(each.ended - each.began) if each.ended > each.began else None, each.text]
+        for each in latest
+    ]
+    count = wording.count(len(marks), "event") + f", of which the latest {len(latest):,} are shown" * (latest != marks)
+    listed = _folded(count, table(["after", "lasted", "event"], rows), len(rows))
+    yield tag("section", tag("h2", "Time line"), charts.time_line(latest, seconds), listed, id="time-line")
+
+
+def _ranks(report: Report) -> Iterator[Markup]:
+    if report["tasks"]:
+        yield joined([tag("h2", "Tasks"), tag("pre", task_table(report["tasks"], everything=True))])
+    elif ranks := report["ranks"]:
+        rows = (
+            [
+                *(each["rank"], each["host"], each["gpu"], "stopped" if each["stopped"] else each["exit_code"]),
+                each["steps"] and f"{each['steps']:,}",
+                each["step_seconds"] and wording.duration(each["step_seconds"]),
+                *(each[key] and wording.size(each[key]) for key in ("peak_memory", "peak_gpu_memory")),
+            ]
+            for each in ranks
+        )
+        listed = table(["rank", "host", "GPU", "exit", "steps", "step", "most memory", "most GPU memory"], rows)
+        yield joined([tag("h2", "Ranks"), _folded(wording.count(len(ranks), "rank"), listed, len(ranks))])
+
+
+def _folded(summary: str, content: Markup, rows: int) -> Markup:
+    return content if rows <= _MOST_OPEN_ROWS else tag("details", tag("summary", summary), content)

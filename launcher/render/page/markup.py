@@ -1,0 +1,34 @@
+"""Building HTML so that text cannot become markup."""
+
+import html
+from collections.abc import Iterable
+
+from launcher import wording
+
+
+class Markup(str):
+    """What `tag` has made. Any other string is text."""
+
+
+def tag(name: str, *children: object, **attributes: object) -> Markup:
+    """An attribute's `_` becomes `-`, except at the end, as in `class_`."""
+    listed = "".join(
+        f' {key.rstrip("_").replace("_", "-")}="{_escaped(value)}"' for key, value in attributes.items()
+    )
+    return Markup(f"<{name}{listed}>{joined(children)}</{name}>")
+
+
+def joined(children: Iterable[object]) -> Markup:
+    return Markup("".join(each if isinstance(each, Markup) else _escaped(each) for each in children))
+
+
+def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> Markup:
+    """Columns that hold only None are left out."""
+    cells = [list(row) for row in rows]
+    kept = [(n, heading) for n, heading in enumerate(headings) if any(row[n] is not None for row in cells)]
+    body = (tag("tr", *(tag("td", "-" if row[n] is None else row[n]) for n, _ in kept)) for row in cells)
+    return tag("table", tag("tr", *(tag("th", heading) for _, heading in kept)), *body)
+
+
+def _escaped(value: object) -> str:
+    return html.escape(wording.printable(str(value)))

@@ -1,0 +1,104 @@
+"""Where the ranks' time goes: as fields of a report, and as a table."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from launcher import wording
+from launcher.diagnosis.evidence import RankStatus
+from launcher.diagnosis.frames import Frame
+from launcher.diagnosis.speed.split import NAMES, Split, median, top_lines
+from launcher.render.frames import short
+
+HEADINGS = dict(zip(NAMES, ("input", "compute", "waiting for peers", "checkpoints", "garbage collection"), strict=True))
+_LINES_OF_A_RANK = 5
+_ALIKE = 0.05
+
+Rank = Mapping[str, Any]
+"""An entry of a report's `ranks`, or of a status's."""
+
+
+class Alike(NamedTuple):
+    ranks: list[int]
+    split: dict[str, float | None]
+
+
+class TopLine(NamedTuple):
+    share: float
+    phase: str
+    place: str
+    ranks: list[int]
+
+
+def as_fields(split: Split | None, status: RankStatus, lately: bool) -> dict[str, Any]:
+    if split is None:
+        return {"split": None, "lines": []}
+    lines = [
+        {"file": at.file, "line": at.line, "function": at.function, "phase": NAMES[at.phase], "share": round(share, 3)}
+        for at, share in top_lines(status, lately)[:_LINES_OF_A_RANK]
+    ]
+    return {"split": {name: share and round(share, 3) for name, share in split._asdict().items()}, "lines": lines}
+
+
+def alike(ranks: Sequence[Rank], most: int) -> list[Alike]:
+    """Ranks whose shares are close, with their medians. Closeness is loosened until so many groups are enough."""
+    measured, tolerance = [each for each in ranks if each.get("split")], _ALIKE
+    while (groups := _groups(measured, tolerance, most)) is None:
+        tolerance *= 1.5
+    return [
+        Alike([each["rank"] for each in group], {name: _median_of(group, name) for name in NAMES}) for group in groups
+    ]
+
+
+def _groups(ranks: Sequence[Rank], tolerance: float, most: int) -> list[list[Rank]] | None:
+    groups: list[list[Rank]] = []
+    for rank in ranks:
+        if near := next((group for group in groups if _distance(group[0], rank) <= tolerance), None):
+            near.append(rank)
+        elif len(groups) < most:
+            groups.append([rank])
+        else:
+            return None
+    return groups
+
+
+def _distance(one: Rank, other: Rank) -> float:
+    return float(max(abs((one["split"][name] or 0) - (other["split"][name] or 0)) for name in NAMES))
+
+
+def _median_of(group: Sequence[Rank], name: str) -> float | None:
+    shares = [each["split"][name] for each in group if each["split"][name] is not None]
+    return median(shares) if shares else None
+
+
+def busiest_lines(ranks: Sequence[Rank], most: int) -> list[TopLine]:
+    """Each with its usual share among the ranks that have it."""
+    shares: dict[tuple[str, str], dict[int, float]] = {}
+    for rank in ranks:
+        for line in rank.get("lines", ()):
+            place = short(Frame(line["file"], line["line"], line["function"]))
+            shares.setdefault((line["phase"], place), {})[rank["rank"]] = line["share"]
+    found = [TopLine(median(list(own.values())), *key, list(own)) for key, own in shares.items()]
+    return sorted(found, reverse=True)[:most]
+
+
+def who(ranks: Sequence[int]) -> str:
+    spans = wording.spans(ranks).replace(" ", "")
+    return spans if len(spans) <= 11 else f"{len(ranks)} ranks"
+
+
+def split_table(ranks: Sequence[Rank], most_rows: int, most_lines: int) -> list[str]:
+    """Empty if nothing was measured."""
+    if not (groups := alike(ranks, most_rows)):
+        return []
+    rows = [
+        [who(each.ranks), *(None if share is None else f"{share:.0%}" for share in each.split.values())]
+        for each in groups
+    ]
+    lines = wording.columns(["rank", *HEADINGS.values()], rows)
+    if all(each.split["peers"] is None for each in groups):
+        lines.append("Waiting for peers is part of compute here: on GPUs it takes DDP, or FSDP with --gpu-timing.")
+    tops = [
+        (f"{each.share:.0%}", HEADINGS[each.phase], who(each.ranks) if len(ranks) > 1 else None, each.place)
+        for each in busiest_lines(ranks, most_lines)
+    ]
+    return lines + (["", *wording.columns(["share", "phase", "rank", "top lines"], tops)] if tops else [])
