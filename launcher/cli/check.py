@@ -32,7 +32,13 @@ def main(words: list[str]) -> int:
         problems = [dataclasses.asdict(problem) for problem in checkup.problems]
         ok = checkup.exit_code == 0
         terminal.show_json(
-            {"ok": ok, "hosts": checkup.hosts, "problems": problems, "all_reduce": checkup.all_reduce, "speed": checkup.speed}
+            {
+                "ok": ok,
+                "hosts": checkup.hosts,
+                "problems": problems,
+                "all_reduce": checkup.all_reduce,
+                "speed": checkup.speed,
+            }
         )
     else:
         _show(checkup)

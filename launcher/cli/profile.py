@@ -22,7 +22,13 @@ _POLL_INTERVAL = 0.3
 def main(words: list[str]) -> int:
     parser = run_parser("profile", "Trace a few steps of a running job, and write one file for Perfetto.")
     add = parser.add_argument
-    add("--steps", type=lambda text: whole(text, 1, _MOST_STEPS), default=_STEPS, metavar="N", help="how many (3)")
+    add(
+        "--steps",
+        type=lambda text: whole(text, 1, _MOST_STEPS),
+        default=_STEPS,
+        metavar="N",
+        help="how many (3)",
+    )
     add("--ranks", type=rank_set, default=(), metavar="LIST", help="only these ranks, such as 0,4-7")
     add("--output", metavar="FILE", help="where to write it (trace-RUN-step-N.json)")
     parsed = parser.parse_args(words)
@@ -41,7 +47,9 @@ def main(words: list[str]) -> int:
         with open(path, "w", encoding="utf-8") as file:
             _join(run, traces, profile["began"], file)
     except (OSError, ValueError) as error:
-        raise Refused(f"cannot write {path}: {error}\n  Try again, with fewer --steps or another --output.") from None
+        raise Refused(
+            f"cannot write {path}: {error}\n  Try again, with fewer --steps or another --output."
+        ) from None
     finally:
         runtime.remove(*(run.folder.file(trace_part(each["rank"])) for each in traces))
     what = f"{wording.count(parsed.steps, 'step')} of {wording.ranks(each['rank'] for each in traces)}"
@@ -56,16 +64,22 @@ def _await_profile(run: Run, steps: int, ranks: list[int]) -> dict[str, Any]:
         if "refusal" in answer:
             raise Refused(answer["refusal"])
         if "token" not in answer:
-            raise Refused(f"run {run.id} was started by an older launcher\n  Only a new launch can be profiled.")
+            raise Refused(
+                f"run {run.id} was started by an older launcher\n  Only a new launch can be profiled."
+            )
         if answer["is_over"]:
             return answer
         if not has_begun:
             has_begun = True
-            terminal.say(f"profiling {wording.count(steps, 'step')} of run {run.id}, from step {answer['first_step']:,}")
+            terminal.say(
+                f"profiling {wording.count(steps, 'step')} of run {run.id}, from step {answer['first_step']:,}"
+            )
         time.sleep(_POLL_INTERVAL)
     if run.is_over and run.outcome != "launcher-lost":
         raise Refused(f"run {run.id} is over, so it cannot be profiled\n  See `launch report {run.id}`.")
-    raise Refused(f"the launcher of run {run.id} does not answer, and a profile needs it\n  See `launch status {run.id}`.")
+    raise Refused(
+        f"the launcher of run {run.id} does not answer, and a profile needs it\n  See `launch status {run.id}`."
+    )
 
 
 def _join(run: Run, traces: list[dict[str, Any]], began: float, file: IO[str]) -> None:

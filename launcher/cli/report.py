@@ -62,7 +62,9 @@ def _write_page(run: Run, report: dict[str, Any], path: str) -> None:
         with open(path, "w", encoding="utf-8") as file:
             file.write(page)
     except OSError as error:
-        raise Refused(f"cannot write {path or 'to an empty name'}: {error.strerror}\n  Give --html another file.") from None
+        raise Refused(
+            f"cannot write {path or 'to an empty name'}: {error.strerror}\n  Give --html another file."
+        ) from None
     terminal.say(f"wrote {path}")
 
 

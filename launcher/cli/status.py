@@ -166,7 +166,11 @@ def _recorded_status(run: Run) -> dict[str, Any]:
     if report["outcome"] == "running":
         summary = "its launcher does not answer" if live.goes_on(run) else live.where_to_ask(run)
     kept = {key: report[key] for key in ("outcome", "seconds", "restarts", "synced")}
-    return _outline(run) | kept | {"phase": None, "summary": summary, "findings": report.get("findings", []), "ranks": rows}
+    return (
+        _outline(run)
+        | kept
+        | {"phase": None, "summary": summary, "findings": report.get("findings", []), "ranks": rows}
+    )
 
 
 def _screen(document: dict[str, Any], everything: bool) -> list[str]:

@@ -16,7 +16,7 @@ _POINTS_OF_ALL_RANKS = 64_000
 
 
 class History:
-    """Point n covers the seconds from n to n + 1 intervals after the run began. When it is full, the interval doubles."""
+    """Point n covers the time from n to n + 1 intervals into the run. When it is full, the interval doubles."""
 
     def __init__(self) -> None:
         self.interval = _FIRST_INTERVAL
@@ -64,7 +64,9 @@ class History:
         history = History()
         try:
             assert document
-            series = {key: [[each and float(each) for each in row] for row in document[key]] for key in MEASURES}
+            series = {
+                key: [[each and float(each) for each in row] for row in document[key]] for key in MEASURES
+            }
             (length,) = {len(row) for rows in series.values() for row in rows}
             (_,) = set(map(len, series.values()))
             history.interval, history.series, history.length = max(1.0, document["interval"]), series, length

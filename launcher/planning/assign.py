@@ -45,7 +45,9 @@ def make_plan(
         alone = sharers > 1 or rules.independent or any(device.is_mig for device in devices)
         for local_rank, device in enumerate(d for d in devices for _ in range(sharers)):
             workers.append(Worker(len(workers), local_rank, host.name, index, device, alone))
-    return Plan(tuple(hosts), tuple(workers), (*chooser.warnings, *unbound, *_cautions(hosts, workers, rules)))
+    return Plan(
+        tuple(hosts), tuple(workers), (*chooser.warnings, *unbound, *_cautions(hosts, workers, rules))
+    )
 
 
 def missing_gpus(workers: Sequence[Worker], inventory: Inventory) -> list[str]:

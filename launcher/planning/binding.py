@@ -24,5 +24,9 @@ def bind(
         bound.append([replace(device, cpus=near.get(device.uuid or "") or "") for device in devices])
         for device in devices:
             if not (cpus := near.get(device.uuid or "")):
-                unbound.setdefault(_UNKNOWN if cpus is None else _OUTSIDE, []).append(f"{host.label}:{device.id}")
-    return bound, [f"--bind numa leaves {wording.some(gpus)} unpinned, since {why}" for why, gpus in unbound.items()]
+                unbound.setdefault(_UNKNOWN if cpus is None else _OUTSIDE, []).append(
+                    f"{host.label}:{device.id}"
+                )
+    return bound, [
+        f"--bind numa leaves {wording.some(gpus)} unpinned, since {why}" for why, gpus in unbound.items()
+    ]

@@ -55,7 +55,9 @@ def slow_links(plan: Plan, links: Links) -> Iterator[Problem]:
     for pair in links:
         for host in pair:
             of_host.setdefault(host, []).append(pair)
-    named = [host for host, own in of_host.items() if sum(pair in slow for pair in own) > max(1, 0.75 * len(own))]
+    named = [
+        host for host, own in of_host.items() if sum(pair in slow for pair in own) > max(1, 0.75 * len(own))
+    ]
     for host in named[:_MOST_NAMED]:
         rate = usual([slow[pair] for pair in of_host[host] if pair in slow])
         problem = f"its network is slow: {wording.size(rate)}/s with other hosts, {beside}"

@@ -22,7 +22,10 @@ def _share(on_host: tuple[Worker, ...], hosts: int) -> str:
 
 def listing(plan: Plan) -> str:
     """One line for each worker however wide, so that it can be searched."""
-    rows = [(w.rank, plan.hosts[w.host_index].label, w.local_rank, _device(w), w.device.cpus or None) for w in plan.workers]
+    rows = [
+        (w.rank, plan.hosts[w.host_index].label, w.local_rank, _device(w), w.device.cpus or None)
+        for w in plan.workers
+    ]
     total = f"{wording.count(plan.world_size, 'worker')} on {wording.count(len(plan.hosts), 'host')}"
     return "\n".join([*wording.columns(("rank", "host", "local rank", "device", "CPUs"), rows), total])
 

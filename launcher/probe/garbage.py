@@ -6,6 +6,10 @@ import gc
 from itertools import accumulate, repeat
 from time import monotonic_ns
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 
 class GarbageTimer:
     def __init__(self) -> None:
@@ -20,14 +24,14 @@ class GarbageTimer:
         KeyboardInterrupt or SystemExit. Here the collector calls `getattr(ends, "start", info)`, and that property
         takes one more item from an iterator, which reads the clock.
         """
-        bind = type(self.start)
+        bind: Any = type(self.start)
 
         def reading(end: str) -> property:
             sums = enumerate(accumulate(iter(monotonic_ns, None)))
-            return property(bind(next, map(self._sums.__setitem__, repeat(end), sums)))  # type: ignore[call-arg]
+            return property(bind(next, map(self._sums.__setitem__, repeat(end), sums)))
 
         ends = type("LaunchProbe", (), {end: reading(end) for end in self._sums})()
-        gc.callbacks.append(bind(getattr, ends))  # type: ignore[call-arg]
+        gc.callbacks.append(bind(getattr, ends))
 
     @property
     def seconds(self) -> float:

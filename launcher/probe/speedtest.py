@@ -73,7 +73,9 @@ class Worker:
         return int(least)
 
     def flops(self, rank: int, size: int) -> float:
-        return 2 * size**3 / min(self._multiply(size) for _ in range(2 * _REPEATS)) if rank == self.rank else 0.0
+        return (
+            2 * size**3 / min(self._multiply(size) for _ in range(2 * _REPEATS)) if rank == self.rank else 0.0
+        )
 
     def bytes_per_second(self, hosts: tuple[int, int]) -> float:
         first, second = (self._leaders[host] for host in hosts)
@@ -96,7 +98,9 @@ class Worker:
         """The first one's time, which both get, so that they agree on what comes next."""
         torch, dist = self._torch, self._dist
         data = torch.zeros(size, dtype=torch.uint8, device="cuda" if self._group else "cpu")
-        peer, moves = (second, (dist.send, dist.recv)) if self.rank == first else (first, (dist.recv, dist.send))
+        peer, moves = (
+            (second, (dist.send, dist.recv)) if self.rank == first else (first, (dist.recv, dist.send))
+        )
         seconds = torch.zeros(1, dtype=torch.float64)
         moves[1](seconds, peer)  # the second is ready
         seconds[0] = self._timed(lambda: [move(data, peer, self._group) for move in moves])

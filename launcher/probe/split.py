@@ -58,7 +58,14 @@ class TimeSplit:
         status["spent"] = [round(each, 3) for each in self._seconds]
         status["spent_lately"] = [round(each - earlier, 3) for each, earlier in zip(self._seconds, before)]
         status["places"] = [
-            (at[0].rpartition("/")[2], at[1], at[2], phase, round(self._lines[at, phase], 2), round(lately, 2))
+            (
+                at[0].rpartition("/")[2],
+                at[1],
+                at[2],
+                phase,
+                round(self._lines[at, phase], 2),
+                round(lately, 2),
+            )
             for (at, phase), lately in self._longest(_LINES_REPORTED).items()
         ]
 

@@ -23,7 +23,9 @@ def trouble_warning(trouble: p.GpuTrouble, plan: Plan) -> str:
 def evidence_for(ranks: Iterable[int], state: AttemptState, kinds: Container[str] | None = None) -> list[str]:
     """A sentence for each trouble of these ranks' GPUs."""
     wanted = set(ranks)
-    found = [each for each in state.troubles if wanted & set(each.ranks) and (kinds is None or each.kind in kinds)]
+    found = [
+        each for each in state.troubles if wanted & set(each.ranks) and (kinds is None or each.kind in kinds)
+    ]
     return [f"{describe_trouble(each, state.plan)}." for each in found[:_MOST_LINES]]
 
 

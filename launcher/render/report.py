@@ -44,7 +44,12 @@ def summarise_attempt(state: AttemptState, run_id: str) -> AttemptSummary:
         ],
         "findings": [drag._asdict() for drag in state.drags],
         "hardware": [
-            {"ranks": each.ranks, "gpu_uuid": each.uuid, "kind": each.kind, "text": describe_trouble(each, state.plan)}
+            {
+                "ranks": each.ranks,
+                "gpu_uuid": each.uuid,
+                "kind": each.kind,
+                "text": describe_trouble(each, state.plan),
+            }
             for each in state.troubles
         ],
         "clean": is_clean(state),

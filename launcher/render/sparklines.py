@@ -37,6 +37,8 @@ def sparklines(trends: Mapping[str, Any], has_unicode: bool) -> list[str]:
     marks, lines = _BLOCKS if has_unicode else _PLAIN, []
     for key, (label, word) in _ROWS.items():
         if known := [each for each in trends[key] if each]:
-            bars = "".join(marks[round(each / max(known) * (len(marks) - 1))] if each else " " for each in trends[key])
+            bars = "".join(
+                marks[round(each / max(known) * (len(marks) - 1))] if each else " " for each in trends[key]
+            )
             lines.append(f"{label:<10} {bars}  {word(known[-1])}")
     return lines

@@ -32,14 +32,19 @@ def as_drag(finding: f.SpeedFinding, state: AttemptState) -> Drag:
         kind, lines = "link", _link(finding, state)
     else:
         kind, lines = finding.resource, _filling(finding, plan)
-    share, left = (None, round(finding.seconds_left)) if isinstance(finding, f.Filling) else (round(finding.share, 3), None)
+    share, left = (
+        (None, round(finding.seconds_left))
+        if isinstance(finding, f.Filling)
+        else (round(finding.share, 3), None)
+    )
     return Drag(kind, "\n  ".join(lines), ranks, share, finding.line and list(finding.line[:3]), left)
 
 
 def _cost(share: float, step_seconds: float | None) -> str:
     if not step_seconds:
         return f"{share:.0%} of the time"
-    return f"{share:.0%} of the time, about {wording.duration(share * step_seconds)} of each {wording.duration(step_seconds)} step"
+    part, whole = wording.duration(share * step_seconds), wording.duration(step_seconds)
+    return f"{share:.0%} of the time, about {part} of each {whole} step"
 
 
 def _at(lead: str, line: TimedLine | None) -> list[str]:
@@ -65,9 +70,12 @@ def _input(found: f.InputBound, plan: Plan) -> list[str]:
 def _garbage(found: f.GarbageBound, plan: Plan) -> list[str]:
     rotates = found.share >= 1.5 * found.own_share
     return [
-        "the slow rank rotates, with Python's garbage collection" if rotates else "Python's garbage collection holds the job up",
+        "the slow rank rotates, with Python's garbage collection"
+        if rotates
+        else "Python's garbage collection holds the job up",
         f"it costs {_cost(found.share, found.step_seconds)}",
-        *[f"each rank collects for {found.own_share:.0%} of the time, and the others wait meanwhile"] * rotates,
+        *[f"each rank collects for {found.own_share:.0%} of the time, and the others wait meanwhile"]
+        * rotates,
         *_at("it is seen most at", found.line),
         "Call gc.freeze() once the model and the data are loaded."
         + " Or gc.disable(), with gc.collect() at the same step in all ranks." * (plan.world_size > 1),
@@ -78,7 +86,7 @@ def _rotation(found: f.Rotation) -> list[str]:
     remedy = (
         "The ranks' work differs, as with uneven sequence lengths. Batch by length or by tokens, or pack sequences."
         if found.is_uneven_work
-        else "Look for work that varies from step to step, such as uneven samples or reads, and even it out or prefetch it."
+        else "Look for work that varies from step to step, such as uneven reads, and even it out or prefetch it."
     )
     return [
         "the slow rank rotates: in each step the others wait for another",
@@ -96,9 +104,12 @@ def _slowdown(found: f.Slowdown, state: AttemptState) -> list[str]:
         "Save less often, or to a faster disk.",
         "Look for objects that pile up, or call gc.freeze().",
     )
-    where = f"the new time goes to {HEADINGS[NAMES[found.phase]]}" + (f" in {_who(found.ranks, state.plan)}" if found.ranks else "")
+    where = f"the new time goes to {HEADINGS[NAMES[found.phase]]}" + (
+        f" in {_who(found.ranks, state.plan)}" if found.ranks else ""
+    )
+    before, after = wording.duration(found.before), wording.duration(found.after)
     return [
-        f"the job has become slower: a step takes {wording.duration(found.after)}, and took {wording.duration(found.before)}",
+        f"the job has become slower: a step takes {after}, and took {before}",
         f"that began at about step {found.since_step:,}, {wording.duration(found.seconds_ago)} earlier",
         *(_at(f"{where}, at", found.line) or [where]),
         *evidence_for(found.ranks or range(state.plan.world_size), state),
@@ -114,7 +125,7 @@ def _device(found: f.SlowDevice, state: AttemptState) -> list[str]:
         f"the others wait {_cost(found.share, found.step_seconds)}",
         *_at("they wait at", found.line),
         *evidence_for(found.ranks, state),
-        "Unless it is given more work, see `nvidia-smi -q` there, or leave it out. `launch check --speed` compares GPUs.",
+        "Unless it is given more work, leave it out. `launch check --speed` compares GPUs.",
     ]
 
 
@@ -123,10 +134,14 @@ def _link(found: f.SlowLink, state: AttemptState) -> list[str]:
     return [
         "the link between the ranks is slow: even the last to come waits for the transfer",
         f"that costs {_cost(found.share, found.step_seconds)}",
-        *([f"{took}, which is {wording.size(found.bytes / found.transfer_seconds)}/s"] if found.transfer_seconds else []),
+        *(
+            [f"{took}, which is {wording.size(found.bytes / found.transfer_seconds)}/s"]
+            if found.transfer_seconds
+            else []
+        ),
         *_at("they wait at", found.line),
         *evidence_for(range(state.plan.world_size), state, kinds=("pcie",)),
-        "`launch check --speed` tests each link, and --interface chooses another. Or accumulate gradients over more batches.",
+        "Test the links with `launch check --speed`, choose another --interface, or accumulate gradients.",
     ]
 
 
@@ -139,11 +154,14 @@ def _filling(found: f.Filling, plan: Plan) -> list[str]:
         remedy = {
             "disk": "Keep fewer checkpoints, make room, or write to another disk.",
             "/dev/shm": "Look for a DataLoader's batches that are kept, or enlarge it.",
-        }.get(found.name if found.name.startswith("/") else found.resource, "The workers themselves do not grow. Look at their DataLoader's workers, and at other jobs.")
+        }.get(
+            found.name if found.name.startswith("/") else found.resource,
+            "The workers themselves do not grow. Look at their DataLoader's workers, and at other jobs.",
+        )
     return [
         headline,
         f"it has taken {wording.size(found.rate * 60)} a minute for {wording.duration(found.seconds)}",
-        f"if that goes on, the {wording.size(found.free)} that are free will last {wording.duration(found.seconds_left)}",
+        f"at that rate, the {wording.size(found.free)} that are free last {wording.duration(found.seconds_left)}",
         *_at("checkpoints are written at", found.line),
         remedy,
     ]

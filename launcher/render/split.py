@@ -9,7 +9,9 @@ from launcher.diagnosis.frames import Frame
 from launcher.diagnosis.speed.split import NAMES, Split, median, top_lines
 from launcher.render.frames import short
 
-HEADINGS = dict(zip(NAMES, ("input", "compute", "waiting for peers", "checkpoints", "garbage collection"), strict=True))
+HEADINGS = dict(
+    zip(NAMES, ("input", "compute", "waiting for peers", "checkpoints", "garbage collection"), strict=True)
+)
 _LINES_OF_A_RANK = 5
 _ALIKE = 0.05
 
@@ -33,10 +35,19 @@ def as_fields(split: Split | None, status: RankStatus, lately: bool) -> dict[str
     if split is None:
         return {"split": None, "lines": []}
     lines = [
-        {"file": at.file, "line": at.line, "function": at.function, "phase": NAMES[at.phase], "share": round(share, 3)}
+        {
+            "file": at.file,
+            "line": at.line,
+            "function": at.function,
+            "phase": NAMES[at.phase],
+            "share": round(share, 3),
+        }
         for at, share in top_lines(status, lately)[:_LINES_OF_A_RANK]
     ]
-    return {"split": {name: share and round(share, 3) for name, share in split._asdict().items()}, "lines": lines}
+    return {
+        "split": {name: share and round(share, 3) for name, share in split._asdict().items()},
+        "lines": lines,
+    }
 
 
 def alike(ranks: Sequence[Rank], most: int) -> list[Alike]:
@@ -45,7 +56,8 @@ def alike(ranks: Sequence[Rank], most: int) -> list[Alike]:
     while (groups := _groups(measured, tolerance, most)) is None:
         tolerance *= 1.5
     return [
-        Alike([each["rank"] for each in group], {name: _median_of(group, name) for name in NAMES}) for group in groups
+        Alike([each["rank"] for each in group], {name: _median_of(group, name) for name in NAMES})
+        for group in groups
     ]
 
 
@@ -96,7 +108,9 @@ def split_table(ranks: Sequence[Rank], most_rows: int, most_lines: int) -> list[
     ]
     lines = wording.columns(["rank", *HEADINGS.values()], rows)
     if all(each.split["peers"] is None for each in groups):
-        lines.append("Waiting for peers is part of compute here: on GPUs it takes DDP, or FSDP with --gpu-timing.")
+        lines.append(
+            "Waiting for peers is part of compute here: on GPUs it takes DDP, or FSDP with --gpu-timing."
+        )
     tops = [
         (f"{each.share:.0%}", HEADINGS[each.phase], who(each.ranks) if len(ranks) > 1 else None, each.place)
         for each in busiest_lines(ranks, most_lines)

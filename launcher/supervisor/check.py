@@ -128,18 +128,27 @@ def _all_reduce(options: Options, plan: Plan, checkup: Checkup) -> None:
 
 def _test_speed(options: Options, plan: Plan, checkup: Checkup) -> None:
     leaders = [str(workers[0].rank) for workers in plan.by_host]
-    if not (measured := _measure("the speed test", ["speedtest.py", _backend(plan), *leaders], options, plan, checkup)):
+    if not (
+        measured := _measure(
+            "the speed test", ["speedtest.py", _backend(plan), *leaders], options, plan, checkup
+        )
+    ):
         return
     labels, links = [host.label for host in plan.hosts], {(a, b): rate for a, b, rate in measured["links"]}
     gpus = [gpu for host in checkup.hosts for gpu in host.get("gpus", ())]
     troubles = {gpu["uuid"]: [each["text"] for each in gpu["troubles"]] for gpu in gpus}
-    checkup.problems += [*speed.slow_devices(plan, measured["flops"], troubles), *speed.slow_links(plan, links)]
+    checkup.problems += [
+        *speed.slow_devices(plan, measured["flops"], troubles),
+        *speed.slow_links(plan, links),
+    ]
     checkup.speed = {
         "devices": [
             {"rank": worker.rank, "host": labels[worker.host_index], "gpu": worker.gpu, "flops": rate}
             for worker, rate in zip(plan.workers, measured["flops"], strict=True)
         ],
-        "links": [{"hosts": [labels[a], labels[b]], "bytes_per_second": rate} for (a, b), rate in links.items()],
+        "links": [
+            {"hosts": [labels[a], labels[b]], "bytes_per_second": rate} for (a, b), rate in links.items()
+        ],
     }
 
 
@@ -147,11 +156,16 @@ def _backend(plan: Plan) -> str:
     return "nccl" if plan.uses_gpus and not plan.workers[0].alone else "gloo"
 
 
-def _measure(what: str, words: list[str], options: Options, plan: Plan, checkup: Checkup) -> dict[str, Any] | None:
+def _measure(
+    what: str, words: list[str], options: Options, plan: Plan, checkup: Checkup
+) -> dict[str, Any] | None:
     """Runs a worker of our own on the plan's devices, and returns what it prints."""
     printed = bytearray()
     with tempfile.TemporaryDirectory() as folder:
-        command, rules = Command("builtin", words[0], tuple(words[1:])), replace(options.rules, independent=False)
+        command, rules = (
+            Command("builtin", words[0], tuple(words[1:])),
+            replace(options.rules, independent=False),
+        )
         options = replace(
             options, command=command, rules=rules, tasks=None, local_rank_arg=False, wait_for_gpus=False
         )

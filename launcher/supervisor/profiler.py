@@ -98,7 +98,9 @@ class Profiler:
             size += await in_thread(lambda: _store(piece, path, size))  # noqa: B023 - it is awaited here
             if size > _LARGEST_TRACE:
                 await in_thread(lambda: os.unlink(path))
-                raise OSError(f"its trace is larger than {wording.size(_LARGEST_TRACE)}; ask for fewer --steps")
+                raise OSError(
+                    f"its trace is larger than {wording.size(_LARGEST_TRACE)}; ask for fewer --steps"
+                )
 
 
 def _objection(attempt: Attempt | None, ranks: list[int]) -> str:
@@ -139,7 +141,10 @@ async def _trace(link: Link, order: p.Profile, patience: float) -> dict[int, str
             link.send(p.Profile([rank for rank in order.ranks if rank not in done], 0, 0))
             break
         await asyncio.sleep(_POLL_INTERVAL)
-    return {rank: done.get(rank, f"it did not take those steps in {wording.duration(patience)}") for rank in order.ranks}
+    return {
+        rank: done.get(rank, f"it did not take those steps in {wording.duration(patience)}")
+        for rank in order.ranks
+    }
 
 
 def _store(piece: str, path: str, offset: int) -> int:

@@ -202,7 +202,9 @@ class Recovery:
         is_any_lost = bool(missing_gpus(workers, inventory))
         if is_any_lost and (problem := shortage(link.host, workers, inventory, rules)):
             raise Refused(problem)
-        self._say_once(f"the restart uses the faulty GPU on {link.host.label} again, since there is no other", "warning")
+        self._say_once(
+            f"the restart uses the faulty GPU on {link.host.label} again, since there is no other", "warning"
+        )
         return is_any_lost
 
     def _can_do_without(self, old: Link) -> bool:

@@ -69,7 +69,9 @@ class StartBuilder:
         assert self._options.command
         argv = [*self._options.command.start(link.hello), *lead, *self._options.command.args, *args]
         env = env | environment.own_variables(self._plan, worker)
-        return p.WorkerSpec(rank=worker.rank, argv=argv, env=env, gpu=worker.device.uuid, task=task, cpus=worker.device.cpus)
+        return p.WorkerSpec(
+            rank=worker.rank, argv=argv, env=env, gpu=worker.device.uuid, task=task, cpus=worker.device.cpus
+        )
 
     def _start(
         self, link: Link, workers: list[p.WorkerSpec], env: dict[str, str], defaults: dict[str, str]

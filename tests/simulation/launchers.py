@@ -6,6 +6,7 @@ from launcher import protocol as p
 from launcher.common.timing import RunningClock
 from launcher.errors import LaunchError
 from launcher.record import schema
+from launcher.record.history import HistoryKeeper
 from launcher.render.report import build_report
 from launcher.supervisor import oneshot, takeover
 from launcher.supervisor.announcer import Announcer
@@ -82,7 +83,8 @@ class Launcher:
         self.pool = HostPool(
             RUN_ID, spec.options, announcer.say, RunningClock(self.loop.time), self.dialer_for, self
         )
-        context = RunContext(spec, self, self, announcer, self.pool, Notifier(None, RUN_ID, self.say))
+        notifier, history = Notifier(None, RUN_ID, self.say), HistoryKeeper(self, resumes=False)
+        context = RunContext(spec, self, self, announcer, self.pool, notifier, history)
         self.supervisor = supervisor = Supervisor(context, taken or NewRun(context, lambda: self.world.hosts))
         verdict = await supervisor.run()
         self.report = build_report(
@@ -126,7 +128,7 @@ class Launcher:
     def continues(self, *source):
         return False
 
-    def document(self, name, content):
+    def document(self, name, content, indent=None):
         pass
 
     def event(self, event, attempt):

@@ -67,7 +67,9 @@ def troubles_of(handle: Any) -> list[Trouble]:
         found.append(_fault("remap", "has faulty memory that could not be remapped"))
     elif is_pending or _ask("nvmlDeviceGetRetiredPagesPendingStatus", handle):
         found.append(_fault("remap", "has faulty memory that is remapped only at its next reset"))
-    elif (pages := sum(len(_ask("nvmlDeviceGetRetiredPages", handle, why) or ()) for why in (0, 1))) > _MOST_RETIRED_PAGES:
+    elif (
+        pages := sum(len(_ask("nvmlDeviceGetRetiredPages", handle, why) or ()) for why in (0, 1))
+    ) > _MOST_RETIRED_PAGES:
         found.append(_fault("remap", f"has retired {pages} pages of faulty memory"))
     # The call was renamed, and drivers may have either.
     names = (f"nvmlDeviceGetCurrentClocks{word}Reasons" for word in ("Event", "Throttle"))
@@ -76,7 +78,9 @@ def troubles_of(handle: Any) -> list[Trouble]:
         found.append(Trouble(kind="throttled", text=f"was throttled {why}", is_fault=False))
     width, widest = (_ask(f"nvmlDeviceGet{which}PcieLinkWidth", handle) for which in ("Curr", "Max"))
     if width and widest and width < widest:
-        found.append(Trouble(kind="pcie", text=f"has a PCIe link of x{width}, and not x{widest}", is_fault=False))
+        found.append(
+            Trouble(kind="pcie", text=f"has a PCIe link of x{width}, and not x{widest}", is_fault=False)
+        )
     return found
 
 

@@ -44,7 +44,9 @@ def _read_cards(xids: XidLog) -> dict[str, Any]:
             card = _describe(handle, index, uuid, None)
             card["troubles"], card["cpus"] = xids.of(index) + troubles_of(handle), _near_cpus(handle)
             instances = _mig_instances(handle, index, uuid)
-            gpus += [card, *({**each, "cpus": card["cpus"]} for each in instances)]
+            for instance in instances:
+                instance["cpus"] = card["cpus"]
+            gpus += [card, *instances]
         except pynvml.NVMLError_NoPermission:
             debuglog.passed_over()
             continue  # outside this container or allocation
@@ -92,7 +94,9 @@ def _describe(handle: Any, index: int, uuid: str, parent: str | None) -> Gpu:
 
 def _near_cpus(handle: Any) -> str | None:
     allowed = sorted(os.sched_getaffinity(0))
-    words = _optional(pynvml.nvmlDeviceGetCpuAffinity, handle, max(allowed[-1], os.cpu_count() or 0) // 64 + 1)
+    words = _optional(
+        pynvml.nvmlDeviceGetCpuAffinity, handle, max(allowed[-1], os.cpu_count() or 0) // 64 + 1
+    )
     if not any(words or ()):
         return None
     near = [cpu for cpu in allowed if words[cpu // 64] >> cpu % 64 & 1]

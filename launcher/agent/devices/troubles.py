@@ -30,7 +30,10 @@ class TroubleWatch:
             users.setdefault(self._cards[uuid], []).extend(ranks[uuid])
         troubles = {gpu["index"]: gpu["troubles"] for gpu in inventory.gpus if not gpu["parent"]}
         troubles |= {card["index"]: card["troubles"] for card in inventory.lost}
-        earlier, self._latest = self._latest, {(n, each["text"]) for n, own in troubles.items() for each in own}
+        earlier, self._latest = (
+            self._latest,
+            {(n, each["text"]) for n, own in troubles.items() for each in own},
+        )
         found = []
         for (index, uuid), workers in users.items():
             for each in troubles.get(index, ()):
@@ -39,5 +42,9 @@ class TroubleWatch:
                 if (index, each["kind"]) not in self._told and (each["is_fault"] or state in earlier):
                     self._told.add((index, each["kind"]))
                     is_new = state not in self._before
-                    found.append(GpuTrouble(sorted(workers), index, uuid, each["kind"], each["text"], each["is_fault"], is_new))
+                    found.append(
+                        GpuTrouble(
+                            sorted(workers), index, uuid, each["kind"], each["text"], each["is_fault"], is_new
+                        )
+                    )
         return found

@@ -126,7 +126,9 @@ class WorkerGroup:
             worker = self.workers[spec["rank"]]
             try:
                 argv = list(map(system.as_local, spec["argv"]))
-                pid = self._spawn(worker, argv, {**shared, **self._files(worker), **spec["env"]}, spec["cpus"])
+                pid = self._spawn(
+                    worker, argv, {**shared, **self._files(worker), **spec["env"]}, spec["cpus"]
+                )
                 self._uplink.send(Started([(worker.rank, pid)]))
             except (OSError, ValueError) as error:
                 worker.stderr = f"cannot start {spec['argv'][0]}: {error}\n".encode(errors="replace")

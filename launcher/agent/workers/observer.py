@@ -38,7 +38,14 @@ def abridged(report: Report) -> Report:
 
 
 class Observer:
-    def __init__(self, group: WorkerGroup, gpus: GpuReader, spy: PySpy, run_id: str, report: Callable[[GpuTrouble], object]) -> None:
+    def __init__(
+        self,
+        group: WorkerGroup,
+        gpus: GpuReader,
+        spy: PySpy,
+        run_id: str,
+        report: Callable[[GpuTrouble], object],
+    ) -> None:
         self.troubles = TroubleWatch()
         self._report = report
         self._group = group

@@ -39,7 +39,9 @@ class Profiles:
 def _problem_of(probe: Probe | None) -> str | None:
     if probe is None:
         return "no probe runs there"
-    return "it ended first" if probe.profile_problem is None and not probe.connection else probe.profile_problem
+    return (
+        "it ended first" if probe.profile_problem is None and not probe.connection else probe.profile_problem
+    )
 
 
 def _piece_of(path: str, offset: int) -> str:

@@ -60,7 +60,9 @@ def slow_device(steps: Sequence[Step], statuses: Sequence[RankStatus]) -> SlowDe
     usual = [max(1e-9, median([each.compute for each in step])) for step in steps]
     waits = [quantile([each.wait for each in step], 0.75 if len(step) > 2 else 1) for step in steps]
     found: dict[int, tuple[float, float]] = {}
-    for rank in [rank for rank, each in enumerate(steps[-1]) if each.compute >= usual[-1] * (1 + _SLOW_DEVICE) / 2]:
+    for rank in [
+        rank for rank, each in enumerate(steps[-1]) if each.compute >= usual[-1] * (1 + _SLOW_DEVICE) / 2
+    ]:
         factors = [step[rank].compute / typical for step, typical in zip(steps, usual, strict=True)]
         if not (count := _slow_for(factors, steps, usual)):
             continue
@@ -84,8 +86,14 @@ def _slow_for(factors: Sequence[float], steps: Sequence[Step], usual: Sequence[f
         return len(factors)
     last, typical = factors[-_STEADY_STEPS:], usual[-_STEADY_STEPS:]
     is_steady = all(max(each) <= min(each) * (1 + _STEADY_WITHIN) for each in (last, typical))
-    was_even = quantile([max(each.compute for each in step) / u for step, u in zip(steps, usual, strict=True)], 0.2)
-    is_new = steps[-_STEADY_STEPS][0].step > _WARM_UP and was_even < (1 + _SLOW_DEVICE) / 2 and spread < min(last) - 1
+    was_even = quantile(
+        [max(each.compute for each in step) / u for step, u in zip(steps, usual, strict=True)], 0.2
+    )
+    is_new = (
+        steps[-_STEADY_STEPS][0].step > _WARM_UP
+        and was_even < (1 + _SLOW_DEVICE) / 2
+        and spread < min(last) - 1
+    )
     return _STEADY_STEPS if is_steady and is_new and min(last) >= _SLOW_DEVICE else 0
 
 
@@ -102,7 +110,9 @@ def rotation(steps: Sequence[Step], statuses: Sequence[RankStatus]) -> Rotation 
         return None
     work = [[each.compute for each in step] for step in steps]
     is_uneven = median([max(each) - sum(each) / len(each) for each in work]) >= lag / 4
-    return Rotation(min(1.0, lag / period), period, usual_line(statuses, COMPUTE if is_uneven else None), is_uneven)
+    return Rotation(
+        min(1.0, lag / period), period, usual_line(statuses, COMPUTE if is_uneven else None), is_uneven
+    )
 
 
 def slow_link(steps: Sequence[Step], statuses: Sequence[RankStatus]) -> SlowLink | None:

@@ -14,7 +14,7 @@ from launcher.probe.phases import CHECKPOINT
 _MOST_POINTS = 128
 _SHORTEST, _SHORTEST_IF_NOT_OURS = 30.0, 300.0
 _PARTS = 5
-# A cache that fills looks like a leak until it is full. So the end must be near, beside the time for which it has grown.
+# A cache that fills looks like a leak until it is full. So the end must be near, beside the time that it has grown.
 _HORIZON = 20
 
 
@@ -35,7 +35,9 @@ class Trend:
         self._used.append(used)
         if len(self._times) > _MOST_POINTS:
             times = self._times
-            closest = min(range(1, len(times) - 1), key=lambda n: (times[n + 1] - times[n - 1]) / (now - times[n] + 1))
+            closest = min(
+                range(1, len(times) - 1), key=lambda n: (times[n + 1] - times[n - 1]) / (now - times[n] + 1)
+            )
             del self._times[closest], self._used[closest]
 
     def growth_in(self, seconds: float) -> int:
@@ -88,7 +90,11 @@ class GrowthWatch:
         return [Filling("gpu-memory", "the GPU's memory", host, [status.rank], rise.rate, rise.seconds, free)]
 
     def take_host(
-        self, now: float, host: int, supplies: Iterable[tuple[str, str, int, int]], statuses: Mapping[int, RankStatus]
+        self,
+        now: float,
+        host: int,
+        supplies: Iterable[tuple[str, str, int, int]],
+        statuses: Mapping[int, RankStatus],
     ) -> list[Filling]:
         own = [statuses[rank] for rank in self._plan.ranks_on(host) if rank in statuses]
         found = []

@@ -44,11 +44,13 @@ class Windows:
         pairs = {rank: (self._before[rank], each) for rank, each in statuses.items() if rank in self._before}
         # The probe starts its count over at the first step.
         if not pairs or any(bool(before.steps) != bool(after.steps) for before, after in pairs.values()):
-            return self._begin(now, statuses)
+            self._begin(now, statuses)
+            return None
         before, after = max(pairs.values(), key=lambda pair: pair[1].steps or 0)
         steps = (after.steps or 0) - (before.steps or 0)
         if not after.steps and after.progress_count == before.progress_count:
-            return self._begin(now, statuses)
+            self._begin(now, statuses)
+            return None
         if after.steps and steps < _STEPS_IN_A_WINDOW:
             return None
         spent = {
@@ -136,7 +138,7 @@ class SlowdownWatch:
                 self._best = min(self._best, _step_seconds(self._usual) or self._best)
             return None
         self._slow = [*self._slow, window]
-        del self._slow[1 : -_MOST_SLOW_WINDOWS]
+        del self._slow[1:-_MOST_SLOW_WINDOWS]
         for factor, seconds in _SLOWDOWNS:
             if recent := self._all_slower_than(factor * pace, seconds):
                 found = self._describe(pace, recent, statuses)
@@ -179,7 +181,9 @@ class SlowdownWatch:
         ranks = [rank for rank, seconds in most.items() if seconds >= max(most.values()) / 3]
         first = self._slow[0]
         is_some = phase != PEERS and line is not None and len(ranks) < len(statuses)
-        return Slowdown(before, after, first.first_step, recent[0].ended - first.began, line, ranks * is_some, phase)
+        return Slowdown(
+            before, after, first.first_step, recent[0].ended - first.began, line, ranks * is_some, phase
+        )
 
 
 def _grown_lines(
@@ -187,7 +191,9 @@ def _grown_lines(
 ) -> dict[TimedLine, float]:
     """For each of a rank's lines in that phase, the seconds that it has added to a step."""
     earlier = {line[:4]: line for line in calm.places}
-    since = {line[:4]: line.seconds - earlier.get(line[:4], TimedLine(*line[:4])).seconds for line in now.places}
+    since = {
+        line[:4]: line.seconds - earlier.get(line[:4], TimedLine(*line[:4])).seconds for line in now.places
+    }
     total, lately = sum(since.values()), sum(line.lately for line in calm.places)
     if total <= 0:
         return {}

@@ -28,7 +28,11 @@ class SpeedWatch:
         self._latest: dict[int, RankStatus] = {}
 
     def hear(
-        self, now: float, host: int, statuses: Iterable[RankStatus], supplies: Iterable[tuple[str, str, int, int]]
+        self,
+        now: float,
+        host: int,
+        statuses: Iterable[RankStatus],
+        supplies: Iterable[tuple[str, str, int, int]],
     ) -> None:
         """Takes what one heartbeat has brought."""
         for status in statuses if self._state.is_group else ():
@@ -46,7 +50,9 @@ class SpeedWatch:
         self._latest |= statuses
         findings += self._stragglers.close_window(statuses)
         if window := self._windows.close(now, statuses):
-            if (slowdown := self._slowdowns.take(window, statuses)) and self._slowdowns_told < _MOST_SLOWDOWNS:
+            if (
+                slowdown := self._slowdowns.take(window, statuses)
+            ) and self._slowdowns_told < _MOST_SLOWDOWNS:
                 self._slowdowns_told += 1
                 findings.append(slowdown)
             findings += self._judge_phases(pace.EVIDENCE)
@@ -57,7 +63,11 @@ class SpeedWatch:
         if not self._latest:
             return []
         findings: list[Slow | SpeedFinding] = [*self._stragglers.close(self._latest)]
-        return findings + self._judge_phases(pace.EVIDENCE_AT_THE_END) + self._judge_exchanges(pace.EVIDENCE_AT_THE_END)
+        return (
+            findings
+            + self._judge_phases(pace.EVIDENCE_AT_THE_END)
+            + self._judge_exchanges(pace.EVIDENCE_AT_THE_END)
+        )
 
     def _judge_phases(self, seconds: float) -> list[SpeedFinding]:
         if not (windows := self._windows.ordinary(seconds)):
@@ -72,8 +82,12 @@ class SpeedWatch:
         found: list[SpeedFinding | None] = []
         on_gpu = all(each.on_gpu for each in statuses)
         for steps in self._timed.take_news():
-            found += [exchanges.slow_device(steps, statuses)] if on_gpu and SlowDevice not in self._told else []
-            found += [exchanges.rotation(steps, statuses)] if not {Rotation, GarbageBound} & self._told else []
+            found += (
+                [exchanges.slow_device(steps, statuses)] if on_gpu and SlowDevice not in self._told else []
+            )
+            found += (
+                [exchanges.rotation(steps, statuses)] if not {Rotation, GarbageBound} & self._told else []
+            )
             found += [exchanges.slow_link(steps, statuses)] if on_gpu or len(plan.hosts) > 1 else []
         return self._new(found)
 

@@ -95,7 +95,9 @@ class FsdpTimer:
 def _computed_and_waited(marks: list[Mark]) -> tuple[float, float]:
     computed = waited = 0.0
     depth = 0
-    for (enters, has_a_layer, time, cpu, event), (_, _, later, later_cpu, later_event) in zip(marks, marks[1:]):
+    for (enters, has_a_layer, time, cpu, event), (_, _, later, later_cpu, later_event) in zip(
+        marks, marks[1:]
+    ):
         depth += 1 if enters else -1
         seconds = event.elapsed_time(later_event) / 1000 if event else later - time
         if depth > 0:

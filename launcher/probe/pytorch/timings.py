@@ -73,7 +73,9 @@ class Timings:
     @property
     def waiting_share(self) -> float | None:
         """Of the latest steps that were timed. With several models, that of the one which waits most."""
-        shares = [sum(each[3] for each in own) / sum(each[4] for each in own) for own in self._recent.values()]
+        shares = [
+            sum(each[3] for each in own) / sum(each[4] for each in own) for own in self._recent.values()
+        ]
         return round(min(1.0, max(shares)), 3) if shares else None
 
     def _add_model(self, logger: Any) -> None:

@@ -14,18 +14,28 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 20, 10, 24
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7a6a00", "#444444")
 _MOST_NAMED_AMONG_MANY = 4
 _STANDS_OUT = 0.1
-_TIME_UNITS = ((86400, "d", (1, 2, 5, 10, 20, 50)), (3600, "h", (1, 2, 3, 6, 12)), (60, "min", (1, 2, 5, 10, 15, 30)))
+_TIME_UNITS = (
+    (86400, "d", (1, 2, 5, 10, 20, 50)),
+    (3600, "h", (1, 2, 3, 6, 12)),
+    (60, "min", (1, 2, 5, 10, 15, 30)),
+)
 _LANES = {"restart": "restarts", "stall": "stalls", "finding": "findings"}
 _LANE_HEIGHT = 20
 
 
 def ranks_over_time(
-    rows: Sequence[Series], interval: float, seconds: float, word: Callable[[float], str], marks: Sequence[Mark]
+    rows: Sequence[Series],
+    interval: float,
+    seconds: float,
+    word: Callable[[float], str],
+    marks: Sequence[Mark],
 ) -> Markup:
     """A line for each rank. Of many, only those that stand out have a colour, and the rest are grey."""
     known = [each for row in rows for each in row if each]
     # One long pause must not flatten everything else.
-    top = 1.1 * min(max(known), 4 * max(quantile([each for each in row if each] or [0.0], 0.9) for row in rows))
+    top = 1.1 * min(
+        max(known), 4 * max(quantile([each for each in row if each] or [0.0], 0.9) for row in rows)
+    )
     named = list(range(len(rows))) if len(rows) <= len(_COLOURS) else _outliers(rows)
     colours = dict(zip(named, _COLOURS, strict=False))
 
@@ -33,16 +43,29 @@ def ranks_over_time(
         return round(_HEIGHT - _BOTTOM - min(value, top) / top * (_HEIGHT - _TOP - _BOTTOM), 1)
 
     def line(rank: int) -> Markup:
-        points = [(_x(min((n + 1) * interval, seconds), seconds), y(each)) if each else None for n, each in enumerate(rows[rank])]
+        points = [
+            (_x(min((n + 1) * interval, seconds), seconds), y(each)) if each else None
+            for n, each in enumerate(rows[rank])
+        ]
         look = {"stroke": colours[rank]} if rank in colours else {"class_": "other"}
         return tag("path", tag("title", f"rank {rank}"), d=_path(points), data_rank=rank, **look)
 
     levels = [top / 1.1 * share for share in (0, 0.5, 1)]
     grid = [tag("line", x1=_LEFT, x2=_WIDTH - _RIGHT, y1=y(level), y2=y(level)) for level in levels]
-    labels = [tag("text", word(level) if level else "0", x=_LEFT - 6, y=y(level) + 4, text_anchor="end") for level in levels]
-    bands = [_band(each, seconds, _TOP, _HEIGHT - _TOP - _BOTTOM, "faint") for each in marks if each.kind != "finding"]
+    labels = [
+        tag("text", word(level) if level else "0", x=_LEFT - 6, y=y(level) + 4, text_anchor="end")
+        for level in levels
+    ]
+    bands = [
+        _band(each, seconds, _TOP, _HEIGHT - _TOP - _BOTTOM, "faint")
+        for each in marks
+        if each.kind != "finding"
+    ]
     lines = map(line, sorted(range(len(rows)), key=lambda rank: rank in colours))
-    legend = [tag("span", tag("i", style=f"background:{colour}"), f"rank {rank}") for rank, colour in colours.items()]
+    legend = [
+        tag("span", tag("i", style=f"background:{colour}"), f"rank {rank}")
+        for rank, colour in colours.items()
+    ]
     if others := len(rows) - len(colours):
         legend.append(tag("span", tag("i", class_="other"), f"{others:,} {'other ' * bool(colours)}ranks"))
     chart = _svg(_HEIGHT, seconds, *grid, *bands, *labels, *lines)
@@ -51,7 +74,9 @@ def ranks_over_time(
 
 def time_line(marks: Sequence[Mark], seconds: float) -> Markup:
     tops = {kind: _TOP + n * _LANE_HEIGHT for n, kind in enumerate(_LANES)}
-    labels = [tag("text", _LANES[kind], x=_LEFT - 6, y=top + 12, text_anchor="end") for kind, top in tops.items()]
+    labels = [
+        tag("text", _LANES[kind], x=_LEFT - 6, y=top + 12, text_anchor="end") for kind, top in tops.items()
+    ]
     lanes = [tag("line", x1=_LEFT, x2=_WIDTH - _RIGHT, y1=top + 8, y2=top + 8) for top in tops.values()]
     bands = [_band(each, seconds, tops[each.kind], _LANE_HEIGHT - 4, "") for each in marks]
     return _svg(_TOP + len(_LANES) * _LANE_HEIGHT + _BOTTOM, seconds, *lanes, *labels, *bands)
@@ -60,7 +85,9 @@ def time_line(marks: Sequence[Mark], seconds: float) -> Markup:
 def _outliers(rows: Sequence[Series]) -> list[int]:
     usual = [median([each for each in point if each] or [0.0]) for point in zip(*rows, strict=True)]
     distances = [
-        quantile([abs(own / typical - 1) for own, typical in zip(row, usual, strict=True) if own] or [0.0], 0.9)
+        quantile(
+            [abs(own / typical - 1) for own, typical in zip(row, usual, strict=True) if own] or [0.0], 0.9
+        )
         for row in rows
     ]
     furthest = sorted(range(len(rows)), key=lambda rank: -distances[rank])[:_MOST_NAMED_AMONG_MANY]
@@ -85,11 +112,19 @@ def _band(mark: Mark, seconds: float, top: float, height: float, look: str) -> M
 
 
 def _svg(height: int, seconds: float, *children: Markup) -> Markup:
-    ticks = (tag("text", label, x=_x(time, seconds), y=height - 6, text_anchor="middle") for time, label in _ticks(seconds))
+    ticks = (
+        tag("text", label, x=_x(time, seconds), y=height - 6, text_anchor="middle")
+        for time, label in _ticks(seconds)
+    )
     return tag("svg", *children, *ticks, viewBox=f"0 0 {_WIDTH} {height}", role="img")
 
 
 def _ticks(seconds: float) -> Iterator[tuple[float, str]]:
-    unit, name, steps = next((each for each in _TIME_UNITS if seconds >= 3 * each[0]), (1, "s", (1, 2, 5, 10, 20, 30)))
+    unit, name, steps = next(
+        (each for each in _TIME_UNITS if seconds >= 3 * each[0]), (1, "s", (1, 2, 5, 10, 20, 30))
+    )
     step = next((each for each in steps if seconds / unit / each <= 8), math.ceil(seconds / unit / 8))
-    return ((count * unit, f"{count} {name}" if count else "0") for count in range(0, int(seconds / unit) + 1, step))
+    return (
+        (count * unit, f"{count} {name}" if count else "0")
+        for count in range(0, int(seconds / unit) + 1, step)
+    )

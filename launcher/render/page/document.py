@@ -11,6 +11,7 @@ from launcher.render import split
 from launcher.render.closing import describe_time
 from launcher.render.page import charts
 from launcher.render.page.markup import Markup, joined, table, tag
+from launcher.render.page.style import STYLE
 from launcher.render.page.timeline import Mark, marks_of
 from launcher.render.tasks import task_table
 
@@ -26,21 +27,6 @@ _HEAD = (
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
 )
-_STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; color: #1c1c1c; background: #fff; max-width: 900px; margin: 24px auto; padding: 0 16px }
-h1 { font-size: 22px; margin: 0 } h2 { font-size: 16px; margin: 22px 0 6px } p { margin: 4px 0; overflow-wrap: anywhere }
-pre { font-size: 13px; white-space: pre-wrap; overflow-wrap: anywhere; background: #f5f5f5; border-left: 4px solid #e69f00; padding: 8px 12px; margin: 8px 0 }
-pre.succeeded { border-color: #009e73 } pre.failed, pre.stalled, pre.host-lost { border-color: #d55e00 }
-table { border-collapse: collapse; font-size: 14px } th, td { text-align: left; padding: 2px 18px 2px 0; overflow-wrap: anywhere }
-td:first-child { white-space: nowrap } summary { cursor: pointer } .quiet, th, .legend { color: #595959; font-weight: normal }
-svg { width: 100%; display: block } svg text { font-size: 12px; fill: #595959 } svg line { stroke: #ddd }
-svg path { fill: none; stroke-width: 2; stroke-linecap: round; stroke-linejoin: round } svg path.other { stroke: #aaa; stroke-width: 1 }
-.restart { fill: #0072b2 } .stall { fill: #d55e00 } .finding { fill: #e69f00 } .faint { opacity: .18 }
-.legend { font-size: 13px } .legend span { margin-right: 14px; display: inline-block }
-.legend i { display: inline-block; width: 11px; height: 11px; margin-right: 5px } i.other { background: #aaa }
-.bar { display: flex; width: min(720px, 65vw); font-size: 12px; line-height: 20px; text-align: center } .bar span { overflow: hidden; white-space: nowrap }
-.input { background: #e69f00 } .compute { background: #56b4e9 } .peers { background: #ccc } .checkpoint { background: #4cc2a0 } .gc { background: #dd9cc0 }
-"""
 
 
 def render_page(report: Report, about: Mapping[str, Any], history: History, events: Iterable[Event]) -> str:
@@ -51,7 +37,11 @@ def render_page(report: Report, about: Mapping[str, Any], history: History, even
     body = [
         tag("h1", title),
         tag("p", wording.clip(shlex.join(about["command"]), 500), class_="quiet"),
-        tag("p", f"{wording.count(len(report['ranks']), 'worker')} on {hosts}, {describe_time(report)}", class_="quiet"),
+        tag(
+            "p",
+            f"{wording.count(len(report['ranks']), 'worker')} on {hosts}, {describe_time(report)}",
+            class_="quiet",
+        ),
         tag("pre", report["summary"], class_=report["outcome"], id="verdict"),
         *_findings(report),
         *_split(report["ranks"]),
@@ -59,7 +49,7 @@ def render_page(report: Report, about: Mapping[str, Any], history: History, even
         *_time_line(marks, seconds),
         *_ranks(report),
     ]
-    head = tag("head", Markup(_HEAD), tag("title", title), tag("style", Markup(_STYLE)))
+    head = tag("head", Markup(_HEAD), tag("title", title), tag("style", Markup(STYLE)))
     return f"<!doctype html>\n{tag('html', head, tag('body', *body), lang='en')}\n"
 
 
@@ -78,15 +68,25 @@ def _split(ranks: Sequence[split.Rank]) -> Iterator[Markup]:
     yield tag("h2", "Where the time goes")
     yield table(["rank", ""], ([split.who(each.ranks), _bar(each.split)] for each in groups))
     measured = [name for name in split.HEADINGS if any(each.split[name] is not None for each in groups)]
-    yield tag("p", *(tag("span", tag("i", class_=name), split.HEADINGS[name]) for name in measured), class_="legend")
+    yield tag(
+        "p", *(tag("span", tag("i", class_=name), split.HEADINGS[name]) for name in measured), class_="legend"
+    )
     tops = split.busiest_lines(ranks, most=6)
-    rows = ([f"{each.share:.0%}", split.HEADINGS[each.phase], split.who(each.ranks), each.place] for each in tops)
+    rows = (
+        [f"{each.share:.0%}", split.HEADINGS[each.phase], split.who(each.ranks), each.place] for each in tops
+    )
     yield table(["share", "phase", "rank", "top lines"], rows)
 
 
 def _bar(shares: Mapping[str, float | None]) -> Markup:
     parts = (
-        tag("span", f"{share:.0%}" * (share >= 0.05), class_=name, style=f"width:{share:.1%}", title=f"{split.HEADINGS[name]}: {share:.0%}")
+        tag(
+            "span",
+            f"{share:.0%}" * (share >= 0.05),
+            class_=name,
+            style=f"width:{share:.1%}",
+            title=f"{split.HEADINGS[name]}: {share:.0%}",
+        )
         for name, share in shares.items()
         if share
     )
@@ -106,10 +106,16 @@ def _time_line(marks: Sequence[Mark], seconds: float) -> Iterator[Markup]:
     if not (latest := marks[-_MOST_MARKS:]):
         return
     rows = [
-        [wording.duration(each.began), wording.duration(each.ended - each.began) if each.ended > each.began else None, each.text]
+        [
+            wording.duration(each.began),
+            wording.duration(each.ended - each.began) if each.ended > each.began else None,
+            each.text,
+        ]
         for each in latest
     ]
-    count = wording.count(len(marks), "event") + f", of which the latest {len(latest):,} are shown" * (latest != marks)
+    count = wording.count(len(marks), "event") + f", of which the latest {len(latest):,} are shown" * (
+        latest != marks
+    )
     listed = _folded(count, table(["after", "lasted", "event"], rows), len(rows))
     yield tag("section", tag("h2", "Time line"), charts.time_line(latest, seconds), listed, id="time-line")
 
@@ -120,14 +126,21 @@ def _ranks(report: Report) -> Iterator[Markup]:
     elif ranks := report["ranks"]:
         rows = (
             [
-                *(each["rank"], each["host"], each["gpu"], "stopped" if each["stopped"] else each["exit_code"]),
+                *(
+                    each["rank"],
+                    each["host"],
+                    each["gpu"],
+                    "stopped" if each["stopped"] else each["exit_code"],
+                ),
                 each["steps"] and f"{each['steps']:,}",
                 each["step_seconds"] and wording.duration(each["step_seconds"]),
                 *(each[key] and wording.size(each[key]) for key in ("peak_memory", "peak_gpu_memory")),
             ]
             for each in ranks
         )
-        listed = table(["rank", "host", "GPU", "exit", "steps", "step", "most memory", "most GPU memory"], rows)
+        listed = table(
+            ["rank", "host", "GPU", "exit", "steps", "step", "most memory", "most GPU memory"], rows
+        )
         yield joined([tag("h2", "Ranks"), _folded(wording.count(len(ranks), "rank"), listed, len(ranks))])
 
 

@@ -30,7 +30,10 @@ def marks_of(events: Iterable[e.Event]) -> list[Mark]:
                 marks.append(Mark("restart", min(latest, now), now, f"restart {what.attempt}"))
             attempt = what.attempt
         elif isinstance(what, e.Stalled) and stall is None:
-            stall, blamed = len(marks), f", held up by {wording.ranks(what.culprits)}" if what.culprits else ""
+            stall, blamed = (
+                len(marks),
+                f", held up by {wording.ranks(what.culprits)}" if what.culprits else "",
+            )
             marks.append(Mark("stall", max(0.0, now - what.seconds), now, _headline(what.text) + blamed))
         elif isinstance(what, e.Slow):
             marks.append(Mark("finding", now, now, f"rank {what.rank} is slow"))

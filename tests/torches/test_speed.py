@@ -1,0 +1,119 @@
+"""Each finding about speed, on a job whose truth is known, and on its mended twin."""
+
+import re
+import signal
+
+import pytest
+from support import EXAMPLES, WORKERS, culprit_line
+
+pytestmark = [pytest.mark.torch, pytest.mark.slow]
+own, gloo, simulated = pytest.mark.own, pytest.mark.gloo, pytest.mark.simulated
+SLOW = EXAMPLES / "slow"
+
+
+def options(build, workers=2, **env):
+    return build.options(workers, preload="torch,torch._dynamo", PYTHONPATH=SLOW, **env)
+
+
+def await_finding(box, launch, headline):
+    """Stops the job once the warning has come, and returns that finding from its report."""
+    launch.wait_for(f"warning: {headline}", timeout=150)
+    launch.signal(signal.SIGTERM)
+    launch.wait()
+    (found,) = [each for each in launch.report["findings"] if re.match(headline, each["text"])]
+    assert found["text"].partition("\n")[0] in " ".join(box.run("report").out.split())
+    return found
+
+
+def kinds(launch):
+    return [each["kind"] for each in launch.report["findings"]] + ["rank"] * len(launch.report["slow"])
+
+
+@own
+@pytest.mark.core
+def test_each_share_is_within_5_points_of_the_truth(box, build):
+    launch = box.run(*options(build), WORKERS / "known_split.py", "--steps", 30)
+    truths = sorted(launch.records(), key=lambda each: each.pop("rank"))
+    for truth, rank in zip(truths, launch.report["ranks"], strict=True):
+        assert rank["split"] == pytest.approx(truth, abs=0.05)
+        assert {"__getitem__": "input", "__reduce__": "checkpoint"}.items() <= {
+            line["function"]: line["phase"] for line in rank["lines"]
+        }.items()
+    assert re.search(r"rank +input +compute +waiting for peers +checkpoints +garbage", box.run("report").out)
+
+
+@own
+def test_input_that_holds_up_every_rank(box, build):
+    launch = box.start(*options(build), SLOW / "slow_input.py")
+    found = await_finding(box, launch, "input holds up every rank")
+    assert culprit_line(SLOW / "slow_input.py") in found["text"] and 0.25 < found["share"] < 0.52
+
+
+@own
+def test_uneven_lengths_name_no_rank(box, build):
+    launch = box.start(*options(build), "--gpu-timing", SLOW / "uneven_lengths.py", "--steps", 900)
+    found = await_finding(box, launch, "the slow rank rotates")
+    assert "Batch by length" in found["text"] and launch.report["slow_ranks"] == []
+
+
+@own
+@gloo
+def test_garbage_collection(box, build):
+    launch = box.start(*options(build), SLOW / "garbage.py", "--steps", 900)
+    found = await_finding(box, launch, ".*Python's garbage collection")
+    assert "gc.freeze()" in found["text"] and launch.report["slow_ranks"] == []
+
+
+@own
+def test_a_job_that_has_become_slower_shows_its_recent_rate(box, build):
+    launch = box.start(*options(build), SLOW / "slows_down.py")
+    launch.wait_for("has become slower", timeout=150)
+    rates = [rank["steps_per_second"] for rank in box.run("status", launch.run_id, "--json").json["ranks"]]
+    found = await_finding(box, launch, "the job has become slower")
+    assert found["ranks"] == [1] and culprit_line(SLOW / "slows_down.py") in found["text"]
+    assert 90 <= int(re.search(r"about step (\d+)", found["text"])[1]) <= 125 and max(rates) <= 2
+
+
+@simulated
+@pytest.mark.parametrize(("library", "more"), [("ddp", []), ("fsdp", ["--gpu-timing"])])
+def test_a_device_that_is_15_percent_slower_is_named_within_200_steps(box, build, library, more):
+    script = [SLOW / "slow_hardware.py", "--library", library, "--steps", 200, "--seconds", 0.3]
+    launch = box.start(*options(build, SIMGPU_SLOW="1:1.15"), *more, *script)
+    await_finding(box, launch, r"the GPU of rank 1 \(.*\) is slow")
+    assert launch.report["slow_ranks"] == [1] and kinds(launch) == ["device"]
+
+
+@simulated
+def test_a_slow_link_between_gpus(box, build):
+    launch = box.start(*options(build, SIMGPU_LINK_MBPS=8), SLOW / "slow_hardware.py", "--width", 16384)
+    found = await_finding(box, launch, "the link between the ranks is slow")
+    assert kinds(launch) == ["link"] and 0.5 < found["share"] < 0.85
+
+
+@simulated
+def test_gpu_memory_that_grows(box, build):
+    launch = box.start(*options(build), SLOW / "leaks_memory.py", "--megabytes", 4)
+    found = await_finding(box, launch, "the GPU memory of rank 1 .* grows steadily")
+    assert 30 < found["seconds_left"] < 2000
+
+
+@own
+@pytest.mark.parametrize("library", ["ddp", pytest.param("fsdp", marks=simulated)])
+def test_a_healthy_job_with_an_uneven_pace_has_no_finding(box, build, library):
+    script = [
+        WORKERS / "healthy" / "paces.py",
+        "evaluation",
+        "warm-up",
+        "cache",
+        "checkpoints",
+        "accumulation",
+    ]
+    more = ["--gpu-timing"] * (library == "fsdp")
+    assert kinds(box.run(*options(build), *more, *script, "--library", library, "--steps", 200)) == []
+
+
+@simulated
+@pytest.mark.parametrize("factor", [1, 1.5])
+def test_check_names_a_slow_device(box, build, factor):
+    out = box.run("check", "--speed", *build.options(3, preload=None, SIMGPU_SLOW=f"1:{factor}")).out
+    assert re.findall(r"GPU (\d) is slow", out) == ["1"] * (factor > 1) and "GFLOP/s" in out
