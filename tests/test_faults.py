@@ -1,12 +1,11 @@
 """Real runs of examples/faults, locally and over SSH, name the right rank and line."""
 
-import os
 import signal
 
 import pytest
 import support
-from support import FAULTS, need_module, need_root
-from support.sandbox import LAUNCH
+from support import FAULTS, need_module
+from support.cgroups import memory_limit
 
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Began, Stalled
@@ -136,26 +135,10 @@ def test_sigkill_is_only_suspected_of_being_the_oom_killer(box, place, script):
 
 
 def test_the_kernels_counter_confirms_an_oom_kill(box):
-    need_root()
-    unified = os.path.exists("/sys/fs/cgroup/cgroup.controllers")
-    group = f"/sys/fs/cgroup{'' if unified else '/memory'}/launch-test-{os.getpid()}"
-    try:
-        os.mkdir(group)
-    except OSError as error:
-        pytest.skip(f"cannot make a cgroup: {error}")
-    try:
-        limit = f"{group}/{'memory.max' if unified else 'memory.limit_in_bytes'}"
-        if not os.path.exists(limit):
-            pytest.skip("the memory controller is not enabled")
-        enter = f'echo 900M > {limit}; echo 0 > {group}/memory.swap.max; echo $$ > {group}/cgroup.procs && exec "$@"'
-        launch = box.spawn(
-            ["sh", "-c", enter, "-", *LAUNCH, "--cpu", "--nproc-per-node", "2", FAULTS / "out_of_memory.py"]
-        )
-        assert launch.wait(137).report["culprits"] == [1]
-        assert "Out of memory: the kernel counted an OOM kill in this job's cgroup" in last_lines(launch)
-    finally:
-        box.assert_nothing_left()
-        os.rmdir(group)
+    with memory_limit(box, "900M"):
+        launch = box.run("--cpu", "--nproc-per-node", "2", FAULTS / "out_of_memory.py", expect=137)
+    assert launch.report["culprits"] == [1]
+    assert "Out of memory: the kernel counted an OOM kill in this job's cgroup" in last_lines(launch)
 
 
 @pytest.mark.repeat
@@ -301,7 +284,7 @@ def test_a_slow_ranks_line_is_not_taken_from_its_start_up(box):
 @pytest.mark.parametrize("load", [pytest.param("even", marks=pytest.mark.repeat), "rotating"])
 def test_even_load_and_rotating_jitter_name_nobody(box, load):
     launch = box.run(*TWO_FORKED, FAULTS / "slow_rank.py", "--load", load, "--steps", "80")
-    assert launch.report["slow_ranks"] == [] and "slow" not in launch.err
+    assert launch.report["slow_ranks"] == [] and "is slow" not in launch.err
     assert [rank["steps"] for rank in launch.report["ranks"]] == [80, 80]
     assert all(
         rank["step_seconds"] > 0.39 and rank["peak_memory"] > 50 << 20 for rank in launch.report["ranks"]

@@ -109,7 +109,7 @@ def two_cpus():
     return allowed[:2]
 
 
-@pytest.mark.parametrize("more", [[], ["--preload", "json"]])
+@pytest.mark.parametrize("more", [[], ["--preload", "numpy"]])
 def test_each_worker_is_pinned_near_its_gpu(box, gpus, two_cpus, more):
     first, second = two_cpus
     gpus(gpu("GPU-a", cpus=1 << second), gpu("GPU-b", cpus=1 << first), gpu("GPU-c"))

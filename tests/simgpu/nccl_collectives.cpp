@@ -5,6 +5,7 @@
 
 #include "device.h"
 #include "nccl.h"
+#include "settings.h"
 
 namespace simgpu {
 namespace {
@@ -56,6 +57,11 @@ Result ncclRedOpCreatePreMulSum(Operator* op) { return *op = kSum, kSuccess; }
 
 Result ncclAllReduce(const void* from, void* to, size_t count, DataType type, Operator op, Communicator* comm,
                      cudaStream_t stream) {
+  if (size_t most = kCarried / size_of(1, type); count > most && the<Settings>().sums_all) {
+    ncclAllReduce(from, to, most, type, op, comm, stream);
+    return ncclAllReduce(static_cast<const char*>(from) + kCarried, static_cast<char*>(to) + kCarried, count - most, type,
+                         op, comm, stream);
+  }
   return collective(comm, stream, kAllReduce, size_of(count, type), from, [=] {
     if (type == kUint8) combine<uint8_t>(comm, to, count, op);
     if (type == kInt32) combine<int32_t>(comm, to, count, op);

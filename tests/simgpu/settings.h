@@ -14,6 +14,7 @@ struct Settings {
   const double hangs_at = own_number("SIMGPU_HANG", INFINITY);
   const double fails_at = own_number("SIMGPU_ERROR", INFINITY);
   const bool spins = number("SIMGPU_SPIN", 0);
+  const bool sums_all = number("SIMGPU_SUMS", 0);
   const bool traces = number("SIMGPU_TRACE", 0);
   const std::string folder = getenv("SIMGPU_FOLDER") ? getenv("SIMGPU_FOLDER") : "/dev/shm";
 

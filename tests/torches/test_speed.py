@@ -1,32 +1,17 @@
-"""Each finding about speed, on a job whose truth is known, and on its mended twin."""
+"""Each finding about speed, on a job whose truth is known, and none on a healthy one."""
 
 import re
-import signal
 
 import pytest
-from support import EXAMPLES, WORKERS, culprit_line
+from support import WORKERS, culprit_line
+from support.findings import SLOW, await_finding, kinds
 
 pytestmark = [pytest.mark.torch, pytest.mark.slow]
 own, gloo, simulated = pytest.mark.own, pytest.mark.gloo, pytest.mark.simulated
-SLOW = EXAMPLES / "slow"
 
 
 def options(build, workers=2, **env):
     return build.options(workers, preload="torch,torch._dynamo", PYTHONPATH=SLOW, **env)
-
-
-def await_finding(box, launch, headline):
-    """Stops the job once the warning has come, and returns that finding from its report."""
-    launch.wait_for(f"warning: {headline}", timeout=150)
-    launch.signal(signal.SIGTERM)
-    launch.wait()
-    (found,) = [each for each in launch.report["findings"] if re.match(headline, each["text"])]
-    assert found["text"].partition("\n")[0] in " ".join(box.run("report").out.split())
-    return found
-
-
-def kinds(launch):
-    return [each["kind"] for each in launch.report["findings"]] + ["rank"] * len(launch.report["slow"])
 
 
 @own
@@ -77,7 +62,7 @@ def test_a_job_that_has_become_slower_shows_its_recent_rate(box, build):
 @simulated
 @pytest.mark.parametrize(("library", "more"), [("ddp", []), ("fsdp", ["--gpu-timing"])])
 def test_a_device_that_is_15_percent_slower_is_named_within_200_steps(box, build, library, more):
-    script = [SLOW / "slow_hardware.py", "--library", library, "--steps", 200, "--seconds", 0.3]
+    script = [SLOW / "slow_hardware.py", "--library", library, "--steps", 200, "--seconds", 0.2]
     launch = box.start(*options(build, SIMGPU_SLOW="1:1.15"), *more, *script)
     await_finding(box, launch, r"the GPU of rank 1 \(.*\) is slow")
     assert launch.report["slow_ranks"] == [1] and kinds(launch) == ["device"]
@@ -85,7 +70,9 @@ def test_a_device_that_is_15_percent_slower_is_named_within_200_steps(box, build
 
 @simulated
 def test_a_slow_link_between_gpus(box, build):
-    launch = box.start(*options(build, SIMGPU_LINK_MBPS=8), SLOW / "slow_hardware.py", "--width", 16384)
+    launch = box.start(
+        *options(build, SIMGPU_LINK_MBPS=8), "--gpu-timing", SLOW / "slow_hardware.py", "--width", 16384
+    )
     found = await_finding(box, launch, "the link between the ranks is slow")
     assert kinds(launch) == ["link"] and 0.5 < found["share"] < 0.85
 
@@ -115,5 +102,7 @@ def test_a_healthy_job_with_an_uneven_pace_has_no_finding(box, build, library):
 @simulated
 @pytest.mark.parametrize("factor", [1, 1.5])
 def test_check_names_a_slow_device(box, build, factor):
-    out = box.run("check", "--speed", *build.options(3, preload=None, SIMGPU_SLOW=f"1:{factor}")).out
+    out = box.run(
+        "check", "--speed", *build.options(3, preload=None, SIMGPU_SUMS=1, SIMGPU_SLOW=f"1:{factor}")
+    ).out
     assert re.findall(r"GPU (\d) is slow", out) == ["1"] * (factor > 1) and "GFLOP/s" in out

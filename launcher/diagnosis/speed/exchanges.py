@@ -98,6 +98,9 @@ def _slow_for(factors: Sequence[float], steps: Sequence[Step], usual: Sequence[f
 
 
 def rotation(steps: Sequence[Step], statuses: Sequence[RankStatus]) -> Rotation | None:
+    # In the first steps, each rank compiles and tunes for as long as it happens to need.
+    if len(steps := [step for step in steps if step[0].step > _WARM_UP]) < _FEWEST_STEPS:
+        return None
     waits = [[each.wait for each in step] for step in steps]
     lags = [sum(each) / len(each) - min(each) for each in waits]
     # What the slowest rank would cost if it were always as slow as it is on average is no rotation.

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -47,24 +48,30 @@ class Trend:
         """The longest that lasts until now, and would use up what is free before long."""
         seconds = self._times[-1] - self._times[0]
         while seconds >= shortest and self._used[-1] - min(self._used) >= free / _HORIZON:
-            if (rate := self._rate_over(seconds)) and free / rate <= _HORIZON * seconds:
+            if (rate := self._rate_over(seconds, free)) and free / rate <= _HORIZON * seconds:
                 return Rise(seconds, rate)
             seconds /= 1.5
         return None
 
-    def _rate_over(self, seconds: float) -> float:
-        """0 unless the least use has risen from each part of that time to the next, and is not levelling off."""
+    def _rate_over(self, seconds: float, free: int) -> float:
+        """0 unless the least use has risen from each part of that time to the next, and will not level off in time."""
         began = self._times[-1] - seconds
         edges = [bisect.bisect_left(self._times, began + seconds * part / _PARTS) for part in range(_PARTS)]
         parts = [self._used[first:last] for first, last in itertools.pairwise([*edges, len(self._used)])]
         if not all(parts):
             return 0.0
-        least = [min(part) for part in parts]
-        rises = [later - earlier for earlier, later in itertools.pairwise(least)]
-        mean = sum(rises) / len(rises)
-        if mean <= 0 or min(rises) < 0.35 * mean or sum(rises[2:]) < 0.65 * sum(rises[:2]):
+
+        def rate(first: int, last: int) -> float:
+            return (min(parts[last]) - min(parts[first])) / (
+                self._times[edges[last]] - self._times[edges[first]]
+            )
+
+        overall, early, late = rate(0, 4), rate(0, 2), rate(2, 4)
+        if overall <= 0 or min(rate(part, part + 1) for part in range(_PARTS - 1)) < 0.35 * overall:
             return 0.0
-        return (least[-1] - least[0]) / (self._times[edges[-1]] - self._times[edges[0]])
+        # If the rate goes on falling as it has, this is all that is still to come.
+        to_come = late * late / (early - late) * seconds * 2 / _PARTS if late < early else math.inf
+        return overall if to_come >= free else 0.0
 
 
 class GrowthWatch:

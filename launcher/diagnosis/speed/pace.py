@@ -164,17 +164,20 @@ class SlowdownWatch:
 
         def added(phase: int) -> list[float]:
             """Each rank's further seconds for a step."""
-            pairs = zip(_shares(recent, phase), _shares(usual, phase), strict=False)
-            return [now * after - then * before for now, then in pairs]
+            shares = zip(_shares(recent, phase), _shares(usual, phase), strict=False)
+            return [now * after - then * before for now, then in shares]
 
         own = {phase: max(added(phase)) for phase in PHASES if phase != PEERS}
         phase = max(own, key=own.__getitem__)
         phase = phase if own[phase] >= (after - before) / 3 else PEERS
-        grown = {
-            rank: _grown_lines(self._calm[rank], each, before, after, phase)
-            for rank, each in statuses.items()
-            if rank in self._calm
+        pairs = {rank: (self._calm[rank], each) for rank, each in statuses.items() if rank in self._calm}
+        # On GPUs, waiting for a rank that is late looks like computing. So the late ones alone have the line.
+        late = {
+            rank: pair
+            for rank, pair in pairs.items()
+            if pair[1].on_gpu and _added_lateness(*pair, before, after) >= (after - before) / 3
         }
+        grown = {rank: _grown_lines(*pair, before, after, phase) for rank, pair in (late or pairs).items()}
         most = {rank: max(lines.values(), default=0.0) for rank, lines in grown.items()}
         worst = max(most, key=most.__getitem__, default=None)
         line = None if worst is None else max(grown[worst], key=grown[worst].__getitem__, default=None)
@@ -184,6 +187,14 @@ class SlowdownWatch:
         return Slowdown(
             before, after, first.first_step, recent[0].ended - first.began, line, ranks * is_some, phase
         )
+
+
+def _added_lateness(calm: RankStatus, now: RankStatus, before: float, after: float) -> float:
+    """The further seconds of a step in which a rank is neither in torch nor waiting."""
+    if not 0 < calm.sampled < now.sampled:
+        return 0.0
+    since = 1 - (now.waited - calm.waited) / (now.sampled - calm.sampled)
+    return since * after - (1 - calm.waited / calm.sampled) * before
 
 
 def _grown_lines(

@@ -30,7 +30,7 @@ def splits(statuses: Sequence[RankStatus], lately: bool = False) -> list[Split |
         if status.device_waits is None:
             return own._replace(peers=None)
         # Few steps are timed, and hardly ever the one that waits for another rank's checkpoint.
-        peers = min(own.compute, status.device_waits * (1 - longest_save) + longest_save - own.checkpoint)
+        peers = min(own.compute, status.device_waits + longest_save - own.checkpoint)
         return own._replace(compute=own.compute - peers, peers=peers)
 
     return [split(status, Split(*own)) if own else None for status, own in zip(statuses, shares, strict=True)]
