@@ -109,6 +109,16 @@ class Agent:
         lines = [("train.py", line, "train", 0.1) for line in range(8)]
         rest = {"step_seconds": 0.5, "waiting": rank != CULPRIT, "at": STACK[-1], "lines": lines}
         rest |= {"torch_version": "2.14.1", "backends": ["nccl"], "timeout": 600, "on_gpu": True, "blind": []}
+        spent, step = [worked / 20, worked * 0.95, 0, 0, 0], figures["steps"]
+        rest |= {"spent": spent, "spent_lately": spent, "stepped_for": step / 2, "step_seconds_lately": 0.5}
+        rest |= {
+            "places": [("train.py", line, "train", 1, worked / 5, 4) for line in range(5)],
+            "memory": 1 << 30,
+        }
+        rest |= {
+            "timings": [(1, step, 0.3, 0.01, 0.5, 0.1, 1 << 28)] * (step % 100 < 2),
+            "device_waits": 0.02,
+        }
         return {"rank": rank, "idle_seconds": time.monotonic() - worked, **figures, **rest}
 
     def snapshot(self, rank):

@@ -32,7 +32,8 @@ onload = () => {
     tags: [...new Set(all("*").map(each => each.localName))],
     loaded: frames[0].performance.getEntriesByType("resource").length,
     lines: all("#step_seconds path").filter(each => each.getBBox().width > 700).length,
-    clipped: all("svg text").filter(each => !inside(each.getBoundingClientRect(), each.ownerSVGElement.getBoundingClientRect())).length,
+    clipped: all("svg text")
+      .filter(each => !inside(each.getBoundingClientRect(), each.ownerSVGElement.getBoundingClientRect())).length,
     marks: all("#time-line rect").map(each => each.classList[0]),
   });
 };

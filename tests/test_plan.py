@@ -15,7 +15,7 @@ from launcher.supervisor.hosts import parse_hosts
 
 
 def card(index, uuid, used=0, parent=None):
-    fields = {"name": "T4", "total": 100, "busy": 0, "holders": []}
+    fields = {"name": "T4", "total": 100, "busy": 0, "holders": [], "troubles": [], "cpus": None}
     return {"index": index, "uuid": uuid, "used": used, "parent": parent, **fields}
 
 
