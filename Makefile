@@ -42,7 +42,8 @@ lint: $(VENV)/.dev
 
 # Needs root, pdsh and Open MPI besides what the tests need, and an otherwise idle machine.
 bench: $(VENV)/.horovod
-	for name in startup recovery footprint simulated diagnosis; do $(BIN)/python benchmarks/$$name.py || exit; done
+	scripts/install-torch cuda-2.14.1
+	for name in startup recovery footprint simulated diagnosis speed; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 soak: $(VENV)/.dev
 	$(BIN)/python benchmarks/soak.py

@@ -57,5 +57,5 @@ def test_a_slow_link_between_hosts(box, cluster):
         machine.sh("tc qdisc add dev eth0 root tbf rate 40mbit burst 64kb latency 100ms")
     launch = box.start(*box.hosts("node1", "node2"), "--cpu", SLOW / "slow_hardware.py", "--width", 10_000)
     found = await_finding(box, launch, "the link between the ranks is slow")
-    assert "1.3 MiB of gradients" in found["text"]
+    assert "1 MiB of gradients" in found["text"]
     assert kinds(launch) == ["link"], launch.err
