@@ -63,7 +63,11 @@ def slow_rank_run(library, load):
 def false_alarms():
     runs = [(("ddp", "fsdp", "horovod")[n % 3], ("even", "rotating")[n % 2]) for n in range(20)]
     with ThreadPoolExecutor(5) as pool:
-        alarms = sum(bool(re.search("warning(?!: the slow rank rotates)", err)) for _, err, _ in pool.map(lambda run: slow_rank_run(*run), runs))
+        # That the load rotates is a true finding.
+        alarms = sum(
+            bool(re.search("warning(?!: the slow rank rotates)", err))
+            for _, err, _ in pool.map(lambda run: slow_rank_run(*run), runs)
+        )
     print(f"\n{alarms} false alarms in {len(runs)} healthy runs of 100 steps: {met(alarms == 0)}")
 
 

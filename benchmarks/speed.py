@@ -40,7 +40,15 @@ def accuracy():
 
     def worst_error(case):
         device, library, scale = case
-        script = [WORKERS / "known_split.py", "--library", library, "--scale", scale, "--steps", int(60 / scale)]
+        script = [
+            WORKERS / "known_split.py",
+            "--library",
+            library,
+            "--scale",
+            scale,
+            "--steps",
+            int(60 / scale),
+        ]
         report, truths, _, _ = run(device, *["--gpu-timing"] * (library == "fsdp"), *script)
         pairs = [(report["ranks"][truth.pop("rank")]["split"], truth) for truth in truths]
         return max((abs(split[phase] - truth[phase]), phase) for split, truth in pairs for phase in truth)
@@ -48,7 +56,9 @@ def accuracy():
     print("\nthe largest error of any rank's share, in a minute of training")
     with ThreadPoolExecutor(4) as pool:
         for (device, library, scale), (error, phase) in zip(cases, pool.map(worst_error, cases), strict=True):
-            print(f"  {device}, {library}, steps of {scale} s: {100 * error:.1f} points ({phase})   {met(error <= 0.05)}")
+            print(
+                f"  {device}, {library}, {scale} s: {100 * error:.1f} points ({phase})   {met(error <= 0.05)}"
+            )
 
 
 def slow_devices():
@@ -58,7 +68,9 @@ def slow_devices():
         library, workers = case
         script = [SLOW / "slow_hardware.py", "--library", library, "--steps", 200, "--seconds", 0.2]
         timing = ["--gpu-timing"] * (library == "fsdp")
-        report, _, events, found = run("simulated GPU", *timing, *script, workers=workers, SIMGPU_SLOW="1:1.15")
+        report, _, events, found = run(
+            "simulated GPU", *timing, *script, workers=workers, SIMGPU_SLOW="1:1.15"
+        )
         if (found, report["slow_ranks"]) != (["device"], [1]):
             return f"MISSED: {found}, ranks {report['slow_ranks']}"
         early = events["Exited"]["time"] - events["Drag"]["time"]

@@ -13,7 +13,7 @@ LOGGING = ["LogLevel DEBUG1", "AcceptEnv *"]
 PRELUDE = """
 import asyncio, json, os, sys, threading
 from launcher.supervisor.hosts import parse_hosts
-from launcher.transport.command import CommandStream
+from launcher.transport.command import CommandStream, start_command
 from launcher.transport.dialer import ConnectOptions, Dialer
 from launcher.transport.script import Startup
 
@@ -24,7 +24,7 @@ async def until(condition):
 async def run(command):
     transport, config = sys.argv[1:]
     if transport == "local":
-        stream = CommandStream(["sh", "-c", command], None)
+        stream = CommandStream(start_command(["sh", "-c", command], None))
     else:
         dialer = Dialer(ConnectOptions(transport, config), parse_hosts("node1", "f")[0], Startup("python"))
         stream = await dialer._over_ssh(command)

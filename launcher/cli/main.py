@@ -1,5 +1,6 @@
 """The `launch` command. Each subcommand's module is imported only when it is used."""
 
+import contextlib
 import gc
 import importlib
 import os
@@ -27,6 +28,7 @@ COMMANDS = {
     "cleanup": "end what dead runs left behind",
     "prune": "remove old runs' folders, or old synced copies",
 }
+_NO_HEAD_START = ("--detach", "--resources", "--host", "--help", "--python", "--wrap", "--setup", "--sync")
 
 
 def entry() -> NoReturn:
@@ -43,10 +45,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     _open_standard_streams()
     words = list(sys.argv[1:] if argv is None else argv)
     try:
-        module = importlib.import_module(f"launcher.cli.{_command(words)}")
-        collect_rarely()
+        command = _command(words)
         _allow_many_connections()
-        code: int = module.main(words)
+        with _head_start(words) if command == "run" else contextlib.nullcontext():
+            module = importlib.import_module(f"launcher.cli.{command}")
+            collect_rarely()
+            code: int = module.main(words)
         sys.stdout.flush()
     except SystemExit:  # after --help
         sys.stdout.flush()
@@ -84,6 +88,15 @@ def _command(words: list[str]) -> str:
     if words[0].startswith("python"):
         raise Refused(f"there is no command {words[0]!r}\n  Leave it out: launch [OPTIONS] SCRIPT [ARGS...]")
     raise Refused(f"there is no command {words[0]!r}\n  {hint} For a script of that name, write ./{words[0]}")
+
+
+def _head_start(words: list[str]) -> contextlib.AbstractContextManager[None]:
+    """Guesses from the words alone, which can cost only time. But a detached launcher must start its own children."""
+    if "SLURM_JOB_ID" in os.environ or any(word.startswith(_NO_HEAD_START) for word in words):
+        return contextlib.nullcontext()
+    from launcher.transport.head_start import agent_ahead
+
+    return agent_ahead()
 
 
 def _open_standard_streams() -> None:

@@ -79,7 +79,9 @@ async def _launch(options: Options, resources: str | None, release: Release | No
             "  Set XDG_STATE_HOME to a folder that can."
         )
     new_run = NewRun(context, lambda: load_hosts(resources, options.access))
-    await in_thread(lambda: importlib.import_module("launcher.cli.supervise"))  # while the agents start
+    # The rest is loaded while the agents start. Any sooner, it would hold up the logins.
+    await new_run.under_way()
+    await in_thread(lambda: importlib.import_module("launcher.cli.supervise"))
     from launcher.cli.supervise import supervise
     from launcher.supervisor.job import Job
 

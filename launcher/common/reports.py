@@ -3,9 +3,7 @@
 A worker never imports this module: `typing` takes longer to import than the whole probe.
 """
 
-from __future__ import annotations
-
-from typing import Any, TypedDict
+from typing import Any, Optional, TypedDict
 
 Frame = tuple[str, int, str, bool]
 """File, line, function, and whether it is the user's own code."""
@@ -18,12 +16,12 @@ class Error(TypedDict):
     traceback: str
     exit_code: int
     paths: list[str]
-    earlier: list[Error]
+    earlier: list["Error"]
 
 
 class ExitCall(TypedDict):
     stack: list[Frame]
-    during: Error | None
+    during: Optional["Error"]
     code: int
 
 
@@ -45,17 +43,17 @@ class Join(TypedDict):
     size: int
     planned_address: str
     planned_port: int
-    at: Frame | None
+    at: Optional[Frame]
 
 
 class Call(TypedDict):
     group: str
     seq: int
     op: str
-    shape: list[int] | None
+    shape: Optional[list[int]]
     dtype: str
     stack: list[Frame]
-    handling: Error | None
+    handling: Optional[Error]
 
 
 class Posture(TypedDict, total=False):
@@ -73,13 +71,13 @@ class Operation(TypedDict, total=False):
     kind: str
     op: str
     group: str
-    ranks: list[int] | None
+    ranks: Optional[list[int]]
     seq: int
     label: str
-    name: str | None
-    timeout: float | None
+    name: Optional[str]
+    timeout: Optional[float]
     joins_as: tuple[int, int]
-    started: bool | None
+    started: Optional[bool]
     starting: bool
     batched: bool
     unrecorded: bool
@@ -91,14 +89,14 @@ class Status(TypedDict, total=False):
     progress_count: int
     idle_seconds: float
     waiting: bool
-    at: Frame | None
+    at: Optional[Frame]
     steps: int
-    step_seconds: float | None
+    step_seconds: Optional[float]
     sampled: float
     waited: float
     on_gpu: bool
     lines: list[tuple[str, int, str, float]]
-    timeout: float | None
+    timeout: Optional[float]
     unwinding: bool
     torch_version: str
     backends: list[str]
@@ -111,11 +109,11 @@ class Status(TypedDict, total=False):
     places: list[tuple[str, int, str, int, float, float]]
     stepped_for: float
     step_seconds_lately: float
-    device_waits: float | None
-    tensor_memory: tuple[int, int, int] | None
+    device_waits: Optional[float]
+    tensor_memory: Optional[tuple[int, int, int]]
     timings: list[Timing]
-    memory: int | None
-    gpu_memory: int | None
+    memory: Optional[int]
+    gpu_memory: Optional[int]
 
 
 class Snapshot(Status, total=False):
@@ -125,20 +123,20 @@ class Snapshot(Status, total=False):
     reached: dict[str, int]
     completed: dict[str, int]
     submitted: list[str]
-    torch: tuple[int, int] | None
+    torch: Optional[tuple[int, int]]
     left: bool
     calls: list[Call]
-    join: Join | None
+    join: Optional[Join]
     batches: int
     groups_made: int
-    lock: Lock | None
+    lock: Optional[Lock]
     holders: list[Holder]
     age: float
     elsewhere: bool
     still: float
-    raised: Error | None
-    exit: ExitCall | None
-    handling: Error | None
+    raised: Optional[Error]
+    exit: Optional[ExitCall]
+    handling: Optional[Error]
     activity: str
     surroundings: dict[str, Any]
-    pid: int | None
+    pid: Optional[int]

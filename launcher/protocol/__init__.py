@@ -1,4 +1,7 @@
-"""What a launcher and an agent say to each other, and how. Every name here can be used as `protocol.Name`."""
+"""What a launcher and an agent say to each other, and how. Every name here can be used as `protocol.Name`.
+
+The records' annotations are types and not text, since `typing` would compile each text at every start.
+"""
 
 from launcher.protocol.commands import *  # noqa: F403
 from launcher.protocol.facts import *  # noqa: F403

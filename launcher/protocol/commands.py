@@ -1,8 +1,6 @@
 """What a launcher sends to a host."""
 
-from __future__ import annotations
-
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Optional
 
 from launcher.protocol.facts import AgentAddress, SyncEntry, WorkerSpec
 from launcher.protocol.tags import tagged
@@ -26,7 +24,7 @@ class Open(NamedTuple):
     grace: float
     env: dict[str, str]
     target: list[str]  # ["script" | "module" | "program", name], or empty
-    address: str | None
+    address: Optional[str]
     ends_on_close: bool  # only the launcher's death can close this stream, and the job is to end with it
     is_wrapped: bool = False  # its files may vanish with its container
     verbose: bool = False
@@ -50,8 +48,8 @@ class Query(NamedTuple):
     epoch: int = 0  # if given, the run is taken from every launcher with a lower one
     launcher_host: str = ""  # that takes it
     wants_history: bool = False
-    look: dict[str, Any] | None = None  # the fields of an `Inspect`
-    output_after: float | None = None  # on the host's clock
+    look: Optional[dict[str, Any]] = None  # the fields of an `Inspect`
+    output_after: Optional[float] = None  # on the host's clock
 
 
 @tagged("abandon")
@@ -74,17 +72,17 @@ class AskLauncher(NamedTuple):
 class Cleanup(NamedTuple):
     """Ends what dead runs, or the named one, have left. Answered by `Cleaned` or `Superseded`."""
 
-    run_id: str | None
+    run_id: Optional[str]
     dry_run: bool
     grace: float
-    address: AgentAddress | None = None  # only this agent is stopped: the machine may have several names
+    address: Optional[AgentAddress] = None  # only this agent is stopped: the machine may have several names
 
 
 @tagged("sync")
 class Sync(NamedTuple):
     """Begins a copy of the working folder. Answered by `Wanted`."""
 
-    root: str | None
+    root: Optional[str]
     name: str
     entries: list[SyncEntry]
 
@@ -93,7 +91,7 @@ class Sync(NamedTuple):
 class PruneCopies(NamedTuple):
     """Removes the old copies that syncs have made. Answered by `Pruned`."""
 
-    root: str | None
+    root: Optional[str]
     age: float
     force: bool
     dry_run: bool
@@ -167,7 +165,7 @@ class Begin(NamedTuple):
     peers: list[tuple[int, str, int]]  # host, address, port
     stays: bool  # after a failure it waits for a supervisor, which will restart the job
     secrets: dict[str, Any]  # the part of the handover that never goes to a disk
-    time_left: float | None = None  # until --time-limit
+    time_left: Optional[float] = None  # until --time-limit
 
 
 @tagged("start")
@@ -256,7 +254,7 @@ class DebuggerInput(NamedTuple):
     """A line for a worker's pdb."""
 
     session: int
-    line: str | None  # None where there is no terminal
+    line: Optional[str]  # None where there is no terminal
 
 
 @tagged("stop")
@@ -266,7 +264,7 @@ class Stop(NamedTuple):
     grace: float
     finished: bool  # the job succeeded, so leftovers may finish by themselves
     hurry: bool = False  # the user will not wait for killed GPU workers to release their memory
-    cause: dict[str, Any] | None = None  # a line of the journal, to keep for a later supervisor
+    cause: Optional[dict[str, Any]] = None  # a line of the journal, to keep for a later supervisor
 
 
 @tagged("detach")

@@ -1,8 +1,6 @@
 """The records that messages carry."""
 
-from __future__ import annotations
-
-from typing import TypedDict
+from typing import Optional, TypedDict
 
 from launcher.common.identity import ProcessIdentity
 
@@ -12,11 +10,11 @@ LIVE = "its run is live; name the run to end it"
 
 class Holder(TypedDict):
     pid: int
-    user: str | None  # None where the pid belongs to another container
-    command: str | None
-    memory: int | None
-    run: str | None
-    rank: int | None
+    user: Optional[str]  # None where the pid belongs to another container
+    command: Optional[str]
+    memory: Optional[int]
+    run: Optional[str]
+    rank: Optional[int]
 
 
 class Trouble(TypedDict):
@@ -29,18 +27,18 @@ class Gpu(TypedDict):
     index: int
     uuid: str
     name: str
-    total: int | None  # None where NVML cannot report memory
-    used: int | None
-    busy: int | None  # percent
+    total: Optional[int]  # None where NVML cannot report memory
+    used: Optional[int]
+    busy: Optional[int]  # percent
     holders: list[Holder]
-    parent: str | None  # for a MIG instance, its GPU's UUID
+    parent: Optional[str]  # for a MIG instance, its GPU's UUID
     troubles: list[Trouble]
-    cpus: str | None  # those near it that the job may use, as in "0-7,16"; None where NVML cannot tell
+    cpus: Optional[str]  # those near it that the job may use, as in "0-7,16"; None where NVML cannot tell
 
 
 class LostGpu(TypedDict):
     index: int
-    uuid: str | None
+    uuid: Optional[str]
     error: str
     troubles: list[Trouble]
 
@@ -57,10 +55,10 @@ class Interface(TypedDict):
 
 class ProcessInfo(TypedDict):
     pid: int
-    run: str | None
-    rank: int | None
+    run: Optional[str]
+    rank: Optional[int]
     age: float
-    gpu: str | None
+    gpu: Optional[str]
     command: str
     state: str
     reason: str
@@ -70,8 +68,8 @@ class WorkerSpec(TypedDict):
     rank: int
     argv: list[str]
     env: dict[str, str]
-    gpu: str | None  # its UUID
-    task: int | None
+    gpu: Optional[str]  # its UUID
+    task: Optional[int]
     cpus: str  # to which it is pinned, if any
 
 

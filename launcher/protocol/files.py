@@ -4,9 +4,7 @@ This has a connection of its own, so no heartbeat waits behind it. Requests are 
 message that it names or by `Failed`.
 """
 
-from __future__ import annotations
-
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, Optional, TypedDict
 
 from launcher.protocol.tags import tagged
 
@@ -22,7 +20,7 @@ class FileEntry(TypedDict):
     size: int
     mtime_ns: int
     mode: int
-    link: str | None  # where it leads, if it is a symbolic link
+    link: Optional[str]  # where it leads, if it is a symbolic link
 
 
 @tagged("open-files")
@@ -37,7 +35,7 @@ class ListFiles(NamedTuple):
     """Answered by `FileList`."""
 
     paths: list[str]
-    since: float | None = None  # only what was written after this Unix time
+    since: Optional[float] = None  # only what was written after this Unix time
 
 
 @tagged("file-list")

@@ -1,8 +1,6 @@
 """What a host sends to a launcher."""
 
-from __future__ import annotations
-
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Optional
 
 from launcher.common.identity import ProcessIdentity
 from launcher.common.reports import Error, Snapshot, Status
@@ -20,7 +18,7 @@ class Hello(NamedTuple):
     workdir: str
     problems: list[tuple[str, str]]  # what, remedy
     interfaces: list[Interface]
-    resolved: str | None  # Open.address as an IP address
+    resolved: Optional[str]  # Open.address as an IP address
     port: int
     nccl_configured: bool
     library_path: str  # a digest: values stay on their host
@@ -31,7 +29,7 @@ class Hello(NamedTuple):
     nccl_family: str = ""  # NCCL_SOCKET_FAMILY, likewise
     device_order: str = ""  # the host's own CUDA_DEVICE_ORDER
     architecture: str = ""  # of a Linux host, as `uname -m` has it
-    identity: ProcessIdentity | None = None
+    identity: Optional[ProcessIdentity] = None
     unattended: list[str] = []  # noqa: RUF012 - other runs that go on there without a launcher
     time: float = 0.0  # on the host's own calendar clock
 
@@ -76,12 +74,12 @@ class Found(NamedTuple):
     launcher_host: str
     state: str  # an `AgentState`, or "other-version"
     epoch: int = 0
-    launcher_silence: float | None = None  # None if no launcher is connected
+    launcher_silence: Optional[float] = None  # None if no launcher is connected
     attempt: int = -1
     host: int = -1
     began: float = 0.0  # the attempt, on the host's clock
     secrets: dict[str, Any] = {}  # noqa: RUF012
-    cause: dict[str, Any] | None = None  # from `Stop`
+    cause: Optional[dict[str, Any]] = None  # from `Stop`
     received: int = 0
     sent: int = 0
     confirmed: int = 0
@@ -133,7 +131,7 @@ class Beat(NamedTuple):
     ranks: list[Status]
     idle: list[tuple[int, float]] = []  # noqa: RUF012 - rank, seconds since its last sign of work
     finished: int = 0  # a bit for each host whose workers are known to have succeeded
-    ending: FirstEnding | None = None
+    ending: Optional[FirstEnding] = None
     suspended: float = 0.0  # for how long the host has not run, in all
     supplies: list[tuple[str, str, int, int]] = []  # noqa: RUF012 - resource, name, free and total bytes
 
@@ -142,7 +140,7 @@ class Beat(NamedTuple):
 class Inventory(NamedTuple):
     gpus: list[Gpu]
     machine: str = ""
-    mask: str | None = None
+    mask: Optional[str] = None
     in_slurm: bool = False
     claims: dict[str, str] = {}  # noqa: RUF012 - GPU to the live run that holds it
     error: str = ""
@@ -203,7 +201,7 @@ class Started(NamedTuple):
 class Output(NamedTuple):
     rank: int
     stream: int  # 1 or 2; the bytes follow, and none mean the end
-    task: int | None
+    task: Optional[int]
 
 
 @tagged("raised")
@@ -273,7 +271,7 @@ class Forwarded(NamedTuple):
 
 @tagged("launcher-answer")
 class LauncherAnswer(NamedTuple):
-    answer: dict[str, Any] | None
+    answer: Optional[dict[str, Any]]
 
 
 @tagged("shortage")
@@ -322,7 +320,7 @@ class Ending(NamedTuple):
     reason: str
     lost: list[int]
     leaves: bool = True
-    first: FirstEnding | None = None
+    first: Optional[FirstEnding] = None
     finished: int = 0  # as in a Beat
 
 

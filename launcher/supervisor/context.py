@@ -24,6 +24,8 @@ from launcher.supervisor.notifier import Notifier
 from launcher.supervisor.options import Options, RunSpec
 from launcher.supervisor.pool import HostPool
 
+_FIRST_LOGIN = 0.5
+
 
 @dataclass(frozen=True)
 class RunContext:
@@ -94,6 +96,12 @@ class NewRun:
         self.spares: list[Host] = []
         self._pool = context.pool
         self.connecting = asyncio.create_task(self._connect(load_hosts))
+
+    async def under_way(self) -> None:
+        """Waits until the first agent is starting, but not for a host that is slow."""
+        self.connecting.add_done_callback(lambda _: self._pool.has_reached_a_host.set())
+        with debuglog.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._pool.has_reached_a_host.wait(), _FIRST_LOGIN)
 
     async def _connect(self, load_hosts: Callable[[], list[Host]]) -> None:
         listed = load_hosts()

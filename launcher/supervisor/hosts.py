@@ -1,18 +1,17 @@
 """Which hosts a launch is for, and how each gets to its interpreter."""
 
-import importlib.util
 import os
 import sys
 from dataclasses import replace
 from typing import Any
 
 from launcher.common import identity
-from launcher.errors import Refused
 from launcher.planning.environment import forwarded
 from launcher.planning.hosts import Host, merge_entries
 from launcher.spec.text import read_text, refuse_if_any
 from launcher.supervisor.options import Options
 from launcher.transport.dialer import ConnectOptions, Dialer
+from launcher.transport.here import current_folder, default_python
 from launcher.transport.script import Startup
 from launcher.version import __version__
 
@@ -101,25 +100,6 @@ def describe_run(
             for host in hosts
         ],
     }
-
-
-def default_python() -> str:
-    """Our own; but a launcher installed by pipx has no torch, and then the active environment is meant."""
-    if "torch" not in sys.modules and importlib.util.find_spec("torch") is None:
-        for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
-            python = os.path.join(os.environ.get(variable, ""), "bin", "python")
-            if os.path.isabs(python) and os.path.exists(python):
-                return python
-    return sys.executable
-
-
-def current_folder() -> str:
-    """As the user reached it: a link such as /home/me is likelier to exist on other hosts than its target."""
-    try:
-        real, named = os.getcwd(), os.environ.get("PWD", "")
-    except OSError:
-        raise Refused("the current folder no longer exists\n  Change to one that does.") from None
-    return named if os.path.isabs(named) and os.path.realpath(named) == real else real
 
 
 def in_the_copy(path: str) -> str:

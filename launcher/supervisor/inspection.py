@@ -31,7 +31,8 @@ class Inspector:
         return combined({link.index: each for link, each in answers.items()})
 
     async def _ask(self, links: Sequence[Link], request: p.Inspect) -> dict[Link, p.Inspected]:
-        await self._spy.prepare()
+        if request.activity:  # finding it takes 50 ms, for which a restart would wait
+            await self._spy.prepare()
         heard = [link for link in links if link.connected and link.silence < _SILENT]
         timeout = request.seconds + _TRAVEL_TIME + _DEADLINE_PER_HOST * len(heard)
         asked = {

@@ -69,6 +69,7 @@ class HostPool:
         self.sync_sender: SyncSender | None = None
         self.faulty_gpus: dict[str, p.Trouble] = {}
         """By UUID, those that later plans leave out."""
+        self.has_reached_a_host = asyncio.Event()
         self.dialer_for = dialer_for
         self._guard = guard or Guard()
         self._is_unguarded = False
@@ -221,6 +222,9 @@ class HostPool:
             link.let_go()
 
     # What the links report.
+
+    def on_dialled(self) -> None:
+        self.has_reached_a_host.set()
 
     def on_hello(self, link: Link) -> None:
         if self.options.survive or link.dialer.is_local or link.dialer.via == "slurm" or self._is_unguarded:

@@ -13,11 +13,11 @@ from launcher.common.threads import in_thread
 from launcher.errors import Refused
 from launcher.record.folder import runs_dir
 from launcher.supervisor import oneshot
-from launcher.supervisor.hosts import current_folder
 from launcher.supervisor.options import Options
 from launcher.sync.selection import Selection, select
 from launcher.sync.snapshot import Snapshot
 from launcher.transport.dialer import Dialer
+from launcher.transport.here import current_folder
 from launcher.transport.stream import HostError, Stream
 
 _TURN_TIMEOUT = 900.0  # hosts that share a home take turns

@@ -8,44 +8,30 @@ from collections.abc import Mapping, Sequence
 
 from launcher.common import debuglog
 from launcher.common.threads import in_thread
+from launcher.transport.child import Child, start_child
 from launcher.transport.stream import HostError, Stream
 
 _SSH_FAILED = 255
 
 
-class CommandStream(Stream):
-    def __init__(
-        self, argv: Sequence[str], env: Mapping[str, str] | None, is_agent: bool = False, is_ssh: bool = False
-    ) -> None:
-        """Starts `argv`.
+def start_command(argv: Sequence[str], env: Mapping[str, str] | None) -> Child:
+    try:
+        return start_child(argv, env)
+    except OSError as error:
+        raise HostError(f"cannot run {argv[0]}: {error.strerror}", "Install it, or mend PATH.") from None
 
-        `is_agent` says that the child becomes the agent's keeper itself, and is no mere connection. `is_ssh`
-        says that it is `ssh`, whose status may be its own and not the remote command's.
+
+class CommandStream(Stream):
+    def __init__(self, child: Child, is_agent: bool = False, is_ssh: bool = False) -> None:
+        """`is_agent` says that the child becomes the agent's keeper itself, and is no mere connection.
+
+        `is_ssh` says that it is `ssh`, whose status may be its own and not the remote command's.
         """
+        super().__init__(child.stdout, child.stdin)
+        self._process, self._stderr_fd = child.process, child.stderr
         self._is_agent = is_agent
         self._is_ssh = is_ssh
         self._killed = False
-        their_stdin, write_fd = os.pipe()
-        read_fd, their_stdout = os.pipe()
-        self._stderr_fd, their_stderr = os.pipe()
-        super().__init__(read_fd, write_fd)
-        try:
-            # A session of its own keeps Ctrl-C and Ctrl-Z away from it, and it away from the terminal.
-            self._process = subprocess.Popen(
-                argv,
-                env=env,
-                stdin=their_stdin,
-                stdout=their_stdout,
-                stderr=their_stderr,
-                start_new_session=True,
-            )
-        except OSError as error:
-            self.pipe.close()
-            os.close(self._stderr_fd)
-            raise HostError(f"cannot run {argv[0]}: {error.strerror}", "Install it, or mend PATH.") from None
-        finally:
-            for fd in (their_stdin, their_stdout, their_stderr):
-                os.close(fd)
         os.set_blocking(self._stderr_fd, False)
         asyncio.get_running_loop().add_reader(self._stderr_fd, self._read_stderr)
 

@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 from launcher.common.threads import in_thread
 from launcher.planning.hosts import Host
 from launcher.spec.slurm import Allocation
-from launcher.transport import openssh, srun
-from launcher.transport.command import CommandStream
-from launcher.transport.handshake import start_agent
-from launcher.transport.script import Startup, shell_command
+from launcher.transport import head_start, openssh, srun
+from launcher.transport.child import Child
+from launcher.transport.command import CommandStream, start_command
+from launcher.transport.handshake import await_agent
+from launcher.transport.script import Startup, new_marker, shell_command, startup_script
 from launcher.transport.stream import HostError, Stream
 
 _TRIES = 8
@@ -80,15 +81,22 @@ class Dialer:
             raise HostError(f"the agent had not started after {limit:.0f} s", remedy) from None
 
     async def _start(self, startup: Startup) -> Stream:
-        stream, explain = await self._open_shell(startup)
+        ahead = head_start.take(startup) if self.is_local and not self.access.wrap else None
+        head_start.dismiss()
+        marker = ahead.marker if ahead else new_marker()
+        stream, explain = await self._open_shell(startup, ahead.child if ahead else None)
         try:
-            await start_agent(stream, startup, lambda said: _explain_wrap(said) or explain(said))
+            if not ahead:
+                stream.pipe.write(startup_script(startup, marker))
+            await await_agent(stream, marker, lambda said: _explain_wrap(said) or explain(said))
         except BaseException:
             stream.abort(agent_started=False)
             raise
         return stream
 
-    async def _open_shell(self, startup: Startup) -> tuple[Stream, Callable[[str], HostError]]:
+    async def _open_shell(
+        self, startup: Startup, started: Child | None
+    ) -> tuple[Stream, Callable[[str], HostError]]:
         access = self.access
         allocated = access.is_allocated(self.host)
         command = shell_command(startup, login=not (self.is_local or allocated or access.wrap))
@@ -98,10 +106,10 @@ class Dialer:
             self.via = "slurm"
             job = access.allocation.job
             argv = await in_thread(lambda: srun.srun_argv(job, self.host.name, access.srun_args, command))
-            return CommandStream(argv, srun.srun_environment()), srun.explain
+            return CommandStream(start_command(argv, srun.srun_environment())), srun.explain
         if self.is_local:
             self.via = "local"
-            stream = CommandStream(["/bin/sh", "-c", command], None, is_agent=True)
+            stream = CommandStream(started or start_command(["/bin/sh", "-c", command], None), is_agent=True)
             return stream, lambda said: HostError(
                 said.strip() or "the shell ended", "Check /bin/sh.", reached=True
             )
@@ -132,7 +140,7 @@ class Dialer:
                         raise openssh.explain(self.host, str(failure)) from None
         self.via = "openssh"
         argv = openssh.ssh_argv(self.host, self.access.ssh_config, command, settings.connect_timeout)
-        return CommandStream(argv, openssh.ssh_environment(), is_ssh=True)
+        return CommandStream(start_command(argv, openssh.ssh_environment()), is_ssh=True)
 
 
 def _explain_wrap(said: str) -> HostError | None:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from launcher import wording
 from launcher.transport import bundle
-from launcher.transport.script import Startup, startup_script
 from launcher.transport.stream import HostError, Stream
 
 _NOISE_KEPT = 8192
@@ -25,12 +24,13 @@ _FAULTS = {
 }
 
 
-async def start_agent(stream: Stream, startup: Startup, explain: Callable[[str], HostError]) -> None:
-    """`explain` words a failure from before the shell was reached, which only the transport understands."""
-    marker = f"launch-{os.urandom(8).hex()}"
+async def await_agent(stream: Stream, marker: str, explain: Callable[[str], HostError]) -> None:
+    """Follows the startup script that was sent with this marker.
+
+    `explain` words a failure from before the shell was reached, which only the transport understands.
+    """
     handshake = _Handshake(stream, marker.encode())
     stream.listen(handshake.feed)
-    stream.pipe.write(startup_script(startup, marker))
     if await handshake.ready:
         return
     await asyncio.wait([asyncio.ensure_future(stream.ended())], timeout=2)

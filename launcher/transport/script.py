@@ -1,6 +1,7 @@
 """The shell script that leads from a host's login to the agent. It goes over stdin, never on a command line."""
 
 import math
+import os
 from dataclasses import dataclass, field
 from shlex import quote
 
@@ -63,6 +64,11 @@ def shell_command(startup: Startup, login: bool) -> str:
         if startup.setup or not login
         else "exec sh"
     )
+
+
+def new_marker() -> str:
+    """Begins the script's own lines, among whatever the login prints."""
+    return f"launch-{os.urandom(8).hex()}"
 
 
 def startup_script(startup: Startup, marker: str) -> bytes:
