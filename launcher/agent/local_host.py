@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import gc
+import importlib
 import os
 import signal
 import socket
@@ -19,7 +20,6 @@ from launcher.agent.core import Agent
 from launcher.agent.devices import mps
 from launcher.agent.devices.gpus import GpuReader
 from launcher.agent.devices.shortage import ShortageWatch, read_supplies
-from launcher.agent.inspect import clues
 from launcher.agent.inspect.pyspy import PySpy
 from launcher.agent.keeper import GPU_WORKERS_STARTED, HEARTBEAT
 from launcher.agent.lifecycle import AgentState
@@ -58,6 +58,12 @@ def serve(request: p.Open, registration: Registration, keeper: int) -> None:
     system.become_subreaper()
     registration.add_supervisor()
     asyncio.run(main())
+
+
+def _load_the_rest() -> None:
+    """What only a look at the workers needs. By then, the disk that holds it may be the trouble."""
+    for name in ("explorer", "clues"):
+        importlib.import_module(f"launcher.agent.inspect.{name}")
 
 
 def _pids(found: list[psutil.Process]) -> str:
@@ -278,6 +284,8 @@ class LocalHost:
     async def _inspect(self, request: p.Inspect) -> p.Inspected:
         answer = await self._observer.inspect(request)
         if request.questions:
+            from launcher.agent.inspect import clues
+
             answer = answer._replace(clues=await in_thread(lambda: clues.look_up(request.questions)))
         if not request.module:
             return answer
@@ -308,6 +316,7 @@ class LocalHost:
     async def _watch_supplies(self) -> None:
         watch = ShortageWatch()
         await asyncio.sleep(_FIRST_SUPPLY_CHECK)
+        await in_thread(_load_the_rest)
         while True:
             supplies = await in_thread(lambda: read_supplies(self._folder))
             self._supplies = list(supplies)

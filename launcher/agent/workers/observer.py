@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import os
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import psutil
 
 from launcher.agent.devices.gpus import GpuReader
 from launcher.agent.devices.troubles import TroubleWatch
-from launcher.agent.inspect.explorer import Explorer
 from launcher.agent.inspect.pyspy import PySpy
 from launcher.agent.processes import procs
 from launcher.agent.workers import activity
@@ -21,6 +21,9 @@ from launcher.agent.workers.probes import Probe
 from launcher.common import debuglog
 from launcher.common.reports import Snapshot, Status
 from launcher.protocol import Gpu, GpuTrouble, Inspect, Inspected, Inventory
+
+if TYPE_CHECKING:
+    from launcher.agent.inspect.explorer import Explorer
 
 Report = TypeVar("Report", Status, Snapshot)
 
@@ -51,7 +54,6 @@ class Observer:
         self._group = group
         self._probes = group.probes
         self._spy = spy
-        self._explorer = Explorer(spy)
         self._reader = gpus
         self._run_id = run_id
         self._gpus: list[Gpu] = []
@@ -59,6 +61,13 @@ class Observer:
         self._gpus_due = 0.0
         self._reported: dict[int, float] = {}
         self._whole: dict[int, tuple[object, int]] = {}
+
+    @functools.cached_property
+    def explorer(self) -> Explorer:
+        """Loaded after the workers have started, since they would wait for it."""
+        from launcher.agent.inspect.explorer import Explorer
+
+        return Explorer(self._spy)
 
     def news(self) -> list[Status]:
         """The statuses that have come since the last call."""
@@ -141,7 +150,7 @@ class Observer:
             }
             for worker, probe, process, busy_with in zip(workers, probes, watched, doing)
         ]
-        snapshots = await self._explorer.complete(snapshots, request, began)
+        snapshots = await self.explorer.complete(snapshots, request, began)
         for snapshot in snapshots:
             _localise(snapshot, self._folder)
         return Inspected(snapshots, self._gpus, wants_spy=self._spy.is_wanted)

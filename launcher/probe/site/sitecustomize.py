@@ -66,6 +66,7 @@ def _main() -> None:
             _run_the_users_own()
         finally:  # whatever happens, it must not go on to run the script before it is a worker
             if preload:
+                _load(here, "main")  # once for all workers; each starts its own probe
                 _load(here, "preload").serve(preload.split(","))
             else:
                 _load(here, "standby").serve(_load(here, "import_log").file_of)
