@@ -83,13 +83,17 @@ def _median_of(group: Sequence[Rank], name: str) -> float | None:
 
 
 def busiest_lines(ranks: Sequence[Rank], most: int) -> list[TopLine]:
-    """Each with its usual share among the ranks that have it."""
+    """Each with the ranks that spend much time there, and its usual share among those."""
     shares: dict[tuple[str, str], dict[int, float]] = {}
     for rank in ranks:
         for line in rank.get("lines", ()):
             place = short(Frame(line["file"], line["line"], line["function"]))
             shares.setdefault((line["phase"], place), {})[rank["rank"]] = line["share"]
-    found = [TopLine(median(list(own.values())), *key, list(own)) for key, own in shares.items()]
+    found = []
+    for key, own in shares.items():
+        least = max(own.values()) / 3
+        much = {rank: share for rank, share in own.items() if share >= least}
+        found.append(TopLine(median(list(much.values())), *key, list(much)))
     return sorted(found, reverse=True)[:most]
 
 

@@ -182,11 +182,16 @@ class SlowdownWatch:
         worst = max(most, key=most.__getitem__, default=None)
         line = None if worst is None else max(grown[worst], key=grown[worst].__getitem__, default=None)
         ranks = [rank for rank, seconds in most.items() if seconds >= max(most.values()) / 3]
-        first = self._slow[0]
         is_some = phase != PEERS and line is not None and len(ranks) < len(statuses)
-        return Slowdown(
-            before, after, first.first_step, recent[0].ended - first.began, line, ranks * is_some, phase
-        )
+        first = self._slow[0]
+        since = first.first_step + _usual_steps_in(first, before, after)
+        return Slowdown(before, after, since, recent[0].ended - first.began, line, ranks * is_some, phase)
+
+
+def _usual_steps_in(window: Window, before: float, after: float) -> int:
+    """Of the window in which the pace has changed, how many steps were still at the old one."""
+    mean = window.step_seconds or after
+    return round((window.ended - window.began) / mean * max(0.0, after - mean) / (after - before))
 
 
 def _added_lateness(calm: RankStatus, now: RankStatus, before: float, after: float) -> float:
