@@ -23,7 +23,7 @@ optimizer, inputs = torch.optim.SGD(model.parameters(), lr=0), torch.ones(512, 2
 (thread,) = set(sys._current_frames()) - {threading.get_ident()}
 clock = time.pthread_getcpuclockid(thread)
 seconds, cpu = {True: [], False: []}, time.clock_gettime(clock)
-for block in range(400):
+for block in range(1600):
     probed = block % 4 in (0, 3)
     probed or probe._working.acquire()
     began = time.perf_counter()
@@ -50,6 +50,36 @@ def overhead():
     )
     share = seconds["cpu"] / sum(seconds["with"])
     print(f"  its thread runs for {share:.2%} of the training's time: {met(share < 0.01)}")
+
+
+TINY_STEPS = """
+import json, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+optimizer, inputs, seconds = torch.optim.SGD(model.parameters(), lr=0), torch.ones(1, 1), []
+for block in range(100):
+    began = time.thread_time()
+    for _ in range(100):
+        model(inputs).sum().backward()
+        optimizer.step()
+    seconds.append((time.thread_time() - began) / 100)
+print(json.dumps({"least": min(seconds)}))
+dist.destroy_process_group()
+"""
+
+
+def hooks():
+    """They cannot be switched off within a run, so steps that do next to nothing are compared between runs."""
+    with world() as (box, _):
+        box.write("x.py", TINY_STEPS)
+        runs = [
+            [box.run(*how, "--cpu", "x.py").records()[0]["least"] for how in ([], ["--no-probe"])]
+            for _ in range(4)
+        ]
+    probed, plain = (min(each) * 1e6 for each in zip(*runs, strict=True))
+    print(
+        f"\nthe probe's hooks add {probed - plain:.0f} microseconds to a DDP step ({probed:.0f} against {plain:.0f})"
+    )
 
 
 def slow_rank_run(library, load):
@@ -121,4 +151,4 @@ def teardown():
 
 
 if __name__ == "__main__":
-    run_cases([teardown, stall_latency, overhead, slow_ranks, false_alarms])
+    run_cases([teardown, stall_latency, overhead, hooks, slow_ranks, false_alarms])
