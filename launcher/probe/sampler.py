@@ -194,7 +194,7 @@ class Sampler:
         thread, frame = self._training_frame()
         # The stack moves on as soon as this thread lets go of the GIL, so it is read first.
         call, phase = self._blocking_call(frame), phases.phase_of(frame)
-        if phase == phases.INPUT and self.torch.uses_gpu and self.torch.device.has_work():
+        if phase == phases.INPUT and self.torch.uses_gpu and self.torch.device.has_work() is not False:
             phase = phases.COMPUTE
         self._at = frames.location(frame)
         instruction = frame and (id(frame.f_code), frame.f_lasti)
@@ -220,8 +220,9 @@ class Sampler:
             waits = not self.torch.uses_gpu and (call or (self._waiting and phase == phases.COMPUTE))
             self._split.add(now(), phases.PEERS if waits else phase, self._at)
         if self._progress_count and name not in _JOINS:
-            # On a GPU, a rank that is launching kernels has not kept anyone waiting yet.
-            self._count(weight, self._waiting or (self.torch.uses_gpu and calls.is_in_torch(frame)))
+            # On a GPU, a rank that is launching kernels, or whose device is at work, keeps nobody waiting yet.
+            is_ahead = self.torch.uses_gpu and (calls.is_in_torch(frame) or self.torch.device.has_work())
+            self._count(weight, self._waiting or bool(is_ahead))
 
     def _note_step(self, count: int, time: float) -> None:
         if count and not self._steps:

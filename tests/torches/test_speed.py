@@ -106,3 +106,9 @@ def test_check_names_a_slow_device(box, build, factor):
         "check", "--speed", *build.options(3, preload=None, SIMGPU_SUMS=1, SIMGPU_SLOW=f"1:{factor}")
     ).out
     assert re.findall(r"GPU (\d) is slow", out) == ["1"] * (factor > 1) and "GFLOP/s" in out
+
+
+@simulated
+def test_a_pipelines_bubbles_are_no_finding(box, build):
+    """Its last stage waits for its own device, outside torch and with nothing pending."""
+    assert kinds(box.run(*options(build, 3), WORKERS / "healthy" / "bubbles.py", "--steps", 60)) == []

@@ -51,20 +51,31 @@ class SlowToCollect:
         time.sleep(0.1 * args.scale)
 
 
+def seconds_at_work():
+    """For which this thread has been running, or ready to."""
+    with open("/proc/thread-self/schedstat") as file:
+        return sum(map(int, file.read().split()[:2])) / 1e9
+
+
 model, optimizer = loop.start(args.library)
 loop.take_step(model, optimizer, 0)
 gc.freeze()
 gc.disable()
-own = (0.6 if loop.RANK == 0 else 0.3) * args.scale
+loop.work = loop.work if loop.ON_GPU else timed("compute")(loop.work)
+lag = 0.3 * args.scale * (loop.RANK != 0)
 for _ in torch.utils.data.DataLoader(Samples()):
     with timed("checkpoint"):
         torch.save(SlowToSave(), io.BytesIO())
     SlowToCollect()
     with timed("gc"):
         gc.collect()
+    truth["compute"] -= seconds_at_work()
     with timed("step"):
-        loop.take_step(model, optimizer, own)
-truth["compute"] = own * args.steps
-truth["peers"] = truth.pop("step") - truth["compute"]
+        loop.take_step(model, optimizer, 0.6 * args.scale - lag)
+    truth["compute"] += seconds_at_work()
+# A simulated device waits for the lag alone. A CPU waits whenever it neither works nor stands in for work.
+steps = truth.pop("step")
+truth["peers"] = lag * args.steps if loop.ON_GPU else steps - truth["compute"]
+truth["compute"] = steps - truth["peers"]
 print(json.dumps({"rank": dist.get_rank(), **{key: value / truth.total() for key, value in truth.items()}}))
 loop.finish()

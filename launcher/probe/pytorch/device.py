@@ -37,10 +37,10 @@ class Device:
         size = cuda.get_device_properties(self._stream.device).total_memory
         self.memory = int(allocated["current"]), int(allocated["peak"]), int(size)
 
-    def has_work(self) -> bool:
-        """Whether the training's stream is still busy. In doubt it is, so that no wait is held against the input."""
+    def has_work(self) -> bool | None:
+        """Whether the training's stream is still busy. None before the first step, in a capture, or after a fault."""
         try:
-            return not (self._stream is not None and self._captures.outside_of_any(self._stream.query))
+            is_done = self._captures.outside_of_any(self._stream.query) if self._stream is not None else None
         except RuntimeError:  # the device has failed
-            self._stream, self._read_at = None, float("inf")
-            return True
+            self._stream, self._read_at, is_done = None, float("inf"), None
+        return None if is_done is None else not is_done
