@@ -20,6 +20,7 @@ _MOST_LINES = 256
 class TimeSplit:
     def __init__(self) -> None:
         self._garbage = GarbageTimer()
+        self._garbage.start()  # now, since later on it might be in the midst of a collection
         self._latest: float | None = None
         self._collected = 0.0
         self._seconds = [0.0] * len(PHASES)
@@ -28,8 +29,6 @@ class TimeSplit:
         """Earlier states of the two above. What was added since the oldest is recent."""
 
     def start_over(self, now: float) -> None:
-        if self._latest is None:
-            self._garbage.start()
         self._latest, self._collected = now, self._garbage.seconds
         self._seconds, self._lines = [0.0] * len(PHASES), {}
         self._marks = [(now, list(self._seconds), {})]
