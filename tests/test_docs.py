@@ -71,7 +71,7 @@ def test_every_launch_command_in_the_docs_has_real_options():
 
 @pytest.mark.parametrize("command", ["", *COMMANDS])
 def test_help_fits_a_terminal_and_every_option_is_documented(box, command):
-    shown = box.run(*command.split(), "--help").out
+    shown = box.run(*command.split(), "--help" if command else "--help-all").out
     assert max(map(len, shown.splitlines())) <= 80
     documented = set(re.findall(r"--[a-z-]+", page("command-line").read_text()))
     assert set(re.findall(r"(?m)^  (?:-\w(?: N)?, )?(--[a-z-]+)", shown)) <= documented

@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import until
@@ -124,3 +125,43 @@ def test_a_spool_keeps_order_and_drops_only_its_oldest(tmp_path):
         kept = [key for key, _ in iter(spool.pop, None)]
         assert kept == list(range(kept[0], 2000))
         assert (kept[0] == 0) == all_kept != spool.take_dropped()
+
+
+BARS = {
+    "rich": """
+from rich.progress import Progress
+with Progress(refresh_per_second=50, disable=rank == 1) as progress:
+    outer, inner = progress.add_task("epochs", total=2), progress.add_task("batches", total=10)
+    for epoch in range(2 * (rank == 0)):
+        for batch in range(10):
+            progress.update(inner, completed=batch + 1, refresh=True)
+            if (epoch, batch) == (1, 4):
+                print("a line above")
+                await_file("go")
+        progress.advance(outer)
+""",
+    "tqdm": """
+from tqdm import tqdm
+for epoch in tqdm(range(2), "epochs", mininterval=0, disable=rank == 1):
+    for batch in tqdm(range(10), "batches", mininterval=0, miniters=1, leave=False, disable=rank == 1):
+        time.sleep(0.02)
+        if (rank, epoch, batch) == (0, 1, 5):
+            tqdm.write("a line above", sys.stderr)
+            await_file("go")
+""",
+}
+
+
+@pytest.mark.parametrize("library", BARS)
+def test_two_bars_are_live_on_a_terminal_and_leave_a_readable_log(box, library):
+    with Terminal() as terminal:
+        launch = terminal.spawn(box, [*LAUNCH, *workers(box, 2, BARS[library])])
+        live = r"launch: run .*\n\[0\] a line above\n\[0\] epochs.* 50%.*\n\[0\] batches.* 50%.*"
+        until(lambda: re.fullmatch(live, terminal.text()), what=terminal.text)
+        box.write("go", "")
+        screen = terminal.wait_for_end(launch, 0)
+    assert screen.count("epochs") == 1 and re.search("epochs.*100%", screen), screen
+    log = box.run("logs", "--rank", 0).out
+    assert (
+        "\x1b" not in log and "\r" not in log and log.count("a line above") == 1 and log.count("epochs") < 5
+    )

@@ -224,6 +224,10 @@ class Agent:
                 self._start_workers()
         elif isinstance(command, p.NoMoreTasks):
             self._expects_workers = False
+        elif isinstance(command, p.Forget) and command.host == self._mesh.host:
+            self.end("cut-off")
+        elif isinstance(command, p.Forget):
+            self._mesh.forget(command.host)
         elif isinstance(command, p.Stop):
             self._stop, self._cause = command, self._cause or command.cause
             self._fire(Trigger.STOP)
@@ -240,7 +244,11 @@ class Agent:
         """Obeys `Start`, but only while the launcher is heard: one that an outage held up may have been withdrawn."""
         while self._waiting_starts and self.hears_launcher:
             order = self._waiting_starts.pop(0)
-            tasks = [(each["task"], each["rank"]) for each in order.workers if each["task"] is not None]
+            tasks = [
+                (each["task"], each["rank"], order.tries)
+                for each in order.workers
+                if each["task"] is not None
+            ]
             self._uplink.send(p.Accepted(tasks))
             self._host.start(order)
 

@@ -91,6 +91,14 @@ def has_module(name: str, target: list[str], env: dict[str, str]) -> bool:
     )
 
 
+def differing(checksums: dict[str, int], env: dict[str, str]) -> list[str]:
+    return [
+        name
+        for name, own in checksums.items()
+        if name not in env or zlib.crc32(os.fsencode(env[name])) != own
+    ]
+
+
 def has_match(pattern: str) -> bool:
     """Whether any file or folder fits a shell pattern."""
     import glob

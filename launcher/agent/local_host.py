@@ -85,7 +85,9 @@ class LocalHost:
             folder = runtime.runtime_dir()
         self._uplink = Uplink(self._clock, folder)
         self._agent = Agent(request, self, self._uplink, self._clock)
-        self._group = WorkerGroup(self._children, self._uplink, registration, self._env, self._agent.decide)
+        self._group = WorkerGroup(
+            self._children, self._uplink, registration, self._env, self._agent.decide, request.grace
+        )
         self._gpus = GpuReader(self._children, request.run_id, self._env, self._warn)
         self._uses_gpus = False
         self._spared: set[int] = set()
@@ -187,12 +189,18 @@ class LocalHost:
             return self._inspect(command)
         if isinstance(command, p.SpyPiece):
             return in_thread(lambda: self._spy.take(command, payload))
+        if isinstance(command, p.Input):
+            return self._group.stdin.write(payload)
+        if isinstance(command, p.CompareVariables):
+            return asyncio.sleep(0, p.Differing(host_info.differing(command.checksums, self._env)))
         if isinstance(command, p.AskProfile):
             return self._profiles.news()
         if isinstance(command, p.ReadTrace):
             return self._profiles.read(command)
         if isinstance(command, p.Profile):
             self._profiles.request(command)
+        elif isinstance(command, p.EndTask):
+            self._group.end_task(command.task)
         elif isinstance(command, p.Chunk):
             self._group.take_chunk(command.offset, payload)
         elif isinstance(command, p.DebuggerInput):
@@ -336,6 +344,7 @@ class LocalHost:
             self._keeper.write(HEARTBEAT)
         self._agent.tick()
         self._group.pace()
+        self._group.count_down(BEAT_INTERVAL)
         if self._registration.restore():
             self._listen()
         self._registration.note_unattended(self._group.running != [] and not self._agent.hears_launcher)

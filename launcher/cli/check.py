@@ -1,6 +1,7 @@
 """`launch check`."""
 
 import dataclasses
+import os
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -8,11 +9,14 @@ from typing import Any
 from launcher import wording
 from launcher.cli import options as shared
 from launcher.cli import terminal
+from launcher.cli.defaults import add_defaults_option, read_defaults
 from launcher.cli.parser import Parser
+from launcher.cli.run import make_parser
 from launcher.planning.fitness import HostFacts
 from launcher.planning.speed import in_flops
 from launcher.supervisor.check import Checkup, check_hosts
 from launcher.supervisor.hosts import load_hosts
+from launcher.transport.here import default_python, unused_venv
 
 _DESCRIPTION = """\
 Check every host as a launch would use it, and time a real all-reduce.
@@ -23,11 +27,18 @@ def main(words: list[str]) -> int:
     parser = Parser("launch check", _DESCRIPTION, usage="launch check [OPTIONS] [SCRIPT]")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--speed", action="store_true", help="also time each device, and each pair of hosts")
+    add_defaults_option(parser)
     shared.add_job_options(parser)
     ours, script = parser.split(words)
-    parsed = parser.parse_args(ours)
-    options = shared.read_options(parsed, script)
+    parsed = parser.parse_args([*read_defaults(parser, ours, make_parser()).words, *ours])
+    # Any of the GPUs may be the free ones next time, so all are checked.
+    options = dataclasses.replace(shared.read_options(parsed, script), gpus=None, gpu_memory=None)
     checkup = check_hosts(options, load_hosts(parsed.resources, options.access), terminal.say, parsed.speed)
+    if hint := not options.setup and unused_venv(os.path.abspath(options.python or default_python())):
+        checkup.problems = [
+            dataclasses.replace(each, remedy=hint) if "cannot import torch" in each.problem else each
+            for each in checkup.problems
+        ]
     if parsed.json:
         problems = [dataclasses.asdict(problem) for problem in checkup.problems]
         ok = checkup.exit_code == 0

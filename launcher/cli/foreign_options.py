@@ -1,4 +1,8 @@
-"""Other launchers' options: what to write instead."""
+"""Other launchers' options and habits: what to write instead."""
+
+import os
+import re
+import shlex
 
 _ONE_COMMAND = "Run launch once, from any machine, and list the hosts in a file: --resources FILE."
 _COUNT = "Use --nproc-per-node N for each host, or write `host slots=N` in a --resources file."
@@ -13,8 +17,7 @@ _ADVICE = {
     (
         "H",
         "host",
-        "hosts",
-    ): "Write the hosts in a --resources file: `a:2,b:2` becomes `a slots=2` and `b slots=2`.",
+    ): "Use --hosts or a --resources file: `a:2,b:2` becomes --hosts 'a slots=2 b slots=2'.",
     (
         "include",
         "exclude",
@@ -44,3 +47,22 @@ def advice_for(option: str) -> str | None:
     name = option.lstrip("-").replace("_", "-")
     name = "rdzv" if name.startswith("rdzv") else name
     return next((advice for names, advice in _ADVICE.items() if name in names), None)
+
+
+def advice_for_program(words: list[str]) -> str | None:
+    """For a command that begins with the program that would run the script without us."""
+    program, rest = os.path.basename(words[0]), words[1:]
+    if re.fullmatch(r"python[0-9.]*", program) and (program == words[0] or not program.endswith(".py")):
+        own = f"--python {shlex.quote(words[0])} " if "/" in words[0] else ""
+        script = shlex.join(each for n, each in enumerate(rest) if (n, each) != (0, "-u")) or "SCRIPT"
+        return f"launch starts Python itself\n  Write: launch {own}{script}"
+    if words[0] in ("uv", "poetry", "pdm", "pipenv", "hatch", "pixi") and rest[:1] == ["run"]:
+        script = shlex.join(rest[1 + (rest[1:2] == ["python"]) :]) or "SCRIPT"
+        return (
+            f"launch starts Python itself, so it needs to be in the environment that {program} has made\n"
+            f"  Write: {program} run launch {script}\n"
+            f"  Or name that environment's interpreter: launch --python .venv/bin/python {script}"
+        )
+    if words[0] == "torchrun":
+        return f"launch takes torchrun's place\n  Write: launch {shlex.join(rest) or 'SCRIPT'}"
+    return None

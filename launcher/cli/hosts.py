@@ -113,6 +113,7 @@ def outline(run_id: str, seen: Survey, own: Options) -> dict[str, Any]:
         "command": [command.target, *command.args] if command else [],
         "launcher_host": first.launcher_host,
         "launcher_pid": None,
+        "name": handover.spec.options.name if handover else None,
         "outcome": "running" if any(map(takeover.is_live, seen.sightings)) else "launcher-lost",
         "world_size": handover.plan.world_size if handover else None,
         "folder": None,

@@ -1,5 +1,6 @@
 """`launch logs`."""
 
+import os
 import sys
 
 from launcher.cli import live
@@ -7,6 +8,7 @@ from launcher.cli.parser import live_run_parser, whole
 from launcher.errors import Refused
 from launcher.output.relay import tame
 from launcher.record.folder import JOINT_LOG, rank_log, task_log
+from launcher.record.log_times import has_times
 from launcher.record.logs import read_log
 from launcher.record.runs import Run
 
@@ -18,6 +20,7 @@ def main(words: list[str]) -> int:
     parser = live_run_parser("logs", "Print a run's output: every rank's and the launcher's, in order.")
     parser.add_argument("-f", "--follow", action="store_true", help="go on until the run ends")
     parser.add_argument("-n", "--lines", type=number, metavar="N", help="begin N lines before the end")
+    parser.add_argument("-t", "--timestamps", action="store_true", help="say when each line came")
     only = parser.add_mutually_exclusive_group()
     only.add_argument("--rank", type=number, metavar="N", help="only this rank's")
     only.add_argument("--task", type=number, metavar="N", help="only this task's, after --each")
@@ -34,7 +37,9 @@ def main(words: list[str]) -> int:
 
     if run:
         path = run.folder.file(_log_name(run, parsed.rank, parsed.task))
-        for lines in read_log(path, parsed.lines, may_grow):
+        if parsed.timestamps and os.path.exists(path) and os.path.getsize(path) and not has_times(path):
+            raise Refused(f"run {run.id} has no record of when its lines came\n  Leave --timestamps out.")
+        for lines in read_log(path, parsed.lines, may_grow, parsed.timestamps):
             put(lines)
     is_written = run and run.launcher_is_alive and not live.is_suspended(run)
     if not is_written and live.should_ask_hosts(parsed, run):

@@ -14,21 +14,34 @@ from launcher.common import debuglog
 from launcher.errors import LaunchError, Refused
 
 COMMANDS = {
+    "gpus": "show every host's GPUs, and who holds them",
     "check": "check the hosts, and time an all-reduce",
     "status": "list the runs, or show each rank of one",
     "logs": "print or follow a run's output",
     "stacks": "show where every rank is now",
     "profile": "trace a few steps of every rank, for Perfetto",
-    "stop": "stop a run",
+    "stop": "stop a run, or one of its tasks",
     "attach": "take over a run whose launcher is gone",
+    "retry": "run the tasks again that failed or never ran",
     "wait": "wait for a run, and exit with its code",
     "report": "show a run's verdict, and how each rank fared",
     "fetch": "bring a job's files from its hosts",
     "explain": "explain a hang from flight-recorder dumps",
     "cleanup": "end what dead runs left behind",
     "prune": "remove old runs' folders, or old synced copies",
+    "completion": "print the code for a shell's tab completion",
 }
-_NO_HEAD_START = ("--detach", "--resources", "--host", "--help", "--python", "--wrap", "--setup", "--sync")
+_NO_HEAD_START = (
+    "--detach",
+    "--resources",
+    "--host",
+    "--help",
+    "--python",
+    "--wrap",
+    "--setup",
+    "--sync",
+    "--gpus",
+)
 
 
 def entry() -> NoReturn:
@@ -44,6 +57,10 @@ def entry() -> NoReturn:
 def main(argv: Sequence[str] | None = None) -> int:
     _open_standard_streams()
     words = list(sys.argv[1:] if argv is None else argv)
+    if "_ARGCOMPLETE" in os.environ:
+        from launcher.cli.completion import words_so_far
+
+        words = words_so_far()
     try:
         command = _command(words)
         _allow_many_connections()
@@ -83,16 +100,20 @@ def _command(words: list[str]) -> str:
         return words.pop(0)
     import difflib
 
-    close = difflib.get_close_matches(words[0], COMMANDS, 1)
+    from launcher.cli.foreign_options import advice_for_program
+
+    if advice := advice_for_program(words):
+        raise Refused(advice)
+    close = difflib.get_close_matches(words[0], COMMANDS, 1, 0.7)
     hint = f"Did you mean `launch {close[0]}`?" if close else f"The commands are: {', '.join(COMMANDS)}."
-    if words[0].startswith("python"):
-        raise Refused(f"there is no command {words[0]!r}\n  Leave it out: launch [OPTIONS] SCRIPT [ARGS...]")
     raise Refused(f"there is no command {words[0]!r}\n  {hint} For a script of that name, write ./{words[0]}")
 
 
 def _head_start(words: list[str]) -> contextlib.AbstractContextManager[None]:
     """Guesses from the words alone, which can cost only time. But a detached launcher must start its own children."""
-    if "SLURM_JOB_ID" in os.environ or any(word.startswith(_NO_HEAD_START) for word in words):
+    if os.environ.keys() & {"SLURM_JOB_ID", "_ARGCOMPLETE"} or any(
+        word.startswith(_NO_HEAD_START) for word in words
+    ):
         return contextlib.nullcontext()
     from launcher.transport.head_start import agent_ahead
 

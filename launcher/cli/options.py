@@ -3,18 +3,23 @@
 import argparse
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from launcher.cli import terminal
+from launcher.cli.combinations import check_combinations, flag
+from launcher.cli.foreign_options import advice_for_program
 from launcher.cli.parser import (
     Parser,
     add_access_options,
     duration,
     exit_codes,
+    gpu_count,
+    memory_size,
     port,
     positive_seconds,
     rank_set,
+    run_name,
     seconds,
     shell_words,
     whole,
@@ -24,6 +29,7 @@ from launcher.errors import Refused
 from launcher.planning.model import PlanOptions
 from launcher.slurm import controller
 from launcher.spec.envfile import VARIABLE_NAME, parse_env_file
+from launcher.spec.inline import InlineHosts
 from launcher.spec.slurm import (
     Allocation,
     SlurmJob,
@@ -52,14 +58,6 @@ _NEVER_EMPTY = (
     ),
     *("resume_if", "on_event"),
 )
-# Options that do nothing without another, and an example of that other.
-_NEEDS = {
-    "resume_if": ("restart_args", "--restart-args=--resume"),
-    "no_restart_on": ("max_restarts", "--max-restarts 3"),
-    "standby": ("max_restarts", "--max-restarts 3"),
-    "min_workers": ("max_restarts", "--max-restarts 3"),
-}
-_FOR_GROUPS_ONLY = ("resume_if", "requeue", "share", "standby")
 
 
 def add_job_options(parser: Parser) -> None:
@@ -68,6 +66,8 @@ def add_job_options(parser: Parser) -> None:
     add("-m", "--module", action="store_true", help="SCRIPT is a module, as for python -m")
     add("--no-python", action="store_true", help="SCRIPT is a program of its own")
     add("--nproc-per-node", type=_workers, metavar="N", help="slots=N for hosts that name no GPUs or slots")
+    add("--gpus", type=gpu_count, metavar="N", help="take any N free GPUs among the hosts")
+    add("--gpu-memory", type=memory_size, metavar="SIZE", help="only those of this size or more, such as 24G")
     add("--cpu", action="store_true", help="CPU workers, one for each GPU, slot or bare line")
     add("--workers-per-gpu", type=whole, metavar="N", help="share each GPU among N workers")
     add("--no-gpu-check", action="store_true", help="trust the file, for GPUs that NVML cannot see")
@@ -138,12 +138,19 @@ def add_supervision_options(parser: Parser) -> None:
     add("--standby", action="store_true", help="do the imports for a restart in advance")
     add("--min-workers", type=whole, metavar="N", help="restart without lost hosts, down to N workers")
 
+    add = parser.add_argument_group("tasks, with --each or --independent").add_argument
+    add("--retries", type=lambda text: whole(text, 0, 100), metavar="N", help="run a failed task again (0)")
+    add("--task-timeout", type=duration, metavar="TIME", help="end a task after this long, such as 30m")
+    add("--gpus-per-task", type=whole, metavar="N", help="make each a distributed job on one host")
+
     add = parser.add_argument_group("leaving it alone").add_argument
     add("--time-limit", type=duration, metavar="TIME", help="stop after this long, such as 90m or 12h")
     add("--requeue", action="store_true", help="under Slurm: save on USR1, requeue and resume")
     add_event_option(add)
 
     add = parser.add_argument_group("output").add_argument
+    add("--name", type=run_name, metavar="NAME", help="a name for the run, which serves as RUN")
+    add("--stdin", action="store_true", help="let rank 0 read this command's stdin")
     add("--show-ranks", type=rank_set, metavar="LIST", help="print only these ranks, such as 0,4-7")
     add("--no-tag", action="store_true", help="no [rank] before each line")
     add("--run-dir", metavar="DIR", help="the folder for this run's logs and report")
@@ -153,28 +160,28 @@ def add_event_option(add: Callable[..., object]) -> None:
     add("--on-event", metavar="COMMAND", help="run this for stalls, restarts and the end")
 
 
-def read_options(parsed: argparse.Namespace, script: list[str]) -> Options:
+def read_options(
+    parsed: argparse.Namespace, script: list[str], only_tasks: Mapping[int, Sequence[str]] | None = None
+) -> Options:
     """Options that the command lacks, or that were not given, keep their defaults."""
     given = {name: value for name, value in vars(parsed).items() if value is not None}
     for name in _NEVER_EMPTY:
         if given.get(name) == "":
-            raise Refused(f"{_flag(name)} is empty\n  Give it a value, or leave it out.")
+            name = "hosts" if isinstance(given[name], InlineHosts) else name
+            raise Refused(f"{flag(name)} is empty\n  Give it a value, or leave it out.")
     if "ssh_config" in given:
         read_text(given["ssh_config"], "ssh config")
         given["ssh_config"] = os.path.abspath(given["ssh_config"])
-    if "each" in given:
+    if only_tasks:
+        numbers = range(max(only_tasks) + 1)
+        given["tasks"] = tuple(tuple(only_tasks.get(number, ())) for number in numbers)
+        given |= {"independent": True, "skipped_tasks": tuple(n for n in numbers if n not in only_tasks)}
+    elif "each" in given:
         given |= {
             "independent": True,
             "tasks": parse_tasks(read_text(given["each"], "task file"), given["each"]),
         }
-    if given.get("independent") and given.get("max_restarts"):
-        raise Refused("--max-restarts restarts a group, and independent tasks are none\n  Drop it.")
-    if given.get("progress_timeout") and given.get("independent"):
-        raise Refused("--progress-timeout watches a group, and independent tasks are none\n  Drop it.")
-    if given.get("progress_timeout") and given.get("no_probe"):
-        raise Refused("--progress-timeout needs the probe, so it cannot go with --no-probe\n  Drop one.")
-    _check_restarts(given)
-    _check_sync(given)
+    check_combinations(given)
     env = _variables(given.get("env_file", []), given.get("env", []))
     if given.get("gpu_timing"):
         env.setdefault("TORCH_NCCL_ENABLE_TIMING", "1")
@@ -209,38 +216,6 @@ def read_options(parsed: argparse.Namespace, script: list[str]) -> Options:
         access=ConnectOptions(**fields_of(ConnectOptions)),
         **fields_of(Options),
     )
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
-def _check_restarts(given: dict[str, Any]) -> None:
-    for name in _FOR_GROUPS_ONLY if given.get("independent") else ():
-        if given.get(name):
-            raise Refused(f"{_flag(name)} is for a group, and independent tasks are none\n  Drop it.")
-    if "" in given.get("share", ()):
-        raise Refused("--share is empty\n  Give it a value, or leave it out.")
-    for other in ("no_probe", "no_python") if given.get("standby") else ():
-        if given.get(other):
-            raise Refused(
-                f"--standby needs a Python worker's probe, so it cannot go with {_flag(other)}\n  Drop one."
-            )
-    for name, (other, example) in _NEEDS.items():
-        if given.get(name) and not given.get(other):
-            raise Refused(f"{_flag(name)} does nothing without {_flag(other)}\n  Add it, as in {example}")
-
-
-def _check_sync(given: dict[str, Any]) -> None:
-    if not given.get("sync"):
-        if given.keys() & {"sync_include", "sync_dir"}:
-            raise Refused("--sync-include and --sync-dir go with --sync\n  Add it.")
-        return
-    if "workdir" in given:
-        remedy = "Drop it. To choose where the copies are kept, use --sync-dir."
-        raise Refused(f"--sync runs in a copy of this folder, so it cannot go with --workdir\n  {remedy}")
-    if not given.get("sync_dir", "/").startswith(("/", "~")):
-        raise Refused("--sync-dir is a place on the hosts\n  Begin it with / or ~.")
 
 
 def _workers(text: str) -> int | None:
@@ -293,6 +268,8 @@ def _command(given: dict[str, Any], script: list[str]) -> Command | None:
         return None
     if given.get("module") or given.get("no_python"):
         return Command("module" if given.get("module") else "program", script[0], tuple(script[1:]))
+    if advice := advice_for_program(script):
+        raise Refused(advice)
     if script[0].endswith(".sh"):
         raise Refused(f"{script[0]} is not a Python script\n  Write: --no-python bash {script[0]}")
     return Command("script", script[0], tuple(script[1:]))

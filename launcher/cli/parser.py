@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import re
 import shlex
 from typing import Any, NoReturn
@@ -9,8 +10,10 @@ from typing import Any, NoReturn
 from launcher.cli.foreign_options import advice_for
 from launcher.errors import Refused
 from launcher.spec.entry import MAX_WORKERS
+from launcher.spec.inline import InlineHosts
 
 _TRANSPORTS = ("auto", "paramiko", "openssh", "slurm")
+_CLOSE = 0.75
 
 
 class _Formatter(argparse.RawDescriptionHelpFormatter):
@@ -23,6 +26,17 @@ class Parser(argparse.ArgumentParser):
         super().__init__(
             prog, description=description, allow_abbrev=False, formatter_class=_Formatter, **more
         )
+
+    @property
+    def options(self) -> dict[str, argparse.Action]:
+        return self._option_string_actions
+
+    def parse_args(self, *args: Any, **more: Any) -> Any:
+        if "_ARGCOMPLETE" in os.environ:  # the shell asks what could come next
+            from launcher.cli.completion import complete
+
+            complete(self)
+        return super().parse_args(*args, **more)
 
     def error(self, message: str) -> NoReturn:
         raise Refused(f"{message}\n  See `{self.prog} --help`.")
@@ -45,8 +59,10 @@ class Parser(argparse.ArgumentParser):
 
         if advice := advice_for(name):
             raise Refused(f"{name} belongs to another launcher\n  {advice}")
-        close = difflib.get_close_matches(name, self._option_string_actions, 1)
-        remedy = f"Did you mean {close[0]}?" if close else "A script's own options go after the script."
+        close = difflib.get_close_matches(
+            name.lstrip("-"), [o.lstrip("-") for o in self.options if o[1] == "-"], 1, _CLOSE
+        )
+        remedy = f"Did you mean --{close[0]}?" if close else "A script's own options go after the script."
         raise Refused(f"there is no option {name}\n  {remedy} See `{self.prog} --help`.")
 
 
@@ -54,6 +70,13 @@ def add_access_options(parser: Parser, resources: str) -> None:
     """Adds the options that say how hosts are reached. `resources` is the help for --resources."""
     add = parser.add_argument_group("hosts").add_argument
     add("--resources", "--hostfile", metavar="FILE", help=resources)
+    add(
+        "--hosts",
+        dest="resources",
+        type=InlineHosts,
+        metavar="LINES",
+        help="the same inline: 'gpu1:0,1 gpu2'",
+    )
     add("--transport", choices=_TRANSPORTS, metavar="HOW", help=", ".join(_TRANSPORTS))
     add("--srun-args", type=shell_words, metavar="ARGS", help="more options for srun")
     add("--wrap", metavar="COMMAND", help='run inside this, such as "docker exec -i train"')
@@ -77,7 +100,7 @@ def run_parser(command: str, description: str) -> Parser:
         "run",
         nargs="?",
         metavar="RUN",
-        help="an id, its prefix, a folder or a Slurm job (default: the latest)",
+        help="a name, an id or its prefix, a folder or a Slurm job (default: the latest)",
     )
     return parser
 
@@ -119,6 +142,28 @@ def duration(text: str) -> float:
     if not (total := sum(float(part or 0) * unit for part, unit in parts)):
         raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 45s, 90m, 1h30m, 2d or 12:00:00")
     return total
+
+
+def memory_size(text: str) -> int:
+    """GB and GiB are both taken as GiB, as the makers of GPUs do."""
+    if not (match := re.fullmatch(r"([0-9]{1,7}(?:\.[0-9]+)?) ?([GM])(?:i?B)?", text, re.IGNORECASE)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 24G or 8000M")
+    return int(float(match[1]) * (1 << 30 if match[2] in "Gg" else 1 << 20))
+
+
+def gpu_count(text: str) -> int:
+    if re.fullmatch(r"0|[0-9]+([,-][0-9]+)+,?|[0-9]+,", text):
+        raise argparse.ArgumentTypeError(
+            f"it takes a number of GPUs, and {text} looks like their ids\n"
+            f"  For those, write: --hosts localhost:{text.rstrip(',')}"
+        )
+    return whole(text)
+
+
+def run_name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.+=-]{0,39}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a name of up to 40 letters, digits and _.+=-")
+    return text
 
 
 def exit_codes(text: str) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """`launch status`."""
 
 import argparse
+import os
 import shlex
 import shutil
 import sys
@@ -24,10 +25,10 @@ from launcher.render.sparklines import sparklines, trends_of
 from launcher.render.split import split_table
 
 _ENDED_RUNS_LISTED = 15
+_LONGEST_COMMAND = 40
 _WATCH_INTERVAL = 1.0
 _NARROWEST_LAST_LINE = 26
 _SPLIT_ROWS, _SPLIT_LINES = 3, 3
-_HOME, _ERASE_LINE, _ERASE_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
 
 
 def main(words: list[str]) -> int:
@@ -47,8 +48,7 @@ def main(words: list[str]) -> int:
         if parsed.json:
             terminal.show_json(document, one_line=parsed.watch)
         elif parsed.watch and sys.stdout.isatty():
-            screen = "".join(f"{line}{_ERASE_LINE}\n" for line in _screen(document, parsed.all))
-            terminal.put(_HOME + screen + _ERASE_BELOW)
+            terminal.redraw(_screen(document, parsed.all))
         else:
             terminal.put("\n".join(_screen(document, parsed.all)) + "\n")
         sys.stdout.flush()
@@ -64,6 +64,7 @@ def _outline(run: Run) -> dict[str, Any]:
     size = (run.folder.read("plan.json") or {}).get("world_size")
     return about | {
         "outcome": run.outcome,
+        "name": run.about.get("name"),
         "world_size": size,
         "folder": run.folder.path,
         "slurm_job": run.slurm_name,
@@ -76,24 +77,34 @@ def _list(as_json: bool, everything: bool) -> None:
         return terminal.show_json({"runs": [each for _, each in outlines]})
     if not outlines:
         return terminal.show("no runs yet")
+    outlines = [(run, each) for run, each in outlines if everything or each["outcome"] != "refused"]
+    if not outlines:
+        return terminal.show("no runs yet; --all lists the launches that were refused")
     older = [] if everything else outlines[:-_ENDED_RUNS_LISTED]
     hidden = {run.id for run, each in older if each["outcome"] not in UNFINISHED}
     rows = [
         (
             run.id,
+            each["name"] and wording.clip(each["name"], 40 if everything else 16),
             each["slurm_job"],
-            each["outcome"],
+            "waiting" if each["outcome"] == "running" and run.about.get("waiting") else each["outcome"],
             _age(each["started"]),
             each["world_size"],
             None if run.launched_here or each["slurm_job"] else each["launcher_host"],
-            shlex.join(each["command"]),
+            shlex.join(each["command"]) if everything else _short(each["command"]),
         )
         for run, each in outlines
         if run.id not in hidden
     ]
-    terminal.show_table(["run", "Slurm job", "state", "started", "workers", "launched from", "command"], rows)
+    terminal.show_table(
+        ["run", "name", "Slurm job", "state", "started", "workers", "launched from", "command"], rows
+    )
     if hidden:
         terminal.show(f"and {len(hidden):,} older: --all lists them, and `launch prune` removes them")
+
+
+def _short(command: list[str]) -> str:
+    return wording.clip(shlex.join([*map(os.path.basename, command[:1]), *command[1:]]), _LONGEST_COMMAND)
 
 
 def _list_on_hosts(parsed: argparse.Namespace) -> int:
@@ -178,13 +189,14 @@ def _screen(document: dict[str, Any], everything: bool) -> list[str]:
     restarts = f", {wording.count(document['restarts'], 'restart')}" if document["restarts"] else ""
     state = f"{document['phase'] or document['outcome']} ({wording.duration(document['seconds'])}{restarts})"
     job = f" (Slurm job {document['slurm_job']})" if document["slurm_job"] else ""
+    job += f" ({document['name']})" if document.get("name") else ""
     title = wording.clip(f"run {run_id}{job}: {state}  {shlex.join(document['command'])}", 79)
     texts = [title, document["summary"], *output_places(document["synced"])]
     if document["outcome"] == "launcher-lost":
         texts.append(f"to be sure that nothing is left: launch cleanup {run_id}")
     lines = terminal.fitted("\n".join(filter(None, texts))).split("\n")
     if trends := document.get("trends"):
-        lines += sparklines(trends, has_unicode=(sys.stdout.encoding or "").lower().startswith("utf"))
+        lines += sparklines(trends, terminal.has_unicode())
     if rows := document["ranks"]:
         table = split_table(rows, _SPLIT_ROWS * (1 + 4 * everything), _SPLIT_LINES)
         below = terminal.fitted("\n".join(["", *table])).split("\n") if table else []

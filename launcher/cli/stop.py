@@ -7,7 +7,7 @@ import signal
 
 from launcher import wording
 from launcher.cli import live, terminal
-from launcher.cli.parser import live_run_parser
+from launcher.cli.parser import live_run_parser, whole
 from launcher.common import debuglog, identity
 from launcher.common.control import launcher_file
 from launcher.errors import EXIT_UNREACHABLE, Refused, Unreachable
@@ -18,7 +18,12 @@ from launcher.slurm import controller
 def main(words: list[str]) -> int:
     parser = live_run_parser("stop", "Stop a run as SIGTERM would, and wait until nothing of it is left.")
     parser.add_argument("--now", action="store_true", help="skip the grace, and kill the workers")
+    parser.add_argument(
+        "--task", type=lambda text: whole(text, 0), metavar="N", help="only this task of a sweep"
+    )
     parsed = parser.parse_args(words)
+    if parsed.task is not None:
+        return _stop_task(find_run(parsed.run) if parsed.run is not None else _the_live_one(), parsed)
     if parsed.run is None and not parsed.resources:
         parsed.run = _the_live_one().folder.path
     run = live.recorded_run(parsed)
@@ -30,6 +35,18 @@ def main(words: list[str]) -> int:
         terminal.say(f"run {run.id} is already over ({run.outcome})")
         return 0
     return _through_the_hosts(parsed, run)
+
+
+def _stop_task(run: Run, parsed: argparse.Namespace) -> int:
+    if parsed.now:
+        raise Refused("--now cannot go with --task, which gives the task its grace\n  Drop it.")
+    if (answer := live.ask(run, ask="stop-task", task=parsed.task)) is None:
+        state = "is over" if run.is_over else "has no launcher that answers"
+        raise Refused(f"run {run.id} {state}\n  See `launch status {run.id}`.")
+    if refusal := answer.get("refusal", "its launcher is too old to stop one task\n  Stop the whole run."):
+        raise Refused(refusal)
+    terminal.say(f"stopping task {parsed.task} of run {run.id}; the others go on")
+    return 0
 
 
 def _through_the_launcher(run: Run, now: bool) -> int | None:

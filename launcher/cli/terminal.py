@@ -9,6 +9,8 @@ from launcher import wording
 from launcher.output.console import STDERR, STDOUT, announcement, terminal_width, wants_colour
 from launcher.render.closing import closing_words
 
+_HOME, _ERASE_LINE, _ERASE_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
+
 
 def say(text: str, level: str = "") -> None:
     sys.stderr.write(announcement(text, level, wants_colour(STDERR), terminal_width(STDERR)))
@@ -22,6 +24,16 @@ def say_closing_words(report: dict[str, Any], logs: str) -> None:
 def put(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     sys.stdout.write(text.encode(encoding, "replace").decode(encoding))
+
+
+def has_unicode() -> bool:
+    return (sys.stdout.encoding or "").lower().startswith("utf")
+
+
+def redraw(lines: Iterable[str]) -> None:
+    """Replaces what the screen shows."""
+    put(_HOME + "".join(f"{line}{_ERASE_LINE}\n" for line in lines) + _ERASE_BELOW)
+    sys.stdout.flush()
 
 
 def fitted(text: str) -> str:

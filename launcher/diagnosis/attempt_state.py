@@ -1,7 +1,6 @@
 """What is known about one attempt, folded from its events."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import TypeVar
 
 from launcher import protocol as p
@@ -9,7 +8,9 @@ from launcher.common import debuglog
 from launcher.diagnosis import checked
 from launcher.diagnosis import events as e
 from launcher.diagnosis.evidence import UNHEARD, Departure, Error, ExitEvidence, RankSnapshot, RankStatus
-from launcher.diagnosis.outcome import shell_code
+from launcher.diagnosis.frames import Frame
+from launcher.diagnosis.rank_facts import RankFacts
+from launcher.diagnosis.task_book import TaskBook
 from launcher.planning.model import Plan
 
 T = TypeVar("T")
@@ -24,37 +25,14 @@ _ENDINGS_THAT_ARE_CAUSES = (
     "launcher-silent",
     "time-limit",
 )
+_ENDINGS_OF_ONE_HOST = ("keeper-died", "terminated", "cut-off", "launcher-silent")
 _SIGNS_OF_RUNNING = (p.Started, p.Exited, e.Progress, e.Stalled, e.HostLost, e.Interrupted)
-_PROMPTLY = 0.5
 _UNREADABLE = Error("an exception")
 
 
 def without_stale_exit(last: RankSnapshot, code: int) -> RankSnapshot:
     """A `sys.exit` with another code than the process's was caught, or is not what ended it."""
     return last._replace(exit=None) if last.exit and last.exit.code not in (None, code) else last
-
-
-@dataclass
-class RankFacts:
-    pid: int | None = None
-    started: float | None = None
-    raised: Error | None = None
-    exit: p.Exited | None = None
-    exited: float | None = None
-    started_at: float | None = None
-    exited_at: float | None = None
-    """These two are in real seconds since the run began, and the two above on the launcher's running clock."""
-    evidence: ExitEvidence = field(default_factory=ExitEvidence)
-    figures: RankStatus = field(default_factory=RankStatus)
-    """Steps and waiting, as last reported."""
-
-    @property
-    def exit_code(self) -> int | None:
-        """As a shell would show it."""
-        return None if self.exit is None else shell_code(self.exit.code)
-
-    def exited_promptly(self, stopping: float | None) -> bool:
-        return self.exited is not None and self.exited <= (stopping or self.exited) + _PROMPTLY
 
 
 class AttemptState:
@@ -64,7 +42,6 @@ class AttemptState:
         self.settings = began.what
         self.is_group = not began.what.tasks
         """Whether the workers wait for one another and fail as one. Independent tasks do neither."""
-        self._expected_exits = len(began.what.tasks or plan.workers)
         self.began = self.latest = began.time
         self.began_at = self.latest_at = began.happened
         """In real seconds since the run began. The latter is when the workers were last known to run."""
@@ -92,10 +69,9 @@ class AttemptState:
         self.stopping: float | None = None
         self.sweeps: dict[int, p.Swept] = {}
         self.unchecked: set[int] = set()
-        self.tasks: dict[int, tuple[int, RankFacts]] = {}
-        """Those that were handed out, by number, each with its rank."""
-        self.next_task = 0
-        """The lowest that was not."""
+        self.tasks = TaskBook(len(began.what.tasks), began.what.retries, began.what.skipped)
+        self.out: dict[int, e.Event] = {}
+        """The hosts that the tasks have gone on without, each with the event that took it out."""
         self.starts = self.exits = 0
         self.last_exit = began.time
         self._news: dict[int, RankStatus] = {}
@@ -129,7 +105,7 @@ class AttemptState:
         self.latest = event.time
         if isinstance(what, _SIGNS_OF_RUNNING):
             self.latest_at = max(self.latest_at, event.happened)
-        if self._is_cause(event):
+        if self._is_cause(event) and not self._costs_only_its_host(event):
             # A host's own word replaces what its neighbours told of it.
             if (
                 self.causes
@@ -144,11 +120,8 @@ class AttemptState:
                 self.ranks[rank].pid, self.ranks[rank].started = pid, event.time
                 self.ranks[rank].started_at = event.happened
                 self.starts += 1
-        elif isinstance(what, e.Assigned):
-            self.ranks[what.rank] = RankFacts(started=event.time, started_at=event.happened)
-            self.tasks[what.task] = what.rank, self.ranks[what.rank]
-            while self.next_task in self.tasks:
-                self.next_task += 1
+        elif isinstance(what, e.Assigned | e.Withdrawn | e.TaskLost | p.Cut):
+            self._apply_to_tasks(event)
         elif isinstance(what, e.TakenOver):
             self.was_taken_over = True
         elif isinstance(what, p.Raised):
@@ -164,6 +137,12 @@ class AttemptState:
                 facts.figures = _checked(RankStatus, what.evidence["last"]) or facts.figures
             self.statuses.pop(what.rank, None)
             self.last_exit = event.time
+            if what.asked and event.host in self.out:
+                facts.cut = facts.cut or "host-lost"
+            elif facts.is_lost:  # its host has returned with the result
+                facts.cut = ""
+            facts.may_still_run &= self.tasks.is_a_job(what.rank)
+            self.tasks.end(what.rank)
         elif isinstance(what, e.Progress):
             for rank, figures in what.ranks:
                 if rank not in self.statuses:  # as in a replay
@@ -184,10 +163,39 @@ class AttemptState:
         elif isinstance(what, p.Swept) and event.host is not None:
             self.sweeps[event.host] = what
             self.unchecked.discard(event.host)
+            self.tasks.note_sweep(() if what.survivors else self.plan.ranks_on(event.host))
         elif isinstance(what, e.Unchecked) and event.host is not None:
             self.unchecked.add(event.host)
         elif isinstance(what, e.Stopping):
             self.stopping = event.time
+
+    def _apply_to_tasks(self, event: e.Event) -> None:
+        what = event.what
+        if isinstance(what, e.Assigned):
+            facts = RankFacts(started=event.time, started_at=event.happened)
+            for rank in (what.rank, *what.partners):
+                self.ranks[rank] = facts
+            self.tasks.assign(what, facts)
+        elif isinstance(what, e.Withdrawn):
+            self.tasks.withdraw(what.task)
+        elif isinstance(what, e.TaskLost):
+            facts = self.ranks[what.rank]
+            facts.is_lost, facts.may_still_run, facts.cut = True, not what.is_over, facts.cut or "host-lost"
+            self.statuses.pop(what.rank, None)
+            self.tasks.end(what.rank)
+        elif isinstance(what, p.Cut):
+            self.ranks[what.rank].cut, self.ranks[what.rank].cut_at = what.reason, _checked(Frame, what.at)
+
+    def _costs_only_its_host(self, event: e.Event) -> bool:
+        """Takes the host out if so. Tasks go on for as long as any other is left."""
+        what = event.what
+        is_of_one = isinstance(what, e.HostLost) or (
+            isinstance(what, p.Ending | e.Overheard) and what.reason in _ENDINGS_OF_ONE_HOST
+        )
+        if self.is_group or not is_of_one or event.host is None:
+            return False
+        self.out.setdefault(event.host, event)
+        return len(self.out) < len(self.plan.hosts)
 
     def put_first(self, cause: e.Event) -> None:
         """Makes this the first cause. Hosts' histories come one after another, and not in the order of time."""
@@ -195,11 +203,14 @@ class AttemptState:
 
     @property
     def has_started(self) -> bool:
-        return self.starts >= min(len(self.ranks), self._expected_exits)
+        """For tasks: those that could be given a place at once have."""
+        if self.is_group:
+            return self.starts >= len(self.ranks)
+        return self.starts >= min(len(self.ranks), self.tasks.handed_out) > 0
 
     @property
     def all_exited(self) -> bool:
-        return self.exits == self._expected_exits
+        return self.exits == len(self.ranks) if self.is_group else self.tasks.is_done
 
     @property
     def took(self) -> float:
@@ -224,14 +235,13 @@ class AttemptState:
         return self.read(self.examined)
 
     def is_busy(self, rank: int) -> bool:
-        return self.ranks[rank].started is not None and self.ranks[rank].exit is None
+        facts = self.ranks[rank]
+        return facts.started is not None and facts.exit is None and not facts.is_lost
 
     def has_finished(self, host: int) -> bool:
         """Losing such a host costs the job nothing."""
         if not self.is_group:
-            return len(self.tasks) == self._expected_exits and not any(
-                map(self.is_busy, self.plan.ranks_on(host))
-            )
+            return not (self.tasks.may_start_more or any(map(self.is_busy, self.plan.ranks_on(host))))
         exits = [self.ranks[rank].exit for rank in self.plan.ranks_on(host)]
         return all(each and each.code == 0 and not each.asked for each in exits)
 

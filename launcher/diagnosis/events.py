@@ -16,11 +16,32 @@ class Began(NamedTuple):
     plan: dict[str, Any]
     """A spare may have changed it since the attempt before."""
     progress_timeout: float | None = None
+    retries: int = 0
+    skipped: list[int] = []  # noqa: RUF012
+    """The tasks that `launch retry` leaves out."""
 
 
 class Assigned(NamedTuple):
     task: int
     rank: int
+    tries: int = 0
+    """How often it has been started before."""
+    partners: list[int] = []  # noqa: RUF012
+    """Under --gpus-per-task, the further ranks whose devices it takes."""
+
+
+class Withdrawn(NamedTuple):
+    """The user has stopped a task that was waiting for its turn."""
+
+    task: int
+
+
+class TaskLost(NamedTuple):
+    """This rank's task will never report its end, since its host is gone."""
+
+    rank: int
+    is_over: bool
+    """Whether it is certain to run no more."""
 
 
 class Interrupted(NamedTuple):

@@ -1,24 +1,41 @@
-"""Which independent task is next, and on which worker."""
+"""Which independent task is next, and on which workers."""
 
 from collections import Counter
+from collections.abc import Container
 from itertools import islice
 
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Assigned
 
 
-def assignments(state: AttemptState) -> list[Assigned]:
-    """The waiting tasks that idle workers can take now. Every GPU gets one before any gets two."""
-    unassigned = (n for n in range(state.next_task, len(state.settings.tasks)) if n not in state.tasks)
-    waiting = list(islice(unassigned, len(state.ranks)))
-    if not waiting:
+def assignments(state: AttemptState, barred: Container[int], size: int = 1) -> list[Assigned]:
+    """The waiting tasks that idle workers can take now, `size` of one host for each. `barred` ranks get none."""
+    book = state.tasks
+    if not (waiting := list(islice(book.waiting, len(state.ranks)))):
         return []
+    places = _places(state, barred, len(waiting)) if size == 1 else _groups(state, barred, size)
+    return [
+        Assigned(task, ranks[0], book.tries_of(task), ranks[1:])
+        for task, ranks in zip(waiting, places, strict=False)
+    ]
+
+
+def _places(state: AttemptState, barred: Container[int], wanted: int) -> list[list[int]]:
+    """Every GPU gets one task before any gets two."""
     load = Counter((w.host_index, w.gpu) for w in state.plan.workers if state.is_busy(w.rank))
     order = []
     for worker in state.plan.workers:
-        if not state.is_busy(worker.rank):
+        if not (state.is_busy(worker.rank) or worker.rank in barred):
             load[worker.host_index, worker.gpu] += 1
             order.append((load[worker.host_index, worker.gpu], worker.rank))
-    if len(waiting) >= len(order):  # all get one, so task N may as well be rank N
+    if wanted >= len(order):  # all get one, so task N may as well be rank N
         order = [(0, rank) for _, rank in order]
-    return [Assigned(task, rank) for task, (_, rank) in zip(waiting, sorted(order), strict=False)]
+    return [[rank] for _, rank in sorted(order)]
+
+
+def _groups(state: AttemptState, barred: Container[int], size: int) -> list[list[int]]:
+    groups = []
+    for workers in state.plan.by_host:
+        idle = [each.rank for each in workers if not (state.is_busy(each.rank) or each.rank in barred)]
+        groups += [idle[first : first + size] for first in range(0, len(idle) - size + 1, size)]
+    return groups

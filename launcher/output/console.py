@@ -19,7 +19,7 @@ STDOUT, STDERR = 1, 2
 _TERMINAL_BACKLOG = 16 << 20
 _PIPE_BACKLOG = 256 << 20
 _WIDE_PIPE = 1 << 20  # the most that Linux grants by default
-_ERASE_LINE = b"\r\x1b[K"
+_ERASE_LINE, _ERASE_LINE_ABOVE = b"\r\x1b[K", b"\x1b[A\x1b[K"
 _STYLES = {"": "2", "warning": "1;33", "error": "1;31"}
 _DROPPED = b"\nlaunch: warning: output came faster than it was read; what was skipped is in the run's logs\n"
 
@@ -93,19 +93,23 @@ class Console:
         if not data.endswith(b"\n"):
             self._unfinished[place] = owner
         if self._live and self._live_fd and self._place[self._live_fd] == place:
-            self._live = b"" if place in self._unfinished else self._live
-            data = _ERASE_LINE + data + self._live
+            erase, self._live = self._erasure(), b"" if place in self._unfinished else self._live
+            data = erase + data + self._live
         self._writers[place].put(fd, data)
 
     def note_new_line(self, fd: int) -> None:
         """The terminal has echoed the user's Enter."""
         self._unfinished.pop(self._place[fd], None)
 
-    def show_live(self, line: bytes) -> None:
-        """Redraws the bottom line of a terminal, for progress. Empty bytes remove it."""
-        if self._live_fd and line != self._live and self._place[self._live_fd] not in self._unfinished:
-            self._live = line
-            self._writers[self._place[self._live_fd]].put(self._live_fd, _ERASE_LINE + line)
+    def show_live(self, rows: list[bytes]) -> None:
+        """Redraws the bottom rows of a terminal, for progress."""
+        live = b"\n".join(rows)
+        if self._live_fd and live != self._live and self._place[self._live_fd] not in self._unfinished:
+            erase, self._live = self._erasure(), live
+            self._writers[self._place[self._live_fd]].put(self._live_fd, erase + live)
+
+    def _erasure(self) -> bytes:
+        return _ERASE_LINE + _ERASE_LINE_ABOVE * self._live.count(b"\n")
 
     def skip_ahead(self) -> None:
         for writer in self._writers.values():

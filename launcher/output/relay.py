@@ -1,6 +1,9 @@
 """Workers' output on its way to the logs and the console."""
 
+import bisect
+import itertools
 import re
+import unicodedata
 from collections.abc import Callable, Container
 
 from launcher import wording
@@ -10,6 +13,9 @@ from launcher.output.tracebacks import TracebackFilter
 
 _FIRST_PROGRESS_LINE = 1.0
 _PROGRESS_LINE_INTERVAL = 10.0
+_SETTLING_TIME = 0.2
+_MOST_LIVE_ROWS = 12
+_COLOURS = re.compile(rb"\x1b\[[0-9;:]*m")
 # Colours may stay. Whatever moves the cursor could overwrite a tag, or the launcher's own words.
 _CURSOR_CODES = re.compile(
     rb"\x1b(?!\[[0-9;:]*m)(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[ -/]*[0-~])?"
@@ -42,6 +48,7 @@ class Relay:
         self._assemblers: dict[Source, LineAssembler] = {}
         self._unfinished: set[Source] = set()
         self._next_progress_line: dict[Source, float] = {}
+        self._settles_at = 0.0
 
     def tag(self, rank: int) -> bytes:
         return b"[%*d] " % (self._tag_width, rank) if self._tag_width else b""
@@ -52,36 +59,47 @@ class Relay:
         assembler = self._assemblers.get(source) or self._assemblers.setdefault(source, LineAssembler())
         if self._alone and data and self._is_shown(rank):
             self._console.write(stream, data, source)  # nothing to keep apart, so nothing is changed
-        lines = assembler.feed(data) if data else assembler.finish()
-        if assembler.pending:
-            self._unfinished.add(source)
-        elif source in self._unfinished:
-            self._unfinished.remove(source)
-            self._next_progress_line.pop(source, None)
-            self._draw_live_line()
-        if lines:
-            self._emit(source, lines)
-        if assembler.is_progress:
-            self._draw_live_line()
+        self._take(source, assembler.feed(data) if data else self._assemblers.pop(source).finish())
 
     def tick(self, now: float) -> None:
         """Where a bar cannot be redrawn, as in a file, its state becomes a line now and then."""
         for rank, lines in self._tracebacks.due(now) if self._tracebacks else ():
             self._write((rank, STDERR), lines)
-        self._draw_live_line()
+        if now >= self._settles_at:
+            self._settles_at = now + _SETTLING_TIME
+            for source in list(self._unfinished):
+                self._take(source, self._assemblers[source].tick())
+        self._draw_live_rows()
         for source in self._unfinished:
             assembler = self._assemblers[source]
             if assembler.is_progress and now >= self._next_progress_line.setdefault(
                 source, now + _FIRST_PROGRESS_LINE
             ):
                 self._next_progress_line[source] = now + _PROGRESS_LINE_INTERVAL
-                if not self._last_lines.get(source[0], b"").endswith(assembler.shown[-200:]):
-                    self._emit(source, assembler.shown + b"\n", to_console=not self._is_live(source))
+                rows = assembler.shown
+                if rows and not self._last_lines.get(source[0], b"").endswith(rows[-1][-200:].rstrip()):
+                    self._emit(source, b"\n".join([*rows, b""]), to_console=not self._is_live(source))
 
     def last_line(self, rank: int) -> bytes:
         """A progress bar's present state counts as a line."""
-        unfinished = [self._assemblers[rank, s].shown for s in (2, 1) if (rank, s) in self._unfinished]
-        return unfinished[0][:300] if unfinished else self._last_lines.get(rank, b"")
+        rows = [
+            row for s in (1, 2) if (rank, s) in self._unfinished for row in self._assemblers[rank, s].shown
+        ]
+        return rows[-1][:300] if rows else self._last_lines.get(rank, b"")
+
+    def _take(self, source: Source, lines: bytes) -> None:
+        assembler, was_unfinished = self._assemblers.get(source), source in self._unfinished
+        if assembler and assembler.is_pending:
+            self._unfinished.add(source)
+        elif was_unfinished:
+            self._unfinished.remove(source)
+            self._next_progress_line.pop(source, None)
+        if was_unfinished and lines:  # or the rows that have become lines would be drawn once more
+            self._draw_live_rows()
+        if lines:
+            self._emit(source, lines)
+        if (assembler and assembler.is_progress) or (was_unfinished and source not in self._unfinished):
+            self._draw_live_rows()
 
     def finish(self) -> None:
         for source in list(self._unfinished):
@@ -117,16 +135,30 @@ class Relay:
             lines = tagged(tag, lines)[len(tag) * self._console.continues(stream, source) :]
         self._console.write(stream, lines, source)
 
-    def _draw_live_line(self) -> None:
+    def _draw_live_rows(self) -> None:
         if self._alone or not self._console.has_live_line:
             return
         live = [source for source in self._unfinished if self._is_shown(source[0]) and self._is_live(source)]
-        line = ""
+        rows = []
         if live:
             source = min(live, key=lambda each: (not self._assemblers[each].is_progress, each))
-            text = self.tag(source[0]) + self._assemblers[source].shown[:4096]
-            line = wording.printable(text.decode(errors="ignore")).expandtabs()[: self._console.width() - 1]
-        self._console.show_live(line.encode())
+            rows = [
+                self.tag(source[0]) + row[:4096] for row in self._assemblers[source].shown[-_MOST_LIVE_ROWS:]
+            ]
+        self._console.show_live([_within(row, self._console.width()) for row in rows])
+
+
+def _within(row: bytes, width: int) -> bytes:
+    """A row that wrapped could not be erased. One that must be cut loses its colours."""
+    plain = wording.printable(row.decode(errors="ignore")).expandtabs()
+    widths = list(itertools.accumulate(1 + (unicodedata.east_asian_width(each) in "WF") for each in plain))
+    if (fitting := bisect.bisect_right(widths, width)) == len(plain) and b"\t" not in row:
+        return tame(row)
+    return plain[:fitting].encode()
+
+
+def without_colours(lines: bytes) -> bytes:
+    return _COLOURS.sub(b"", lines) if b"\x1b" in lines else lines
 
 
 def tagged(tag: bytes, lines: bytes) -> bytes:

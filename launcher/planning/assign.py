@@ -6,6 +6,7 @@ from launcher import wording
 from launcher.errors import Refused
 from launcher.planning.binding import bind
 from launcher.planning.devices import LOST_GPU_REMEDY, DeviceChooser
+from launcher.planning.dialects import dialect_warnings, launch_node_note
 from launcher.planning.hosts import Host, assigned_twice
 from launcher.planning.model import Device, Plan, PlanOptions, Worker
 from launcher.protocol import Inventory
@@ -34,7 +35,10 @@ def make_plan(
     for host, inventory in zip(hosts, inventories, strict=True):
         chosen.append(chooser.choose(host, inventory, taken))
         taken.update(device.uuid for device in chosen[-1] if device.uuid)
-    refuse_if_any([*chooser.mistakes, *_duplicates(hosts, inventories, chosen), *_mixed(hosts, chosen)])
+    mistakes = [*chooser.mistakes, *_duplicates(hosts, inventories, chosen), *_mixed(hosts, chosen)]
+    if mistakes and (note := launch_node_note(hosts)):
+        mistakes.append(Mistake(hosts[0].place, *note.split("\n  ")))
+    refuse_if_any(mistakes)
     _check_limit(sum(rules.workers_per_gpu if d.is_gpu else 1 for devices in chosen for d in devices))
 
     chosen, unbound = bind(hosts, inventories, chosen) if rules.bind == "numa" else (chosen, [])
@@ -46,7 +50,9 @@ def make_plan(
         for local_rank, device in enumerate(d for d in devices for _ in range(sharers)):
             workers.append(Worker(len(workers), local_rank, host.name, index, device, alone))
     return Plan(
-        tuple(hosts), tuple(workers), (*chooser.warnings, *unbound, *_cautions(hosts, workers, rules))
+        tuple(hosts),
+        tuple(workers),
+        (*chooser.warnings, *unbound, *_cautions(hosts, workers, rules), *dialect_warnings(hosts, rules)),
     )
 
 
@@ -120,7 +126,7 @@ def _cautions(hosts: Sequence[Host], workers: Sequence[Worker], rules: PlanOptio
         )
     elif rules.workers_per_gpu > 1 and not workers[0].device.is_gpu:
         cautions.append("--workers-per-gpu has no effect on CPU workers; slots= sets their number")
-    lone_ids = [host.gpus[0][0] if len(host.gpus) == 1 else None for host in hosts]
+    lone_ids = [host.gpus[0][0] if len(host.gpus) == 1 and not host.is_picked else None for host in hosts]
     if all(isinstance(id, int) and id > 0 for id in lone_ids) and (len(hosts) > 1 or not workers[0].verified):
         name, id = hosts[0].name, lone_ids[0]
         cautions.append(

@@ -55,7 +55,8 @@ class DeviceChooser:
             problem = f"{host.label} is listed on {lines}, and each stands for all of its GPUs"
             remedy = (
                 "List it once. For two workers use --cpu (on the CPU), slots=2 (on two GPUs) "
-                "or --workers-per-gpu 2 (on one)."
+                "or --workers-per-gpu 2 (on one).\n"
+                "  For a file of PBS or LSF, with a line for each core, pass --nproc-per-node N for N GPUs of each."
             )
             return self._wrong(host.places[1], problem, remedy)
         return _devices(visible, inventory)

@@ -1,7 +1,7 @@
 """Entries merged into one description for each host."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from launcher.spec.entry import Entry, GpuId
 from launcher.spec.text import Mistake, Place
@@ -19,6 +19,8 @@ class Host:
     settings: dict[str, str] = field(default_factory=dict)
     cpu_workers: int = 1
     """How many workers it gets, without GPUs, when neither ids nor slots are given."""
+    is_picked: bool = False
+    """Its GPUs were chosen for the user, and are not those of its lines."""
 
     @property
     def label(self) -> str:
@@ -29,6 +31,11 @@ class Host:
     @property
     def place(self) -> Place | None:
         return self.places[0] if self.places else None
+
+
+def with_gpus(host: Host, gpus: Sequence[GpuId]) -> Host:
+    place = host.place or Place("the command line", 1, 1, "")
+    return replace(host, gpus=tuple((gpu, place) for gpu in gpus), slots=None, is_picked=True)
 
 
 def merge_entries(entries: Sequence[Entry]) -> tuple[list[Host], list[Mistake]]:

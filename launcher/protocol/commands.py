@@ -166,6 +166,7 @@ class Begin(NamedTuple):
     stays: bool  # after a failure it waits for a supervisor, which will restart the job
     secrets: dict[str, Any]  # the part of the handover that never goes to a disk
     time_left: Optional[float] = None  # until --time-limit
+    has_tasks: bool = False  # so one host's end is not the others'
 
 
 @tagged("start")
@@ -179,11 +180,40 @@ class Start(NamedTuple):
     preload: list[str]
     independent: bool  # a failure ends nothing, and more may follow until `NoMoreTasks`
     standby: bool = False  # each worker gets one, for the next attempt
+    tries: int = 0  # how often this task has been started before
+    timeout: Optional[float] = None  # after which this task is ended
+    stdin: Optional[int] = None  # the rank that reads what `Input` brings
 
 
 @tagged("no-more-tasks")
 class NoMoreTasks(NamedTuple):
     """The queue is empty, so a host has finished when its present tasks have."""
+
+
+@tagged("end-task")
+class EndTask(NamedTuple):
+    """Ends one task, if it still runs. `Cut` and `Exited` follow."""
+
+    task: int
+
+
+@tagged("forget")
+class Forget(NamedTuple):
+    """The tasks go on without that host. The others no longer miss it, and it ends its own, should it hear this."""
+
+    host: int
+
+
+@tagged("input")
+class Input(NamedTuple):
+    """The next bytes of --stdin, or none at its end. Answered by `Done` when the worker's pipe has them."""
+
+
+@tagged("compare-variables")
+class CompareVariables(NamedTuple):
+    """Answered by `Differing`."""
+
+    checksums: dict[str, int]  # of the launcher's values
 
 
 @tagged("survey")

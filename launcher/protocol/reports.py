@@ -189,7 +189,21 @@ class Result(NamedTuple):
 class Accepted(NamedTuple):
     """A `Start` has been obeyed."""
 
-    tasks: list[tuple[int, int]]  # task, rank; none for a group
+    tasks: list[tuple[int, int, int]]  # task, rank, earlier tries; none for a group
+
+
+@tagged("cut")
+class Cut(NamedTuple):
+    """The agent is ending this rank's task."""
+
+    rank: int
+    reason: str  # timeout or stopped
+    at: Optional[list[Any]] = None  # the frame in which it was last seen
+
+
+@tagged("differing")
+class Differing(NamedTuple):
+    names: list[str]  # of the variables that this host lacks, or has with another value
 
 
 @tagged("started")
@@ -343,5 +357,5 @@ class Left(NamedTuple):
     hears_launcher: bool
 
 
-HISTORY = (Accepted, Started, Raised, Exited, Ending, Swept, GpuTrouble)
+HISTORY = (Accepted, Started, Raised, Cut, Exited, Ending, Swept, GpuTrouble)
 """The reports from which a new supervisor rebuilds an attempt."""

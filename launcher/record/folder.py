@@ -42,6 +42,11 @@ def task_log(task: int) -> str:
     return f"logs/task-{task}.log"
 
 
+def task_folder(task: int, tries: int) -> str:
+    """The run folder of a task that is a job of its own."""
+    return f"tasks/{task}" + f"-retry-{tries}" * bool(tries)
+
+
 def trace_part(rank: int) -> str:
     """Where a rank's trace waits until `launch profile` has joined it with the others."""
     return f"logs/trace-{rank}.part"

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 from launcher.common import debuglog
+from launcher.record import log_times
 from launcher.record.folder import private
 
 LOG_LIMIT = 128 << 20
@@ -24,6 +25,7 @@ def shorten(path: str) -> None:
         new.write(_GAP)
         old.seek(tail_begins)
         shutil.copyfileobj(old, new)
+    log_times.cut_out(path, head_ends, tail_begins, len(_GAP))
     os.replace(path + ".new", path)
 
 
@@ -36,18 +38,22 @@ def _cut(file: BinaryIO) -> tuple[int, int]:
     return start + len(block.rpartition(b"\n")[0] or block), file.tell()
 
 
-def read_log(path: str, last_lines: int | None, may_grow: Callable[[], bool]) -> Iterator[bytes]:
+def read_log(
+    path: str, last_lines: int | None, may_grow: Callable[[], bool], with_times: bool = False
+) -> Iterator[bytes]:
     """Goes on for as long as the log may grow. Yields whole lines, unless one is very long."""
-    rest = b""
-    for block in _blocks(path, last_lines, may_grow):
+    stamp = log_times.stamper(path) if with_times else lambda _, lines: lines
+    rest, end = b"", 0
+    for block, end in _blocks(path, last_lines, may_grow):
         rest += block
         cut = len(rest) if len(rest) > 4 * _BLOCK else rest.rfind(b"\n") + 1
-        yield rest[:cut]
+        yield stamp(end - len(rest), rest[:cut])
         rest = rest[cut:]
-    yield rest
+    yield rest and stamp(end - len(rest), rest)
 
 
-def _blocks(path: str, last_lines: int | None, may_grow: Callable[[], bool]) -> Iterator[bytes]:
+def _blocks(path: str, last_lines: int | None, may_grow: Callable[[], bool]) -> Iterator[tuple[bytes, int]]:
+    """Each with the offset at which it ends."""
     while not os.path.exists(path) and may_grow():
         last_lines = None
         time.sleep(_FOLLOW_INTERVAL)
@@ -58,7 +64,8 @@ def _blocks(path: str, last_lines: int | None, may_grow: Callable[[], bool]) -> 
             while True:
                 # Both are asked before the reading, so that nothing can slip in after it.
                 growing, replaced = may_grow(), not _is_at(file, path)
-                yield from iter(lambda: file.read(_BLOCK), b"")
+                while block := file.read(_BLOCK):
+                    yield block, file.tell()
                 if replaced:
                     break
                 if not growing:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from launcher.common.spool import Record
 from launcher.diagnosis.events import Event
 from launcher.errors import Refused
 from launcher.output.writer import BackgroundWriter
-from launcher.record import logs, schema
+from launcher.record import log_times, logs, schema
 from launcher.record.folder import DOCUMENTS, FORMAT, JOINT_LOG, RunFolder, private, runs_dirs
 
 _LOG_BACKLOG = 128 << 20
@@ -47,6 +48,9 @@ class Recorder:
         self._documents: dict[str, bytes] = {}
         self._unwritten_documents: set[str] = set()
         self._unwritten_events = b""
+        self._second = 0
+        self._timed: set[str] = set()
+        """The logs whose time has been noted in that second."""
         self.folder = self._use_chosen(chosen, listed, resumes) if chosen else self._use_default(resumes)
         self._lock: int | None = None
         with debuglog.suppress(OSError):
@@ -127,6 +131,7 @@ class Recorder:
         if not resumes and (folder.read("report.json") or {}).get("outcome") == "refused":
             # Nothing ran, so nothing is lost.
             runtime.remove(*map(folder.file, (*_OWN_NAMES, JOINT_LOG)))
+            log_times.remove(folder.file(JOINT_LOG))
             with debuglog.suppress(OSError):
                 os.rmdir(folder.file("logs"))
         present = os.listdir(folder.path)
@@ -153,9 +158,14 @@ class Recorder:
         parts = defaultdict(list)
         for key, data in [] if self._is_replaced() else batch:
             parts[self.folder.file(self._names[key])].append(data)
+        if (second := int(time.time())) != self._second:
+            self._second, self._timed = second, set()
         for path, chunks in parts.items():
             try:
                 with open(path, "ab", opener=private) as file:
+                    if path not in self._timed:
+                        self._timed.add(path)
+                        log_times.note(path, file.tell(), second)
                     file.write(b"".join(chunks))
                     size = file.tell()
                 if size > logs.LOG_LIMIT:

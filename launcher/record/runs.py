@@ -201,13 +201,19 @@ def forget_vanished_runs() -> None:
 
 
 def find_run(name: str | None) -> Run:
-    """By id, by a prefix of it, by folder or by Slurm job; the latest if no name is given."""
+    """By name, by id or a prefix of it, by folder or by Slurm job; the latest if no name is given."""
     if name == "":  # such as an unset shell variable, which must not come to mean some other run
         raise Refused("RUN is empty\n  Give a run's id, or leave it out.")
     if name and (run := open_run(name)):
         return run
     runs = all_runs()
     matches = [run for run in runs if run.id.startswith(name or "")]
+    if named := [
+        run
+        for run in runs
+        if name and name == run.about.get("name") and name not in (each.id for each in matches)
+    ]:
+        matches = [run for run in named if not run.is_over] or named[-1:]
     if in_that_job := [run for run in runs if name and name in (run.slurm_job, run.slurm_name)]:
         matches = [in_that_job[-1], *(run for run in matches if run not in in_that_job and not run.is_over)]
     if not matches:
@@ -215,9 +221,7 @@ def find_run(name: str | None) -> Run:
         problem = f"there is no run {name}{waiting}" if name else f"there are no runs in {runs_dir()}"
         raise Refused(f"{problem}\n  `launch status` lists the recorded ones.")
     if name and len(matches) > 1:
-        raise Refused(
-            f"{name} fits several runs: {wording.some([r.id for r in matches])}\n  Give more of the id."
-        )
+        raise Refused(f"{name} fits several runs: {wording.some([r.id for r in matches])}\n  Give one's id.")
     return matches[-1]
 
 

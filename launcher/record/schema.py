@@ -10,9 +10,12 @@ Line = dict[str, Any]
 
 # Each event's name on disk, its class, and the fields that are kept. Names may be added, and never changed.
 _EVENTS: dict[str, tuple[Any, str]] = {
-    "Began": (e.Began, "attempt stall_warning stall_timeout tasks plan progress_timeout"),
+    "Began": (e.Began, "attempt stall_warning stall_timeout tasks plan progress_timeout retries skipped"),
     "TakenOver": (e.TakenOver, "launcher_host"),
-    "Assigned": (e.Assigned, "task rank"),
+    "Assigned": (e.Assigned, "task rank tries partners"),
+    "Withdrawn": (e.Withdrawn, "task"),
+    "TaskLost": (e.TaskLost, "rank is_over"),
+    "Cut": (p.Cut, "rank reason at"),
     "Started": (p.Started, "pids"),
     "Progress": (e.Progress, "ranks"),
     "Examined": (e.Examined, "snapshots gpus have_module clues"),

@@ -52,6 +52,10 @@ def live_rows(
             row["gpu_busy"] = busy.get(worker.device.uuid or "")
             if row["steps_per_second"] and snapshot.idle_seconds > max(5, 5 / row["steps_per_second"]):
                 row["steps_per_second"] = 0.0
+        elif facts.is_lost:
+            row["state"] = "lost"
+        elif facts.exit is None and facts.started and not facts.pid and not state.is_group:
+            row["state"] = "running"  # as a job of its own
         elif facts.exit is None:
             row["state"] = "unheard" if facts.pid else "starting" if state.is_group else "idle"
         rows.append(row)

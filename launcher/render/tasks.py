@@ -1,74 +1,104 @@
 """Independent tasks: how they all fared."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from launcher import wording
 from launcher.diagnosis.outcome import Verdict
+from launcher.errors import EXIT_STALLED, EXIT_UNREACHABLE
 
 if TYPE_CHECKING:  # the announcer needs this module before the diagnosis is loaded
     from launcher.diagnosis.attempt_state import AttemptState
+    from launcher.diagnosis.rank_facts import RankFacts
 
 _MOST_ROWS = 40
+_CODES = {"timeout": EXIT_STALLED, "host-lost": EXIT_UNREACHABLE}
 
 
 def task_reports(state: "AttemptState") -> list[dict[str, Any]]:
-    reports = []
-    for number, args in enumerate(state.settings.tasks):
-        rank, facts = state.tasks.get(number, (None, None))
-        worker = None if rank is None else state.plan.workers[rank]
-        exit = facts and facts.exit
-        peak = facts.evidence.peak_gpu_memory if facts else None
-        error = facts and (facts.raised or facts.evidence.last.raised)
-        reports.append(
-            {
-                "task": number,
-                "args": list(args),
-                "rank": rank,
-                "host": worker and worker.host,
-                "gpu": worker and worker.gpu,
-                "exit_code": facts and facts.exit_code,
-                "stopped": bool(exit and exit.asked),
-                "seconds": round(max(0.0, facts.exited_at - facts.started_at), 2)
-                if facts and facts.exited_at and facts.started_at
-                else None,
-                "peak_gpu_memory": peak,
-                "would_fit": worker.device.memory // peak
-                if worker and peak and worker.device.memory
-                else None,
-                "error": error.message.splitlines()[0] if error and exit and exit.code else None,
-            }
-        )
-    return reports
+    skipped = set(state.settings.skipped)
+    return [_task_report(state, n) for n in range(len(state.settings.tasks)) if n not in skipped]
+
+
+def _task_report(state: "AttemptState", number: int) -> dict[str, Any]:
+    last = state.tasks.latest.get(number)
+    worker, facts = last and state.plan.workers[last.assigned.rank], last and last.facts
+    peak = facts.evidence.peak_gpu_memory if facts else None
+    is_withdrawn = number in state.tasks.withdrawn
+    return {
+        "task": number,
+        "args": list(state.settings.tasks[number]),
+        "rank": worker and worker.rank,
+        "host": worker and worker.host,
+        "gpu": worker and worker.gpu,
+        "exit_code": facts and facts.exit_code,
+        "stopped": bool(
+            facts and (facts.cut == "stopped" or (facts.exit and facts.exit.asked and not facts.cut))
+        ),
+        "ended_by": "stopped" if is_withdrawn else (facts and facts.cut) or None,
+        "tries": state.tasks.tries_of(number),
+        "may_still_run": bool(facts and (facts.may_still_run or not (facts.exit or facts.is_lost))),
+        "seconds": round(max(0.0, facts.exited_at - facts.started_at), 2)
+        if facts and facts.exited_at and facts.started_at
+        else None,
+        "peak_gpu_memory": peak,
+        "would_fit": worker.device.memory // peak if worker and peak and worker.device.memory else None,
+        "error": facts and error_of(facts),
+    }
+
+
+def error_of(facts: "RankFacts") -> str | None:
+    if facts.cut == "timeout":
+        place = facts.cut_at
+        where = f", in {place.function} ({place.file.rpartition('/')[2]}:{place.line})" if place else ""
+        return f"it was ended at --task-timeout{where}"
+    if facts.cut:
+        return "its host was lost" if facts.cut == "host-lost" else None
+    error = facts.raised or facts.evidence.last.raised
+    return error.message.partition("\n")[0] if error and facts.exit_code else None
+
+
+def has_failed(task: Mapping[str, Any]) -> bool:
+    """Takes an entry of a report's `tasks`."""
+    ended_by = task.get("ended_by")
+    return ended_by in _CODES or (bool(task["exit_code"]) and not (ended_by or task["stopped"]))
 
 
 def judge_tasks(state: "AttemptState") -> Verdict:
     reports = task_reports(state)
-    failed = [each for each in reports if each["exit_code"]]
-    if not failed:
-        return Verdict(
-            "succeeded",
-            0,
-            f"{wording.count(len(reports), 'task')} finished in {wording.duration(state.took)}",
+    if not (failed := list(filter(has_failed, reports))):
+        stopped = sum(each["ended_by"] == "stopped" for each in reports)
+        finished = (
+            f"{wording.count(len(reports) - stopped, 'task')} finished in {wording.duration(state.took)}"
         )
+        return Verdict("succeeded", 0, finished + f", and {stopped} stopped" * bool(stopped))
     lines = [f"{len(failed)} of {wording.count(len(reports), 'task')} failed"]
     for each in failed[:5]:
         how = wording.clip(each["error"] or f"exit code {each['exit_code']}", 200)
         lines.append(f"task {each['task']} (rank {each['rank']}, {each['host']}): {how}")
-    return Verdict(
-        "failed", failed[0]["exit_code"], "\n  ".join(lines), tuple(sorted({t["rank"] for t in failed}))
-    )
+    lines += ["To run them again: launch retry"] * any(state.settings.tasks)
+    outcome = "host-lost" if all(each["ended_by"] == "host-lost" for each in failed) else "failed"
+    code = _CODES.get(failed[0]["ended_by"], failed[0]["exit_code"])
+    return Verdict(outcome, code, "\n  ".join(lines), tuple(sorted({each["rank"] for each in failed})))
+
+
+def _ending(task: Mapping[str, Any]) -> object:
+    if task["rank"] is None:
+        return "not run"
+    return task.get("ended_by") or ("stopped" if task["stopped"] else task["exit_code"])
 
 
 def task_table(reports: list[dict[str, Any]], everything: bool = False) -> str:
     """Of a long list, the failed tasks and the hungriest are shown."""
-    notable = sorted(reports, key=lambda each: (not each["exit_code"], -(each["peak_gpu_memory"] or 0)))
+    notable = sorted(reports, key=lambda each: (not has_failed(each), -(each["peak_gpu_memory"] or 0)))
     shown = reports if everything else sorted(notable[:_MOST_ROWS], key=lambda each: each["task"])
     rows = [
         (
             each["task"],
             each["host"],
             each["gpu"] if each["gpu"] is None else str(each["gpu"])[:12],
-            "not run" if each["rank"] is None else "stopped" if each["stopped"] else each["exit_code"],
+            _ending(each),
+            each["tries"] if each.get("tries", 0) > 1 else None,
             None if each["seconds"] is None else wording.duration(each["seconds"]),
             each["peak_gpu_memory"] and wording.size(each["peak_gpu_memory"]),
             each["would_fit"],
@@ -77,7 +107,7 @@ def task_table(reports: list[dict[str, Any]], everything: bool = False) -> str:
         for each in shown
     ]
     lines = wording.columns(
-        ("task", "host", "GPU", "exit", "time", "GPU peak", "would fit", "arguments"), rows
+        ("task", "host", "GPU", "exit", "tries", "time", "GPU peak", "would fit", "arguments"), rows
     )
     more = (
         [f"and {len(reports) - len(shown):,} more, in `launch report`"] if len(shown) < len(reports) else []

@@ -13,6 +13,8 @@ _NOTES = {
 
 def is_clean(state: AttemptState) -> bool:
     """Whether every host is known to have nothing left."""
+    if state.tasks.may_have_left_any:
+        return False
     return len(state.sweeps) == len(state.plan.hosts) and not any(s.survivors for s in state.sweeps.values())
 
 

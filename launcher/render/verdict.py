@@ -52,7 +52,9 @@ def _judge(state: AttemptState) -> Verdict:
         verdict = _from_cause(state, cause) if cause else blame(state, found)
         hardware = evidence_in_a_verdict(verdict.culprits, state) if verdict.outcome != "stopped" else []
         return replace(verdict, summary="\n  ".join([verdict.summary, *hardware]))
-    if state.all_exited and not any(facts.exit and facts.exit.asked for facts in state.ranks):
+    if state.all_exited and not any(
+        facts.exit and facts.exit.asked and not facts.cut for facts in state.ranks
+    ):
         if not state.is_group:
             return judge_tasks(state)
         return Verdict(

@@ -1,6 +1,7 @@
 """The syntax of one line of a resource file. What the tokens may hold is checked in `resources`."""
 
 import functools
+import re
 from typing import NamedTuple
 
 import pyparsing as pp
@@ -49,11 +50,19 @@ def _grammar() -> tuple[pp.ParserElement, pp.ParserElement]:
 
 
 _START, _REST = _grammar()
+_PLAIN_START = re.compile(r"(?P<user>[\w.-]+@)?(?P<host>[\w.-]+)(?P<rest>(?:[: ].*)?)$")
 
 
 def tokenize(line: str) -> list[Token]:
     """Every line parses: what does not fit comes back as one last token of the kind `junk`."""
-    tokens: list[Token] = list(_START.parse_string(line))
+    if plain := _PLAIN_START.match(line):  # pyparsing takes twenty times as long, and files have thousands
+        tokens = [
+            Token(kind, plain.start(kind), (text,))
+            for kind, text in plain.groupdict().items()
+            if text is not None
+        ]
+    else:
+        tokens = list(_START.parse_string(line))
     if tokens and tokens[-1].kind == "rest":
         _, offset, (rest,) = tokens.pop()
         tokens += [Token(t.kind, offset + t.offset, t.parts) for t in _tokenize_rest(rest)]

@@ -8,6 +8,7 @@ from launcher.common import debuglog
 from launcher.spec import grammar
 from launcher.spec.entry import MAX_WORKERS, Entry, GpuId
 from launcher.spec.hostlist import BadRange, HostPattern
+from launcher.spec.schedulers import GRID_ENGINE_LINE
 from launcher.spec.text import Mistake, Place, split_lines
 
 _KEYS = ("slots", "port", "python", "workdir", "interface", "address", "setup")
@@ -100,6 +101,8 @@ class _Line:
         address = text.split()[0].rpartition("@")[2]
         if address.count(":") > 1 and _is_ipv6(address):
             return self._wrong(self.place, "an IPv6 address needs brackets", f"Write [{address}].")
+        if grid_engine := GRID_ENGINE_LINE.fullmatch(text):  # its slots are cores, and say nothing of GPUs
+            text = text[: grid_engine.end(1)]
         for token in grammar.tokenize(text):
             getattr(self, f"_take_{token.kind}")(self.place.at(token.offset), *token.parts)
         if not self.mistakes:

@@ -8,7 +8,7 @@ from launcher.diagnosis.evidence import BlindSpot
 from launcher.diagnosis.failure.mentions import tells_of_a_peer
 from launcher.diagnosis.hosts import neighbours
 from launcher.output.console import STDERR
-from launcher.output.relay import Relay
+from launcher.output.relay import Relay, without_colours
 from launcher.output.tracebacks import TracebackFilter
 from launcher.planning.environment import job_variables
 from launcher.supervisor import handover
@@ -35,9 +35,13 @@ def assemble_attempt(
     starts = StartBuilder(
         plan, options, current.network.routes, shared, terminal, current.resumes, _may_restart(current)
     )
-    workload = workload_for(options, plan, starts)
+    workload = workload_for(context, options, plan, starts)
+
+    # rich draws its bars only for a terminal, and then it colours all that it prints.
+    poses_as_a_terminal = console.has_live_line and all(console.is_terminal.values())
 
     def log(source: int, data: bytes) -> None:
+        data = without_colours(data) if poses_as_a_terminal else data
         for name in workload.logs_of(attempt.state, source):
             recorder.log(name, data)
         announcer.log_output(source, data)
@@ -51,10 +55,13 @@ def assemble_attempt(
     relay = Relay(console, log, workload.sources, options.tag, options.show_ranks, tracebacks)
     if console.has_live_line:  # workers write to pipes, so progress bars learn their width from these
         terminal |= {"COLUMNS": str(console.width() - len(relay.tag(0))), "LINES": "24"}
+    if poses_as_a_terminal:
+        terminal["TTY_COMPATIBLE"] = "1"
     announcer.tracebacks = tracebacks
     announcer.tag_for(workload.sources)
     timeouts = options.stall_warning, options.stall_timeout
     began = Began(number, *timeouts, workload.tasks, plan.to_json(), options.progress_timeout)
+    began = began._replace(retries=options.retries, skipped=list(options.skipped_tasks))
     event = Event(pool.clock.now(), None, began, current.elapsed)
     attempt = Attempt(event, plan, workload, context, relay, prompts, told)
     attempt.begin_on = _begin_sender(pool, current, mesh_token)
@@ -78,6 +85,6 @@ def _begin_sender(pool: HostPool, current: Handover, mesh_token: str) -> Callabl
         begin = p.Begin(
             current.attempt, link.index, mesh_token, peers, stays, secrets if keeps else {}, time_left
         )
-        link.send(begin, packed if keeps else b"")
+        link.send(begin._replace(has_tasks=options.rules.independent), packed if keeps else b"")
 
     return send

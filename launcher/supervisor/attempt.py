@@ -121,7 +121,7 @@ class Attempt:
             await self._let_workers_save()
         self.note(None, Stopping())
         self._send_stop(finished=not self.state.causes and self.state.all_exited)
-        while self._is_any_awaited():
+        while self._workload.wind_down(self) or self._is_any_awaited():
             await self.step()
         for link in self.links:
             if link.index not in self.state.sweeps:
@@ -130,6 +130,7 @@ class Attempt:
 
     def close(self) -> None:
         """Ends what the attempt does in the background. It still takes late reports, until the next one begins."""
+        self._workload.wind_down(self)
         self.prompts.close()
         self.presence.close()
         self.relay.finish()
@@ -150,6 +151,10 @@ class Attempt:
             self._pool.say(f"{wording.signal_name(cause.signum)}: stopping the workers ({again})", "")
         if self.state.stopping is not None:
             self._send_stop(finished=False)
+
+    def stop_task(self, task: int) -> str:
+        """Returns a refusal, or nothing."""
+        return self._workload.stop_task(self, task)
 
     def forward(self, signum: int) -> None:
         for link in self.links:
@@ -203,9 +208,10 @@ class Attempt:
         elif isinstance(message, p.Left):
             self.presence.note_farewell(link)
         elif isinstance(message, p.Accepted):
-            for task, rank in message.tasks:
-                if task not in self.state.tasks:  # an earlier launcher handed it out
-                    self.note(link, Assigned(task, rank), frame)
+            for each in (Assigned(*fields) for fields in message.tasks):
+                known = self.state.tasks.latest.get(each.task)
+                if not known or known.assigned != each:  # an earlier launcher handed it out
+                    self.note(link, each, frame)
         elif isinstance(message, p.GpuTrouble):
             self.note(link, message, frame)
             self._tell(message)
@@ -262,13 +268,11 @@ class Attempt:
 
     def _is_decided(self) -> bool:
         state = self.state
-        return bool(state.causes) or state.all_exited or not all(map(state.has_finished, state.sweeps))
+        has_left_early = any(not (state.has_finished(host) or host in state.out) for host in state.sweeps)
+        return bool(state.causes) or state.all_exited or has_left_early
 
     def _send_orders(self) -> None:
-        for link, command, assigned in self._workload.orders(self.state, self.links, self._unstarted):
-            if assigned:
-                self.note(link, assigned)
-            link.send(command)
+        self._workload.advance(self, self._unstarted)
         self._unstarted.clear()
 
     @contextlib.contextmanager

@@ -94,6 +94,9 @@ class NewRun:
         self.spec = context.spec
         self.hosts: list[Host] = []
         self.spares: list[Host] = []
+        self.is_waiting = False
+        """For free GPUs."""
+        self.on_waiting: Callable[[bool], None] = lambda _: None
         self._pool = context.pool
         self.connecting = asyncio.create_task(self._connect(load_hosts))
 
@@ -110,5 +113,17 @@ class NewRun:
         self._pool.options = dataclasses.replace(self.spec.options, exports=None)
         hosts = [host for host in listed if not host.spare]
         check_size(hosts, self.spec.options.rules)
-        self.hosts, self.spares = hosts, [host for host in listed if host.spare]
-        await self._pool.connect(hosts)
+        self.spares = [host for host in listed if host.spare]
+        if self.spec.options.gpus is None:
+            self.hosts = hosts
+            return await self._pool.connect(hosts)
+        from launcher.supervisor.free_gpus import free_gpus, take_over_claims  # most launches do without
+
+        async with free_gpus(self._pool, hosts, self._note_waiting) as self.hosts:
+            self._note_waiting(False)
+            await self._pool.connect(self.hosts)
+            await take_over_claims(self._pool)
+
+    def _note_waiting(self, is_waiting: bool) -> None:
+        self.is_waiting = is_waiting
+        self.on_waiting(is_waiting)

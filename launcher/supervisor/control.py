@@ -109,13 +109,13 @@ def answer_from(
     if question.startswith("stacks"):
         found = {each["rank"]: each for each in seen.snapshots}
         return {"snapshots": [found.get(rank, {"rank": rank}) for rank in filter(state.is_busy, ranks)]}
-    sources = {rank: task for task, (rank, _) in state.tasks.items()} or {rank: rank for rank in ranks}
+    sources = {rank: rank for rank in ranks} if state.is_group else state.tasks.last_on
     lines = {rank: last_line(source) for rank, source in sources.items()}
     texts = [state.stall.text] if state.stall else []
     texts += [describe_slow(slow, state) for slow in state.slow[:2]]
     texts += [drag.text.partition("\n")[0] for drag in state.drags[-3:]]
     texts += [describe_trouble(each, state.plan) for each in state.troubles[:2]]
     if state.settings.tasks:
-        texts.append(f"{state.exits} of {len(state.settings.tasks)} tasks have ended")
+        texts.append(f"{state.tasks.ended} of {state.tasks.count} tasks have ended")
     answer = {"ranks": live_rows(state, seen, lines, debugging), "summary": "\n".join(texts)}
     return answer | {"findings": [drag._asdict() for drag in state.drags]}

@@ -24,7 +24,17 @@ HOSTS_WITH_A_HANDOVER = 16
 
 _LARGEST = 256 << 20
 # These say how one launcher reaches the hosts and shows the run. Each has its own: no host sets its --on-event.
-_PERSONAL_OPTIONS = ("access", "run_dir", "listed", "show_ranks", "verbose", "on_event", "requeue", "slurm")
+_PERSONAL_OPTIONS = (
+    "access",
+    "run_dir",
+    "listed",
+    "show_ranks",
+    "verbose",
+    "on_event",
+    "requeue",
+    "slurm",
+    "stdin",
+)
 _SECRET_OPTIONS = ("env", "setup", "exports")
 
 Secrets = dict[str, Any]

@@ -8,6 +8,8 @@ from typing import Any
 from launcher.common import identity
 from launcher.planning.environment import forwarded
 from launcher.planning.hosts import Host, merge_entries
+from launcher.spec.inline import InlineHosts
+from launcher.spec.schedulers import from_torques_gpu_file, is_torques_gpu_file
 from launcher.spec.text import read_text, refuse_if_any
 from launcher.supervisor.options import Options
 from launcher.transport.dialer import ConnectOptions, Dialer
@@ -18,8 +20,13 @@ from launcher.version import __version__
 
 def load_hosts(path: str | None, access: ConnectOptions | None = None) -> list[Host]:
     """Spares included."""
+    if isinstance(path, InlineHosts):
+        return parse_hosts(path.as_lines(), "--hosts")
     if path is not None:
-        return parse_hosts(read_text(path, "resource file"), path)
+        text = read_text(path, "resource file")
+        return parse_hosts(
+            from_torques_gpu_file(text) if is_torques_gpu_file(path, os.environ) else text, path
+        )
     if access and access.allocation:
         return [Host(node, cpu_workers=tasks) for node, tasks in access.allocation.tasks.items()]
     return [Host("localhost")]
@@ -81,6 +88,8 @@ def describe_run(
         "launcher": identity.of_this_process(),
         "survive": options.survive,
         "command": [command.target, *command.args] if command else [],
+        "name": options.name,
+        "words": options.words,
         "tasks": len(options.tasks or ()),
         "synced": synced,
         "transport": access.transport,

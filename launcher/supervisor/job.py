@@ -25,7 +25,9 @@ from launcher.supervisor.phases import WITH_WORKERS, RunPhase
 from launcher.supervisor.profiler import Profiler
 from launcher.supervisor.run import Supervisor
 from launcher.supervisor.slurm_watch import EARLY_SIGNAL, LIGHTNING_WARNING, SlurmWatch
+from launcher.supervisor.stdin import pass_stdin_on
 from launcher.supervisor.takeover import Takeover
+from launcher.transport.here import unused_venv
 
 
 class Job:
@@ -35,7 +37,7 @@ class Job:
         self.run_id = context.spec.run_id
         self.announcer = context.announcer
         self.started = asyncio.Event()
-        """Set when all the workers are running."""
+        """Set when all the workers are running, or the run has begun to wait for GPUs."""
         self.handles_signals = False
         self._spec = context.spec
         self._console = context.console
@@ -47,6 +49,9 @@ class Job:
         options = context.spec.options
         self._slurm = options.slurm and SlurmWatch(options.slurm, options.requeue, context.pool)
         self._has_told_the_end = False
+        self._is_waiting = isinstance(source, NewRun) and source.is_waiting
+        if isinstance(source, NewRun):
+            source.on_waiting = self._note_waiting
         context.pool.when_signalled = self._heed_early_signal
         self._supervisor = Supervisor(context, source)
         self._supervisor.on_hosts, self._supervisor.on_started = self._describe, self.started.set
@@ -69,7 +74,7 @@ class Job:
     async def run(self, only_to_stop: bool = False, hurry: bool = False) -> dict[str, Any]:
         """Supervises the run to its end, and returns the report."""
         supervisor = self._supervisor
-        self._describe([])
+        self._note_waiting(self._is_waiting)
         self._recorder.document("report.json", build_report(self.run_id, RUNNING))
         supervisor.start()
         if only_to_stop:
@@ -80,6 +85,8 @@ class Job:
             watches = [
                 asyncio.create_task(each) for each in (self._keep_the_time_limit(), self._warn_of_lightning())
             ]
+            if self._spec.options.stdin:
+                watches.append(asyncio.create_task(pass_stdin_on(lambda: self.attempt)))
             verdict = await supervisor.run()
             for watch in watches:
                 watch.cancel()
@@ -87,6 +94,10 @@ class Job:
         if self._slurm:
             verdict = await self._slurm.settle(verdict)
             self._slurm.close()
+        options = self._pool.options
+        if "No module named 'torch'" in verdict.summary and not options.setup:
+            hint = unused_venv(options.python or options.default_python)
+            verdict = with_line(verdict, hint) if hint else verdict
         report = self._report(verdict)
         await self.announcer.conclude(report, lambda: supervisor.stop is not None, self._notifier.close)
         debuglog.show_with(None)
@@ -153,10 +164,15 @@ class Job:
         if request["ask"] == "stop":
             self.interrupt(signal.SIGTERM, "`launch stop`", hurry=request["now"])
             return {}
+        if request["ask"] == "stop-task":
+            no_workers = "the run has no workers at the moment\n  See `launch status`."
+            return {"refusal": self.attempt.stop_task(request["task"]) if self.attempt else no_workers}
         if request["ask"] == "profile":
             return self._profiler.answer(self.attempt, request)
         if supervisor.stop or supervisor.phase is RunPhase.STOPPING:
             phase = "stopping"
+        elif self._is_waiting:
+            phase = "waiting"
         else:
             phase = "running" if self.attempt else "restarting" if supervisor.attempt else "starting"
         about = {"phase": phase, "seconds": round(self._pool.elapsed, 1), "synced": supervisor.synced}
@@ -175,4 +191,12 @@ class Job:
             self._supervisor.synced,
             self._supervisor.folders,
         )
-        self._recorder.document("run.json", about | {"handles_signals": self.handles_signals})
+        self._recorder.document(
+            "run.json", about | {"handles_signals": self.handles_signals, "waiting": self._is_waiting}
+        )
+
+    def _note_waiting(self, is_waiting: bool) -> None:
+        self._is_waiting = is_waiting
+        self._describe([])
+        if is_waiting:
+            self.started.set()  # --detach does not wait for other people's jobs

@@ -1,7 +1,7 @@
 """Everything that the user chose for a launch."""
 
 from collections.abc import Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from launcher.planning.model import PlanOptions
@@ -66,6 +66,20 @@ class Options:
     slurm: SlurmJob | None = None
     preload: tuple[str, ...] = ()
     tasks: tuple[tuple[str, ...], ...] | None = None
+    skipped_tasks: tuple[int, ...] = ()
+    retries: int = 0
+    task_timeout: float | None = None
+    gpus_per_task: int = 1
+    is_task: bool = False
+    """Of a sweep, which holds its GPUs."""
+    gpus: int | None = None
+    gpu_memory: int | None = None
+    stdin: bool = False
+    name: str | None = None
+    config: str | None = None
+    """The file that has given defaults."""
+    words: dict[str, list[str]] | None = None
+    """For `launch retry`: the options that may be recorded, and the names of those that may not."""
     local_rank_arg: bool = False
     sync: bool = False
     sync_include: tuple[str, ...] = ()
@@ -79,6 +93,15 @@ class Options:
     default_python: str | None = None
     exports: dict[str, str] | None = None
     """After a takeover, these two are the first launcher's interpreter and the variables that it forwarded."""
+
+    @property
+    def takes_gpus_as_they_free_up(self) -> bool:
+        return self.tasks is not None and not self.allow_busy_gpus
+
+
+def for_looking(options: Options) -> Options:
+    """For agents that start nothing, and so need neither the script nor its folder."""
+    return replace(options, command=None, sync=False, workdir="~", survive=False)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from launcher.supervisor.host_state import ALIVE, HostState
 from launcher.supervisor.hosts import make_dialer
 from launcher.supervisor.link import Link
 from launcher.supervisor.oneshot import Sighting
-from launcher.supervisor.options import Options
+from launcher.supervisor.options import Options, for_looking
 from launcher.transport.dialer import Dialer
 from launcher.transport.stream import HostError
 
@@ -101,6 +101,12 @@ class HostPool:
         self.links = [self.new_link(index, host, len(hosts) > 1) for index, host in enumerate(hosts)]
         await self.pack()
         await self.open(self.links)
+
+    def scouts(self) -> "HostPool":
+        """A pool for agents of the same run that only look at GPUs and hold them."""
+        scouts = HostPool(self.run_id, for_looking(self.options), self.say, self.clock, self.dialer_for)
+        scouts.epoch, scouts._agent_numbers = self.epoch, self._agent_numbers
+        return scouts
 
     def arrange(self, links: list[Link]) -> None:
         """Makes these the places of the plan, in this order."""

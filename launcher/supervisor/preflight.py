@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from launcher import protocol as p
 from launcher import wording
 from launcher.common import debuglog
+from launcher.common.threads import in_thread
 from launcher.diagnosis import checked
 from launcher.diagnosis.failure.clues import Clues, PortHolder
 from launcher.errors import Refused, Unreachable
@@ -49,11 +50,16 @@ async def dry_run(options: Options, hosts: Sequence[Host], say: Say) -> Plan:
     """Contacts only this machine, and the remote hosts whose GPUs must be detected."""
     hosts, rules = [host for host in hosts if not host.spare], options.rules
     check_size(hosts, rules)
+    if options.gpus:
+        from launcher.supervisor.free_gpus import free_gpus  # which imports this module
+
+        async with free_gpus(HostPool(f"dry-run-{os.urandom(4).hex()}", options, say), hosts, None) as hosts:
+            pass
     checks_gpus = rules.gpu_check and not rules.cpu
     asked = [
         i
         for i, host in enumerate(hosts)
-        if needs_detection(host, rules) or (checks_gpus and options.access.is_local(host))
+        if needs_detection(host, rules) or host.is_picked or (checks_gpus and options.access.is_local(host))
     ]
     if options.sync:  # nothing is copied, so the folder is not there
         options = replace(options, sync=False, workdir="~")
@@ -127,6 +133,26 @@ def warn_about_hosts(pool: HostPool) -> None:
             pool.say(f"{link.host.label} still has {left} of the dead run {run}\n  {remedy}", "warning")
 
 
+async def variable_warnings(pool: HostPool) -> list[str]:
+    """In a job of both kinds, local ranks inherit this shell's variables, and remote ones do not."""
+    options = pool.options
+    remote = [link for link in pool.links if link.dialer.via in ("paramiko", "openssh")]
+    if not remote or options.access.wrap or not any(link.dialer.is_local for link in pool.links):
+        return []
+    from launcher.supervisor.variables import may_matter  # few launches need it
+
+    names = await in_thread(lambda: may_matter(options))
+    request = p.CompareVariables({name: zlib.crc32(os.fsencode(os.environ[name])) for name in names})
+    answers = await pool.on_each(lambda link: link.ask(request, p.Differing), remote)
+    if not (differing := [name for name in names if any(name in each.names for each in answers)]):
+        return []
+    hosts = wording.some([link.host.label for link, each in zip(remote, answers, strict=True) if each.names])
+    return [
+        f"the ranks here have {wording.some(differing, 8)}, which those on {hosts} lack or have otherwise\n"
+        f"  To give one to all ranks, pass it as in --env {differing[0]}."
+    ]
+
+
 def command_for(command: str, run_id: str, link: Link) -> str:
     """A command line about another run on this host, which works even if that was launched from elsewhere."""
     words, place = ["launch", command, run_id], link.host.place
@@ -167,8 +193,11 @@ async def plan_and_claim(pool: HostPool) -> Plan:
     while True:
         inventories = await take_inventories(pool)
         plan = plan_for(pool, inventories)
+        is_patient = options.takes_gpus_as_they_free_up and plan.workers[0].device.uuid is not None
+        if options.is_task or (is_patient and options.wait_for_gpus):
+            return plan
         held = busy.claimed_gpus(plan, [inventory.claims for inventory in inventories])
-        foreign = busy.foreign_holders(plan, inventories)
+        foreign = [] if is_patient else busy.foreign_holders(plan, inventories)
         if not (options.wait_for_gpus and (held or foreign)):
             lost_race = not held
             if options.allow_busy_gpus or not held:

@@ -151,7 +151,8 @@ class Presence:
         if first is None or state.causes or (state.stopping is not None and first["reason"] == "stopped"):
             return
         link = self._links[first["host"]]
-        if link.index not in state.sweeps and link.silence > hearing_window(self._timeout):
+        is_known = link.index in state.sweeps or link.index in state.out
+        if not is_known and link.silence > hearing_window(self._timeout):
             self._note(link, Overheard(first["reason"], first["lost"]))
 
     def _lose(self, link: Link, reason: str) -> None:

@@ -6,7 +6,7 @@ import dataclasses
 from launcher import protocol as p
 from launcher import wording
 from launcher.common import debuglog
-from launcher.common.timing import KILL_WAIT, kill_wait, silence_limit
+from launcher.common.timing import KILL_WAIT, SWEEP_MARGIN, kill_wait, silence_limit
 from launcher.diagnosis.hosts import neighbours
 from launcher.errors import LaunchError, Refused, Unreachable
 from launcher.planning.assign import missing_gpus, shortage
@@ -20,7 +20,6 @@ from launcher.supervisor.pool import HostPool
 from launcher.supervisor.preflight import take_inventory
 from launcher.transport.stream import HostError
 
-_MARGIN = 4.0  # for news to travel among cut-off hosts, and for SIGKILL to take effect
 _TIMEOUTS_WAITED = 10
 _RETRY_PAUSE = 1.0
 
@@ -119,7 +118,7 @@ class Recovery:
         else:
             last_heard = self._pool.clock.now() - old.silence
             noticed = max(stopping, last_heard) + silence_limit(self._options.peer_timeout)
-        return noticed + self._options.grace + _MARGIN
+        return noticed + self._options.grace + SWEEP_MARGIN
 
     def _is_clear(self, old: Link) -> bool:
         """Whether no worker of the last attempt can still run on this host."""

@@ -53,6 +53,6 @@ def source_of(output: p.Output) -> int:
 
 def _events(message: p.Message) -> Iterator[p.Message]:
     if isinstance(message, p.Accepted):
-        yield from (Assigned(task, rank) for task, rank in message.tasks)
+        yield from (Assigned(*each) for each in message.tasks)
     else:
         yield message

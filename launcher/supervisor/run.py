@@ -187,6 +187,7 @@ class Supervisor:
         if self._options.stall_timeout and not self._options.probe:
             self._say(NO_PROBE, "warning")
         await new.connecting
+        self._note_hosts(new.hosts)  # --gpus has chosen them only now
 
     def _note_hosts(self, hosts: list[Host]) -> None:
         known = {host.label for host in self._used}
@@ -242,13 +243,19 @@ class Supervisor:
             raise Refused(
                 f"the hosts would now run {wording.count(plan.world_size, 'worker')}, and not {size}"
             )
+        if (size := self._options.gpus_per_task) > (most := max(map(len, plan.by_host))):
+            raise Refused(
+                f"a task runs on one host, and none has {size} devices\n  Use --gpus-per-task {most}."
+            )
         self._recorder.document("plan.json", plan.to_json())
-        for warning in plan.warnings:
+        for warning in (*plan.warnings, *await preflight.variable_warnings(pool)):
             self._say(warning, "warning")
         network = await preflight.find_network(pool, plan)
         for warning in network.warnings:
             self._say(warning, "warning")
-        self._say(f"run {pool.run_id}: {summarise(plan)}")
+        name, config = self._options.name, self._options.config
+        extras = (f", named {name}" if name else "") + (f", with the defaults of {config}" if config else "")
+        self._say(f"run {pool.run_id}: {summarise(plan)}{extras}")
         if len(plan.hosts) > 1:
             self._say(describe_routes(plan.hosts, network.routes))
         self._plan, self._network, self._planned_for = plan, network, list(pool.links)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 
 from launcher import protocol as p
+from launcher.diagnosis.events import Assigned
 from launcher.planning import environment
 from launcher.planning.model import Plan, Worker
 from launcher.planning.network import Route
@@ -50,12 +51,16 @@ class StartBuilder:
         forced = {
             name: value for name, value in route.defaults().items() if asked and name not in options.env
         }
-        return self._start(link, workers, self._shared | forced, route.defaults())
+        start = self._start(link, workers, self._shared | forced, route.defaults())
+        return start._replace(stdin=0) if options.stdin else start
 
-    def for_task(self, link: Link, rank: int, task: int, args: Sequence[str]) -> p.Start:
+    def for_task(self, link: Link, assigned: Assigned, args: Sequence[str]) -> p.Start:
+        task, rank = assigned.task, assigned.rank
         lead = ["--local_rank=0"] if self._options.local_rank_arg else []
         spec = self._spec(link, self._plan.workers[rank], {"LAUNCH_TASK": str(task)}, lead, args, task)
-        return self._start(link, [spec], {}, {})
+        return self._start(link, [spec], {}, {})._replace(
+            tries=assigned.tries, timeout=self._options.task_timeout
+        )
 
     def _spec(
         self,

@@ -114,6 +114,11 @@ async def take_over(
     highest = max((each.found.epoch for each in seen.sightings), default=0)
     epoch = (highest // _RIVALS_TOLD_APART + 1) * _RIVALS_TOLD_APART + random.randrange(_RIVALS_TOLD_APART)
     handover, _ = _readable(run_id, seen, own)
+    if handover.spec.options.gpus_per_task > 1 and not even_if_attended:
+        raise Refused(
+            f"the tasks of run {run_id} are jobs inside its launcher, and cannot be taken over\n"
+            f"  End it with `launch stop {run_id}`, and go on with `launch retry`."
+        )
     for _ in range(_ROUNDS):
         theirs = [
             dialer_for(host, handover.spec.options) for host in (*handover.plan.hosts, *handover.spares)

@@ -24,3 +24,14 @@ def current_folder() -> str:
     except OSError:
         raise Refused("the current folder no longer exists\n  Change to one that does.") from None
     return named if os.path.isabs(named) and os.path.realpath(named) == real else real
+
+
+def unused_venv(python: str | None) -> str:
+    """A remedy for a missing torch, if the working folder has an environment that the workers do not run in."""
+    for folder in (".venv", "venv"):
+        theirs = os.path.join(folder, "bin", "python")
+        if os.path.exists(theirs) and os.path.abspath(folder) != os.path.dirname(
+            os.path.dirname(python or "")
+        ):
+            return f"There is a ./{folder} here, which was not used. To run in it: --python {theirs}"
+    return ""

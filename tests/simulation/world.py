@@ -50,6 +50,8 @@ class World:
         if self.options.max_restarts and seed % 3 == 0:
             least = 1 + seed // 3 % self.world_size
             self.options = dataclasses.replace(self.options, min_workers=least)
+        if tasks:
+            self.options = dataclasses.replace(self.options, retries=seed % 3)
         self.workers, self.launchers, self.delivered, self.lines, self.faults = [], [], set(), [], []
         self.is_harmed = self.has_lost_records = self.has_lost_a_host = False
         self.calm_at = 0.0
@@ -93,10 +95,9 @@ class World:
             each for each in self.workers if each.rank == worker.rank and each.attempt == worker.attempt
         ]
         self.require(worker.task is not None or not earlier, "no attempt starts a rank twice")
-        self.require(
-            worker.task is None or all(each.task != worker.task for each in self.workers),
-            "no task runs twice",
-        )
+        tries = [each for each in self.workers if worker.task is not None and each.task == worker.task]
+        self.require(all(each.code is not None for each in tries), "no task runs twice at once")
+        self.require(len(tries) <= self.options.retries, "no task runs more often than --retries allows")
         least = self.options.min_workers or self.world_size
         self.require(least <= (worker.world_size or least) <= self.world_size, "the job keeps its size")
         older = [each for each in self.workers if each.attempt < worker.attempt and each.code is None]
@@ -142,6 +143,7 @@ class World:
         if report["outcome"] == "succeeded":
             last = [each for each in self.workers if each.attempt == report["restarts"]]
             expected = len(self.options.tasks or ()) or len(report["ranks"])
+            last = {each.task: each for each in last}.values() if self.options.tasks else last
             self.require([each.code for each in last] == [0] * expected, "success is true")
         if report["outcome"] in ("failed", "host-lost") and report["ranks"]:
             self._check_budget(report)

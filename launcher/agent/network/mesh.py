@@ -7,6 +7,8 @@ from typing import Any
 from launcher.protocol import Begin, FirstEnding
 
 RUNNING, FINISHED, ENDING = "running", "finished", "ending"
+# Among tasks, any other ending is that host's own affair.
+_ENDINGS_OF_ALL_TASKS = ("stream-closed", "stopped")
 
 News = dict[str, Any]
 
@@ -33,6 +35,10 @@ class Mesh:
         peers = begin.peers if begin else []
         self.neighbours = {host: Neighbour(address, port, heard) for host, address, port in peers}
         self._token = begin.token if begin else ""
+        self._has_tasks = bool(begin and begin.has_tasks)
+
+    def forget(self, host: int) -> None:
+        self.neighbours.pop(host, None)
 
     def finish(self) -> None:
         """This host's workers have succeeded, so nobody need miss it from now on."""
@@ -68,7 +74,8 @@ class Mesh:
 
     def take(self, news: News, now: float) -> int:
         """Takes a neighbour's news, and returns which it is. Raises ValueError for anyone else's."""
-        if not self._token or (news["token"], news["to"]) != (self._token, self.host):
+        is_for_us = self._token and (news["token"], news["to"]) == (self._token, self.host)
+        if not is_for_us or news["from"] not in self.neighbours:
             raise ValueError("not of this attempt")
         neighbour = self.neighbours[news["from"]]
         neighbour.heard, neighbour.knows = now, news["yours"]
@@ -76,5 +83,6 @@ class Mesh:
             neighbour.state = news["state"]
         neighbour.hears = {host: now - silence for host, silence in news["hears"]}
         self.finished |= int(news["finished"], 16)
-        self.ending = self.ending or news["ending"]
+        if news["ending"] and (not self._has_tasks or news["ending"]["reason"] in _ENDINGS_OF_ALL_TASKS):
+            self.ending = self.ending or news["ending"]
         return int(news["from"])

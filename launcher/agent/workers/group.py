@@ -23,10 +23,13 @@ from launcher.agent.workers.debuggers import Debuggers
 from launcher.agent.workers.forkserver import ForkServer
 from launcher.agent.workers.probes import Probe, Probes, with_site_hook
 from launcher.agent.workers.standbys import Standbys
+from launcher.agent.workers.stdin import Stdin
+from launcher.agent.workers.task_ends import TaskEnd
 from launcher.common import debuglog, runtime
 from launcher.common.backtraces import without_native_frames
 from launcher.common.reports import Error
 from launcher.protocol import (
+    Cut,
     DebuggerEvent,
     Exited,
     Forwarded,
@@ -55,6 +58,10 @@ class WorkerProcess:
         self.code: int | None = None
         self.asked = False
         self.stderr = b""
+        self.end: TaskEnd | None = None
+        self.seconds_left = float("inf")
+        self.is_stopped = False
+        """These three are for a task."""
 
 
 class WorkerGroup:
@@ -65,7 +72,11 @@ class WorkerGroup:
         registration: Registration,
         env: dict[str, str],
         on_exit: Callable[[], None],
+        grace: float,
     ) -> None:
+        self.stdin = Stdin()
+        self._grace = grace
+        self._has_told_of_leftovers = False
         self.workers: dict[int, WorkerProcess] = {}
         self.standbys = Standbys(children, lambda text: uplink.send(Note(text)))
         self.probes = Probes(self._raised, self.standbys.learn)
@@ -80,7 +91,7 @@ class WorkerGroup:
         self._env = env
         self._on_exit = on_exit
         self._pipes: dict[int, tuple[WorkerProcess, int]] = {}
-        self._paused = self._independent = self._has_function = False
+        self._paused = self._is_dismissed = self._independent = self._has_function = False
         self._loop = asyncio.get_running_loop()
 
     @property
@@ -102,9 +113,10 @@ class WorkerGroup:
         self._has_function = True
 
     def start(self, order: Start) -> None:
-        self._independent = order.independent
+        self._independent, self._is_dismissed = order.independent, False
         for spec in order.workers:
             self.workers[spec["rank"]] = WorkerProcess(spec["rank"], spec["gpu"], spec["task"])
+            self.workers[spec["rank"]].seconds_left = order.timeout or float("inf")
             self.probes.forget(spec["rank"])
         task = asyncio.ensure_future(self._start(order))
         self._starting.add(task)
@@ -126,9 +138,8 @@ class WorkerGroup:
             worker = self.workers[spec["rank"]]
             try:
                 argv = list(map(system.as_local, spec["argv"]))
-                pid = self._spawn(
-                    worker, argv, {**shared, **self._files(worker), **spec["env"]}, spec["cpus"]
-                )
+                env = {**shared, **self._files(worker), **spec["env"]}
+                pid = self._spawn(worker, argv, env, spec["cpus"], reads_stdin=worker.rank == order.stdin)
                 self._uplink.send(Started([(worker.rank, pid)]))
             except (OSError, ValueError) as error:
                 worker.stderr = f"cannot start {spec['argv'][0]}: {error}\n".encode(errors="replace")
@@ -154,14 +165,36 @@ class WorkerGroup:
     def dismiss(self) -> list[psutil.Process]:
         """Marks the running workers as asked to stop, and returns the processes to ask."""
         self._children.reap()  # whoever is dead already did not die of this
+        self._is_dismissed = True
+        self.stdin.end_attempt()
         for task in self._starting:
             task.cancel()
+        for worker in self.running:
+            if worker.end:
+                worker.end.hand_over()
         for worker in self.running:
             worker.asked = True
             if worker.process is None:
                 self._exited(worker, -signal.SIGTERM, 0)
         table = procs.Table()
         return [trainer for worker in self.running for trainer in self.trainers(worker, table)]
+
+    def end_task(self, task: int) -> None:
+        for worker in self.running:
+            if worker.task == task:
+                worker.seconds_left, worker.is_stopped = 0, True
+        self.count_down(0)
+
+    def count_down(self, seconds: float) -> None:
+        """Ends the tasks whose time is up."""
+        for worker in self.running if self._independent else ():
+            worker.seconds_left -= seconds if worker.process else 0
+            if worker.seconds_left <= 0 and worker.end and not (worker.end.has_begun or worker.asked):
+                at = (probe := self.probes.of(worker.rank)) and probe.status.get("at")
+                self._uplink.send(
+                    Cut(worker.rank, "stopped" if worker.is_stopped else "timeout", list(at) if at else None)
+                )
+                worker.end.cut(self.trainers(worker, procs.Table()))
 
     def forward(self, signum: int, is_unsent: bool = True) -> None:
         """Sends the signal to each worker that handles it, unless Slurm has, and reports how many do."""
@@ -188,14 +221,16 @@ class WorkerGroup:
             for fd in self._pipes:
                 self._loop.remove_reader(fd) if self._paused else self._loop.add_reader(fd, self._read, fd)
 
-    def close_output(self) -> None:
-        """Does not wait for the pipes' ends: a process that survived the sweep may hold them."""
-        for fd in list(self._pipes):
+    def close_output(self, worker: WorkerProcess | None = None) -> None:
+        """One worker's, or all. Does not wait for the pipes' ends: a process that survived the sweep may hold them."""
+        for fd in [fd for fd, (owner, _) in self._pipes.items() if worker in (None, owner)]:
             self._drain(fd)
             if fd in self._pipes:
                 self._close(fd)
 
-    def _spawn(self, worker: WorkerProcess, argv: list[str], env: dict[str, str], cpus: str) -> int:
+    def _spawn(
+        self, worker: WorkerProcess, argv: list[str], env: dict[str, str], cpus: str, reads_stdin: bool
+    ) -> int:
         with contextlib.ExitStack() as theirs:
             ends = []
             for stream in (1, 2):
@@ -206,19 +241,42 @@ class WorkerGroup:
                 self._pipes[ours] = worker, stream
                 if not self._paused:
                     self._loop.add_reader(ours, self._read, ours)
-            on_exit = functools.partial(self._exited, worker)
-            if pid := self.standbys.promote(worker.rank, argv, env, ends) or self.forks.fork(argv, env, ends):
+            on_exit = functools.partial(self._reaped, worker)
+            stdin, pid = subprocess.DEVNULL, None
+            if reads_stdin:  # a process that is running already cannot be given one
+                theirs.callback(os.close, stdin := self.stdin.open())
+            else:
+                pid = self.standbys.promote(worker.rank, argv, env, ends) or self.forks.fork(argv, env, ends)
+            if pid:
                 self._children.watch(pid, on_exit)
                 with debuglog.suppress(OSError):  # it has died already
                     pinning.pin(pid, cpus)
             else:
                 hooked = with_site_hook(env) if "LAUNCH_PROBE" in env else env
                 with pinning.inherited(cpus):
-                    pid = self._children.start(argv, hooked, (subprocess.DEVNULL, ends[0], ends[1]), on_exit)
+                    pid = self._children.start(argv, hooked, (stdin, ends[0], ends[1]), on_exit)
         if "LAUNCH_LOG_IMPORTS" in env:
             self.standbys.prepare(worker.rank, argv, env)
         worker.process = psutil.Process(pid)
+        if worker.task is not None:
+            worker.end = TaskEnd(self._children, pid, worker.rank, self._grace, bool(worker.gpu))
         return pid
+
+    def _reaped(self, worker: WorkerProcess, code: int, peak_memory: int) -> None:
+        if worker.end is None or worker.asked:
+            return self._exited(worker, code, peak_memory)
+        worker.end.after_exit(functools.partial(self._task_ended, worker, code, peak_memory))
+
+    def _task_ended(self, worker: WorkerProcess, code: int, peak_memory: int) -> None:
+        if worker.end and worker.end.leftovers and not self._has_told_of_leftovers:
+            self._has_told_of_leftovers = True
+            left = (
+                f"task {worker.task} left a process behind, which was ended: {worker.end.leftovers[0][:80]}"
+            )
+            self._uplink.send(Note(f"{left}\n  The next task waits for such processes, for up to --grace."))
+        if not self._is_dismissed:  # or else they may still be passing its output on
+            self.close_output(worker)
+        self._exited(worker, code, peak_memory)
 
     def _exited(self, worker: WorkerProcess, code: int, peak_memory: int) -> None:
         worker.code = code
@@ -237,6 +295,8 @@ class WorkerGroup:
         if probe := self.probes.of(worker.rank):
             evidence["last"] = probe.last_words()
             evidence["crash"] = probe.crash.decode(errors="replace")
+            if worker.task is not None and not code:  # it would be kept for as long as the sweep lasts
+                del evidence["last"]
         self._uplink.send(Exited(worker.rank, code, worker.asked, stderr, peak_memory, evidence))
         self._on_exit()
 

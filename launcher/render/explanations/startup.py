@@ -6,7 +6,7 @@ from launcher import wording
 from launcher.diagnosis.failure import mentions
 from launcher.render.explanations.case import Case
 
-_NO_STDIN = "Workers have no stdin, though under torchrun they share the terminal's."
+_NO_STDIN = "Workers have no stdin, unless --stdin gives rank 0 the launcher's."
 _ANSWER_IT = "Give the answer as an argument or with --env, or ask only if sys.stdin.isatty()."
 # These end in an error that says nothing itself. Unpickling an empty file also raises EOFError.
 _PROMPT_LIBRARY = re.compile(

@@ -1,0 +1,102 @@
+"""Which independent tasks wait, which run, and how the others have ended."""
+
+from collections.abc import Collection, Container, Iterator
+from typing import NamedTuple
+
+from launcher.diagnosis.events import Assigned
+from launcher.diagnosis.rank_facts import RankFacts
+
+
+class Try(NamedTuple):
+    assigned: Assigned
+    facts: RankFacts
+
+    @property
+    def has_failed(self) -> bool:
+        """Being stopped, alone or with the whole run, is no failure."""
+        facts = self.facts
+        if facts.cut:
+            return facts.cut != "stopped"
+        return bool(facts.exit and facts.exit.code and not facts.exit.asked)
+
+
+class TaskBook:
+    def __init__(self, count: int, retries: int, skipped: Collection[int]) -> None:
+        self.retries = retries
+        self.latest: dict[int, Try] = {}
+        """The last try of each task that was handed out."""
+        self.running: dict[int, int] = {}
+        """The task of each rank."""
+        self.last_on: dict[int, int] = {}
+        """The same, with the ranks whose task has ended."""
+        self.withdrawn: set[int] = set()
+        self.handed_out = 0
+        self._waiting = dict.fromkeys(sorted(set(range(count)) - set(skipped)))
+        self.count = len(self._waiting)
+        self._uncertain: dict[int, RankFacts] = {}
+
+    @property
+    def waiting(self) -> Iterator[int]:
+        """In their order. One that is to be tried again comes last."""
+        return iter(self._waiting)
+
+    @property
+    def ended(self) -> int:
+        return self.count - len(self._waiting) - len(self.running)
+
+    @property
+    def is_done(self) -> bool:
+        return not (self._waiting or self.running)
+
+    @property
+    def may_start_more(self) -> bool:
+        return bool(self._waiting) or any(
+            self.tries_of(task) <= self.retries for task in self.running.values()
+        )
+
+    @property
+    def may_have_left_any(self) -> bool:
+        return any(facts.may_still_run for facts in self._uncertain.values())
+
+    def is_waiting(self, task: int) -> bool:
+        return task in self._waiting
+
+    def is_a_job(self, rank: int) -> bool:
+        """Whether the rank's task is a launch of its own, which this run's agents know nothing of."""
+        return rank in self.last_on and bool(self.latest[self.last_on[rank]].assigned.partners)
+
+    def tries_of(self, task: int) -> int:
+        return self.latest[task].assigned.tries + 1 if task in self.latest else 0
+
+    def assign(self, assigned: Assigned, facts: RankFacts) -> None:
+        """After a takeover the hosts' histories come one by one, so an earlier try may follow a later one."""
+        task, rank = assigned.task, assigned.rank
+        self.handed_out += 1
+        self.last_on[rank] = task
+        if assigned.tries >= self.tries_of(task):
+            if task in self.latest and self.running.get(before := self.latest[task].assigned.rank) == task:
+                del self.running[before]
+            self.latest[task], self.running[rank] = Try(assigned, facts), task
+            self._waiting.pop(task, None)
+
+    def withdraw(self, task: int) -> None:
+        self._waiting.pop(task, None)
+        self.withdrawn.add(task)
+
+    def end(self, rank: int) -> None:
+        """Called again if a lost host returns with the result."""
+        if (task := self.last_on.get(rank)) is None or (last := self.latest[task]).assigned.rank != rank:
+            return
+        self.running.pop(rank, None)
+        self._waiting.pop(task, None)
+        if last.facts.may_still_run:
+            self._uncertain[task] = last.facts
+        elif last.has_failed and self.tries_of(task) <= self.retries and task not in self.withdrawn:
+            self._waiting[task] = None
+        if not last.facts.is_lost:
+            self.latest[task] = last._replace(facts=last.facts.slim())
+
+    def note_sweep(self, ranks: Container[int]) -> None:
+        for task, facts in self._uncertain.items():
+            assigned = self.latest[task].assigned
+            facts.may_still_run &= assigned.rank not in ranks or bool(assigned.partners)

@@ -1,0 +1,35 @@
+"""Warnings about a resource file that looks like another scheduler's list of hosts."""
+
+from collections.abc import Sequence
+
+from launcher.planning.hosts import Host
+from launcher.planning.model import PlanOptions
+from launcher.spec.schedulers import GRID_ENGINE_LINE, TORQUE_GPU
+
+
+def dialect_warnings(hosts: Sequence[Host], rules: PlanOptions) -> list[str]:
+    first = hosts[0]
+    if first.place and GRID_ENGINE_LINE.fullmatch(first.place.text) and not rules.nproc_per_node:
+        return [
+            "this is a file of Grid Engine's, whose slots are cores, so each line stands for the whole host\n"
+            "  For so many workers on each, pass --nproc-per-node N."
+        ]
+    matches = [TORQUE_GPU.fullmatch(host.name) for host in hosts if not host.gpus]
+    if len(matches) == len(hosts) > 1 and all(matches) and (head := matches[0]) and head[2] == "0":
+        ids = ",".join(each[2] for each in matches if each and each[1] == head[1])
+        return [
+            f"{first.name} is taken as a host, but these look like the GPUs in Torque's $PBS_GPUFILE\n"
+            f'  If so, pass --resources "$PBS_GPUFILE" inside the job, or write lines like {head[1]}:{ids}'
+        ]
+    return [launch_node_note(hosts)] if launch_node_note(hosts) else []
+
+
+def launch_node_note(hosts: Sequence[Host]) -> str:
+    """For a first host that is listed once, before others that are repeated."""
+    repeats = [len(host.places) for host in hosts if not (host.gpus or host.slots)]
+    if len(repeats) < max(2, len(hosts)) or repeats[0] != 1 or min(repeats[1:]) < 2:
+        return ""
+    return (
+        f"{hosts[0].label} is listed once and the others several times, as LSF lists its launch node\n"
+        "  If it is no compute node, leave the first line out."
+    )

@@ -1,0 +1,101 @@
+"""`--gpus N`: which free GPUs to take, or what stands in the way."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from launcher import wording
+from launcher.planning.devices import DeviceChooser
+from launcher.planning.hosts import Host
+from launcher.planning.model import Device, PlanOptions
+from launcher.planning.occupancy import obstacles
+from launcher.protocol import Inventory
+from launcher.spec.text import refuse_if_any
+
+_MOST_LINES = 12
+
+
+class Offer(NamedTuple):
+    """What one host has for the job."""
+
+    host: Host
+    fitting: list[Device]
+    """Those that its lines allow, and that are large enough."""
+    taken: dict[str, str]
+    """For the UUIDs of those that are not free, why."""
+
+    @property
+    def free(self) -> list[Device]:
+        return [each for each in self.fitting if each.uuid not in self.taken]
+
+    def allows(self, devices: Sequence[Device]) -> list[Device]:
+        return list(devices[: self.host.slots])
+
+
+def offers_of(hosts: Sequence[Host], inventories: Sequence[Inventory], least_memory: int) -> list[Offer]:
+    """A GPU that two names lead to counts for the first."""
+    chooser, offers, seen = DeviceChooser(PlanOptions(), dry_run=False), [], set[str | None]()
+    for host, inventory in zip(hosts, inventories, strict=True):
+        listed = (
+            chooser.choose(replace(host, slots=None, places=host.places[:1]), inventory, set())
+            if inventory.gpus
+            else []
+        )
+        # A card that is sold as 16 GB reports a little less.
+        fitting = [
+            each
+            for each in listed
+            if each.uuid and each.uuid not in seen and (each.memory or 0) >= 0.9 * least_memory
+        ]
+        seen.update(each.uuid for each in fitting)
+        faults = {
+            gpu["uuid"]: each["text"]
+            for gpu in inventory.gpus
+            for each in gpu["troubles"]
+            if each["is_fault"]
+        }
+        offers.append(
+            Offer(host, fitting, faults | {uuid: why for uuid, why in obstacles(inventory).items() if why})
+        )
+    refuse_if_any(chooser.mistakes)
+    return offers
+
+
+def pick(offers: Sequence[Offer], count: int) -> dict[int, list[Device]]:
+    """For some offers' places, the GPUs to take; empty if too few are free. Few hosts count more than one model."""
+    models = dict.fromkeys(device.name for offer in offers for device in offer.free)
+    choices = [
+        _on_fewest_hosts(
+            [offer.allows([d for d in offer.free if model in (None, d.name)]) for offer in offers], count
+        )
+        for model in (*models, None)
+    ]
+    return min(filter(None, choices), key=len, default={})
+
+
+def _on_fewest_hosts(free: Sequence[list[Device]], count: int) -> dict[int, list[Device]]:
+    """The last host is the smallest that will do, which leaves large ones whole for others."""
+    left, chosen = {place: devices for place, devices in enumerate(free) if devices}, {}
+    while count and left:
+        enough = [place for place, devices in left.items() if len(devices) >= count]
+        place = min(enough, key=lambda n: len(left[n])) if enough else max(left, key=lambda n: len(left[n]))
+        chosen[place] = left.pop(place)[:count]
+        count -= len(chosen[place])
+    return {} if count else dict(sorted(chosen.items()))
+
+
+def most_possible(offers: Sequence[Offer]) -> int:
+    return sum(len(offer.allows(offer.fitting)) for offer in offers)
+
+
+def describe_offers(offers: Sequence[Offer]) -> list[str]:
+    """What is free, and who holds the rest."""
+    free = [f"{o.host.label}:{','.join(str(each.id) for each in o.allows(o.free))}" for o in offers if o.free]
+    taken = [
+        f"GPU {device.id} on {offer.host.label} {why}"
+        for offer in offers
+        for device in offer.fitting
+        if (why := offer.taken.get(device.uuid or ""))
+    ]
+    more = [f"and {len(taken) - _MOST_LINES} more, which `launch gpus` shows"] * (len(taken) > _MOST_LINES)
+    return [f"free: {wording.some(free, _MOST_LINES) if free else 'none'}", *taken[:_MOST_LINES], *more]

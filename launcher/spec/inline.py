@@ -1,0 +1,14 @@
+"""`--hosts`: the lines of a resource file, in one argument."""
+
+import re
+
+_WORD = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\S)+""")
+_GOES_ON = re.compile(r"[\w-]+=|spare$|[0-9]+([-,][0-9]+)*,?$")
+
+
+class InlineHosts(str):
+    """Stands where the path of a resource file would."""
+
+    def as_lines(self) -> str:
+        """Each word begins a line, unless it is a setting, `spare`, or more of the GPU ids."""
+        return "".join((" " if _GOES_ON.match(word) else "\n") + word for word in _WORD.findall(self)).strip()
