@@ -102,9 +102,7 @@ def test_bash_completes_commands_options_scripts_and_runs(box):
     box.write("bin/launch", f'#!/bin/sh\nexec {" ".join(LAUNCH)} "$@"\n').chmod(0o755)
     box.run("--name", "base", box.write("train.py", ""))
     asks = 'eval "$(launch completion bash)"; for COMP_LINE; do COMP_POINT=${#COMP_LINE}'
-    asks += (
-        '; $(complete -p launch | cut -d" " -f7-8 | grep -o "_[a-z_]*") launch; echo "${COMPREPLY[@]}"; done'
-    )
+    asks += '; _python_argcomplete launch; echo "${COMPREPLY[@]}"; done'
     lines = ["launch sta", "launch --max-re", "launch --cpu tr", "launch logs --time", "launch stop ba"]
     env = {"PATH": f"{box.work}/bin:{box.env['PATH']}"}
     answers = box.spawn(["bash", "-c", asks, "-", *lines], env).wait(0).out.splitlines()
