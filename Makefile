@@ -18,14 +18,14 @@ demo: $(VENV)/.demo
 
 # More workers than cores, since many tests wait for a timeout.
 test: $(VENV)/.horovod
-	$(BIN)/pytest -n 6 --maxschedchunk 1 -m "not repeat"
+	$(BIN)/pytest -n 8 --maxschedchunk 1 -m "not repeat"
 
 test-repeats: $(VENV)/.horovod
-	$(BIN)/pytest -n 5 --maxschedchunk 1 -m repeat
+	$(BIN)/pytest -n 6 --maxschedchunk 1 -m repeat
 
 test-cuda: $(VENV)/.dev
 	scripts/install-torch cuda-2.14.1
-	$(BIN)/pytest -n 3 --maxschedchunk 1 tests/torches --torch cuda-2.14.1
+	$(BIN)/pytest -n 4 --maxschedchunk 1 tests/torches --torch cuda-2.14.1
 
 test-versions: $(VENV)/.dev
 	scripts/install-torch $(patsubst gloo-%,cuda-%,$(VERSIONS))

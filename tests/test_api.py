@@ -167,6 +167,7 @@ def test_sleeps():
 
 @pytest.mark.torch
 @pytest.mark.slow
+@pytest.mark.repeat
 def test_distributed_test_under_xdist(box):
     box.write("test_users.py", USERS_TESTS)
     out = box.spawn([sys.executable, "-m", "pytest", "-n", "2", "-rsf", "--show-capture=no"]).wait(1).out

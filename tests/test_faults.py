@@ -281,7 +281,8 @@ def test_a_slow_ranks_line_is_not_taken_from_its_start_up(box):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("load", [pytest.param("even", marks=pytest.mark.repeat), "rotating"])
+@pytest.mark.parametrize("load", ["even", "rotating"])
+@pytest.mark.repeat
 def test_even_load_and_rotating_jitter_name_nobody(box, load):
     launch = box.run(*TWO_FORKED, FAULTS / "slow_rank.py", "--load", load, "--steps", "80")
     assert launch.report["slow_ranks"] == [] and "is slow" not in launch.err

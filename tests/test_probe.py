@@ -170,6 +170,7 @@ def test_a_thousand_stacks_during_training(box):
 
 
 @pytest.mark.torch
+@pytest.mark.repeat
 def test_the_step_counter_does_not_make_torch_compile_recompile(box):
     script = """
 import torch

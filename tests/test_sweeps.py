@@ -37,6 +37,7 @@ def column(launch, key):
     return [task[key] for task in launch.report["tasks"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("retries", [0, 1])
 def test_a_pulled_cable_costs_only_that_hosts_task(box, make_cluster, retries):
     cluster = make_cluster(3)
@@ -56,6 +57,7 @@ def test_a_pulled_cable_costs_only_that_hosts_task(box, make_cluster, retries):
         assert [(task["task"], task["host"]) for task in again.report["tasks"]] == [(1, "node1")]
 
 
+@pytest.mark.slow
 def test_after_losing_a_host_the_others_train_on_while_the_launcher_sleeps(box, make_cluster):
     cluster = make_cluster(3)
     options = [*box.hosts("node[1-3]"), "--cpu", "--peer-timeout", 3, "--grace", 0, "--retries", 1]
