@@ -147,7 +147,7 @@ except Exception:
 def test_a_question_without_a_stdin(box, module, code, remedy):
     need_module(module)
     words = verdict(box, f"import {module}\n{code}")
-    assert ("Workers have no stdin, though under torchrun" in words) == bool(remedy)
+    assert ("Workers have no stdin, unless --stdin" in words) == bool(remedy)
     assert (remedy or "") in words
 
 

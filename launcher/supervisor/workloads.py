@@ -42,7 +42,7 @@ def tasks_of(options: Options, plan: Plan) -> list[list[str]]:
 def workload_for(context: RunContext, options: Options, plan: Plan, starts: StartBuilder) -> Workload:
     if not options.rules.independent:
         return Group(plan, starts)
-    from launcher.supervisor.sweeps.queue import TaskQueue  # most launches do without
+    from launcher.supervisor.tasks.queue import TaskQueue  # most launches do without
 
     return TaskQueue(context, options, plan, starts)
 

@@ -9,7 +9,7 @@ from launcher.diagnosis.events import HostLost, TaskLost
 from launcher.supervisor.host_state import HostState
 from launcher.supervisor.link import Link
 from launcher.supervisor.pool import HostPool
-from launcher.supervisor.sweeps.task_jobs import TaskJobs
+from launcher.supervisor.tasks.task_jobs import TaskJobs
 
 if TYPE_CHECKING:
     from launcher.supervisor.attempt import Attempt

@@ -15,9 +15,9 @@ from launcher.render.tasks import error_of
 from launcher.supervisor.context import RunContext
 from launcher.supervisor.options import Options
 from launcher.supervisor.starts import StartBuilder
-from launcher.supervisor.sweeps.losses import Losses
-from launcher.supervisor.sweeps.task_jobs import TaskJobs
-from launcher.supervisor.sweeps.vacancies import Vacancies
+from launcher.supervisor.tasks.losses import Losses
+from launcher.supervisor.tasks.task_jobs import TaskJobs
+from launcher.supervisor.tasks.vacancies import Vacancies
 from launcher.supervisor.workloads import tasks_of
 
 if TYPE_CHECKING:
