@@ -26,6 +26,7 @@ def memory():
         for name, options in {"launch": [], "torchrun": ["--standalone"]}.items():
             launch = box.spawn([BIN / name, *options, "--nproc-per-node", 2, "idle.py"])
             launch.wait_for("up", 2)
+            time.sleep(3)  # until the agent has loaded all of itself
             figures[name] = sum(p.memory_info().rss for p in supervisors(launch, "idle.py")) / 2**20
             launch.process.terminate()
             launch.wait()
@@ -88,6 +89,25 @@ def flood():
             )
 
 
+def many_tasks():
+    print("\ntasks that each print a line, on 4 workers")
+    for count in (500, 5000):
+        with world() as (box, _):
+            box.write("tasks", "x\n" * count)
+            began = time.monotonic()
+            launch = box.start("--nproc-per-node", 4, "--each", "tasks", "--no-python", "echo")
+            until(lambda launch=launch: launch.raw)
+            ours, peak = supervisors(launch, "x")[:3], 0
+            while launch.code is None:
+                with contextlib.suppress(psutil.Error):
+                    peak = max(peak, sum(p.memory_info().rss for p in ours))
+                time.sleep(0.05)
+            assert f"{count:,} tasks finished" in launch.wait(0).err
+            print(
+                f"  {count:>5,} tasks in {time.monotonic() - began:.0f} s, peak memory {peak / 2**20:.0f} MiB"
+            )
+
+
 def planning():
     print("\n--dry-run of 4,096 lines")
     for gpus in (2, 8):
@@ -103,4 +123,4 @@ def planning():
 
 
 if __name__ == "__main__":
-    run_cases([memory, idle, flood, planning])
+    run_cases([memory, idle, flood, many_tasks, planning])

@@ -133,7 +133,7 @@ def two_hosts():
         compare(
             "2 hosts x 2 workers",
             medians(contestants, ROUNDS),
-            {"deepspeed": 0.6, "horovodrun": 0.6, "mpirun": 1.05},
+            {"deepspeed": 0.6, "horovodrun": 0.6, "mpirun": 0.97},
         )
 
 
@@ -170,7 +170,7 @@ def many_hosts():
             }
             figures = medians(contestants, min(ROUNDS, 3))
             compare(
-                f"{count} SSH hosts, workers that do nothing", figures, {"pdsh": 2} if count == 64 else {}
+                f"{count} SSH hosts, workers that do nothing", figures, {"pdsh": 1.5} if count == 64 else {}
             )
             per_host[count] = figures["launch"] / count
     costs = f"{per_host[8] * 1000:.0f} ms at 8 hosts, {per_host[64] * 1000:.0f} ms at 64"

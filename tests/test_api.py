@@ -166,6 +166,13 @@ def test_sleeps():
 
 
 @pytest.mark.torch
+def test_a_distributed_test_that_fails_names_its_rank(box):
+    box.write("test_users.py", USERS_TESTS)
+    out = box.spawn([sys.executable, "-m", "pytest", "-k", "test_fails"]).wait(1).out
+    assert "rank 1 of 2, in test_fails (test_users.py:45)" in out, out
+
+
+@pytest.mark.torch
 @pytest.mark.slow
 @pytest.mark.repeat
 def test_distributed_test_under_xdist(box):

@@ -65,7 +65,7 @@ def last_lines(launch):
         ("horovod_never_joins.py", 2, "hvd.init", "asleep in <module>", "Horovod gives up after 30 min"),
         ("horovod_broadcast.py", 2, 'broadcast "w1_0" (Horovod)', "asleep in <module>", "waits for ever"),
     ],
-    once=["ssh holds_gil.py", "local stopped.py", "local chain.py", "local horovod_broadcast.py"],
+    once=["ssh holds_gil.py", "local horovod_broadcast.py"],
 )  # fmt: skip
 def test_a_stall_is_explained_and_the_job_left_running(
     box, place, script, workers, operation, doing, deadline
@@ -223,6 +223,7 @@ time.sleep(6)
 """
 
 
+@pytest.mark.repeat
 def test_quiet_ranks_that_wait_for_nobody_get_no_warning(box):
     box.write("x.py", HEALTHY)
     launch = box.run(*TWO, "--stall-warning", "3", "x.py")

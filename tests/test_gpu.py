@@ -30,6 +30,7 @@ def test_out_of_memory_comes_with_the_gpus_use(box, need_gpus):
     assert "in use" in box.run("--nproc-per-node", "1", ERRORS, "memory", expect=1).report["summary"]
 
 
+@pytest.mark.repeat
 def test_nccl_on_a_shared_gpu(box, need_gpus):
     need_gpus(1)
     launch = box.run("--nproc-per-node", "1", "--workers-per-gpu", "2", ERRORS, "duplicate", expect=1)

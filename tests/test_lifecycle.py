@@ -73,7 +73,7 @@ def test_every_state_can_be_reached_and_can_reach_the_end(table):
     assert all(re.search(rf"\b{state.name}\b", diagrams) for state in states)
 
 
-@pytest.mark.parametrize("first", range(0, 300, 100))
+@pytest.mark.parametrize("first", [0, 100, pytest.param(200, marks=pytest.mark.repeat)])
 def test_the_promises_hold_under_seeded_faults(first):
     worlds = [simulate(seed) for seed in range(first, first + 100)]
     assert {"succeeded", "host-lost", "launcher-lost"} <= {world.outcome for world in worlds}

@@ -26,7 +26,7 @@ print(json.dumps({"same": same, "numbers": numbers, "preloaded": preloaded}))
 """
 
 
-@pytest.mark.parametrize("way", [["x.py"], ["-m", "x"]])
+@pytest.mark.parametrize("way", [["x.py"], pytest.param(["-m", "x"], marks=pytest.mark.repeat)])
 def test_a_forked_worker_is_like_a_fresh_one(box, gpus, way):
     gpus(gpu("GPU-a"), gpu("GPU-b"))
     box.write("x.py", PORTRAIT)

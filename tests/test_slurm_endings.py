@@ -145,6 +145,7 @@ def test_the_login_node_reaches_a_job_and_asks_slurm_where_there_is_no_verdict(b
 
 @pytest.mark.slow
 @pytest.mark.torch
+@pytest.mark.repeat
 def test_a_requeued_job_ends_with_the_right_weights(box, slurm):
     slurm()
     script = EXAMPLES / "train_resumable.py"

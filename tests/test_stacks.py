@@ -169,8 +169,8 @@ def test_py_spy_reaches_a_host_when_it_is_first_needed(box, make_cluster):
     ("obstacle", "reason"),
     [
         ("noexec", "py-spy cannot be run from"),
-        ("full", "py-spy cannot be stored in"),
-        ("architecture", "no py-spy that runs on this host"),
+        pytest.param("full", "py-spy cannot be stored in", marks=pytest.mark.repeat),
+        pytest.param("architecture", "no py-spy that runs on this host", marks=pytest.mark.repeat),
     ],
 )
 def test_without_py_spy_the_agent_reads_a_child_itself(box, make_cluster, obstacle, reason):

@@ -184,6 +184,7 @@ os.read(os.pipe()[0], 1)  # culprit
 
 
 @pytest.mark.torch
+@pytest.mark.repeat
 def test_horovods_busy_thread_is_no_sign_of_work(box):
     _, summary, script = run(box, HOROVOD, 2, "--preload", "torch")
     assert "no rank has advanced" in summary and culprit_line(script) in summary

@@ -38,7 +38,7 @@ def column(launch, key):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("retries", [0, 1])
+@pytest.mark.parametrize("retries", [pytest.param(0, marks=pytest.mark.repeat), 1])
 def test_a_pulled_cable_costs_only_that_hosts_task(box, make_cluster, retries):
     cluster = make_cluster(3)
     options = [*box.hosts("node[1-3]"), "--cpu", "--peer-timeout", 3, "--grace", 1, "--retries", retries]

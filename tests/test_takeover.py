@@ -54,7 +54,7 @@ def test_a_job_survives_its_launcher_and_is_taken_over(box, cluster):
     assert "is over" in box.run("attach", first.run_id, expect=2).err
 
 
-@pytest.mark.parametrize("wakes", ["meanwhile", "afterwards"])
+@pytest.mark.parametrize("wakes", ["meanwhile", pytest.param("afterwards", marks=pytest.mark.repeat)])
 def test_another_machine_takes_over_and_the_first_launcher_steps_aside(box, make_cluster, wakes):
     cluster = make_cluster(3)
     first = start_ticking(box, "--max-restarts", "2", "--env", "TOKEN=hunter2")

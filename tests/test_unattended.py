@@ -139,6 +139,7 @@ def test_too_few_workers_are_waited_for_and_then_given_up(box, cluster, start_fa
 
 @pytest.mark.slow
 @pytest.mark.torch
+@pytest.mark.repeat
 def test_three_hosts_without_a_shared_disk_lose_rank_0s_and_finish_on_two(box, make_cluster):
     cluster, script = make_cluster(3), EXAMPLES / "train_resumable.py"
     for machine in cluster.nodes:

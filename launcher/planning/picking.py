@@ -1,6 +1,6 @@
 """`--gpus N`: which free GPUs to take, or what stands in the way."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -23,6 +23,8 @@ class Offer(NamedTuple):
     """Those that its lines allow, and that are large enough."""
     taken: dict[str, str]
     """For the UUIDs of those that are not free, why."""
+    slowed: Container[str | None] = ()
+    """The UUIDs of those that are throttled, or have a narrow link."""
 
     @property
     def free(self) -> list[Device]:
@@ -54,9 +56,8 @@ def offers_of(hosts: Sequence[Host], inventories: Sequence[Inventory], least_mem
             for each in gpu["troubles"]
             if each["is_fault"]
         }
-        offers.append(
-            Offer(host, fitting, faults | {uuid: why for uuid, why in obstacles(inventory).items() if why})
-        )
+        taken = faults | {uuid: why for uuid, why in obstacles(inventory).items() if why}
+        offers.append(Offer(host, fitting, taken, {gpu["uuid"] for gpu in inventory.gpus if gpu["troubles"]}))
     refuse_if_any(chooser.mistakes)
     return offers
 
@@ -64,11 +65,20 @@ def offers_of(hosts: Sequence[Host], inventories: Sequence[Inventory], least_mem
 def pick(offers: Sequence[Offer], count: int) -> dict[int, list[Device]]:
     """For some offers' places, the GPUs to take; empty if too few are free. Few hosts count more than one model."""
     models = dict.fromkeys(device.name for offer in offers for device in offer.free)
+
+    def choice(model: str | None, takes_slowed: bool) -> dict[int, list[Device]]:
+        suitable = [
+            [
+                d
+                for d in offer.free
+                if model in (None, d.name) and (takes_slowed or d.uuid not in offer.slowed)
+            ]
+            for offer in offers
+        ]
+        return _on_fewest_hosts(list(map(Offer.allows, offers, suitable)), count)
+
     choices = [
-        _on_fewest_hosts(
-            [offer.allows([d for d in offer.free if model in (None, d.name)]) for offer in offers], count
-        )
-        for model in (*models, None)
+        choice(model, slowed) for some in (models, [None]) for slowed in (False, True) for model in some
     ]
     return min(filter(None, choices), key=len, default={})
 

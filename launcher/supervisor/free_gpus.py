@@ -85,7 +85,7 @@ class _Search:
             await asyncio.gather(*map(_ask_claim, links, tickets))
             if not waits and (not chosen or races > _RACES_RETRIED):
                 lines = [
-                    f"there are not {wording.count(self._count, 'free GPU')}",
+                    f"fewer than {self._count} GPUs are free" if self._count > 1 else "no GPU is free",
                     *picking.describe_offers(offers),
                 ]
                 raise Refused("\n  ".join([*lines, "Ask for fewer, or wait for them with --wait-for-gpus."]))
@@ -111,7 +111,7 @@ class _Search:
             self._told.update(new)
             passed = hosts_error(
                 [(self._hosts[n], self._failures[n]) for n in new],
-                "cannot be used, and the search goes on without",
+                "will be passed over",
             )
             self.pool.say(str(passed), "warning")
         return {place: answer for place, answer in zip(places, answers, strict=True) if answer}

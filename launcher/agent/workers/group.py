@@ -28,6 +28,7 @@ from launcher.agent.workers.task_ends import TaskEnd
 from launcher.common import debuglog, runtime
 from launcher.common.backtraces import without_native_frames
 from launcher.common.reports import Error
+from launcher.common.timing import BEAT_INTERVAL
 from launcher.protocol import (
     Cut,
     DebuggerEvent,
@@ -116,7 +117,7 @@ class WorkerGroup:
         self._independent, self._is_dismissed = order.independent, False
         for spec in order.workers:
             self.workers[spec["rank"]] = WorkerProcess(spec["rank"], spec["gpu"], spec["task"])
-            self.workers[spec["rank"]].seconds_left = order.timeout or float("inf")
+            self.workers[spec["rank"]].seconds_left = (order.timeout or float("inf")) + BEAT_INTERVAL
             self.probes.forget(spec["rank"])
         task = asyncio.ensure_future(self._start(order))
         self._starting.add(task)
@@ -186,7 +187,7 @@ class WorkerGroup:
         self.count_down(0)
 
     def count_down(self, seconds: float) -> None:
-        """Ends the tasks whose time is up."""
+        """Ends the tasks whose time is up. Each has one heartbeat more, since its first may come at once."""
         for worker in self.running if self._independent else ():
             worker.seconds_left -= seconds if worker.process else 0
             if worker.seconds_left <= 0 and worker.end and not (worker.end.has_begun or worker.asked):
