@@ -97,7 +97,8 @@ def many_tasks():
             began = time.monotonic()
             launch = box.start("--nproc-per-node", 4, "--each", "tasks", "--no-python", "echo")
             until(lambda launch=launch: launch.raw)
-            ours, peak = supervisors(launch, "x")[:3], 0
+            top, peak = psutil.Process(launch.process.pid), 0
+            ours = [top, keeper := top.children()[0], *keeper.children()]
             while launch.code is None:
                 with contextlib.suppress(psutil.Error):
                     peak = max(peak, sum(p.memory_info().rss for p in ours))
