@@ -108,7 +108,7 @@ def standby():
         return max(float(launch.wait_for(r"reduced at (\S+)\n", 2 * attempt + n)[1]) for n in (1, 2))
 
     def rested_standbys(box):
-        found = [each for each in box.processes() if "LAUNCH_STANDBY" in each.environ()]
+        found = box.processes(having="LAUNCH_STANDBY")
         return len(found) == 2 and all(each.cpu_percent(1) == 0 for each in found) and found
 
     print("\nfrom a kill to the first collective again with --standby, against a cold start; 2 workers")

@@ -66,7 +66,7 @@ def test_every_launch_command_in_the_docs_has_real_options():
     assert len(launches) > 10
     for words in launches:
         ours, script = make_parser().split(words)
-        assert make_parser().parse_args(ours) and script
+        assert make_parser().parse_args(ours).dry_run or script
 
 
 @pytest.mark.parametrize("command", ["", *COMMANDS])

@@ -58,7 +58,7 @@ def test_a_library_that_imports_the_jobs_own_code_is_left_to_the_restart(box):
 
 def test_a_dead_standby_costs_only_time_and_none_outlives_its_launcher(box):
     def standbys():
-        return [each for each in box.processes() if "LAUNCH_STANDBY" in each.environ()]
+        return box.processes(having="LAUNCH_STANDBY")
 
     launch = start(box)
     launch.wait_for("standby of rank . is ready", 2)

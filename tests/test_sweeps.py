@@ -8,7 +8,7 @@ import psutil
 import pytest
 from support import FAULTS, culprit_line, until
 from support.gpus import gpu, set_gpus
-from support.sandbox import is_alive
+from support.sandbox import command_of, is_alive
 
 # Holds a lock while it runs, which a second copy could not get. Its argument says how it goes on.
 TASK = """
@@ -46,7 +46,7 @@ def test_a_pulled_cable_costs_only_that_hosts_task(box, make_cluster, retries):
     launch.wait_for(r"task \d on", 3)
     cluster.cut("node2")
     launch.wait_for("lost node2: .*\n  That costs task 1")
-    until(lambda: not any("x.py" in each.cmdline() for each in cluster["node2"].processes().values()))
+    until(lambda: not any("x.py" in command_of(each) for each in cluster["node2"].processes().values()))
     box.write("go", "")
     launch.wait(0 if retries else 69)
     assert column(launch, "exit_code") == [0, 0 if retries else None, 0, 0, 0]
@@ -69,7 +69,9 @@ def test_after_losing_a_host_the_others_train_on_while_the_launcher_sleeps(box, 
     launch.signal(signal.SIGSTOP)
     until(lambda: "unattended" in box.run("status", *box.hosts("node1")).out)
     with pytest.raises(AssertionError):  # twice --peer-timeout, in which nothing may happen
-        until(lambda: not any("x.py" in each.cmdline() for each in cluster["node1"].processes().values()), 6)
+        until(
+            lambda: not any("x.py" in command_of(each) for each in cluster["node1"].processes().values()), 6
+        )
     launch.signal(signal.SIGCONT)
     box.write("go", "")
     assert column(launch.wait(0), "tries") == [1, 1, 2]

@@ -33,6 +33,13 @@ def is_alive(process):
         return False
 
 
+def command_of(process):
+    """Empty for one that has died since it was listed."""
+    with contextlib.suppress(psutil.Error):
+        return process.cmdline()
+    return []
+
+
 class Launch:
     """A running `launch`, whose output goes to files."""
 
@@ -147,24 +154,24 @@ class Sandbox:
     def run(self, *args, expect=0, **how):
         return self.start(*args, **how).wait(expect)
 
-    def processes(self):
-        """Everything that was started from this sandbox and has kept its environment, on any host."""
+    def processes(self, having=MARK):
+        """Everything that was started from this sandbox and has kept its environment, on any host.
+
+        With `having`, only those in which that variable is set.
+        """
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.environ().get(MARK) == str(self.root) and is_alive(process):
+                env = process.environ()
+                if env.get(MARK) == str(self.root) and having in env and is_alive(process):
                     found.append(process)
         return found
 
     def await_no_worker(self, script):
-        def is_worker(process):
-            with contextlib.suppress(psutil.Error):
-                return process.cmdline()[1:3] == ["-u", script]
-
-        until(lambda: not any(map(is_worker, self.processes())))
+        until(lambda: not any(command_of(each)[1:3] == ["-u", script] for each in self.processes()))
 
     def assert_nothing_left(self, timeout=30):
-        until(lambda: not self.processes(), timeout, lambda: [p.cmdline() for p in self.processes()])
+        until(lambda: not self.processes(), timeout, lambda: [command_of(p) for p in self.processes()])
 
     def assert_tidy(self, timeout=20):
         """Fails for a process that outlives the test's launches, and for a traceback from any of our threads."""
@@ -175,7 +182,7 @@ class Sandbox:
         until(
             lambda: not self.processes(),
             timeout,
-            lambda: f"a leak: {[p.cmdline() for p in self.processes()]}",
+            lambda: f"a leak: {[command_of(p) for p in self.processes()]}",
         )
 
     def close(self):
