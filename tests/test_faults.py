@@ -4,7 +4,7 @@ import signal
 
 import pytest
 import support
-from support import FAULTS, need_module
+from support import FAULTS, need_module, until
 from support.cgroups import memory_limit
 
 from launcher.diagnosis.attempt_state import AttemptState
@@ -251,6 +251,7 @@ def test_a_slow_rank_is_named_with_its_line(box, place, library):
         r"rank 1 \(.*\) is slow\n  the others wait for it \d+% .* step\n.* goes to (.*)", timeout=200
     )[1]
     assert line == f"augment {culprit_line('slow_rank.py')}"
+    until(lambda: '"Slow"' in (launch.folder / "events.jsonl").read_text())  # a thread of its own writes it
     launch.signal(signal.SIGKILL)
     launch.wait()
     report = box.run("report", "--json").json  # from the events alone

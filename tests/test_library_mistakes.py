@@ -118,7 +118,8 @@ import torch, torch.distributed as dist
 """
 STEPS = "torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()"
 SPAWN = "torch.multiprocessing.start_processes(print, start_method='fork')"
-JOIN = "dist.init_process_group('gloo'); dist.destroy_process_group()"
+# Without the barrier, one rank may hang up while Gloo is still connecting the other.
+JOIN = "dist.init_process_group('gloo'); dist.barrier(); dist.destroy_process_group()"
 
 
 @pytest.mark.parametrize(

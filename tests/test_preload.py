@@ -88,6 +88,15 @@ def test_an_import_that_makes_forking_unsafe_leads_to_a_normal_start(box, stand_
     assert words in launch.err and "the workers start normally" in launch.err
 
 
+def test_what_python_prints_as_it_starts_disturbs_neither_the_gpu_list_nor_preloading(box, gpus):
+    gpus(gpu("GPU-a"), gpu("GPU-b"))
+    box.write("lib/sitecustomize.py", "import sys; 'launcher' in sys.orig_argv or print('hello', flush=True)")
+    box.write("lib/torch.py", "class default_generator: seed = int")
+    box.write("x.py", "import os, sys; print(os.environ['LAUNCH_GPU'], 'torch' in sys.modules)")
+    launch = box.run("--preload", "torch", "--no-tag", "x.py", env={"PYTHONPATH": f"{box.work}/lib"})
+    assert sorted(launch.out.splitlines()) == ["0 True", "1 True"] and "warning" not in launch.err
+
+
 def test_the_import_can_be_interrupted(box):
     box.write("lib/torch.py", "import time; open('importing', 'w'); time.sleep(600)")
     box.write("x.py", "")

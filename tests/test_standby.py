@@ -28,11 +28,12 @@ assert count == "1"
 OF_ONE_ATTEMPT = ("MASTER_PORT", "HOROVOD_GLOO_RENDEZVOUS_PORT", "TORCHELASTIC_RESTART_COUNT")
 
 
-def start(box, *options, library=LIBRARY, script=SCRIPT):
+def start(box, *options, library=LIBRARY, script=SCRIPT, folders=("site-packages",)):
     box.write("site-packages/library.py", library)
     box.write("own.py", "VERSION = 1")
     box.write("x.py", script)
-    return box.start(*TWO, *options, "--env", f"PYTHONPATH={box.work}/site-packages", "x.py")
+    path = ":".join(str(box.work / each) for each in folders)
+    return box.start(*TWO, *options, "--env", f"PYTHONPATH={path}", "x.py")
 
 
 def test_a_restarted_worker_has_its_libraries_loaded_and_is_like_a_fresh_one(box):
@@ -47,6 +48,14 @@ def test_a_restarted_worker_has_its_libraries_loaded_and_is_like_a_fresh_one(box
         assert all(fresh["env"].pop(name) != restarted["env"].pop(name) for name in OF_ONE_ATTEMPT)
         assert restarted == fresh | {"argv": ["x.py", "--resume"], "own": 22}
         assert restarted["library"] == [rank, "mine", "0"]  # imported while the first attempt ran
+
+
+def test_a_sitecustomize_of_the_users_own_does_not_keep_standbys_off(box):
+    box.write("mine/sitecustomize.py", "import os; print('hello'); os.environ['CHOICE'] = 'site and '")
+    launch = start(box, folders=["site-packages", "mine"])
+    launch.wait_for("standby of rank . is ready", 2)
+    box.write("crash", "")
+    assert [each["library"][1:] for each in launch.wait(0).records()] == [["site and mine", "0"]] * 4
 
 
 def test_a_library_that_imports_the_jobs_own_code_is_left_to_the_restart(box):

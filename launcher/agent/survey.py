@@ -43,7 +43,7 @@ def _digest(path: str) -> str | None:
 
 
 async def _versions(children: Children, env: dict[str, str]) -> dict[str, Any]:
-    helper = children.start_helper([sys.executable, _VERSIONS], env)
+    helper = children.start_helper([sys.executable, _VERSIONS], env, with_stdout=True)
 
     async def last_line() -> bytes:
         last = b""

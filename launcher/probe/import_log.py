@@ -26,7 +26,8 @@ class ImportLog:
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
-        if len(self._pending) > _MOST_PENDING:
+        # A standby runs sitecustomize as it starts, like any Python.
+        if name == "sitecustomize" or len(self._pending) > _MOST_PENDING:
             return
         if _raw_variables() != self._variables:
             before, self._variables = self._variables, _raw_variables().copy()

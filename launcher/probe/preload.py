@@ -27,9 +27,8 @@ def serve(modules: list[str]) -> None:
 
 def _serve(modules: list[str]) -> None:
     agent = socket.socket(fileno=os.dup(0))
-    null = os.open(os.devnull, os.O_RDWR)
+    null = os.open(os.devnull, os.O_RDONLY)
     os.dup2(null, 0)
-    os.dup2(null, 1)
     os.close(null)
     before = dict(os.environ)
     problem = _import(modules) or _why_forking_is_unsafe()

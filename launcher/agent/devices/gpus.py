@@ -110,7 +110,8 @@ class GpuReader:
         """Some sites give whole nodes and keep no count of GPUs. In doubt, they are not ours."""
         node = self._env.get("SLURMD_NODENAME") or os.uname().nodename
         with debuglog.suppress(OSError, asyncio.TimeoutError):
-            helper = self._children.start_helper(["scontrol", "--oneliner", "show", "node", node], self._env)
+            show = ["scontrol", "--oneliner", "show", "node", node]
+            helper = self._children.start_helper(show, self._env, with_stdout=True)
             try:
                 line = await asyncio.wait_for(helper.read_line(), self._deadline)
             finally:

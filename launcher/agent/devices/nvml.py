@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import os
-import sys
+import socket
 from collections.abc import Callable
 from typing import Any
 
@@ -19,15 +19,15 @@ _CARD_IS_GONE = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED
 
 
 def serve() -> None:
-    """Answers each line on stdin with one line of JSON."""
-    xids = XidLog()
-    for _ in sys.stdin:
+    """Answers each line from the socket on stdin with one line of JSON."""
+    xids, agent = XidLog(), socket.socket(fileno=0)
+    for _ in agent.makefile("rb"):
         try:
             pynvml.nvmlInit()
             answer = _read_cards(xids)
         except pynvml.NVMLError as error:
             answer = {"error": _in_words(error)}
-        print(json.dumps(answer), flush=True)
+        agent.sendall(json.dumps(answer).encode() + b"\n")
 
 
 def _read_cards(xids: XidLog) -> dict[str, Any]:

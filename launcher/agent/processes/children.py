@@ -40,11 +40,14 @@ class Children:
     def watch(self, pid: int, on_exit: OnExit) -> None:
         self._watched[pid] = on_exit
 
-    def start_helper(self, argv: list[str], env: dict[str, str]) -> Helper:
-        """A process of the agent's own, which sweeps between attempts leave alone."""
+    def start_helper(self, argv: list[str], env: dict[str, str], with_stdout: bool = False) -> Helper:
+        """A process of the agent's own, which sweeps between attempts leave alone.
+
+        Its stdout is dropped unless asked for, since a `sitecustomize` or a library may print there.
+        """
         ours, theirs = socket.socketpair()
         with theirs:
-            fds = theirs.fileno(), theirs.fileno(), subprocess.DEVNULL
+            fds = theirs.fileno(), theirs.fileno() if with_stdout else subprocess.DEVNULL, subprocess.DEVNULL
             pid = self.start(argv, env, fds, lambda *_: self._helpers.discard(pid))
         self._helpers.add(pid)
         return Helper(psutil.Process(pid), ours)
@@ -86,7 +89,7 @@ class Children:
 
 
 class Helper:
-    """Answers in lines, on a socket that is its stdin and stdout."""
+    """Answers in lines, on a socket that is its stdin."""
 
     def __init__(self, process: psutil.Process, channel: socket.socket) -> None:
         self.pid = process.pid
