@@ -1,5 +1,7 @@
 """A standby leaves the GPU alone, even if a library uses it as it is imported."""
 
+import re
+
 import pytest
 
 pytestmark = [pytest.mark.torch, pytest.mark.nccl]
@@ -32,5 +34,6 @@ def test_an_import_that_needs_the_gpu_waits_for_the_restart(box, build):
     launch.wait_for("standby of rank . stops before the GPU", 2)
     standbys = pids("importing") - pids("used")
     box.write("crash", "")
-    out = launch.wait(0).out
-    assert len(standbys) == 2 and all(f"sum 4.0 in {pid}" in out for pid in standbys), launch
+    sums = re.findall(r"sum (\S+) in (\d+)", launch.wait(0).out)
+    assert len(standbys) == 2 and {pid for _, pid in sums[2:]} == standbys, str(launch)
+    assert len({total for total, _ in sums}) == 1  # as in the fresh workers; the simulator computes nothing
