@@ -7,6 +7,7 @@ that, it is no fork: it has the rank's own variables, so a library may keep its 
 from __future__ import annotations
 
 import contextlib
+import gc
 import json
 import os
 import select
@@ -113,6 +114,7 @@ class Standby:
             return
         assert self._start
         sys.meta_path.remove(self)
+        gc.freeze()  # or the next crash would wait for Python to look for garbage among the libraries
         if self._start_cuda:
             vars(sys.modules["torch._C"])["_cuda_init"] = self._start_cuda
         self._take_the_outputs()

@@ -135,7 +135,7 @@ class Observer:
 
         def is_pending() -> bool:
             silent = any(
-                p and p.connection and not answer(p) and d != "stopped" for p, d in zip(probes, doing)
+                p and not p.has_ended and not answer(p) and d != "stopped" for p, d in zip(probes, doing)
             )
             return silent or bool(reading_gpus and not reading_gpus.done())
 
@@ -193,7 +193,7 @@ def _snapshot(probe: Probe | None, answer: Snapshot | None) -> Snapshot:
         return {"source": "none"}
     if answer:
         return {**abridged(answer), "torch_version": answer["torch_version"], "source": "probe"}
-    if not probe.connection or "stack" in probe.last:
+    if probe.has_ended:
         return {**probe.last, "source": "ended"}
     if probe.same_python and probe.thread_state:
         from launcher.agent.inspect.peek import read_stack

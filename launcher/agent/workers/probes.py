@@ -62,6 +62,11 @@ class Probe:
         is_cut_off = not self.connection and not self.last and time.monotonic() > self.heard + _RECONNECT_TIME
         return is_cut_off and bool(self.process and procs.is_alive(self.process))
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether it will answer no more. Python may take a second to shut down after the probe's last words."""
+        return not self.connection or "stack" in self.last
+
     def note_answer(self, kind: str, content: Snapshot) -> None:
         self._answers[kind] = time.monotonic(), content
 
