@@ -11,7 +11,7 @@ INSTALL = $(BIN)/pip install --quiet --no-compile
 EDITABLE = --config-settings editable_mode=compat --editable
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-repeats test-cuda test-versions quick lint bench soak clean
+.PHONY: demo test test-repeats test-cuda test-versions quick lint bench soak clean ci-torches
 
 demo: $(VENV)/.demo
 	$(BIN)/launch --resources resource_specs/two_cpu_workers --cpu examples/train.py
@@ -21,7 +21,7 @@ test: $(VENV)/.horovod
 	$(BIN)/pytest -n 8 --maxschedchunk 1 -m "not repeat"
 
 test-repeats: $(VENV)/.horovod
-	$(BIN)/pytest -n 6 --maxschedchunk 1 -m repeat
+	$(BIN)/pytest -n 6 --maxschedchunk 1 -m "repeat and not exhaustive"
 
 test-cuda: $(VENV)/.dev
 	scripts/install-torch cuda-2.14.1
@@ -30,6 +30,10 @@ test-cuda: $(VENV)/.dev
 test-versions: $(VENV)/.dev
 	scripts/install-torch $(patsubst gloo-%,cuda-%,$(VERSIONS))
 	$(BIN)/pytest -n 3 --maxschedchunk 1 tests/torches -m core --torch "$$(echo $(VERSIONS) | tr ' ' ,)"
+
+# Lets .ci/run install these while Horovod is being built.
+ci-torches:
+	scripts/install-torch cuda-2.14.1 cpu-2.6.0
 
 quick: $(VENV)/.dev
 	$(BIN)/pytest -n 3 -m "not torch and not cluster and not slow and not repeat"
@@ -45,7 +49,8 @@ bench: $(VENV)/.horovod
 	scripts/install-torch cuda-2.14.1
 	for name in startup recovery footprint simulated diagnosis speed; do $(BIN)/python benchmarks/$$name.py || exit; done
 
-soak: $(VENV)/.dev
+soak: $(VENV)/.horovod
+	$(BIN)/pytest -n 6 --maxschedchunk 1 -m exhaustive
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/compound.py
 	$(BIN)/python benchmarks/lifecycle.py

@@ -30,6 +30,7 @@ def test_inline_hosts_are_resource_lines():
 
 
 @pytest.mark.parametrize("file", ["launch.toml", "pyproject.toml"])
+@pytest.mark.repeat_after(1)
 def test_defaults_are_named_and_the_command_line_wins(box, file):
     settings = 'hosts = ["localhost slots=3"]\ncpu = true\nmax_restarts = 1\nenv = {A = 1, B = "x y"}\n'
     box.write(file, "\ufeff" + ("[tool.launch]\n" * (file != "launch.toml") + settings).replace("\n", "\r\n"))

@@ -81,6 +81,7 @@ def test_stepping_over_a_collective_lets_the_next_rank_in(box, terminal):
 
 
 @pytest.mark.parametrize("keys", ["q\n", "\x04", "\x03"])
+@pytest.mark.repeat_after(1)
 def test_quitting_ends_the_job_cleanly(box, cluster, terminal, keys):
     handler = "import signal; signal.signal(signal.SIGTERM, lambda *_: None)\n"
     box.write("x.py", handler + BOTH_STOP.replace("breakpoint()", "import pdb; pdb.set_trace()"))

@@ -66,6 +66,7 @@ save(sys.argv[1] + "/a")
     ],
     ids=["plain", "numpy", "copy", "inodes", "deleted", "safetensors"],
 )  # fmt: skip
+@pytest.mark.repeat_after(1)
 def test_a_full_disk_is_named(box, code, words):
     need_module("safetensors" if "safetensors" in code else "numpy")
     disk = small_disk(box, "size=1m,nr_inodes=9")
@@ -144,6 +145,7 @@ except Exception:
     ],
     ids=["input", "getpass", "confirm", "command", "rich", "custom-code", "wandb", "pickle", "eof-in-a-command"],
 )  # fmt: skip
+@pytest.mark.repeat_after(1)
 def test_a_question_without_a_stdin(box, module, code, remedy):
     need_module(module)
     words = verdict(box, f"import {module}\n{code}")

@@ -7,7 +7,7 @@ from support import faults
 from support.faults import FAULTS, PHASES, TRANSPORTS
 
 # A phase is the same over every transport, and the two kinds of SSH differ only in how a connection ends.
-ONCE = {
+IN_CI = {
     ("local", "start-up"): ("agent-kill", "launcher-interrupt"),
     ("local", "training"): FAULTS,
     ("local", "teardown"): ("agent-kill", "keeper-kill", "supervisors-kill"),
@@ -21,14 +21,16 @@ ONCE = {
 def cases():
     for transport, phase in itertools.product(TRANSPORTS, PHASES):
         possible = [fault for fault in FAULTS if faults.is_possible(transport, phase, fault)]
-        for is_repeat in (False, True):
+        for is_rest in (False, True):
             chosen = [
-                fault for fault in possible if (fault not in ONCE.get((transport, phase), ())) == is_repeat
+                fault for fault in possible if (fault not in IN_CI.get((transport, phase), ())) == is_rest
             ]
-            marks = [pytest.mark.cluster] * (transport != "local") + [pytest.mark.repeat] * is_repeat
+            marks = [pytest.mark.exhaustive] * is_rest
+            if transport != "local":
+                marks += [pytest.mark.cluster] + [pytest.mark.repeat] * (phase != "training")
             if chosen:
                 yield pytest.param(
-                    transport, phase, chosen, marks=marks, id=f"{transport}-{phase}{'-rest' * is_repeat}"
+                    transport, phase, chosen, marks=marks, id=f"{transport}-{phase}{'-rest' * is_rest}"
                 )
 
 

@@ -24,14 +24,16 @@ def culprit_line(script):
 
 def in_each_place(names, cases, once):
     """Runs each case locally and over SSH. All but those in `once`, each a place and a script, are repeats."""
+
+    def marks(place, script):
+        is_remote, is_repeat = place == "ssh", f"{place} {script}" not in once
+        if is_remote:
+            yield pytest.mark.cluster
+        if is_repeat:
+            yield pytest.mark.exhaustive if is_remote and script != cases[0][0] else pytest.mark.repeat
+
     params = [
-        pytest.param(
-            place,
-            *case,
-            id=f"{place}-{case[0]}",
-            marks=[pytest.mark.cluster] * (place == "ssh")
-            + [pytest.mark.repeat] * (f"{place} {case[0]}" not in once),
-        )
+        pytest.param(place, *case, id=f"{place}-{case[0]}", marks=list(marks(place, case[0])))
         for place in ("local", "ssh")
         for case in cases
     ]
@@ -116,7 +118,7 @@ def test_proof_or_the_timeout_ends_a_stall(box, place, script, workers, options,
         ("segfault.py", 139, "in string_at"),
         ("port_in_use.py", 1, "A port that the script listens on is taken"),
     ],
-    once=["local raises.py", "local segfault.py"],
+    once=["local raises.py"],
 )
 def test_the_verdict_names_the_first_cause(box, place, script, code, words):
     launch = box.run(*place(2), FAULTS / script, expect=code)
@@ -238,11 +240,12 @@ def test_quiet_ranks_that_wait_for_nobody_get_no_warning(box):
     ("place", "library"),
     [
         pytest.param("ssh", "ddp", marks=pytest.mark.cluster),
-        pytest.param("local", "fsdp", marks=pytest.mark.repeat),
-        pytest.param("local", "horovod", marks=pytest.mark.repeat),
+        ("local", "fsdp"),
+        ("local", "horovod"),
     ],
     indirect=["place"],
 )
+@pytest.mark.repeat
 def test_a_slow_rank_is_named_with_its_line(box, place, library):
     need_module("horovod" if library == "horovod" else "torch")
     # Far more than a busy machine's jitter. How little suffices is for benchmarks/diagnosis.py to show.

@@ -89,11 +89,13 @@ def test_the_peers_spellings(box):
         ("--include", "a:0,2"),
     ],
 )
+@pytest.mark.repeat_after(2)
 def test_other_options_are_answered_with_what_to_write(box, option, words):
     assert words in box.run(option, "2", "x.py", expect=2).err
 
 
 @pytest.mark.parametrize("where", ["localhost", "node1"])
+@pytest.mark.repeat_after(1)
 def test_wrap_puts_agent_and_workers_in_a_container(box, cluster, where):
     wrap = "unshare --uts --pid --fork --mount-proc sh -c 'hostname inside; exec \"$@\"' -"
     options = [*box.hosts(where), "--cpu", "--wrap", wrap]

@@ -52,6 +52,7 @@ for near, far in pairs:
 
 @pytest.mark.parametrize("pairs", [1, 600], ids=["the lowest numbers", "the probe's numbers too"])
 @pytest.mark.parametrize(("end", "code"), [("", 0), ("import ctypes; ctypes.string_at(0)", 139)])
+@pytest.mark.repeat_after(1)
 def test_a_script_that_closes_all_descriptors_keeps_its_own(box, pairs, end, code):
     box.write("x.py", CLOSES_DESCRIPTORS.format(pairs=pairs, end=end))
     launch = box.start("--cpu", "x.py")
@@ -117,6 +118,7 @@ while warnings.filters != before:
 """
 
 
+@pytest.mark.repeat_after(1)
 def test_fork_warns_only_of_the_scripts_own_threads(box, newer_python):
     assert "Warning" not in both_ways(box, FORKS.format(threads=""), newer_python).err
     box.write(
@@ -197,6 +199,7 @@ raise ValueError("the end")
 
 @pytest.mark.parametrize("way", ["local", "PYTHONPATH", pytest.param("ssh", marks=pytest.mark.cluster)])
 @pytest.mark.parametrize("imported", [[], NAMES], ids=["unused", "imported"])
+@pytest.mark.repeat_after(2)
 def test_the_users_modules_may_have_any_name(request, box, bare_python, way, imported):
     for name in NAMES:
         box.write(f"{name}.py", f"WHOSE = 'theirs'\nopen('ran', 'a').write('{name} ')")

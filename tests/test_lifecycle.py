@@ -73,7 +73,8 @@ def test_every_state_can_be_reached_and_can_reach_the_end(table):
     assert all(re.search(rf"\b{state.name}\b", diagrams) for state in states)
 
 
-@pytest.mark.parametrize("first", [0, 100, pytest.param(200, marks=pytest.mark.repeat)])
+@pytest.mark.parametrize("first", [0, 100, 200])
+@pytest.mark.repeat_after(1)
 def test_the_promises_hold_under_seeded_faults(first):
     worlds = [simulate(seed) for seed in range(first, first + 100)]
     assert {"succeeded", "host-lost", "launcher-lost"} <= {world.outcome for world in worlds}
@@ -97,6 +98,7 @@ async def sweep_nothing(presence, link, grace):
         (Channel, "take_over", lambda *_: None, "every run ends"),
     ],
 )
+@pytest.mark.repeat_after(2)
 def test_the_simulation_notices_a_broken_rule(monkeypatch, owner, name, fault, promise):
     monkeypatch.setattr(owner, name, fault)
     with pytest.raises(AssertionError, match=f"broken promise: {promise}"):

@@ -143,6 +143,7 @@ def test_mig_instances_and_denied_gpus(box, gpus):
 @pytest.mark.parametrize(
     ("state", "words"), [("fail 18", "mismatch"), ("fail 9", "Not Loaded"), ("hang", "no answer")]
 )
+@pytest.mark.repeat_after(1)
 def test_a_sick_driver_is_never_taken_for_no_gpu(box, gpus, state, words):
     gpus(state)
     launch = box.run(REPORT, expect=2, env={"LAUNCH_NVML_TIMEOUT": "1"} if state == "hang" else {})
@@ -154,6 +155,7 @@ def test_a_sick_driver_is_never_taken_for_no_gpu(box, gpus, state, words):
 @pytest.mark.parametrize(
     ("ending", "code"), [("sys.exit(7)", 7), ("os.kill(os.getpid(), 9)", 137), ("1 / 0", 1)]
 )
+@pytest.mark.repeat_after(1)
 def test_the_first_failure_stops_everyone(box, ending, code):
     box.write("x.py", f"import os, signal, sys\nif os.environ['RANK'] == '1':\n    {ending}\nsignal.pause()")
     launch = box.run(*TWO, "x.py", expect=code)

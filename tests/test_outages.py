@@ -57,6 +57,7 @@ def test_a_short_outage_costs_nothing(box, cluster):
     ("transport", "then"),
     [("paramiko", "mended"), ("paramiko", "job-ends"), ("openssh", "mended"), ("openssh", "reset")],
 )
+@pytest.mark.repeat_after(2)
 def test_a_launcher_that_is_cut_off_comes_back(box, cluster, transport, then):
     launch = start_ticking(box, "--peer-timeout", "2", "--transport", transport)
     cluster.cut("head")
@@ -125,6 +126,7 @@ def test_a_partition_ends_both_sides(box, make_cluster, start_family):
 
 
 @pytest.mark.parametrize("transport", ["paramiko", "openssh"])
+@pytest.mark.repeat_after(1)
 def test_a_reset_on_a_healthy_link_is_redialled(box, cluster, transport):
     launch = start_ticking(box, "--transport", transport)
     reset_connections(cluster)
@@ -136,6 +138,7 @@ def test_a_reset_on_a_healthy_link_is_redialled(box, cluster, transport):
 
 
 @pytest.mark.parametrize("how", ["wiped", "fresh"])
+@pytest.mark.repeat_after(1)
 def test_a_missing_runtime_folder_is_not_a_dead_agent(box, cluster, how):
     wrap = ["--wrap", FRESH_RUNTIME.format(box.root)] if how == "fresh" else []
     launch = start_ticking(box, "--peer-timeout", "3", "--max-restarts", "1", *wrap)

@@ -153,6 +153,7 @@ for epoch in tqdm(range(2), "epochs", mininterval=0, disable=rank == 1):
 
 
 @pytest.mark.parametrize("library", BARS)
+@pytest.mark.repeat_after(1)
 def test_two_bars_are_live_on_a_terminal_and_leave_a_readable_log(box, library):
     with Terminal() as terminal:
         launch = terminal.spawn(box, [*LAUNCH, *workers(box, 2, BARS[library])])

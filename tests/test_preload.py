@@ -80,6 +80,7 @@ def test_teardown_and_cleanup_reach_forked_workers(box, start_family, ending):
         ("import os; os.abort()", "crashed"),
     ],
 )
+@pytest.mark.repeat_after(1)
 def test_an_import_that_makes_forking_unsafe_leads_to_a_normal_start(box, stand_in, words):
     box.write("lib/torch.py", stand_in)
     box.write("x.py", "import sys; print('torch' in sys.modules)")

@@ -34,6 +34,7 @@ if __name__ == "__main__":
 
 @pytest.mark.parametrize("way", [["x.py"], ["-m", "x"]])
 @pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.repeat_after(1)
 def test_a_script_sees_what_it_sees_under_plain_python(box, way, wrapped):
     box.write("x.py", SELF_PORTRAIT)
     box.write("site/sitecustomize.py", "import sys; sys.customised = True")
@@ -104,6 +105,7 @@ def test_a_rank_that_raised_and_never_exits_still_ends_the_job(box):
         ),
     ],
 )
+@pytest.mark.repeat_after(1)
 def test_gpu_errors_are_explained_from_their_text(box, gpus, error, words):
     """The messages are the libraries' own, but no GPU raised them here."""
     gpus(gpu("GPU-a", used=16000, pid=1))

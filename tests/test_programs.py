@@ -20,8 +20,8 @@ from launcher.render.findings import as_event
 seeds = st.integers(0, 2**32)
 SETTINGS = [
     ("gloo", True, False),
-    ("gloo", False, False),
     ("nccl", True, False),
+    ("gloo", False, False),
     ("nccl", True, True),
     ("nccl", False, False),
 ]
@@ -57,6 +57,7 @@ def finding_on(moment):
 
 
 @each_setting
+@pytest.mark.repeat_after(2)
 @given(seed=seeds)
 def test_a_correct_program_is_never_ended(backend, recorder, timing, seed):
     rng = random.Random(seed)
@@ -80,6 +81,7 @@ def with_fault(seed, kind, *setting):
 
 
 @each_setting
+@pytest.mark.repeat_after(2)
 @given(seed=seeds, kind=st.sampled_from(["asleep", "spins", "silent", "exits", "device"]))
 def test_one_fault_never_gets_another_rank_named(backend, recorder, timing, seed, kind):
     rank, stall, _ = with_fault(seed, kind, backend, recorder, timing)
@@ -87,6 +89,7 @@ def test_one_fault_never_gets_another_rank_named(backend, recorder, timing, seed
 
 
 @pytest.mark.parametrize(("backend", "recorder", "timing"), SETTINGS[:4])
+@pytest.mark.repeat_after(2)
 @given(seed=seeds, kind=st.sampled_from(["asleep", "exits"]))
 def test_a_rank_that_others_wait_for_is_named(backend, recorder, timing, seed, kind):
     rank, stall, is_waited_for = with_fault(seed, kind, backend, recorder, timing)

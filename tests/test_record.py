@@ -55,6 +55,7 @@ def test_a_detached_run_is_found_although_the_home_is_read_only(box):
 
 @pytest.mark.parametrize("field", ["wrap", "python", "ssh_config", "name"])
 @pytest.mark.parametrize("place", ["copied", "writable by others"])
+@pytest.mark.repeat_after(1)
 def test_no_command_in_someone_elses_run_json_is_run(box, field, place):
     folder = box.run("--cpu", "--no-python", "true").folder
     if place == "copied":

@@ -158,6 +158,7 @@ def test_a_stall_is_diagnosed(box, slurm):
 
 @pytest.mark.parametrize("victim", ["launcher", "agent", "supervisors"])
 @pytest.mark.leaves_processes
+@pytest.mark.repeat_after(1)
 def test_nothing_is_left(box, slurm, victim):
     cluster = slurm()
     # The allocation outlasts the launcher, so Slurm is not the one that cleans up.

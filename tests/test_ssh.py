@@ -125,6 +125,7 @@ def test_a_chatty_login_and_what_it_leaves_running(box, cluster, transport):
 
 
 @pytest.mark.parametrize("transport", ["auto", "paramiko", "openssh"])
+@pytest.mark.repeat_after(1)
 def test_every_hosts_trouble_is_reported_together(box, make_cluster, transport):
     cluster = make_cluster(5)
     keygen(box.root / "locked", passphrase="a passphrase")
@@ -207,6 +208,7 @@ def test_gpus_are_compared_across_names(box, make_cluster, nvml):
 
 
 @each_transport
+@pytest.mark.repeat_after(1)
 def test_a_failure_on_one_host_stops_the_other(box, cluster, transport):
     box.write("x.py", "import os, signal\nos.environ['RANK'] == '1' and exit(5)\nsignal.pause()")
     launch = box.run(*box.hosts("node1", "node2"), "--cpu", "--transport", transport, "x.py", expect=5)

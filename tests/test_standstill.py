@@ -56,6 +56,7 @@ fetch()
     [(DEAD_SERVER, 1, "127.0.0.1:"), (POLLING, 2, "asleep"), (RETRYING, 1, "asleep")],
     ids=["read", "poll", "retry"],
 )
+@pytest.mark.repeat_after(1)
 def test_a_hang_outside_any_collective(box, text, workers, words):
     launch, summary, script = run(box, text, workers)
     assert "no rank has advanced" in summary and f"in fetch {culprit_line(script)}" in summary
@@ -109,6 +110,7 @@ FileBaton("cache.lock").wait()  # culprit
 @pytest.mark.parametrize(
     ("text", "library"), [(FILELOCK, "filelock"), pytest.param(BATON, "file_baton", marks=pytest.mark.torch)]
 )
+@pytest.mark.repeat_after(1)
 def test_a_stale_lock_is_named(box, text, library):
     box.write("cache.lock", "1\nanother-host\n")
     _, summary, script = run(box, text, 2, *["--preload", "torch"] * (library == "file_baton"))
@@ -154,6 +156,7 @@ def test_what_holds_a_process_after_its_script_is_named(box, start, words):
         "lock_holder",
     ],
 )
+@pytest.mark.repeat_after(2)
 def test_long_work_gets_no_warning(box, kind):
     """Each kind runs in a lone worker, so that no other rank's work can stand in for it."""
     workers = 2 if kind == "lock_holder" else 1

@@ -118,6 +118,7 @@ def test_a_rekey_that_times_out_closes_the_stream(box, make_cluster):
         ("SendEnv LANG LC_*\nHashKnownHosts yes\nServerAliveInterval 30\nForwardX11 yes", "paramiko"),
     ],
 )
+@pytest.mark.repeat_after(1)
 def test_a_setting_that_paramiko_would_disregard_selects_openssh(box, make_cluster, setting, client):
     cluster = make_cluster(1, sshd=LOGGING)
     cluster.configure_ssh(setting)

@@ -195,6 +195,7 @@ def test_stop_from_a_machine_that_has_only_the_resource_file(box, cluster, start
 
 
 @pytest.mark.parametrize("how", ["wiped", "elsewhere"])
+@pytest.mark.repeat_after(1)
 def test_an_unseen_lock_is_not_a_dead_launcher(box, start_family, how):
     job = start_family(*TWO)
     env = {"LAUNCH_RUNTIME_DIR": str(box.root / "other")} if how == "elsewhere" else {}

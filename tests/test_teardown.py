@@ -167,6 +167,7 @@ def test_user_signals_reach_those_who_handle_them_once(box):
 
 @pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGKILL])
 @pytest.mark.parametrize("transport", ["paramiko", "openssh"])
+@pytest.mark.repeat_after(2)
 def test_connecting_can_be_interrupted(box, cluster, transport, signum):
     cluster.cut("node2")
     cluster.configure_ssh("ConnectTimeout 5")

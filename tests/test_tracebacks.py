@@ -36,6 +36,7 @@ def job(box, code, workers=3, *options):
 
 
 @pytest.mark.parametrize(("workers", "options"), [(3, []), (3, ["--no-probe"]), (1, []), (3, ["--no-tag"])])
+@pytest.mark.repeat_after(1)
 def test_one_traceback_for_ranks_that_fail_alike(box, terminal, workers, options):
     argv = job(box, "fail(f'bad batch {rank}')", workers, *options)
     screen = terminal.wait_for_end(terminal.spawn(box, argv), 1)
