@@ -13,6 +13,7 @@ model, optimizer = loop.start(args.library)
 outputs = collections.deque(maxlen=50 if args.mended else None)
 for _ in range(args.steps):
     loop.take_step(model, optimizer)
+    output = torch.ones(args.megabytes << 18, device=loop.DEVICE)
     if loop.RANK == loop.WORLD_SIZE - 1:
-        outputs.append(torch.ones(args.megabytes << 18, device=loop.DEVICE))
+        outputs.append(output)
 loop.finish()
