@@ -80,6 +80,15 @@ def test_the_promises_hold_under_seeded_faults(first):
     assert {"succeeded", "host-lost", "launcher-lost"} <= {world.outcome for world in worlds}
 
 
+def test_a_launcher_that_is_killed_while_it_dismisses_the_agents_has_left_its_verdict():
+    world = simulate(5347)
+    assert world.outcome == "succeeded" and ("launcher_killed", "OVER") in world.faults
+
+
+def test_a_returned_host_that_min_workers_needs_is_tried_again():
+    assert any("waiting for a host to return" in line for line in simulate(9990).lines)
+
+
 async def sweep_nothing(presence, link, grace):
     presence._note(link, p.Swept([], [], []))
 

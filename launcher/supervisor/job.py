@@ -55,6 +55,7 @@ class Job:
         context.pool.when_signalled = self._heed_early_signal
         self._supervisor = Supervisor(context, source)
         self._supervisor.on_hosts, self._supervisor.on_started = self._describe, self.started.set
+        self._supervisor.on_verdict = self._save_verdict
 
     @staticmethod
     def new(options: Options, load_hosts: Callable[[], list[Host]], console: Console) -> "Job":
@@ -125,11 +126,19 @@ class Job:
             self._slurm.note_stop(cause, self._report_before_slurms_kill)
         self._supervisor.interrupt(cause, hurry)
 
-    def _report(self, verdict: Verdict) -> dict[str, Any]:
-        """The report with this verdict, of which --on-event is told once."""
+    def _build_report(self, verdict: Verdict) -> dict[str, Any]:
         supervisor = self._supervisor
         last = supervisor.attempt.state if supervisor.attempt else None
-        report = build_report(self.run_id, verdict, supervisor.earlier, last) | {"synced": supervisor.synced}
+        return build_report(self.run_id, verdict, supervisor.earlier, last) | {"synced": supervisor.synced}
+
+    def _save_verdict(self, verdict: Verdict) -> None:
+        """Keeps the verdict, should this launcher be killed while it dismisses the agents."""
+        if not self._slurm and verdict.outcome != "taken-over":  # Slurm may yet give another reason
+            self._recorder.document("report.json", self._build_report(verdict))
+
+    def _report(self, verdict: Verdict) -> dict[str, Any]:
+        """The report with this verdict, of which --on-event is told once."""
+        report = self._build_report(verdict)
         if verdict.outcome != "taken-over" and not self._has_told_the_end:
             self._has_told_the_end = True
             event = "restart" if verdict.outcome == "requeued" else "end"

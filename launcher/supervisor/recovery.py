@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+from collections.abc import Iterable
 
 from launcher import protocol as p
 from launcher import wording
@@ -40,6 +41,7 @@ class Recovery:
         self._dropped: set[int] = set()
         self._newcomers: dict[Link, Absentee] = {}
         self._takes_newcomers = True
+        self._short_since: float | None = None
 
     def turn_away_newcomers(self) -> bool:
         """Dismisses the hosts that have just returned, which may have spoilt the preparation. True if any had."""
@@ -67,8 +69,25 @@ class Recovery:
         needs_other_gpus = await self._avoid_lost_gpus()
         if self._takes_newcomers:
             await asyncio.gather(*map(self._welcome, self._absent.take_returned()))
+        await self._await_enough_hosts()
         self._pool.arrange([*self._remaining, *self._newcomers])
         return needs_other_gpus
+
+    async def _await_enough_hosts(self) -> None:
+        """A place may have been given up for a host that had returned, and that host may then fail to start."""
+        clock, least = self._pool.clock, self._options.min_workers or 0
+        while (
+            self._workers_on(self._remaining) + sum(each.workers for each in self._newcomers.values()) < least
+        ):
+            self._short_since = self._short_since or clock.now()
+            if clock.now() > self._short_since + _TIMEOUTS_WAITED * self._options.peer_timeout:
+                return
+            self._say_once("waiting for a host to return, since --min-workers needs more", "")
+            await asyncio.sleep(_RETRY_PAUSE)
+            await asyncio.gather(*map(self._welcome, self._absent.take_returned()))
+
+    def _workers_on(self, links: Iterable[Link]) -> int:
+        return sum(len(self._attempt.state.plan.by_host[link.index]) for link in links)
 
     @property
     def _remaining(self) -> list[Link]:
@@ -207,8 +226,7 @@ class Recovery:
         return is_any_lost
 
     def _can_do_without(self, old: Link) -> bool:
-        by_host = self._attempt.state.plan.by_host
-        left = sum(len(by_host[link.index]) for link in self._remaining if link.index != old.index)
+        left = self._workers_on(link for link in self._remaining if link.index != old.index)
         coming = sum(each.workers for each in self._absent.returned) * self._takes_newcomers
         least = self._options.min_workers
         return least is not None and left > 0 and left + coming >= least

@@ -57,6 +57,8 @@ class Supervisor:
         self.on_hosts: Callable[[list[Host]], None] = lambda _: None
         """Called with every host that the run has used, when that list or their folders change."""
         self.on_started: Callable[[], None] = lambda: None
+        self.on_verdict: Callable[[Verdict], None] = lambda _: None
+        """Called before the agents are dismissed, and take with them what another launcher would need."""
         self._context = context
         self._spec = context.spec
         self._options = context.spec.options
@@ -107,6 +109,8 @@ class Supervisor:
         finally:
             if self.attempt:
                 self.attempt.close()
+                if self._verdict and self.phase is RunPhase.OVER:
+                    self.on_verdict(self._verdict)
             if isinstance(self._source, NewRun):
                 self._source.connecting.cancel()
                 await asyncio.gather(self._source.connecting, return_exceptions=True)

@@ -86,7 +86,13 @@ class Launcher:
         notifier, history = Notifier(None, RUN_ID, self.say), HistoryKeeper(self, resumes=False)
         context = RunContext(spec, self, self, announcer, self.pool, notifier, history)
         self.supervisor = supervisor = Supervisor(context, taken or NewRun(context, lambda: self.world.hosts))
-        verdict = await supervisor.run()
+        supervisor.on_verdict = self._save_verdict
+        self._save_verdict(await supervisor.run())
+
+    def _save_verdict(self, verdict):
+        if self.report:
+            return
+        supervisor = self.supervisor
         self.report = build_report(
             RUN_ID, verdict, supervisor.earlier, supervisor.attempt and supervisor.attempt.state
         )
