@@ -166,6 +166,7 @@ def test_sleeps():
 
 
 @pytest.mark.torch
+@pytest.mark.repeat
 def test_a_distributed_test_that_fails_names_its_rank(box):
     box.write("test_users.py", USERS_TESTS)
     out = box.spawn([sys.executable, "-m", "pytest", "-k", "test_fails"]).wait(1).out

@@ -86,6 +86,7 @@ ctypes.PyDLL(None).pause()
 
 
 @pytest.mark.slow
+@pytest.mark.repeat
 def test_hosts_with_python_3_9_and_3_13_and_no_psutil(box, make_cluster, nvml, tmp_path):
     cluster = make_cluster(2, env=nvml)
     pythons = [bare_environment(version, tmp_path / version) for version in ("3.9", "3.13")]

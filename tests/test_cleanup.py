@@ -73,7 +73,7 @@ def test_another_users_process_is_spared(box, start_family):
     need_root()
     dead = abandoned(start_family, *TWO)
     theirs = box.spawn(["sleep", "600"], {"LAUNCH_RUN_ID": dead.launch.run_id}, user=65534, cwd="/")
-    assert str(theirs.process.pid) not in box.run("cleanup").out
+    assert theirs.process.pid not in [row["pid"] for row in box.run("cleanup", "--json").json["processes"]]
     assert dead.survivors() == [] and theirs.code is None
 
 

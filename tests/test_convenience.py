@@ -36,7 +36,7 @@ def test_defaults_are_named_and_the_command_line_wins(box, file):
     box.write(file, "\ufeff" + ("[tool.launch]\n" * (file != "launch.toml") + settings).replace("\n", "\r\n"))
     launch = box.run("--env", "A=2", REPORT)
     assert [(each["A"], each["B"]) for each in launch.records()] == [("2", "x y")] * 3
-    assert f"with the defaults of {file}" in launch.err.splitlines()[0]
+    assert f"with the defaults of {file}" in launch.wait_for(r"launch: run .*")[0]
     assert box.run(*box.hosts("localhost"), "--dry-run", "--json").json["world_size"] == 1
     assert "A" not in box.run("--no-defaults", "--dry-run", "--json").json["variables"]
     assert "no GPU" in box.run("gpus").out

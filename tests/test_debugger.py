@@ -70,6 +70,7 @@ def test_stall_handling_waits_for_the_debugger_and_then_resumes(box, cluster, te
 
 
 @pytest.mark.torch
+@pytest.mark.repeat
 def test_stepping_over_a_collective_lets_the_next_rank_in(box, terminal):
     box.write("x.py", COLLECTIVE)
     launch = terminal.spawn(box, [*LAUNCH, *TWO, "x.py", "01"])

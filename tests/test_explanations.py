@@ -170,6 +170,7 @@ def test_a_file_that_only_some_hosts_have(box, cluster):
     assert "missing on node1, node2, but exists on the launching machine" in words and "--sync" in words
 
 
+@pytest.mark.repeat
 def test_a_file_that_sync_left_out(box):
     box.write(".gitignore", "data/\nlocal.py\nwandb_logs/\n")
     for name in ("data/my set.txt", "local.py", "wandb_logs/debug.log"):

@@ -136,6 +136,7 @@ def test_sigkill_is_only_suspected_of_being_the_oom_killer(box, place, script):
     )
 
 
+@pytest.mark.repeat
 def test_the_kernels_counter_confirms_an_oom_kill(box):
     with memory_limit(box, "900M"):
         launch = box.run("--cpu", "--nproc-per-node", "2", FAULTS / "out_of_memory.py", expect=137)
@@ -160,6 +161,7 @@ def test_a_module_that_one_host_lacks(box, cluster):
     assert "only_here is missing on node2, but installed on node1" in last_lines(launch)
 
 
+@pytest.mark.repeat
 def test_a_backends_own_timeout_is_blamed_on_the_absent_rank(box):
     script = (
         "import datetime, time, torch, torch.distributed as d\nd.init_process_group('gloo')\n"
@@ -204,6 +206,7 @@ if rank == 0:
 """
 
 
+@pytest.mark.repeat
 def test_a_checkpoint_is_explained_once_and_a_final_save_not_at_all(box):
     box.write("x.py", CHECKPOINTS)
     launch = box.run(*TWO, "--stall-warning", "1.5", "x.py")

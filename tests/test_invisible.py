@@ -20,7 +20,8 @@ def both_ways(box, script, python=sys.executable, expect=0):
     plain = box.spawn([python, "x.py"]).wait(expect)
     probed = box.run("--cpu", "--python", python, "x.py", expect=expect)
     assert probed.out == plain.out.removesuffix("False\n") + "True\n" * (expect == 0), str(probed)
-    assert f"\n{plain.err}launch: " in probed.err and probed.err.count("\nlaunch: ") == 1, str(probed)
+    said = re.sub(r"launch: still connecting .*\n", "", probed.err)  # as it is on a busy machine
+    assert f"\n{plain.err}launch: " in said and said.count("\nlaunch: ") == 1, str(probed)
     return probed
 
 

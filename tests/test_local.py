@@ -85,6 +85,7 @@ def test_option_parsing_stops_at_the_script(box):
         (["train"], "./train"),
     ],
 )
+@pytest.mark.repeat_after(6)
 def test_bad_input_is_refused_with_a_remedy(box, args, words):
     box.write("x.py", "open('started', 'w')")
     launch = box.run(*args, expect=2)
@@ -219,6 +220,7 @@ def test_groups_form_on_a_shared_gpu(box, gpus, library):
 
 
 @pytest.mark.torch
+@pytest.mark.repeat
 def test_a_horovod_without_gloo_gets_a_clear_message(box):
     need_module("horovod")
     box.write(

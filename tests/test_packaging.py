@@ -27,7 +27,8 @@ def lend(requirement, packages):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.repeat)])
+@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.repeat
 def test_an_installed_launch_runs_a_job(box, tmp_path, way):
     need_programs("git")
 

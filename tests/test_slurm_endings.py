@@ -197,6 +197,7 @@ def test_a_preempted_job_saves_and_comes_back(box, slurm, policy):
 
 
 @pytest.mark.slow
+@pytest.mark.repeat
 def test_a_requeue_by_hand_resumes_and_a_waiting_run_can_be_stopped(box, slurm):
     slurm()
     job, output = submit(box, "--requeue --restart-args=stubborn --grace 2 x.py deaf")

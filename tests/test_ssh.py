@@ -40,6 +40,7 @@ def test_ddp_and_horovod_over_two_bare_hosts_match_one_process(box, cluster, hos
 
 
 @pytest.mark.torch
+@pytest.mark.repeat
 def test_horovod_on_uneven_hosts(box, cluster):
     need_module("horovod")
     launch = box.run(*box.hosts("localhost", "node2 slots=2"), "--cpu", WORKERS / "allreduce.py", "horovod")

@@ -174,6 +174,7 @@ for pause in (1, 1, 1, 1, 6):
 
 
 @pytest.mark.torch
+@pytest.mark.repeat
 def test_a_pause_of_less_than_ten_usual_gaps_gets_no_warning(box):
     assert "warning" not in box.run("--cpu", "--stall-warning", "2", box.write("x.py", SLOW_STEPS)).err
 

@@ -184,6 +184,7 @@ def test_stop_ends_a_job_whose_launcher_died_offline(box, cluster, start_family)
     assert job.launch.report["outcome"] == "stopped" and job.launch.report["clean"]
 
 
+@pytest.mark.repeat
 def test_stop_from_a_machine_that_has_only_the_resource_file(box, cluster, start_family):
     hosts = box.hosts("node1", "node2")
     job = start_family(*hosts, "--cpu", cluster=cluster)

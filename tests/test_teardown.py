@@ -103,6 +103,7 @@ def test_a_second_ctrl_c_does_not_wait_for_a_gpu_worker(gpus, start_family, free
     assert "They get up to" not in job.launch.err
 
 
+@pytest.mark.repeat
 def test_the_keeper_and_cleanup_wait_longer_for_gpu_workers_too(box, gpus, start_family, freezer):
     gpus(gpu("GPU-a"), gpu("GPU-b"))
     kept, dead, control = (
@@ -128,6 +129,7 @@ def test_the_keeper_and_cleanup_wait_longer_for_gpu_workers_too(box, gpus, start
 
 
 @pytest.mark.torch
+@pytest.mark.repeat
 def test_sigterm_lets_a_wrapped_worker_save_with_its_dataloader_alive(box):
     box.write("run.sh", '"$1" x.py | tee copy\necho "the wrapper went on" >&2; sleep 600')
     box.write(
@@ -232,6 +234,7 @@ def test_a_blocked_stdout_holds_nobody_up_and_loses_nothing(box):
     assert [int(line.split()[1]) for line in lines if line.startswith(b"[1]")] == list(range(200_000))
 
 
+@pytest.mark.repeat
 def test_an_endless_flood_neither_loses_a_host_nor_blocks_ctrl_c(box, cluster):
     flood = ["--peer-timeout", "2", "--no-python", "yes", "a line of output"]
     launch = box.start(*box.hosts("node1", "node2"), "--cpu", *flood, stdout=subprocess.DEVNULL)

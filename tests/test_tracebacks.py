@@ -113,6 +113,7 @@ def test_the_verdict_quotes_a_traceback_that_is_out_of_sight(box, terminal, code
 
 
 @pytest.mark.torch
+@pytest.mark.repeat
 def test_the_peers_errors_are_left_out_though_they_come_first(box, terminal):
     argv = [*LAUNCH, "--cpu", "--nproc-per-node", "3", "--preload", "torch", FAULTS / "raises_slowly.py"]
     screen = terminal.wait_for_end(terminal.spawn(box, argv), 1)
