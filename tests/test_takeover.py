@@ -201,7 +201,7 @@ def test_an_unseen_lock_is_not_a_dead_launcher(box, start_family, how):
     job = start_family(*TWO)
     env = {"LAUNCH_RUNTIME_DIR": str(box.root / "other")} if how == "elsewhere" else {}
     if how == "wiped":
-        shutil.rmtree(box.root / "rt")
+        shutil.rmtree(box.root / "rt", ignore_errors=True)  # the agent may be putting it back already
     assert [run["outcome"] for run in box.run("status", "--json", env=env).json["runs"]] == ["running"]
     assert "already over" not in box.run("stop", env=env).err
     assert job.survivors(job.workers) == [] and job.launch.wait(143).report["clean"]

@@ -82,10 +82,12 @@ class Worker:
         if self.rank not in (first, second):
             return 0.0
         size = _FEWEST_BYTES
-        self._there_and_back(first, second, size)  # connects
-        while size < _MOST_BYTES and self._there_and_back(first, second, size) < _LONG_ENOUGH:
+        while True:
+            # The best of several, or one delay would settle on a size so small that delays are all that is measured.
+            seconds = min(self._there_and_back(first, second, size) for _ in range(_REPEATS))
+            if seconds >= 2 * _LONG_ENOUGH or size >= _MOST_BYTES:
+                return 2 * size / seconds
             size *= 4
-        return 2 * size / min(self._there_and_back(first, second, size) for _ in range(_REPEATS))
 
     def close(self) -> None:
         self._dist.destroy_process_group()
