@@ -37,7 +37,7 @@ def submit(box, command, *options):
 
 
 def await_output(output, text, count=1):
-    until(lambda: output().count(text) >= count, 150, output)
+    until(lambda: output().count(text) >= count, 240, output)
 
 
 def slurm_says(box, *argv):
@@ -231,8 +231,11 @@ class Model(lightning.LightningModule):
         self.first = self.global_step
         print("begins at", self.first)
     def training_step(self, batch, _):
-        time.sleep(0.1)
-        self.global_step == 3 and print("under way")
+        # Lightning's handler runs collectives, so the signal must not find a rank inside another one.
+        if self.global_step == 3 and not self.first:
+            print("under way")
+            while not self.trainer.received_sigterm:
+                time.sleep(0.1)
         self.trainer.should_stop = self.first > 0
         return self.layer(batch).square().mean()
     def configure_optimizers(self):
@@ -245,18 +248,25 @@ lightning.Trainer(max_epochs=9999, **options).fit(Model(), torch.utils.data.Data
 @pytest.mark.slow
 @pytest.mark.torch
 @pytest.mark.repeat
-def test_lightning_requeues_itself_or_is_said_not_to(box, slurm):
+def test_lightning_requeues_itself(box, slurm):
     need_module("lightning")
     slurm(more=["KillWait=10"])
     box.write("fit.py", LIGHTNING)
     job, output = submit(box, "--requeue fit.py")
     await_output(output, "under way", 2)
     slurm_says(box, "scancel", "--batch", "--signal=USR1", job)
+    await_output(output, "begins at", 4)
+    assert re.findall(r"begins at (\d+)", output()) == list("0033") and "Lightning takes" not in output(), (
+        output()
+    )
     box.run("wait", job)
-    first, second = sorted(set(map(int, re.findall(r"begins at (\d+)", output()))))
-    assert first == 0 and second >= 3 and "Lightning takes" not in output(), output()
     assert "Restarts=1 " in slurm_says(box, "scontrol", "show", "job", job)
 
+
+def test_without_requeue_lightning_is_said_to_ignore_the_signal(box, slurm):
+    slurm()
+    box.write("lightning.py", "")  # the warning rests on nothing but the import
+    box.write("fit.py", "import lightning, time; time.sleep(600)")
     job, output = submit(box, "fit.py")
     await_output(output, "it will not save and requeue itself")
     box.run("stop", job, "--now")

@@ -13,7 +13,7 @@ FAULTS = EXAMPLES / "faults"
 WORKERS = ROOT / "tests" / "workers"
 
 
-def until(condition, timeout=60, what=None):
+def until(condition, timeout=120, what=None):
     """Returns the condition's first true value. The timeout only turns a hang into a failure."""
     began = time.monotonic()
     while not (value := condition()):

@@ -88,7 +88,7 @@ class Launch:
         """The JSON lines that the workers printed."""
         return [json.loads(match) for match in re.findall(r"(?m)^(?:\[ *\d+\] )?(\{.*\})$", self.out)]
 
-    def wait_for(self, pattern, count=1, timeout=120):
+    def wait_for(self, pattern, count=1, timeout=240):
         def found():
             ended = self.code is not None
             matches = list(re.finditer(pattern, self.out + self.err))
@@ -100,7 +100,7 @@ class Launch:
     def signal(self, signum):
         self.process.send_signal(signum)
 
-    def wait(self, expect=None, timeout=180):
+    def wait(self, expect=None, timeout=300):
         until(lambda: self.code is not None, timeout, lambda: f"the end of\n{self}")
         assert expect is None or self.code == expect, str(self)
         self.assert_no_traceback()

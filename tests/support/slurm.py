@@ -10,7 +10,8 @@ from support.sandbox import LAUNCH
 def start_slurm(cluster, gpus=0, managed=True, more=()):
     """Each node has 4 CPUs. Slurm takes any device file for a GPU, and the stand-in NVML shows as many.
 
-    A requeued job waits until its credentials have expired, hence their short life.
+    A requeued job waits until its credentials have expired, hence their short life. Job ids are as long as
+    a real cluster's, since a run's random id may well begin with a short one.
     """
     need_programs("munged", "slurmctld", "slurmd", "srun", "sbatch")
     box, folder = cluster.sandbox, cluster.folder
@@ -27,6 +28,7 @@ def start_slurm(cluster, gpus=0, managed=True, more=()):
         ClusterName=test
         SlurmctldHost=head({cluster["head"].address})
         SlurmUser=root
+        FirstJobId=4200000
         AuthInfo=socket={folder}/munge.socket,cred_expire=5
         StateSaveLocation=/run/slurm
         SlurmdSpoolDir=/run/slurm
