@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
+from launcher.common.records import NamedTuple
 from launcher.common.timing import hearing_window, silence_limit
 
 

@@ -40,6 +40,7 @@ def keep(request: Open, registration: Registration, agent: Callable[[int], None]
             os.setpgid(0, 0)  # Slurm may signal the keeper's group, which the agent would take for everyone
         agent(theirs)
         os._exit(0)
+    gc.freeze()  # a collection would copy all the memory that is shared with the agent
     gc.enable()
     os.close(theirs)
     null = os.open(os.devnull, os.O_RDWR)

@@ -14,7 +14,7 @@ from collections.abc import Awaitable, Iterable
 import psutil
 
 from launcher import protocol as p
-from launcher.agent import host_info, system
+from launcher.agent import code_cache, host_info, system
 from launcher.agent.callers import sockets, undelivered
 from launcher.agent.core import Agent
 from launcher.agent.devices import mps
@@ -53,6 +53,7 @@ def serve(request: p.Open, registration: Registration, keeper: int) -> None:
     async def main() -> None:
         await LocalHost(request, registration, keeper).run()
 
+    code_cache.settle()
     gc.freeze()
     gc.enable()
     system.become_subreaper()
@@ -324,7 +325,8 @@ class LocalHost:
     async def _watch_supplies(self) -> None:
         watch = ShortageWatch()
         await asyncio.sleep(_FIRST_SUPPLY_CHECK)
-        await in_thread(_load_the_rest)
+        if self._group.running:
+            await in_thread(_load_the_rest)
         while True:
             supplies = await in_thread(lambda: read_supplies(self._folder))
             self._supplies = list(supplies)

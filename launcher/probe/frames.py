@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-from dis import findlinestarts, get_instructions, hasname
+
+from .imports import PrivateImports
 
 TYPE_CHECKING = False  # `typing` takes longer to import than the whole probe
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ _OURS = ("<launch probe", os.path.dirname(sys.modules[__name__].__spec__.origin)
 _LIBRARY_ROOTS = (os.path.dirname(os.__file__) + os.sep, *_OURS, "<frozen ")
 _MOST_CODES_KEPT = 256
 _lines_using: dict[tuple[CodeType, str], set[int]] = {}
+_dis: Any = None
 
 
 def is_ours(file: str) -> bool:
@@ -84,13 +86,24 @@ def line_uses(frame: FrameType, name: str) -> bool:
     if (code, name) not in _lines_using:
         if len(_lines_using) >= _MOST_CODES_KEPT:
             _lines_using.clear()
-        starts, line, lines = dict(findlinestarts(code)), 0, set()
-        for instruction in get_instructions(code):
+        dis = disassembler()
+        starts, line, lines = dict(dis.findlinestarts(code)), 0, set()
+        for instruction in dis.get_instructions(code):
             line = starts.get(instruction.offset) or line
-            if instruction.opcode in hasname and instruction.argval == name:
+            if instruction.opcode in dis.hasname and instruction.argval == name:
                 lines.add(line)
         _lines_using[code, name] = lines
     return frame.f_lineno in _lines_using[code, name]
+
+
+def disassembler() -> Any:
+    """The `dis` module. It takes a third as long to import as the whole probe, and most scripts load it anyway."""
+    global _dis
+    if _dis is None:
+        with PrivateImports(leave=True):
+            import dis
+        _dis = dis
+    return _dis
 
 
 def thread_state(ctypes: Any) -> int:

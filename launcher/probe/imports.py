@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from typing import Any
 
+_EXTERNAL = sys.modules["_frozen_importlib_external"]
 _STDLIB = os.path.dirname(os.__file__)
 _STDLIB_PATH = [entry for entry in sys.path if entry == _STDLIB or entry.endswith("/lib-dynload")]
 
@@ -64,19 +65,32 @@ class PrivateImports:
     """Inside this context the thread imports from the standard library alone, and leaves nothing in sys.modules.
 
     So a `signal.py` of the user's is not run for our sake, and the script still gets it when it asks for it.
+    With `leave`, modules stay unless the script has its own: it may be importing the same ones at that moment.
     """
+
+    def __init__(self, leave: bool = False) -> None:
+        self._leave = leave
 
     def __enter__(self) -> None:
         standard: Any = getattr(sys, "stdlib_module_names", ()) or [
             name.removesuffix(".py") for name in os.listdir(_STDLIB)
         ]
-        self._theirs = {name: sys.modules.pop(name) for name in standard if _is_replaced(name)}
+        self._theirs = {
+            name: sys.modules.pop(name)
+            for name in {*sys.modules}.intersection(standard)
+            if _is_replaced(name)
+        }
         _finder.imported_by_thread[get_ident()] = []
 
     def __exit__(self, *_: object) -> None:
         for name in _finder.imported_by_thread.pop(get_ident()):
-            sys.modules.pop(name, None)
+            if not self._leave or _EXTERNAL.PathFinder.find_spec(name, _before_standard_library()):
+                sys.modules.pop(name, None)
         sys.modules.update(self._theirs)
+
+
+def _before_standard_library() -> list[str]:
+    return sys.path[: sys.path.index(_STDLIB)] if _STDLIB in sys.path else sys.path
 
 
 def _is_replaced(name: str) -> bool:
@@ -86,11 +100,11 @@ def _is_replaced(name: str) -> bool:
 
 
 def _find_in_standard_library(name: str) -> ModuleSpec:
-    core, external = sys.modules["_frozen_importlib"], sys.modules["_frozen_importlib_external"]
+    core = sys.modules["_frozen_importlib"]
     spec: ModuleSpec | None = (
         core.BuiltinImporter.find_spec(name)
         or core.FrozenImporter.find_spec(name)
-        or external.PathFinder.find_spec(name, _STDLIB_PATH)
+        or _EXTERNAL.PathFinder.find_spec(name, _STDLIB_PATH)
     )
     if spec is None:
         raise ModuleNotFoundError(f"No module named {name!r}", name=name)

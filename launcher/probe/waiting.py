@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from dis import get_instructions, hasjabs, hasjrel
 
 from . import frames
 
@@ -95,7 +94,8 @@ def _loops_in(code: CodeType) -> list[tuple[int, int, str]]:
     if code not in _loops:
         if len(_loops) >= _MOST_CODES_KEPT:
             _loops.clear()
-        instructions, jumps = list(get_instructions(code)), {*hasjrel, *hasjabs}
+        dis = frames.disassembler()
+        instructions, jumps = list(dis.get_instructions(code)), {*dis.hasjrel, *dis.hasjabs}
         ends = {e.argval: e.offset for e in instructions if e.opcode in jumps and e.argval < e.offset}
         _loops[code] = [
             (first, last, _kind_of([e.opname for e in instructions if first <= e.offset <= last]))

@@ -1,7 +1,4 @@
-"""What a launcher and an agent say to each other, and how. Every name here can be used as `protocol.Name`.
-
-The records' annotations are types and not text, since `typing` would compile each text at every start.
-"""
+"""What a launcher and an agent say to each other, and how. Every name here can be used as `protocol.Name`."""
 
 from launcher.protocol.commands import *  # noqa: F403
 from launcher.protocol.facts import *  # noqa: F403

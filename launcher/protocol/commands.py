@@ -1,7 +1,10 @@
 """What a launcher sends to a host."""
 
-from typing import Any, NamedTuple, Optional
+from __future__ import annotations
 
+from typing import Any
+
+from launcher.common.records import NamedTuple
 from launcher.protocol.facts import AgentAddress, SyncEntry, WorkerSpec
 from launcher.protocol.tags import tagged
 
@@ -24,7 +27,7 @@ class Open(NamedTuple):
     grace: float
     env: dict[str, str]
     target: list[str]  # ["script" | "module" | "program", name], or empty
-    address: Optional[str]
+    address: str | None
     ends_on_close: bool  # only the launcher's death can close this stream, and the job is to end with it
     is_wrapped: bool = False  # its files may vanish with its container
     verbose: bool = False
@@ -48,8 +51,8 @@ class Query(NamedTuple):
     epoch: int = 0  # if given, the run is taken from every launcher with a lower one
     launcher_host: str = ""  # that takes it
     wants_history: bool = False
-    look: Optional[dict[str, Any]] = None  # the fields of an `Inspect`
-    output_after: Optional[float] = None  # on the host's clock
+    look: dict[str, Any] | None = None  # the fields of an `Inspect`
+    output_after: float | None = None  # on the host's clock
 
 
 @tagged("abandon")
@@ -72,17 +75,17 @@ class AskLauncher(NamedTuple):
 class Cleanup(NamedTuple):
     """Ends what dead runs, or the named one, have left. Answered by `Cleaned` or `Superseded`."""
 
-    run_id: Optional[str]
+    run_id: str | None
     dry_run: bool
     grace: float
-    address: Optional[AgentAddress] = None  # only this agent is stopped: the machine may have several names
+    address: AgentAddress | None = None  # only this agent is stopped: the machine may have several names
 
 
 @tagged("sync")
 class Sync(NamedTuple):
     """Begins a copy of the working folder. Answered by `Wanted`."""
 
-    root: Optional[str]
+    root: str | None
     name: str
     entries: list[SyncEntry]
 
@@ -91,7 +94,7 @@ class Sync(NamedTuple):
 class PruneCopies(NamedTuple):
     """Removes the old copies that syncs have made. Answered by `Pruned`."""
 
-    root: Optional[str]
+    root: str | None
     age: float
     force: bool
     dry_run: bool
@@ -165,7 +168,7 @@ class Begin(NamedTuple):
     peers: list[tuple[int, str, int]]  # host, address, port
     stays: bool  # after a failure it waits for a supervisor, which will restart the job
     secrets: dict[str, Any]  # the part of the handover that never goes to a disk
-    time_left: Optional[float] = None  # until --time-limit
+    time_left: float | None = None  # until --time-limit
     has_tasks: bool = False  # so one host's end is not the others'
 
 
@@ -181,8 +184,8 @@ class Start(NamedTuple):
     independent: bool  # a failure ends nothing, and more may follow until `NoMoreTasks`
     standby: bool = False  # each worker gets one, for the next attempt
     tries: int = 0  # how often this task has been started before
-    timeout: Optional[float] = None  # after which this task is ended
-    stdin: Optional[int] = None  # the rank that reads what `Input` brings
+    timeout: float | None = None  # after which this task is ended
+    stdin: int | None = None  # the rank that reads what `Input` brings
 
 
 @tagged("no-more-tasks")
@@ -284,7 +287,7 @@ class DebuggerInput(NamedTuple):
     """A line for a worker's pdb."""
 
     session: int
-    line: Optional[str]  # None where there is no terminal
+    line: str | None  # None where there is no terminal
 
 
 @tagged("stop")
@@ -294,7 +297,7 @@ class Stop(NamedTuple):
     grace: float
     finished: bool  # the job succeeded, so leftovers may finish by themselves
     hurry: bool = False  # the user will not wait for killed GPU workers to release their memory
-    cause: Optional[dict[str, Any]] = None  # a line of the journal, to keep for a later supervisor
+    cause: dict[str, Any] | None = None  # a line of the journal, to keep for a later supervisor
 
 
 @tagged("detach")

@@ -1,4 +1,7 @@
-"""The records that messages carry."""
+"""The records that messages carry.
+
+Their annotations are types and not text, since `typing` would compile each text at every start.
+"""
 
 from typing import Optional, TypedDict
 

@@ -4,8 +4,11 @@ This has a connection of its own, so no heartbeat waits behind it. Requests are 
 message that it names or by `Failed`.
 """
 
-from typing import NamedTuple, Optional, TypedDict
+from __future__ import annotations
 
+from typing import TypedDict
+
+from launcher.common.records import NamedTuple
 from launcher.protocol.tags import tagged
 
 FILE_PIECE_BYTES = 256 << 10
@@ -20,7 +23,7 @@ class FileEntry(TypedDict):
     size: int
     mtime_ns: int
     mode: int
-    link: Optional[str]  # where it leads, if it is a symbolic link
+    link: str | None  # where it leads, if it is a symbolic link
 
 
 @tagged("open-files")
@@ -35,7 +38,7 @@ class ListFiles(NamedTuple):
     """Answered by `FileList`."""
 
     paths: list[str]
-    since: Optional[float] = None  # only what was written after this Unix time
+    since: float | None = None  # only what was written after this Unix time
 
 
 @tagged("file-list")

@@ -1,8 +1,11 @@
 """What a host sends to a launcher."""
 
-from typing import Any, NamedTuple, Optional
+from __future__ import annotations
+
+from typing import Any
 
 from launcher.common.identity import ProcessIdentity
+from launcher.common.records import NamedTuple
 from launcher.common.reports import Error, Snapshot, Status
 from launcher.protocol.facts import FirstEnding, Gpu, Interface, LostGpu, ProcessInfo
 from launcher.protocol.tags import tagged
@@ -18,7 +21,7 @@ class Hello(NamedTuple):
     workdir: str
     problems: list[tuple[str, str]]  # what, remedy
     interfaces: list[Interface]
-    resolved: Optional[str]  # Open.address as an IP address
+    resolved: str | None  # Open.address as an IP address
     port: int
     nccl_configured: bool
     library_path: str  # a digest: values stay on their host
@@ -29,7 +32,7 @@ class Hello(NamedTuple):
     nccl_family: str = ""  # NCCL_SOCKET_FAMILY, likewise
     device_order: str = ""  # the host's own CUDA_DEVICE_ORDER
     architecture: str = ""  # of a Linux host, as `uname -m` has it
-    identity: Optional[ProcessIdentity] = None
+    identity: ProcessIdentity | None = None
     unattended: list[str] = []  # noqa: RUF012 - other runs that go on there without a launcher
     time: float = 0.0  # on the host's own calendar clock
 
@@ -74,12 +77,12 @@ class Found(NamedTuple):
     launcher_host: str
     state: str  # an `AgentState`, or "other-version"
     epoch: int = 0
-    launcher_silence: Optional[float] = None  # None if no launcher is connected
+    launcher_silence: float | None = None  # None if no launcher is connected
     attempt: int = -1
     host: int = -1
     began: float = 0.0  # the attempt, on the host's clock
     secrets: dict[str, Any] = {}  # noqa: RUF012
-    cause: Optional[dict[str, Any]] = None  # from `Stop`
+    cause: dict[str, Any] | None = None  # from `Stop`
     received: int = 0
     sent: int = 0
     confirmed: int = 0
@@ -131,7 +134,7 @@ class Beat(NamedTuple):
     ranks: list[Status]
     idle: list[tuple[int, float]] = []  # noqa: RUF012 - rank, seconds since its last sign of work
     finished: int = 0  # a bit for each host whose workers are known to have succeeded
-    ending: Optional[FirstEnding] = None
+    ending: FirstEnding | None = None
     suspended: float = 0.0  # for how long the host has not run, in all
     supplies: list[tuple[str, str, int, int]] = []  # noqa: RUF012 - resource, name, free and total bytes
 
@@ -140,7 +143,7 @@ class Beat(NamedTuple):
 class Inventory(NamedTuple):
     gpus: list[Gpu]
     machine: str = ""
-    mask: Optional[str] = None
+    mask: str | None = None
     in_slurm: bool = False
     claims: dict[str, str] = {}  # noqa: RUF012 - GPU to the live run that holds it
     error: str = ""
@@ -198,7 +201,7 @@ class Cut(NamedTuple):
 
     rank: int
     reason: str  # timeout or stopped
-    at: Optional[list[Any]] = None  # the frame in which it was last seen
+    at: list[Any] | None = None  # the frame in which it was last seen
 
 
 @tagged("differing")
@@ -215,7 +218,7 @@ class Started(NamedTuple):
 class Output(NamedTuple):
     rank: int
     stream: int  # 1 or 2; the bytes follow, and none mean the end
-    task: Optional[int]
+    task: int | None
 
 
 @tagged("raised")
@@ -285,7 +288,7 @@ class Forwarded(NamedTuple):
 
 @tagged("launcher-answer")
 class LauncherAnswer(NamedTuple):
-    answer: Optional[dict[str, Any]]
+    answer: dict[str, Any] | None
 
 
 @tagged("shortage")
@@ -334,7 +337,7 @@ class Ending(NamedTuple):
     reason: str
     lost: list[int]
     leaves: bool = True
-    first: Optional[FirstEnding] = None
+    first: FirstEnding | None = None
     finished: int = 0  # as in a Beat
 
 

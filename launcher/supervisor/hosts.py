@@ -44,9 +44,9 @@ def parse_hosts(text: str, file: str) -> list[Host]:
 def make_dialer(host: Host, options: Options) -> Dialer:
     access = options.access
     inherits = (access.is_local(host) or access.is_allocated(host)) and not access.wrap
-    python = host.settings.get("python") or (options.python and _anchored(options.python, is_program=True))
+    python = _chosen_python(host, options)
     startup = Startup(
-        python=python or options.default_python or default_python(),
+        python=python or _fallback_python(options),
         python_is_default=not python,
         workdir=None if options.sync else host.settings.get("workdir") or _anchored(options.workdir or "."),
         setup=host.settings.get("setup") or options.setup,
@@ -64,7 +64,7 @@ def pinned(options: Options) -> Options:
         options,
         python=options.python and _anchored(options.python, is_program=True),
         workdir=None if options.sync else _anchored(options.workdir or "."),
-        default_python=options.default_python or default_python(),
+        default_python=_fallback_python(options),
         exports=forwarded(os.environ) if options.exports is None else options.exports,
     )
 
@@ -79,6 +79,7 @@ def describe_run(
 ) -> dict[str, Any]:
     """run.json, from which other commands find the hosts again. No variable and no setup command is kept."""
     access, command, job = options.access, options.command, options.slurm
+    fallback = _fallback_python(options)
     return {
         "run_id": run_id,
         "version": __version__,
@@ -104,7 +105,7 @@ def describe_run(
         "launcher_python": sys.executable,
         "hosts": [
             {"name": host.name, "user": host.user, "port": host.port}
-            | {"python": make_dialer(host, options).startup.python, "slurm": access.is_allocated(host)}
+            | {"python": _chosen_python(host, options) or fallback, "slurm": access.is_allocated(host)}
             | dict(zip(("folder", "since"), folders.get(host.label, ()), strict=False))
             for host in hosts
         ],
@@ -121,6 +122,14 @@ def in_the_copy(path: str) -> str:
         if inside.partition("/")[0] != "..":
             return f"./{inside}"
     return path
+
+
+def _chosen_python(host: Host, options: Options) -> str | None:
+    return host.settings.get("python") or (options.python and _anchored(options.python, is_program=True))
+
+
+def _fallback_python(options: Options) -> str:
+    return options.default_python or default_python()
 
 
 def _anchored(path: str, is_program: bool = False) -> str:

@@ -134,7 +134,7 @@ class Job:
     def _save_verdict(self, verdict: Verdict) -> None:
         """Keeps the verdict, should this launcher be killed while it dismisses the agents."""
         if not self._slurm and verdict.outcome != "taken-over":  # Slurm may yet give another reason
-            self._recorder.document("report.json", self._build_report(verdict))
+            self._recorder.document("report.json", self._build_report(verdict), indent=None)
 
     def _report(self, verdict: Verdict) -> dict[str, Any]:
         """The report with this verdict, of which --on-event is told once."""

@@ -34,7 +34,7 @@ def is_whole(folder: str) -> bool:
     try:
         with open(os.path.join(folder, "files")) as listing:
             names = listing.read().split()
-        return is_private(os.path.dirname(folder)) and all(os.path.exists(f"{folder}/{n}") for n in names)
+        return is_private(os.path.dirname(folder)) and all(os.access(f"{folder}/{n}", os.F_OK) for n in names)
     except OSError:
         return False
 
@@ -117,6 +117,9 @@ def start(marker: str, digest: str, patience: int) -> None:
     sys.path.insert(0, folder)
     import_psutil(marker, os.path.join(folder, "fallback"))
     say(marker, "ready")
+    from launcher.probe.packed import PackedFinder
+
+    sys.meta_path.insert(0, PackedFinder("launcher", os.path.join(folder, "launcher")))
     from launcher.agent.main import main
 
     main()

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import threading
 import time
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from launcher.agent.inspect import tasks
 from launcher.agent.inspect.pyspy import PySpy, Thread, Unreadable
 from launcher.agent.processes import procs
+from launcher.common.records import NamedTuple
 from launcher.common.reports import Frame
 from launcher.probe import frames
 

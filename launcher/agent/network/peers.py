@@ -124,10 +124,8 @@ class Peers:
 
         async def attempt(address: str) -> None:
             try:
-                reader, writer = await asyncio.open_connection(address, port, limit=_LINE_LIMIT)
-                with contextlib.closing(writer):
-                    writer.write(json.dumps({"token": self._test_token, "to": agent}).encode() + b"\n")
-                    sources.add(json.loads(await reader.readline())["you"])
+                question = json.dumps({"token": self._test_token, "to": agent}).encode() + b"\n"
+                sources.add(json.loads(await _exchange(address, port, question))["you"])
                 results[address] = ""
             except OSError as error:
                 results[address] = (os.strerror(error.errno) if error.errno else str(error)).lower()
@@ -146,3 +144,15 @@ class Peers:
         for task in pending:
             task.cancel()
         return results
+
+
+async def _exchange(address: str, port: int, question: bytes) -> bytes:
+    """One line each way, on a bare socket: a stream costs twice as much, and each host makes many of these."""
+    loop, answer = asyncio.get_running_loop(), b""
+    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as connection:
+        connection.setblocking(False)
+        await loop.sock_connect(connection, (address, port))
+        await loop.sock_sendall(connection, question)
+        while b"\n" not in answer and (data := await loop.sock_recv(connection, _LINE_LIMIT - len(answer))):
+            answer += data
+    return answer

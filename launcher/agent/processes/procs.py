@@ -52,11 +52,15 @@ class Births:
 
     def __init__(self) -> None:
         self._newest: list[str] = []
+        self._pids: set[int] = set()
 
     def any_new(self) -> bool:
-        """Since the last call. True where that cannot be told."""
+        """Since the last call. Threads, and processes that are gone again, do not count."""
         before, self._newest = self._newest, system.read("/proc/sys/kernel/ns_last_pid").split()
-        return not self._newest or self._newest != before
+        if self._newest and self._newest == before:
+            return False
+        known, self._pids = self._pids, set(psutil.pids())
+        return not self._pids <= known
 
 
 def descendants(spare: Collection[int] = ()) -> list[psutil.Process]:
@@ -108,7 +112,7 @@ class Table:
     def children(self, process: psutil.Process) -> list[psutil.Process]:
         found = self._offspring.get(process.pid, [])
         # If it lives even after the reading, its pid was not someone else's during it.
-        return list(filter(is_alive, found)) if is_alive(process) else []
+        return list(filter(is_alive, found)) if found and is_alive(process) else []
 
     def trainers(self, worker: psutil.Process) -> list[psutil.Process]:
         """The training process behind a worker that may be a wrapper, judged by the programs alone."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import time
@@ -21,6 +22,7 @@ _SOCKETS = (AGENT_SOCKET, "probe", "probe-pdb")
 # These outlast their agent. The last two are the undelivered reports of earlier protocols.
 _KEPT_KINDS = (UNDELIVERED, CONFIRMED, "lease", "undelivered2", "remains")
 _KEPT_SECONDS = 7 * 86400
+_REFRESH_INTERVAL = 10.0
 
 
 class RunRecord(TypedDict):
@@ -45,6 +47,7 @@ class Registration:
     def __init__(self, run_id: str, agent: int, launcher_host: str) -> None:
         self.error = ""
         self._was_whole = False
+        self._refresh_due = 0.0
         self._record = RunRecord(
             run_id=run_id,
             host=agent,
@@ -64,6 +67,10 @@ class Registration:
     def path(self, kind: str) -> str:
         return path_of(self._record["run_id"], self._record["host"], kind)
 
+    @functools.cached_property
+    def _files(self) -> dict[str, str]:
+        return {kind: self.path(kind) for kind in ("lock", "run", *_SOCKETS)}
+
     def open(self) -> None:
         try:
             runtime.hold_lock(self.path("lock"))
@@ -74,7 +81,7 @@ class Registration:
     def restore(self) -> bool:
         """Makes the lock and the record again if someone has removed them. Returns whether a socket is gone too."""
         with debuglog.suppress(OSError):
-            missing = {kind for kind in ("lock", "run", *_SOCKETS) if not os.path.exists(self.path(kind))}
+            missing = {kind for kind, path in self._files.items() if not os.access(path, os.F_OK)}
             self._was_whole |= not missing
             if missing and self._was_whole:
                 runtime.restore_runtime_dir()
@@ -114,8 +121,10 @@ class Registration:
         return conflicts
 
     def refresh(self) -> None:
-        with debuglog.suppress(OSError):
-            runtime.touch(*(self.path(kind) for kind in ("lock", "run", *_SOCKETS)))
+        if time.monotonic() >= self._refresh_due:
+            self._refresh_due = time.monotonic() + _REFRESH_INTERVAL
+            with debuglog.suppress(OSError):
+                runtime.touch(*self._files.values())
 
     def remove(self) -> None:
         with debuglog.suppress(OSError):
@@ -124,7 +133,7 @@ class Registration:
     def _save(self) -> None:
         try:
             with open(self.path("new"), "w") as file:
-                json.dump(self._record, file)
+                file.write(json.dumps(self._record))
             os.replace(self.path("new"), self.path("run"))
         except OSError as error:
             self.error = str(error)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 
 from launcher.agent import system
 from launcher.agent.workers import usage
 from launcher.common import debuglog
+from launcher.common.records import NamedTuple
 
 # Kernel functions in which a thread waits for a file, a pipe or a socket.
 _WAITING_FOR_IO = re.compile(
@@ -59,9 +60,7 @@ def oom_kills() -> dict[str, int]:
             files["cgroup"] = f"/sys/fs/cgroup/memory{path}/memory.oom_control"
         elif not controllers:
             files.setdefault("cgroup", f"/sys/fs/cgroup{path}/memory.events")
-    counts = {
-        scope: re.search(r"^oom_kill (\d+)", system.read(file), re.MULTILINE) for scope, file in files.items()
-    }
+    counts = {scope: re.search(r"\noom_kill (\d+)", system.read(file)) for scope, file in files.items()}
     return {scope: int(match[1]) for scope, match in counts.items() if match}
 
 

@@ -6,11 +6,12 @@ import asyncio
 import json
 import signal
 from collections.abc import Callable, Container
-from typing import Any, NamedTuple
+from typing import Any
 
 from launcher.agent.processes.children import Children, Helper
 from launcher.agent.workers.probes import with_site_hook
 from launcher.common import debuglog
+from launcher.common.records import NamedTuple
 
 _HEAD_START = 2.0  # of the workers, whose own start must not be slowed
 _STEPS_AT_ONCE = 100  # so that the socket always has room for a start

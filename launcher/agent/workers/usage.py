@@ -8,11 +8,14 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from launcher.agent import system
 from launcher.agent.inspect import syscalls
 from launcher.common import debuglog
 
 _MOST_THREADS, _MOST_THREADS_EACH = 256, 16
+_TICKS = os.sysconf("SC_CLK_TCK")
+_BYTES = rb"[rw]char:\s+(\d+)"
+_SWITCHES = rb"ctxt_switches:\s+(\d+)"
+_UNWRITTEN = rb"\n(?:Dirty|Writeback):\s+(\d+)"
 
 
 class Usage(NamedTuple):
@@ -32,8 +35,10 @@ class Usage(NamedTuple):
 
 
 def total(parts: Iterable[Usage]) -> Usage:
-    given = list(parts)
-    return Usage(sum(e.cpu for e in given), sum(e.bytes for e in given), sum(e.wakeups for e in given))
+    cpu, size, wakeups = 0.0, 0, 0
+    for each in parts:
+        cpu, size, wakeups = cpu + each.cpu, size + each.bytes, wakeups + each.wakeups
+    return Usage(cpu, size, wakeups)
 
 
 def of_process(pid: int) -> Usage | None:
@@ -41,10 +46,8 @@ def of_process(pid: int) -> Usage | None:
     return _read(f"/proc/{pid}", cpu_fields=4)
 
 
-def of_thread(pid: int, thread: int) -> Usage | None:
-    folder = f"/proc/{pid}/task/{thread}"
-    used = _read(folder, cpu_fields=2)
-    return used and used._replace(wakeups=_sum_of(r"\w*ctxt_switches", f"{folder}/status"))
+def of_thread(pid: int, thread: int, with_wakeups: bool = False) -> Usage | None:
+    return _read(f"/proc/{pid}/task/{thread}", cpu_fields=2, with_wakeups=with_wakeups)
 
 
 def threads_on_tcp(pids: Iterable[int]) -> Iterator[tuple[int, int]]:
@@ -74,16 +77,28 @@ def _is_tcp(descriptor: str) -> bool:
 
 def unwritten_bytes() -> int:
     """What the whole host has yet to write to its disks and file servers."""
-    return 1024 * _sum_of("Dirty|Writeback", "/proc/meminfo")
+    return 1024 * _sum_of(_UNWRITTEN, "/proc/meminfo")
 
 
-def _read(folder: str, cpu_fields: int) -> Usage | None:
-    fields = system.read(f"{folder}/stat").rpartition(")")[2].split()
+def _read(folder: str, cpu_fields: int, with_wakeups: bool = False) -> Usage | None:
+    fields = _contents(f"{folder}/stat").rpartition(b")")[2].split()
     if not fields:
         return None
-    cpu = sum(map(int, fields[11 : 11 + cpu_fields])) / os.sysconf("SC_CLK_TCK")
-    return Usage(cpu, _sum_of("rchar|wchar", f"{folder}/io"), is_in_kernel=fields[0] == "D")
+    cpu = sum(map(int, fields[11 : 11 + cpu_fields])) / _TICKS
+    wakeups = _sum_of(_SWITCHES, f"{folder}/status") if with_wakeups else 0
+    return Usage(cpu, _sum_of(_BYTES, f"{folder}/io"), wakeups, fields[0] == b"D")
 
 
-def _sum_of(names: str, path: str) -> int:
-    return sum(map(int, re.findall(rf"(?m)^(?:{names}):\s+(\d+)", system.read(path))))
+def _sum_of(pattern: bytes, path: str) -> int:
+    return sum(map(int, re.findall(pattern, _contents(path))))
+
+
+def _contents(path: str) -> bytes:
+    """With half the system calls of `open`, since these files are read every second."""
+    with debuglog.suppress(OSError):
+        file = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(file, 1 << 16)
+        finally:
+            os.close(file)
+    return b""

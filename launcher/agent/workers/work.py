@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import time
-from typing import NamedTuple
 
 import psutil
 
@@ -15,6 +14,7 @@ from launcher.agent.workers.group import WorkerGroup, WorkerProcess
 from launcher.agent.workers.idleness import SHORT_SLEEP, IdleClock, Interval, Sign, is_a_short_pause, sign_of
 from launcher.agent.workers.probes import Probe
 from launcher.agent.workers.usage import Usage
+from launcher.common.records import NamedTuple
 
 _INTERVAL = 0.9
 _FRESH = 2.5  # a probe that can run reports more often than this
@@ -42,10 +42,12 @@ class WorkMeter:
         self._table = procs.Table()
         self._births = procs.Births()
         self._due = self._table_due = 0.0
+        self._unwritten = 0
+        """When a worker was last seen to wait for a disk."""
 
     def idle(self, now: float) -> list[tuple[int, float]]:
         """Each rank that is idle, with the seconds for which it has been."""
-        if now >= self._due:
+        if now >= self._due and (self._group.running or self._watched):
             self._due = now + _INTERVAL
             self._measure(now)
         return [(p.rank, round(clock.seconds, 1)) for p, (_, clock) in self._watched.items() if clock.seconds]
@@ -78,16 +80,21 @@ class WorkMeter:
         for process in family:
             family += self._table.children(process)[: max(0, _MOST_CHILDREN - len(family))]
         posture = probe.posture
-        own = {posture["thread"], *posture["receivers"], *posture["event_loops"], *posture["own_threads"]}
+        theirs = {posture["thread"], *posture["receivers"], *posture["event_loops"]}
         children = [each.pid for each in family if each.pid != probe.pid]
         receivers = list(itertools.islice(usage.threads_on_tcp(children), _MOST_RECEIVERS))
-        threads = [*((probe.pid, thread) for thread in own), *receivers]
+        threads = {thread: usage.of_thread(probe.pid, thread) for thread in posture["own_threads"]}
+        for pid, thread in [*((probe.pid, thread) for thread in theirs), *receivers]:
+            threads[thread] = usage.of_thread(pid, thread, with_wakeups=True)
+        trainer = threads[posture["thread"]]
+        if trainer and trainer.is_in_kernel:
+            self._unwritten = usage.unwritten_bytes()
         return _Reading(
             now,
             {each.pid: used for each in family if (used := usage.of_process(each.pid))},
-            {thread: used for pid, thread in threads if (used := usage.of_thread(pid, thread))},
+            {thread: used for thread, used in threads.items() if used},
             [*posture["receivers"], *(thread for _, thread in receivers)],
-            usage.unwritten_bytes(),
+            self._unwritten,
             waits,
         )
 
