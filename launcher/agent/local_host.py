@@ -325,8 +325,9 @@ class LocalHost:
     async def _watch_supplies(self) -> None:
         watch = ShortageWatch()
         await asyncio.sleep(_FIRST_SUPPLY_CHECK)
-        if self._group.running:
-            await in_thread(_load_the_rest)
+        while not self._group.running:
+            await asyncio.sleep(_FIRST_SUPPLY_CHECK)
+        await in_thread(_load_the_rest)
         while True:
             supplies = await in_thread(lambda: read_supplies(self._folder))
             self._supplies = list(supplies)

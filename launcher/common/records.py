@@ -1,6 +1,6 @@
-"""A `NamedTuple` that is quick to define, for the code that every host loads at every start.
+"""A `NamedTuple` and a `TypedDict` that are quick to define, for the code that every host loads at every start.
 
-The standard one compiles a constructor for each class. For the protocol, that is a tenth of an agent's start.
+The standard ones compile a constructor or the annotations of each class, which was a tenth of an agent's start.
 """
 
 from __future__ import annotations
@@ -8,10 +8,10 @@ from __future__ import annotations
 from operator import itemgetter
 from typing import TYPE_CHECKING
 
-__all__ = ["NamedTuple"]
+__all__ = ["NamedTuple", "TypedDict"]
 
 if TYPE_CHECKING:
-    from typing import NamedTuple
+    from typing import NamedTuple, TypedDict
 else:
 
     class _WithFields(type):
@@ -44,3 +44,10 @@ else:
 
         def _replace(self, **changes):
             return type(self)(**self._asdict() | changes)
+
+    class TypedDict:
+        def __init_subclass__(cls, total=True):
+            pass
+
+        def __new__(cls, **fields):
+            return fields

@@ -3,7 +3,11 @@
 A worker never imports this module: `typing` takes longer to import than the whole probe.
 """
 
-from typing import Any, Optional, TypedDict
+from __future__ import annotations
+
+from typing import Any
+
+from launcher.common.records import TypedDict
 
 Frame = tuple[str, int, str, bool]
 """File, line, function, and whether it is the user's own code."""
@@ -16,12 +20,12 @@ class Error(TypedDict):
     traceback: str
     exit_code: int
     paths: list[str]
-    earlier: list["Error"]
+    earlier: list[Error]
 
 
 class ExitCall(TypedDict):
     stack: list[Frame]
-    during: Optional["Error"]
+    during: Error | None
     code: int
 
 
@@ -43,17 +47,17 @@ class Join(TypedDict):
     size: int
     planned_address: str
     planned_port: int
-    at: Optional[Frame]
+    at: Frame | None
 
 
 class Call(TypedDict):
     group: str
     seq: int
     op: str
-    shape: Optional[list[int]]
+    shape: list[int] | None
     dtype: str
     stack: list[Frame]
-    handling: Optional[Error]
+    handling: Error | None
 
 
 class Posture(TypedDict, total=False):
@@ -71,13 +75,13 @@ class Operation(TypedDict, total=False):
     kind: str
     op: str
     group: str
-    ranks: Optional[list[int]]
+    ranks: list[int] | None
     seq: int
     label: str
-    name: Optional[str]
-    timeout: Optional[float]
+    name: str | None
+    timeout: float | None
     joins_as: tuple[int, int]
-    started: Optional[bool]
+    started: bool | None
     starting: bool
     batched: bool
     unrecorded: bool
@@ -89,14 +93,14 @@ class Status(TypedDict, total=False):
     progress_count: int
     idle_seconds: float
     waiting: bool
-    at: Optional[Frame]
+    at: Frame | None
     steps: int
-    step_seconds: Optional[float]
+    step_seconds: float | None
     sampled: float
     waited: float
     on_gpu: bool
     lines: list[tuple[str, int, str, float]]
-    timeout: Optional[float]
+    timeout: float | None
     unwinding: bool
     torch_version: str
     backends: list[str]
@@ -109,11 +113,11 @@ class Status(TypedDict, total=False):
     places: list[tuple[str, int, str, int, float, float]]
     stepped_for: float
     step_seconds_lately: float
-    device_waits: Optional[float]
-    tensor_memory: Optional[tuple[int, int, int]]
+    device_waits: float | None
+    tensor_memory: tuple[int, int, int] | None
     timings: list[Timing]
-    memory: Optional[int]
-    gpu_memory: Optional[int]
+    memory: int | None
+    gpu_memory: int | None
 
 
 class Snapshot(Status, total=False):
@@ -123,20 +127,20 @@ class Snapshot(Status, total=False):
     reached: dict[str, int]
     completed: dict[str, int]
     submitted: list[str]
-    torch: Optional[tuple[int, int]]
+    torch: tuple[int, int] | None
     left: bool
     calls: list[Call]
-    join: Optional[Join]
+    join: Join | None
     batches: int
     groups_made: int
-    lock: Optional[Lock]
+    lock: Lock | None
     holders: list[Holder]
     age: float
     elsewhere: bool
     still: float
-    raised: Optional[Error]
-    exit: Optional[ExitCall]
-    handling: Optional[Error]
+    raised: Error | None
+    exit: ExitCall | None
+    handling: Error | None
     activity: str
     surroundings: dict[str, Any]
-    pid: Optional[int]
+    pid: int | None

@@ -1,11 +1,9 @@
-"""The records that messages carry.
+"""The records that messages carry."""
 
-Their annotations are types and not text, since `typing` would compile each text at every start.
-"""
-
-from typing import Optional, TypedDict
+from __future__ import annotations
 
 from launcher.common.identity import ProcessIdentity
+from launcher.common.records import TypedDict
 
 LIVE = "its run is live; name the run to end it"
 """One of the reasons for which cleanup spares a process."""
@@ -13,11 +11,11 @@ LIVE = "its run is live; name the run to end it"
 
 class Holder(TypedDict):
     pid: int
-    user: Optional[str]  # None where the pid belongs to another container
-    command: Optional[str]
-    memory: Optional[int]
-    run: Optional[str]
-    rank: Optional[int]
+    user: str | None  # None where the pid belongs to another container
+    command: str | None
+    memory: int | None
+    run: str | None
+    rank: int | None
 
 
 class Trouble(TypedDict):
@@ -30,18 +28,18 @@ class Gpu(TypedDict):
     index: int
     uuid: str
     name: str
-    total: Optional[int]  # None where NVML cannot report memory
-    used: Optional[int]
-    busy: Optional[int]  # percent
+    total: int | None  # None where NVML cannot report memory
+    used: int | None
+    busy: int | None  # percent
     holders: list[Holder]
-    parent: Optional[str]  # for a MIG instance, its GPU's UUID
+    parent: str | None  # for a MIG instance, its GPU's UUID
     troubles: list[Trouble]
-    cpus: Optional[str]  # those near it that the job may use, as in "0-7,16"; None where NVML cannot tell
+    cpus: str | None  # those near it that the job may use, as in "0-7,16"; None where NVML cannot tell
 
 
 class LostGpu(TypedDict):
     index: int
-    uuid: Optional[str]
+    uuid: str | None
     error: str
     troubles: list[Trouble]
 
@@ -58,10 +56,10 @@ class Interface(TypedDict):
 
 class ProcessInfo(TypedDict):
     pid: int
-    run: Optional[str]
-    rank: Optional[int]
+    run: str | None
+    rank: int | None
     age: float
-    gpu: Optional[str]
+    gpu: str | None
     command: str
     state: str
     reason: str
@@ -71,8 +69,8 @@ class WorkerSpec(TypedDict):
     rank: int
     argv: list[str]
     env: dict[str, str]
-    gpu: Optional[str]  # its UUID
-    task: Optional[int]
+    gpu: str | None  # its UUID
+    task: int | None
     cpus: str  # to which it is pinned, if any
 
 

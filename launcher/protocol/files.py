@@ -6,9 +6,7 @@ message that it names or by `Failed`.
 
 from __future__ import annotations
 
-from typing import TypedDict
-
-from launcher.common.records import NamedTuple
+from launcher.common.records import NamedTuple, TypedDict
 from launcher.protocol.tags import tagged
 
 FILE_PIECE_BYTES = 256 << 10
