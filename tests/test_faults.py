@@ -7,9 +7,9 @@ import support
 from support import FAULTS, need_module, until
 from support.cgroups import memory_limit
 
-from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Began, Stalled
 from launcher.diagnosis.watchdog import Watchdog
+from launcher.diagnosis.workload_states import state_for
 from launcher.record.runs import find_run
 from launcher.render.findings import as_event
 
@@ -101,7 +101,7 @@ def test_proof_or_the_timeout_ends_a_stall(box, place, script, workers, options,
     run = find_run(str(launch.folder))
     events = list(run.events())
     *_, last = (number for number, event in enumerate(events) if isinstance(event.what, Stalled))
-    state = AttemptState(run.plan(), next(event for event in events if isinstance(event.what, Began)))
+    state = state_for(run.plan(), next(event for event in events if isinstance(event.what, Began)))
     for event in events[: last - 1]:
         state.apply(event)
     _, finding = Watchdog(state).examine(events[last].time + 0.001, events[last - 1].what)

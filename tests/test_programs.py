@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from support.model import Model
 from support.programs import Step, make_program
 
-from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Began, Event, Examined, Stalled, Unwinding
 from launcher.diagnosis.watchdog import Watchdog
+from launcher.diagnosis.workload_states import state_for
 from launcher.planning.assign import make_plan
 from launcher.planning.hosts import Host
 from launcher.planning.model import PlanOptions
@@ -46,7 +46,7 @@ def run(model, rng, share=0.0):
 def finding_on(moment):
     """What a watchdog without --stall-timeout makes of ranks that have all stood still for a long time."""
     plan = make_plan([Host("a", slots=len(moment))], [None], PlanOptions(cpu=True))
-    state = AttemptState(plan, Event(0, None, Began(0, 30, None, [], plan.to_json())))
+    state = state_for(plan, Event(0, None, Began(0, 30, None, [], plan.to_json())))
     for snapshot, has_exited in moment:
         if has_exited:
             state.apply(Event(1, 0, Exited(snapshot["rank"], 0, False, "", 0, {"last": snapshot})))

@@ -10,7 +10,6 @@ from support import ROOT
 from launcher.agent.autonomy import Situation, reason_to_end
 from launcher.common import reports
 from launcher.diagnosis import checked, evidence
-from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Began, Blind, Event, Examined, Recovered
 from launcher.diagnosis.evidence import RankSnapshot, RankStatus
 from launcher.diagnosis.hosts import Hearing, lost_hosts
@@ -18,6 +17,7 @@ from launcher.diagnosis.speed.stragglers import WINDOW, StragglerDetector
 from launcher.diagnosis.stall.proof import unwinding_rank
 from launcher.diagnosis.stall.search import diagnose
 from launcher.diagnosis.watchdog import Watchdog
+from launcher.diagnosis.workload_states import state_for
 from launcher.planning.assign import make_plan
 from launcher.planning.hosts import Host
 from launcher.planning.model import PlanOptions
@@ -268,7 +268,7 @@ def test_the_snapshots_of_format_1_are_read(run):
 
 def two_ranks(stall_timeout=None):
     plan = make_plan([Host("a", slots=2)], [None], PlanOptions(cpu=True))
-    return AttemptState(plan, Event(0, None, Began(0, 30, stall_timeout, [], plan.to_json())))
+    return state_for(plan, Event(0, None, Began(0, 30, stall_timeout, [], plan.to_json())))
 
 
 def named(ranks, extra, seed, windows=22):

@@ -1,19 +1,16 @@
 """What is known about one attempt, folded from its events."""
 
-from collections.abc import Iterable
-from typing import TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
 
 from launcher import protocol as p
-from launcher.common import debuglog
-from launcher.diagnosis import checked
 from launcher.diagnosis import events as e
+from launcher.diagnosis.checked import read_or_none
 from launcher.diagnosis.evidence import UNHEARD, Departure, Error, ExitEvidence, RankSnapshot, RankStatus
-from launcher.diagnosis.frames import Frame
 from launcher.diagnosis.rank_facts import RankFacts
+from launcher.diagnosis.speed.split import Split
 from launcher.diagnosis.task_book import TaskBook
 from launcher.planning.model import Plan
-
-T = TypeVar("T")
 
 # An agent that ends for another reason only follows what happened elsewhere.
 _ENDINGS_THAT_ARE_CAUSES = (
@@ -25,7 +22,6 @@ _ENDINGS_THAT_ARE_CAUSES = (
     "launcher-silent",
     "time-limit",
 )
-_ENDINGS_OF_ONE_HOST = ("keeper-died", "terminated", "cut-off", "launcher-silent")
 _SIGNS_OF_RUNNING = (p.Started, p.Exited, e.Progress, e.Stalled, e.HostLost, e.Interrupted)
 _UNREADABLE = Error("an exception")
 
@@ -35,13 +31,13 @@ def without_stale_exit(last: RankSnapshot, code: int) -> RankSnapshot:
     return last._replace(exit=None) if last.exit and last.exit.code not in (None, code) else last
 
 
-class AttemptState:
+class AttemptState(ABC):
+    """What the two workloads share. `workload_states.py` has what differs."""
+
     def __init__(self, plan: Plan, began: e.Event) -> None:
         assert isinstance(began.what, e.Began)
         self.plan = plan
         self.settings = began.what
-        self.is_group = not began.what.tasks
-        """Whether the workers wait for one another and fail as one. Independent tasks do neither."""
         self.began = self.latest = began.time
         self.began_at = self.latest_at = began.happened
         """In real seconds since the run began. The latter is when the workers were last known to run."""
@@ -77,10 +73,40 @@ class AttemptState:
         self._news: dict[int, RankStatus] = {}
         self._read: tuple[e.Examined | None, dict[int, RankSnapshot]] = (None, {})
 
+    @property
+    @abstractmethod
+    def has_started(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def all_exited(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def peers(self) -> dict[int, RankStatus]:
+        """The statuses of the running ranks that work in step, so that their pace can be compared."""
+
+    @property
+    @abstractmethod
+    def sources(self) -> Mapping[int, int]:
+        """For each rank, the number under which its output is logged."""
+
+    @abstractmethod
+    def has_finished(self, host: int) -> bool:
+        """Losing such a host costs the job nothing."""
+
+    @abstractmethod
+    def splits(self, lately: bool) -> list[Split | None]:
+        """Where each rank's time goes, over the whole attempt or its last half minute."""
+
+    @abstractmethod
+    def state_without_a_process(self, rank: int) -> str:
+        """What `launch status` calls such a rank."""
+
     def hear(self, now: float, statuses: Iterable[object]) -> list[RankStatus]:
         """Returns those that are of running ranks, checked."""
         heard = []
-        for status in filter(None, (_checked(RankStatus, each) for each in statuses)):
+        for status in filter(None, (read_or_none(RankStatus, each) for each in statuses)):
             if 0 <= status.rank < len(self.ranks) and (facts := self.ranks[status.rank]).exit is None:
                 if status.torch_version or status.blind:
                     self._news[status.rank] = status
@@ -105,7 +131,7 @@ class AttemptState:
         self.latest = event.time
         if isinstance(what, _SIGNS_OF_RUNNING):
             self.latest_at = max(self.latest_at, event.happened)
-        if self._is_cause(event) and not self._costs_only_its_host(event):
+        if self._is_cause(event):
             # A host's own word replaces what its neighbours told of it.
             if (
                 self.causes
@@ -120,33 +146,25 @@ class AttemptState:
                 self.ranks[rank].pid, self.ranks[rank].started = pid, event.time
                 self.ranks[rank].started_at = event.happened
                 self.starts += 1
-        elif isinstance(what, e.Assigned | e.Withdrawn | e.TaskLost | p.Cut):
-            self._apply_to_tasks(event)
         elif isinstance(what, e.TakenOver):
             self.was_taken_over = True
         elif isinstance(what, p.Raised):
-            self.ranks[what.rank].raised = _checked(Error, what.error) or _UNREADABLE
+            self.ranks[what.rank].raised = read_or_none(Error, what.error) or _UNREADABLE
         elif isinstance(what, e.Unwinding):
             self.ranks[what.rank].raised = self.seen.get(what.rank, UNHEARD).handling or _UNREADABLE
         elif isinstance(what, p.Exited):
             facts = self.ranks[what.rank]
             self.exits += facts.exit is None
             facts.exit, facts.exited, facts.exited_at = what, event.time, event.happened
-            facts.evidence = _checked(ExitEvidence, what.evidence) or facts.evidence
+            facts.evidence = read_or_none(ExitEvidence, what.evidence) or facts.evidence
             if facts.evidence.last.progress_count is not None:
-                facts.figures = _checked(RankStatus, what.evidence["last"]) or facts.figures
+                facts.figures = read_or_none(RankStatus, what.evidence["last"]) or facts.figures
             self.statuses.pop(what.rank, None)
             self.last_exit = event.time
-            if what.asked and event.host in self.out:
-                facts.cut = facts.cut or "host-lost"
-            elif facts.is_lost:  # its host has returned with the result
-                facts.cut = ""
-            facts.may_still_run &= self.tasks.is_a_job(what.rank)
-            self.tasks.end(what.rank)
         elif isinstance(what, e.Progress):
             for rank, figures in what.ranks:
                 if rank not in self.statuses:  # as in a replay
-                    self.ranks[rank].figures = _checked(RankStatus, figures) or self.ranks[rank].figures
+                    self.ranks[rank].figures = read_or_none(RankStatus, figures) or self.ranks[rank].figures
         elif isinstance(what, e.Examined):
             self.examined, self.examined_at_failure = what, bool(self.causes)
         elif isinstance(what, e.Stalled):
@@ -163,54 +181,14 @@ class AttemptState:
         elif isinstance(what, p.Swept) and event.host is not None:
             self.sweeps[event.host] = what
             self.unchecked.discard(event.host)
-            self.tasks.note_sweep(() if what.survivors else self.plan.ranks_on(event.host))
         elif isinstance(what, e.Unchecked) and event.host is not None:
             self.unchecked.add(event.host)
         elif isinstance(what, e.Stopping):
             self.stopping = event.time
 
-    def _apply_to_tasks(self, event: e.Event) -> None:
-        what = event.what
-        if isinstance(what, e.Assigned):
-            facts = RankFacts(started=event.time, started_at=event.happened)
-            for rank in (what.rank, *what.partners):
-                self.ranks[rank] = facts
-            self.tasks.assign(what, facts)
-        elif isinstance(what, e.Withdrawn):
-            self.tasks.withdraw(what.task)
-        elif isinstance(what, e.TaskLost):
-            facts = self.ranks[what.rank]
-            facts.is_lost, facts.may_still_run, facts.cut = True, not what.is_over, facts.cut or "host-lost"
-            self.statuses.pop(what.rank, None)
-            self.tasks.end(what.rank)
-        elif isinstance(what, p.Cut):
-            self.ranks[what.rank].cut, self.ranks[what.rank].cut_at = what.reason, _checked(Frame, what.at)
-
-    def _costs_only_its_host(self, event: e.Event) -> bool:
-        """Takes the host out if so. Tasks go on for as long as any other is left."""
-        what = event.what
-        is_of_one = isinstance(what, e.HostLost) or (
-            isinstance(what, p.Ending | e.Overheard) and what.reason in _ENDINGS_OF_ONE_HOST
-        )
-        if self.is_group or not is_of_one or event.host is None:
-            return False
-        self.out.setdefault(event.host, event)
-        return len(self.out) < len(self.plan.hosts)
-
     def put_first(self, cause: e.Event) -> None:
         """Makes this the first cause. Hosts' histories come one after another, and not in the order of time."""
         self.causes.sort(key=lambda each: (each.host, each.what) != (cause.host, cause.what))
-
-    @property
-    def has_started(self) -> bool:
-        """For tasks: those that could be given a place at once have."""
-        if self.is_group:
-            return self.starts >= len(self.ranks)
-        return self.starts >= min(len(self.ranks), self.tasks.handed_out) > 0
-
-    @property
-    def all_exited(self) -> bool:
-        return self.exits == len(self.ranks) if self.is_group else self.tasks.is_done
 
     @property
     def took(self) -> float:
@@ -238,13 +216,6 @@ class AttemptState:
         facts = self.ranks[rank]
         return facts.started is not None and facts.exit is None and not facts.is_lost
 
-    def has_finished(self, host: int) -> bool:
-        """Losing such a host costs the job nothing."""
-        if not self.is_group:
-            return not (self.tasks.may_start_more or any(map(self.is_busy, self.plan.ranks_on(host))))
-        exits = [self.ranks[rank].exit for rank in self.plan.ranks_on(host)]
-        return all(each and each.code == 0 and not each.asked for each in exits)
-
     def snapshots(self, seen: e.Examined, now: float, longest_idle: float = 1e12) -> dict[int, RankSnapshot]:
         """Those of the living ranks, and the last words of those that exited by themselves."""
         found = {
@@ -266,16 +237,12 @@ class AttemptState:
     def read(self, seen: e.Examined) -> dict[int, RankSnapshot]:
         """A look's snapshots, checked. A rank whose snapshot is malformed counts as not seen."""
         if self._read[0] is not seen:
-            snapshots = filter(None, (_checked(RankSnapshot, each) for each in seen.snapshots))
+            snapshots = filter(None, (read_or_none(RankSnapshot, each) for each in seen.snapshots))
             self._read = seen, {each.rank: each for each in snapshots if 0 <= each.rank < len(self.ranks)}
         return self._read[1]
 
     def _is_cause(self, event: e.Event) -> bool:
         what = event.what
-        if isinstance(what, p.Exited):
-            return bool(what.code) and not what.asked and self.is_group
-        if isinstance(what, p.Raised | e.Unwinding):
-            return self.is_group
         if isinstance(what, e.Stalled):
             return bool(what.ending)
         if isinstance(what, e.Interrupted):
@@ -297,11 +264,3 @@ def _with_the_rare_fields(status: RankStatus, earlier: RankStatus) -> RankStatus
         memory=status.memory or earlier.memory,
         gpu_memory=status.gpu_memory or earlier.gpu_memory,
     )
-
-
-def _checked(kind: type[T], data: object) -> T | None:
-    try:
-        return checked.read(kind, data)
-    except checked.Malformed:
-        debuglog.passed_over()
-        return None

@@ -7,6 +7,8 @@ import typing
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from launcher.common import debuglog
+
 T = TypeVar("T")
 
 
@@ -21,6 +23,14 @@ def read(kind: type[T], data: object) -> T:
     except (TypeError, AttributeError) as error:
         raise Malformed(f"not a {kind.__name__}: {error}") from None
     return record
+
+
+def read_or_none(kind: type[T], data: object) -> T | None:
+    try:
+        return read(kind, data)
+    except Malformed:
+        debuglog.passed_over()
+        return None
 
 
 @functools.cache

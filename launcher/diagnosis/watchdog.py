@@ -5,23 +5,17 @@ from typing import Literal, NamedTuple
 
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.blind import BlindSpotWatch
-from launcher.diagnosis.events import Examined, Progress, Recovered, Unwinding
-from launcher.diagnosis.evidence import BlindSpot, RankStatus, Snapshots
+from launcher.diagnosis.events import Examined, Recovered, Unwinding
+from launcher.diagnosis.evidence import BlindSpot, Snapshots
 from launcher.diagnosis.mistakes.ungrouped import UngroupedWatch
-from launcher.diagnosis.speed.watch import SpeedWatch
 from launcher.diagnosis.stall import proof
 from launcher.diagnosis.stall.mistakes import with_mistake
 from launcher.diagnosis.stall.search import Stall, diagnose
 from launcher.diagnosis.standstill import GAPS, Standstill, find_standstill, idle_for, usual_gap
+from launcher.diagnosis.watch import Watch
 from launcher.protocol import Message
 
 _FIRST_REMINDER = 600.0
-_FIRST_PROGRESS_RECORD = 5.0
-_FIGURES_RECORDED = (
-    *("steps", "step_seconds", "step_seconds_lately", "sampled", "waited", "on_gpu", "idle_seconds"),
-    *("spent", "device_waits"),
-)
-_LINES_RECORDED = 4
 
 Ending = Literal["proof", "timeout", "progress", ""]
 
@@ -49,18 +43,18 @@ class _Episode:
     is_standstill: bool = False
 
 
-class Watchdog:
+class Watchdog(Watch):
+    """The watch over a group, whose ranks wait for one another."""
+
     def __init__(self, state: AttemptState, told: set[BlindSpot] | None = None) -> None:
         """`told` holds the blind spots that the user has heard of, in this attempt or an earlier one."""
-        self._state = state
+        super().__init__(state)
         self._blind = BlindSpotWatch(state, set() if told is None else told)
         self._warning = state.settings.stall_warning
         self._timeout = state.settings.stall_timeout
         self._progress_timeout = state.settings.progress_timeout or float("inf")
         self._speak_at = min(self._warning, self._timeout or self._warning)
         self._ungrouped = UngroupedWatch(state)
-        self.speed = SpeedWatch(state)
-        self._record_at = state.began + _FIRST_PROGRESS_RECORD
         # The progress count at which an idle rank was found to wait for nobody.
         self._cleared: dict[int, int | None] = {}
         self._retry_at: dict[int, float] = {}  # for the ranks that did not answer the last look
@@ -70,11 +64,10 @@ class Watchdog:
         self._longest_by_key: dict[object, float] = {}
 
     def pause_detection(self, now: float) -> None:
-        """Time up to now was spent in a debugger, and is no stall."""
         self._paused_until = now
 
     def wants_a_look(self, now: float) -> bool:
-        if now < self._look_at or not self._state.is_group:
+        if now < self._look_at:
             return False
         threshold, idle = self._threshold, self._idle_for(now)
         if idle >= self._progress_timeout or (idle >= self._warning and idle >= self._standstill_due):
@@ -89,16 +82,10 @@ class Watchdog:
         return is_followed and now >= self._paused_until + threshold
 
     def tick(self, now: float) -> list[Message]:
-        findings: list[Message] = []
-        if self._state.is_group:
-            findings += self._blind.tick(now) + self._ungrouped.tick(now)
-            if self._episode and self._episode.is_standstill and self._has_advanced(now):
-                findings += self.end_episode(now)
-        findings += self.speed.tick(now)
-        if now >= self._record_at and self._state.statuses:
-            self._record_at = now + max(_FIRST_PROGRESS_RECORD, (now - self._state.began) / 5)
-            findings.append(Progress([[rank, _figures(each)] for rank, each in self._state.statuses.items()]))
-        return findings
+        findings: list[Message] = [*self._blind.tick(now), *self._ungrouped.tick(now)]
+        if self._episode and self._episode.is_standstill and self._has_advanced(now):
+            findings += self.end_episode(now)
+        return findings + super().tick(now)
 
     def examine(self, now: float, seen: Examined) -> list[Message]:
         """The snapshots go into the record only with a finding that rests on them."""
@@ -128,7 +115,6 @@ class Watchdog:
         return findings
 
     def close(self, now: float) -> list[Message]:
-        """What is left to say when every rank has finished."""
         return self.end_episode(now) + self._ungrouped.close()
 
     def end_episode(self, now: float) -> list[Message]:
@@ -226,8 +212,3 @@ class Watchdog:
         if self._timeout is not None and stall.seconds >= self._timeout:
             return "timeout"
         return "progress" if idle >= self._progress_timeout else ""
-
-
-def _figures(status: RankStatus) -> dict[str, object]:
-    longest = sorted(status.places, key=lambda line: -line.seconds)[:_LINES_RECORDED]
-    return {key: getattr(status, key) for key in _FIGURES_RECORDED} | {"places": longest}

@@ -28,8 +28,8 @@ class HistoryKeeper:
         return self._history
 
     def tick(self, elapsed: float, state: "AttemptState") -> None:
-        if state.statuses and state.is_group and self.history.is_due(elapsed):
-            self.history.add(elapsed, state.statuses)
+        if state.peers and self.history.is_due(elapsed):
+            self.history.add(elapsed, state.peers)
             if elapsed >= self._written + _WRITE_INTERVAL:
                 self._write(elapsed)
 

@@ -7,7 +7,7 @@ from typing import Any
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Began, Event
 from launcher.diagnosis.outcome import Verdict
-from launcher.diagnosis.speed.split import splits
+from launcher.diagnosis.workload_states import state_for
 from launcher.errors import EXIT_UNREACHABLE
 from launcher.planning.model import Plan, Worker
 from launcher.render.findings import describe_slow
@@ -101,7 +101,7 @@ def replay(run_id: str, events: Iterable[Event]) -> tuple[list[AttemptSummary], 
             # A launcher that takes over records its attempt anew.
             if last and last.settings.attempt != event.what.attempt:
                 earlier.append(summarise_attempt(last, run_id))
-            last = AttemptState(Plan.from_json(event.what.plan), event)
+            last = state_for(Plan.from_json(event.what.plan), event)
         elif last:
             last.apply(event)
     return earlier, last
@@ -127,10 +127,9 @@ def verdict_without_a_launcher(run_id: str, last: AttemptState | None, survives:
 def rank_reports(state: AttemptState, lately: bool = False) -> list[dict[str, Any]]:
     """With `lately`, the split of the time is that of the last half minute."""
     figures = [facts.figures for facts in state.ranks]
-    shares = splits(figures, lately) if state.is_group else [None] * len(figures)
     return [
         _rank_report(state, worker) | as_fields(split, status, lately)
-        for worker, split, status in zip(state.plan.workers, shares, figures, strict=True)
+        for worker, split, status in zip(state.plan.workers, state.splits(lately), figures, strict=True)
     ]
 
 

@@ -54,10 +54,8 @@ def live_rows(
                 row["steps_per_second"] = 0.0
         elif facts.is_lost:
             row["state"] = "lost"
-        elif facts.exit is None and facts.started and not facts.pid and not state.is_group:
-            row["state"] = "running"  # as a job of its own
         elif facts.exit is None:
-            row["state"] = "unheard" if facts.pid else "starting" if state.is_group else "idle"
+            row["state"] = "unheard" if facts.pid else state.state_without_a_process(rank)
         rows.append(row)
     return rows
 

@@ -10,6 +10,7 @@ from launcher.diagnosis.events import Event, HostLost, Interrupted, Overheard, S
 from launcher.diagnosis.failure.causes import failures
 from launcher.diagnosis.failure.decision import outside_cause
 from launcher.diagnosis.outcome import Verdict, shell_code
+from launcher.diagnosis.workload_states import TasksState
 from launcher.errors import EXIT_STALLED, EXIT_TIME_LIMIT, EXIT_UNREACHABLE
 from launcher.render.exceptions import also_handling
 from launcher.render.failure import blame
@@ -55,7 +56,7 @@ def _judge(state: AttemptState) -> Verdict:
     if state.all_exited and not any(
         facts.exit and facts.exit.asked and not facts.cut for facts in state.ranks
     ):
-        if not state.is_group:
+        if isinstance(state, TasksState):
             return judge_tasks(state)
         return Verdict(
             "succeeded",

@@ -9,7 +9,6 @@ from typing import Any
 from launcher import protocol as p
 from launcher import wording
 from launcher.common.timing import KILL_WAIT
-from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import (
     Assigned,
     Began,
@@ -21,7 +20,7 @@ from launcher.diagnosis.events import (
     Unwinding,
 )
 from launcher.diagnosis.evidence import BlindSpot
-from launcher.diagnosis.watchdog import Watchdog
+from launcher.diagnosis.workload_states import state_for
 from launcher.output.relay import Relay
 from launcher.planning.model import Plan
 from launcher.record import schema
@@ -63,14 +62,14 @@ class Attempt:
         self.is_interrupted = False
         self.is_profiled = False
         """A profile holds the workers up, and that is no finding."""
-        self._workload = workload
+        self.workload = workload
         self._pool = pool
         self._recorder = recorder
         self._notifier = context.notifier
         self._history = context.history
         recorder.event(began, self.number)
-        self.state = AttemptState(plan, began)
-        self.watchdog = Watchdog(self.state, told)
+        self.state = state_for(plan, began)
+        self.watchdog = workload.watch(self.state, told)
         self.presence = Presence(pool, self.state, workload.fails_as_one, self.note)
         self._inspector = Inspector()
         self._unstarted: set[int] = set()
@@ -121,7 +120,7 @@ class Attempt:
             await self._let_workers_save()
         self.note(None, Stopping())
         self._send_stop(finished=not self.state.causes and self.state.all_exited)
-        while self._workload.wind_down(self) or self._is_any_awaited():
+        while self.workload.wind_down(self) or self._is_any_awaited():
             await self.step()
         for link in self.links:
             if link.index not in self.state.sweeps:
@@ -130,7 +129,7 @@ class Attempt:
 
     def close(self) -> None:
         """Ends what the attempt does in the background. It still takes late reports, until the next one begins."""
-        self._workload.wind_down(self)
+        self.workload.wind_down(self)
         self.prompts.close()
         self.presence.close()
         self.relay.finish()
@@ -154,7 +153,7 @@ class Attempt:
 
     def stop_task(self, task: int) -> str:
         """Returns a refusal, or nothing."""
-        return self._workload.stop_task(self, task)
+        return self.workload.stop_task(self, task)
 
     def forward(self, signum: int) -> None:
         for link in self.links:
@@ -272,7 +271,7 @@ class Attempt:
         return bool(state.causes) or state.all_exited or has_left_early
 
     def _send_orders(self) -> None:
-        self._workload.advance(self, self._unstarted)
+        self.workload.advance(self, self._unstarted)
         self._unstarted.clear()
 
     @contextlib.contextmanager

@@ -109,8 +109,7 @@ def answer_from(
     if question.startswith("stacks"):
         found = {each["rank"]: each for each in seen.snapshots}
         return {"snapshots": [found.get(rank, {"rank": rank}) for rank in filter(state.is_busy, ranks)]}
-    sources = {rank: rank for rank in ranks} if state.is_group else state.tasks.last_on
-    lines = {rank: last_line(source) for rank, source in sources.items()}
+    lines = {rank: last_line(source) for rank, source in state.sources.items()}
     texts = [state.stall.text] if state.stall else []
     texts += [describe_slow(slow, state) for slow in state.slow[:2]]
     texts += [drag.text.partition("\n")[0] for drag in state.drags[-3:]]

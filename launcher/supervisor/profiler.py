@@ -107,8 +107,8 @@ def _objection(attempt: Attempt | None, ranks: list[int]) -> str:
     if attempt is None or attempt.state.causes:
         return "the run has no workers that train at the moment\n  See `launch status`, and try again."
     state = attempt.state
-    if not state.is_group:
-        return "only the ranks of a group can be profiled, and these are independent tasks\n  Launch one by itself."
+    if objection := attempt.workload.objection_to_profiling:
+        return objection
     if max(ranks) >= len(state.ranks):
         return f"the run has no rank {max(ranks)}\n  It has {wording.ranks(range(len(state.ranks)))}."
     if len(ranks) > MOST_RANKS:

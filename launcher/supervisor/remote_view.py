@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from launcher import protocol as p
-from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Assigned, Began, Event
+from launcher.diagnosis.workload_states import state_for
 from launcher.supervisor import control
 from launcher.supervisor.handover import Handover
 from launcher.supervisor.inspection import combined
@@ -22,7 +22,7 @@ def answer(handover: Handover, sightings: list[Sighting], question: str) -> dict
     """The launcher's answer, less the findings that only a supervisor makes."""
     current = [each for each in sightings if each.found.attempt == handover.attempt]
     tasks = tasks_of(handover.spec.options, handover.plan)
-    state = AttemptState(handover.plan, Event(0, None, Began(handover.attempt, 0, None, tasks, {})))
+    state = state_for(handover.plan, Event(0, None, Began(handover.attempt, 0, None, tasks, {})))
     looks: dict[int, p.Inspected] = {}
     tails: dict[int, bytes] = {}
     for sighting in current:

@@ -4,6 +4,9 @@ from collections.abc import Container
 from typing import TYPE_CHECKING, Protocol
 
 from launcher.diagnosis.attempt_state import AttemptState
+from launcher.diagnosis.evidence import BlindSpot
+from launcher.diagnosis.watch import Watch
+from launcher.diagnosis.watchdog import Watchdog
 from launcher.planning.model import Plan
 from launcher.record.folder import rank_log
 from launcher.supervisor.context import RunContext
@@ -21,6 +24,10 @@ class Workload(Protocol):
     """How many sources of output there are: ranks, or tasks."""
     fails_as_one: bool
     """Whether one worker's failure is everyone's. If so, a host that has finished has succeeded."""
+    objection_to_profiling: str
+
+    def watch(self, state: AttemptState, told: set[BlindSpot]) -> Watch:
+        """What looks out for trouble while the workers run."""
 
     def advance(self, attempt: "Attempt", unstarted: Container[int]) -> None:
         """Starts what can be started now. `unstarted` holds the hosts that have had no `Start` in this attempt."""
@@ -49,11 +56,15 @@ def workload_for(context: RunContext, options: Options, plan: Plan, starts: Star
 
 class Group:
     fails_as_one = True
+    objection_to_profiling = ""
 
     def __init__(self, plan: Plan, starts: StartBuilder) -> None:
         self.tasks: list[list[str]] = []
         self.sources = plan.world_size
         self._starts = starts
+
+    def watch(self, state: AttemptState, told: set[BlindSpot]) -> Watch:
+        return Watchdog(state, told)
 
     def advance(self, attempt: "Attempt", unstarted: Container[int]) -> None:
         for link in attempt.links if unstarted else ():

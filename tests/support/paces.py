@@ -2,10 +2,10 @@
 
 import random
 
-from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Began, Event
 from launcher.diagnosis.speed.split import NAMES
 from launcher.diagnosis.speed.watch import SpeedWatch
+from launcher.diagnosis.workload_states import state_for
 from launcher.planning.assign import make_plan
 from launcher.planning.hosts import Host
 from launcher.planning.model import PlanOptions
@@ -24,7 +24,7 @@ class ModelJob:
     def __init__(self, phases, ranks=2, seed=0, on_gpu=False, transfer=0.001, stride=7):
         hosts = [Host(f"node{rank}", slots=1) for rank in range(ranks)]
         plan = make_plan(hosts, [None] * ranks, PlanOptions(cpu=True))
-        self.state = AttemptState(plan, Event(0, None, Began(0, 30, None, [], plan.to_json())))
+        self.state = state_for(plan, Event(0, None, Began(0, 30, None, [], plan.to_json())))
         self.watch = SpeedWatch(self.state)
         self.found = []
         """Each finding as it is recorded, with the step at which it came."""

@@ -18,7 +18,7 @@ class UngroupedWatch:
         self._state = state
         self._due = 0.0
         self._first_seen: tuple[float, int] | None = None
-        self._is_done = not state.is_group or state.settings.attempt > 0
+        self._is_done = state.settings.attempt > 0
 
     def tick(self, now: float) -> list[Message]:
         if self._is_done or now < self._due:

@@ -35,7 +35,8 @@ class SpeedWatch:
         supplies: Iterable[tuple[str, str, int, int]],
     ) -> None:
         """Takes what one heartbeat has brought."""
-        for status in statuses if self._state.is_group else ():
+        peers = self._state.peers
+        for status in [each for each in statuses if each.rank in peers]:
             self._timed.add(status.rank, status.timings)
             self._filling += self._growth.take_rank(now, status)
         if supplies:
@@ -44,9 +45,9 @@ class SpeedWatch:
     def tick(self, now: float) -> list[Slow | SpeedFinding]:
         findings: list[Slow | SpeedFinding] = [*self._filling]
         self._filling = []
-        if not self._state.is_group or now < self._window_ends:
+        if now < self._window_ends:
             return findings
-        self._window_ends, statuses = now + WINDOW, self._state.statuses
+        self._window_ends, statuses = now + WINDOW, self._state.peers
         self._latest |= statuses
         findings += self._stragglers.close_window(statuses)
         if window := self._windows.close(now, statuses):

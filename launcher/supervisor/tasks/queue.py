@@ -7,7 +7,9 @@ from launcher import protocol as p
 from launcher import wording
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Assigned, Withdrawn
+from launcher.diagnosis.evidence import BlindSpot
 from launcher.diagnosis.tasks import assignments
+from launcher.diagnosis.watch import Watch
 from launcher.planning.model import Plan
 from launcher.record.folder import rank_log, task_log
 from launcher.render.frames import short
@@ -28,6 +30,9 @@ _LONGEST_SILENCE = 3.0
 
 class TaskQueue:
     fails_as_one = False
+    objection_to_profiling = (
+        "only the ranks of a group can be profiled, and these are independent tasks\n  Launch one by itself."
+    )
 
     def __init__(self, context: RunContext, options: Options, plan: Plan, starts: StartBuilder) -> None:
         self.tasks = tasks_of(options, plan)
@@ -40,6 +45,9 @@ class TaskQueue:
         self._jobs = TaskJobs(context, options) if options.gpus_per_task > 1 else None
         self._is_exhausted = False
         self._told_idle: dict[int, int] = {}
+
+    def watch(self, state: AttemptState, told: set[BlindSpot]) -> Watch:
+        return Watch(state)
 
     def advance(self, attempt: "Attempt", unstarted: Container[int]) -> None:
         state = attempt.state

@@ -1,0 +1,46 @@
+"""The watch over any workers: it records their progress, and follows their speed. `Watchdog` adds stalls."""
+
+from launcher.diagnosis.attempt_state import AttemptState
+from launcher.diagnosis.events import Examined, Progress
+from launcher.diagnosis.evidence import RankStatus
+from launcher.diagnosis.speed.watch import SpeedWatch
+from launcher.protocol import Message
+
+_FIRST_PROGRESS_RECORD = 5.0
+_FIGURES_RECORDED = (
+    *("steps", "step_seconds", "step_seconds_lately", "sampled", "waited", "on_gpu", "idle_seconds"),
+    *("spent", "device_waits"),
+)
+_LINES_RECORDED = 4
+
+
+class Watch:
+    def __init__(self, state: AttemptState) -> None:
+        self._state = state
+        self.speed = SpeedWatch(state)
+        self._record_at = state.began + _FIRST_PROGRESS_RECORD
+
+    def tick(self, now: float) -> list[Message]:
+        findings: list[Message] = [*self.speed.tick(now)]
+        if now >= self._record_at and self._state.statuses:
+            self._record_at = now + max(_FIRST_PROGRESS_RECORD, (now - self._state.began) / 5)
+            findings.append(Progress([[rank, _figures(each)] for rank, each in self._state.statuses.items()]))
+        return findings
+
+    def pause_detection(self, now: float) -> None:
+        """Time up to now was spent in a debugger, and is no stall."""
+
+    def wants_a_look(self, now: float) -> bool:
+        return False
+
+    def examine(self, now: float, seen: Examined) -> list[Message]:
+        return []
+
+    def close(self, now: float) -> list[Message]:
+        """What is left to say when every rank has finished."""
+        return []
+
+
+def _figures(status: RankStatus) -> dict[str, object]:
+    longest = sorted(status.places, key=lambda line: -line.seconds)[:_LINES_RECORDED]
+    return {key: getattr(status, key) for key in _FIGURES_RECORDED} | {"places": longest}

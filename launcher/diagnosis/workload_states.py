@@ -1,0 +1,134 @@
+"""What an attempt's events mean for one group of ranks, and for independent tasks."""
+
+from collections.abc import Mapping
+
+from launcher import protocol as p
+from launcher.diagnosis import events as e
+from launcher.diagnosis.attempt_state import AttemptState
+from launcher.diagnosis.checked import read_or_none
+from launcher.diagnosis.evidence import RankStatus
+from launcher.diagnosis.frames import Frame
+from launcher.diagnosis.rank_facts import RankFacts
+from launcher.diagnosis.speed.split import Split, splits
+from launcher.planning.model import Plan
+
+_ENDINGS_OF_ONE_HOST = ("keeper-died", "terminated", "cut-off", "launcher-silent")
+
+
+def state_for(plan: Plan, began: e.Event) -> AttemptState:
+    assert isinstance(began.what, e.Began)
+    return TasksState(plan, began) if began.what.tasks else GroupState(plan, began)
+
+
+class GroupState(AttemptState):
+    """The workers wait for one another, and fail as one."""
+
+    @property
+    def has_started(self) -> bool:
+        return self.starts >= len(self.ranks)
+
+    @property
+    def all_exited(self) -> bool:
+        return self.exits == len(self.ranks)
+
+    @property
+    def peers(self) -> dict[int, RankStatus]:
+        return self.statuses
+
+    @property
+    def sources(self) -> Mapping[int, int]:
+        return {rank: rank for rank in range(len(self.ranks))}
+
+    def has_finished(self, host: int) -> bool:
+        exits = [self.ranks[rank].exit for rank in self.plan.ranks_on(host)]
+        return all(each and each.code == 0 and not each.asked for each in exits)
+
+    def splits(self, lately: bool) -> list[Split | None]:
+        return splits(self._figures, lately)
+
+    def state_without_a_process(self, rank: int) -> str:
+        return "starting"
+
+    def _is_cause(self, event: e.Event) -> bool:
+        what = event.what
+        if isinstance(what, p.Exited):
+            return bool(what.code) and not what.asked
+        return isinstance(what, p.Raised | e.Unwinding) or super()._is_cause(event)
+
+
+class TasksState(AttemptState):
+    """Each task fails for itself, and the rest go on for as long as any host is left."""
+
+    @property
+    def has_started(self) -> bool:
+        """Whether those have that could be given a place at once."""
+        return self.starts >= min(len(self.ranks), self.tasks.handed_out) > 0
+
+    @property
+    def all_exited(self) -> bool:
+        return self.tasks.is_done
+
+    @property
+    def peers(self) -> dict[int, RankStatus]:
+        return {}
+
+    @property
+    def sources(self) -> Mapping[int, int]:
+        return self.tasks.last_on
+
+    def has_finished(self, host: int) -> bool:
+        return not (self.tasks.may_start_more or any(map(self.is_busy, self.plan.ranks_on(host))))
+
+    def splits(self, lately: bool) -> list[Split | None]:
+        return [None] * len(self.ranks)
+
+    def state_without_a_process(self, rank: int) -> str:
+        return "running" if self.ranks[rank].started else "idle"  # it may run as a job of its own
+
+    def apply(self, event: e.Event) -> None:
+        super().apply(event)
+        what = event.what
+        if isinstance(what, e.Assigned):
+            facts = RankFacts(started=event.time, started_at=event.happened)
+            for rank in (what.rank, *what.partners):
+                self.ranks[rank] = facts
+            self.tasks.assign(what, facts)
+        elif isinstance(what, e.Withdrawn):
+            self.tasks.withdraw(what.task)
+        elif isinstance(what, e.TaskLost):
+            facts = self.ranks[what.rank]
+            facts.is_lost, facts.may_still_run, facts.cut = True, not what.is_over, facts.cut or "host-lost"
+            self.statuses.pop(what.rank, None)
+            self.tasks.end(what.rank)
+        elif isinstance(what, p.Cut):
+            self.ranks[what.rank].cut, self.ranks[what.rank].cut_at = (
+                what.reason,
+                read_or_none(Frame, what.at),
+            )
+        elif isinstance(what, p.Exited):
+            self._end_task(what, event.host)
+        elif isinstance(what, p.Swept) and event.host is not None:
+            self.tasks.note_sweep(() if what.survivors else self.plan.ranks_on(event.host))
+
+    def _end_task(self, exited: p.Exited, host: int | None) -> None:
+        facts = self.ranks[exited.rank]
+        if exited.asked and host in self.out:
+            facts.cut = facts.cut or "host-lost"
+        elif facts.is_lost:  # its host has returned with the result
+            facts.cut = ""
+        facts.may_still_run &= self.tasks.is_a_job(exited.rank)
+        self.tasks.end(exited.rank)
+
+    def _is_cause(self, event: e.Event) -> bool:
+        return super()._is_cause(event) and not self._costs_only_its_host(event)
+
+    def _costs_only_its_host(self, event: e.Event) -> bool:
+        """Takes the host out if so."""
+        what = event.what
+        is_of_one = isinstance(what, e.HostLost) or (
+            isinstance(what, p.Ending | e.Overheard) and what.reason in _ENDINGS_OF_ONE_HOST
+        )
+        if not is_of_one or event.host is None:
+            return False
+        self.out.setdefault(event.host, event)
+        return len(self.out) < len(self.plan.hosts)
