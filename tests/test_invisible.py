@@ -219,6 +219,21 @@ def test_the_users_modules_may_have_any_name(request, box, bare_python, way, imp
     assert launch.out == box.spawn([bare_python, "x.py", *imported]).wait(1).out
 
 
+LATE_IMPORT = """
+import sys, time
+while "opcode" not in sys.modules or "dis" in sys.modules:
+    time.sleep(0.01)
+import dis
+print(dis.WHOSE)
+"""
+
+
+def test_what_the_probe_imports_for_a_sleeping_script_hides_none_of_its_modules(box, bare_python):
+    box.write("dis.py", "WHOSE = 'theirs'; print('ran')")
+    box.write("x.py", LATE_IMPORT)
+    assert box.run("--cpu", "--python", bare_python, "x.py").out == "ran\ntheirs\n"
+
+
 def test_preloading_and_python_m_run_none_of_the_users_modules(box):
     for name in ("signal", "select", "json", "socket"):
         box.write(f"{name}.py", "raise SystemExit('the wrong module')")

@@ -192,6 +192,22 @@ def test_the_agents_cache_mends_itself(box):
     assert victim.exists()
 
 
+def test_packed_bytecode_is_used_and_may_be_damaged(box):
+    env = {"XDG_CACHE_HOME": str(box.root / "cache")}
+    box.write("x.py", "1 / 0")
+    box.run("--cpu", "x.py", env=env, expect=1)
+    (package,) = box.root.glob("cache/launcher/*/launcher")
+    packs = list(package.rglob("*.packed"))
+    sources = {path: path.read_bytes() for path in (package / "agent/core.py", package / "probe/errors.py")}
+    assert len(packs) == 2
+    for path in sources:
+        path.write_text("raise ImportError")
+    assert "in <module> (x.py:1)" in box.run("--cpu", "x.py", env=env, expect=1).err
+    for path, content in {**sources, packs[0]: b"", packs[1]: packs[1].read_bytes()[:1000]}.items():
+        path.write_bytes(content)
+    assert "in <module> (x.py:1)" in box.run("--cpu", "x.py", env=env, expect=1).err
+
+
 def test_a_busy_master_port_is_refused(box):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         port = busy.getsockname()[1]

@@ -12,7 +12,9 @@ from support.disks import mount_for_launches
 from launcher import protocol as p
 from launcher.common import runtime
 from launcher.diagnosis import events
-from launcher.record import logs, recorder, schema
+from launcher.errors import Refused
+from launcher.record import logs, recorder, runs, schema
+from launcher.record.folder import RunFolder
 
 OWN_REPORT = "echo '{\"accuracy\": 0.9}' | tee out/report.json > out/run.json"
 
@@ -99,3 +101,16 @@ def test_format_1_keeps_its_names_on_disk():
     event = schema.from_line(old)
     assert {"idle_seconds", "progress_count"} <= event.what.snapshots[0].keys()
     assert schema.to_line(event, 0)["snapshots"] == old["snapshots"]
+
+
+def test_a_slurm_job_that_a_live_runs_id_begins_with_is_not_guessed(tmp_path, monkeypatch):
+    def run(run_id, **about):
+        return runs.Run(RunFolder(str(tmp_path)), {"run_id": run_id, **about})
+
+    in_slurm, other = run("abcdef0123", slurm_job="12"), run("12abcdef01")
+    monkeypatch.setattr(runs, "all_runs", lambda: [in_slurm, other])
+    monkeypatch.setattr(runs.Run, "is_over", True)
+    assert runs.find_run("12") is in_slurm
+    monkeypatch.setattr(runs.Run, "is_over", False)
+    with pytest.raises(Refused, match="12 fits several runs"):
+        runs.find_run("12")
