@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness import BIN, HERE, compare, medians, met, run_cases, world
 
-ROUNDS = int(os.environ.get("ROUNDS", 5))
+ROUNDS = int(os.environ.get("ROUNDS", 9))
 WORKER = HERE / "first_collective.py"
 LAUNCH, TORCHRUN = BIN / "launch", [BIN / "torchrun", "--standalone"]
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-x", "OMP_NUM_THREADS=1"]
@@ -168,7 +168,7 @@ def many_hosts():
                 "launch": partial(to_exit, box, LAUNCH, *box.hosts(names), script),
                 "pdsh": partial(to_exit, box, "pdsh", "-S", "-R", "ssh", "-f", count, "-w", names, "true"),
             }
-            figures = medians(contestants, min(ROUNDS, 3))
+            figures = medians(contestants, ROUNDS)
             compare(
                 f"{count} SSH hosts, workers that do nothing", figures, {"pdsh": 1.5} if count == 64 else {}
             )
