@@ -101,6 +101,17 @@ def test_a_job_that_has_become_slower(extra, within, seed):
     assert found.line[1] == CHECKPOINT and any(f"about step {n}," in found.text for n in range(285, 312))
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_slight_slowdown_just_before_hides_neither_the_rank_nor_the_step(seed):
+    def more(rank, step, rng):
+        return {"compute": 0.05 * (step >= 100) + 0.8 * (step >= 300 and rank == 1)}
+
+    job = ModelJob(with_more(more), seed=seed)
+    job.run(330)
+    (found,) = [each for _, each in job.found if getattr(each, "kind", "") == "slowdown"]
+    assert found.ranks == [1] and any(f"about step {n}," in found.text for n in range(285, 312)), found.text
+
+
 def test_a_job_that_gets_slower_bit_by_bit():
     assert ModelJob(with_more(lambda rank, step, rng: {"compute": step / 10_000})).run(1200) == ["slowdown"]
 

@@ -125,6 +125,8 @@ class SlowdownWatch:
         self._best = float("inf")
         self._calm: Statuses = {}
         """As they were at the end of the last usual window."""
+        self._last_below: dict[float, Statuses] = {}
+        """The same for the last slow window that stayed below each factor."""
         self._slow: list[Window] = []
 
     def take(self, window: Window, statuses: Statuses) -> Slowdown | None:
@@ -133,17 +135,20 @@ class SlowdownWatch:
         pace = min(self._best, _step_seconds(self._usual) or 0.0) if self._usual else 0.0
         if len(self._usual) < 2 or window.step_seconds < _STILL_USUAL * pace:
             self._usual.append(window)
-            self._slow, self._calm = [], dict(statuses)
+            self._slow, self._calm, self._last_below = [], dict(statuses), {}
             if len(self._usual) == _WINDOWS_KEPT:
                 self._best = min(self._best, _step_seconds(self._usual) or self._best)
             return None
         self._slow = [*self._slow, window]
         del self._slow[1:-_MOST_SLOW_WINDOWS]
         for factor, seconds in _SLOWDOWNS:
-            if recent := self._all_slower_than(factor * pace, seconds):
-                found = self._describe(pace, recent, statuses)
+            if window.step_seconds < factor * pace:
+                self._last_below[factor] = dict(statuses)
+            elif recent := self._all_slower_than(factor * pace, seconds):
+                found = self._describe(pace, recent, self._last_below.get(factor, self._calm), statuses)
                 self._usual = deque(recent, maxlen=_WINDOWS_KEPT)
                 self._best, self._slow, self._calm = float("inf"), [], dict(statuses)
+                self._last_below = {}
                 return found
         return None
 
@@ -159,7 +164,10 @@ class SlowdownWatch:
                 return recent
         return []
 
-    def _describe(self, before: float, recent: Sequence[Window], statuses: Statuses) -> Slowdown:
+    def _describe(
+        self, before: float, recent: Sequence[Window], onset: Statuses, statuses: Statuses
+    ) -> Slowdown:
+        """Only what came after `onset` counts, so that a slight slowdown before it does not blur the picture."""
         after, usual = _step_seconds(recent) or before, list(self._usual)
 
         def added(phase: int) -> list[float]:
@@ -170,22 +178,31 @@ class SlowdownWatch:
         own = {phase: max(added(phase)) for phase in PHASES if phase != PEERS}
         phase = max(own, key=own.__getitem__)
         phase = phase if own[phase] >= (after - before) / 3 else PEERS
-        pairs = {rank: (self._calm[rank], each) for rank, each in statuses.items() if rank in self._calm}
+        courses = {
+            rank: (self._calm[rank], onset[rank], each)
+            for rank, each in statuses.items()
+            if rank in self._calm and rank in onset
+        }
         # On GPUs, waiting for a rank that is late looks like computing. So the late ones alone have the line.
         late = {
-            rank: pair
-            for rank, pair in pairs.items()
-            if pair[1].on_gpu and _added_lateness(*pair, before, after) >= (after - before) / 3
+            rank: course
+            for rank, course in courses.items()
+            if statuses[rank].on_gpu and _added_lateness(*course, before, after) >= (after - before) / 3
         }
-        grown = {rank: _grown_lines(*pair, before, after, phase) for rank, pair in (late or pairs).items()}
+        grown = {rank: _grown_lines(*each, before, after, phase) for rank, each in (late or courses).items()}
         most = {rank: max(lines.values(), default=0.0) for rank, lines in grown.items()}
         worst = max(most, key=most.__getitem__, default=None)
         line = None if worst is None else max(grown[worst], key=grown[worst].__getitem__, default=None)
         ranks = [rank for rank, seconds in most.items() if seconds >= max(most.values()) / 3]
         is_some = phase != PEERS and line is not None and len(ranks) < len(statuses)
-        first = self._slow[0]
-        since = first.first_step + _usual_steps_in(first, before, after)
-        return Slowdown(before, after, since, recent[0].ended - first.began, line, ranks * is_some, phase)
+        change = self._windows_of_the_change(before + (after - before) / 4)
+        since = change[0].first_step + sum(_usual_steps_in(each, before, after) for each in change)
+        return Slowdown(before, after, since, recent[0].ended - change[0].began, line, ranks * is_some, phase)
+
+    def _windows_of_the_change(self, slight: float) -> list[Window]:
+        """The first slow one; or if some had steps shorter than `slight`, the last of those and the next."""
+        mild = [place for place, each in enumerate(self._slow) if (each.step_seconds or 0.0) < slight]
+        return self._slow[mild[-1] : mild[-1] + 2] if mild else self._slow[:1]
 
 
 def _usual_steps_in(window: Window, before: float, after: float) -> int:
@@ -194,25 +211,25 @@ def _usual_steps_in(window: Window, before: float, after: float) -> int:
     return round((window.ended - window.began) / mean * max(0.0, after - mean) / (after - before))
 
 
-def _added_lateness(calm: RankStatus, now: RankStatus, before: float, after: float) -> float:
+def _added_lateness(
+    calm: RankStatus, onset: RankStatus, now: RankStatus, before: float, after: float
+) -> float:
     """The further seconds of a step in which a rank is neither in torch nor waiting."""
-    if not 0 < calm.sampled < now.sampled:
+    if not 0 < calm.sampled <= onset.sampled < now.sampled:
         return 0.0
-    since = 1 - (now.waited - calm.waited) / (now.sampled - calm.sampled)
+    since = 1 - (now.waited - onset.waited) / (now.sampled - onset.sampled)
     return since * after - (1 - calm.waited / calm.sampled) * before
 
 
 def _grown_lines(
-    calm: RankStatus, now: RankStatus, before: float, after: float, phase: int
+    calm: RankStatus, onset: RankStatus, now: RankStatus, before: float, after: float, phase: int
 ) -> dict[TimedLine, float]:
     """For each of a rank's lines in that phase, the seconds that it has added to a step."""
-    earlier = {line[:4]: line for line in calm.places}
-    since = {
-        line[:4]: line.seconds - earlier.get(line[:4], TimedLine(*line[:4])).seconds for line in now.places
-    }
+    earlier = {line[:4]: line.seconds for line in onset.places}
+    since = {line[:4]: line.seconds - earlier.get(line[:4], 0.0) for line in now.places}
     total, lately = sum(since.values()), sum(line.lately for line in calm.places)
     if total <= 0:
         return {}
-    usual = {key: line.lately / lately for key, line in earlier.items()} if lately else {}
+    usual = {line[:4]: line.lately / lately for line in calm.places} if lately else {}
     added = {key: seconds / total * after - usual.get(key, 0.0) * before for key, seconds in since.items()}
     return {TimedLine(*key): seconds for key, seconds in added.items() if key[3] == phase and seconds > 0}
