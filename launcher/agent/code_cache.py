@@ -14,10 +14,7 @@ _PACKAGE = os.path.dirname(_PROBE)
 
 def settle() -> None:
     """To be called when the agent has loaded what it starts with."""
-    finders = [finder for finder in sys.meta_path if isinstance(finder, packed.PackedFinder)]
-    for finder in finders:
-        sys.meta_path.remove(finder)  # frees its memory
-    if finders:  # or else this code is not in a cache, and may change
+    if packed.dismiss():  # or else this code is not in a cache, and may change
         with debuglog.suppress(OSError):
             _pack_what_is_missing()
 

@@ -18,6 +18,7 @@ from launcher.agent.processes.registry import Registration
 from launcher.agent.processes.sweep import Sweep
 from launcher.common import debuglog
 from launcher.common.timing import BEAT_INTERVAL, RunningClock
+from launcher.probe import packed
 from launcher.protocol import Open
 
 # What the agent writes to its keeper.
@@ -40,6 +41,7 @@ def keep(request: Open, registration: Registration, agent: Callable[[int], None]
             os.setpgid(0, 0)  # Slurm may signal the keeper's group, which the agent would take for everyone
         agent(theirs)
         os._exit(0)
+    packed.dismiss()
     gc.freeze()  # a collection would copy all the memory that is shared with the agent
     gc.enable()
     os.close(theirs)

@@ -22,16 +22,22 @@ class PackedFinder:
         self._package, self._folder = f"{package}.", folder
         try:
             with open(_path(folder), "rb") as file:
-                self._codes: dict[str, bytes] = marshal.loads(file.read())
+                self._places: dict[str, int] = marshal.loads(file.read(int.from_bytes(file.read(4), "big")))
+                self._codes = memoryview(
+                    file.read()
+                )  # in one piece, which goes back to the system when freed
+            if len(self._codes) != self._places.pop("end"):
+                raise EOFError
         except (OSError, EOFError, ValueError, TypeError):
-            self._codes = {}
+            self._places = {}
         self._loader = loader
 
     def find_spec(self, name: str, *_: object) -> "Any":
         stem = name.removeprefix(self._package).replace(".", "/") if name.startswith(self._package) else ""
         for file in (f"{stem}.py", f"{stem}/__init__.py"):
-            if file in self._codes:
-                return self._spec(name, f"{self._folder}/{file}", marshal.loads(self._codes[file]))
+            if file in self._places:
+                code = marshal.loads(self._codes[self._places[file] :])
+                return self._spec(name, f"{self._folder}/{file}", code)
         return None
 
     def _spec(self, name: str, path: str, code: "Any") -> "Any":
@@ -47,14 +53,22 @@ class PackedFinder:
 
 def pack(folder: str, sources: "list[str]") -> None:
     """Writes the file for these of the folder's modules. Raises OSError."""
-    codes = {
-        path.removeprefix(f"{folder}/"): marshal.dumps(_machinery.SourceFileLoader("", path).get_code(""))
-        for path in sources
-    }
+    places, codes = {}, bytearray()
+    for path in sources:
+        places[path.removeprefix(f"{folder}/")] = len(codes)
+        codes += marshal.dumps(_machinery.SourceFileLoader("", path).get_code(""))
+    index = marshal.dumps({**places, "end": len(codes)})
     draft = f"{_path(folder)}.{os.urandom(4).hex()}"
     with open(draft, "wb") as file:
-        file.write(marshal.dumps(codes))
+        file.writelines([len(index).to_bytes(4, "big"), index, codes])
     os.replace(draft, _path(folder))
+
+
+def dismiss() -> bool:
+    """Removes the finders, and so frees their memory. Returns whether there was one."""
+    before = len(sys.meta_path)
+    sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, PackedFinder)]
+    return len(sys.meta_path) < before
 
 
 def is_packed(folder: str) -> bool:

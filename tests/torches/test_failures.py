@@ -47,7 +47,7 @@ def test_an_exception_behind_destroy_process_group_ends_the_job(box, build, over
 
 
 RANK_0_LEAVES = """
-import os, time, torch.distributed as dist
+import contextlib, os, time, torch.distributed as dist
 from setting import RANK, join, ones
 join()
 group = dist.new_group([2, 3])
@@ -57,16 +57,20 @@ open(f"pid-{RANK}", "w").write(str(os.getpid()))
 if RANK >= 2:
     while not all(os.path.exists(f"pid-{n}") and not os.path.exists(f"/proc/{open(f'pid-{n}').read()}") for n in (0, 1)):
         time.sleep(0.1)
+    time.sleep(600 * (RANK != int(os.environ["FIRST"])))
+    with contextlib.suppress(dist.DistError):  # a first write to a closed connection still succeeds
+        dist.distributed_c10d._get_default_store().set("a", "b")
     dist.all_reduce(ones(1), group=group)
 """  # noqa: E501
 
 
 @nccl
-def test_rank_0_takes_the_store_with_it(box, build):
+@pytest.mark.parametrize("first", [2, 3], ids=["writing", "reading"])
+def test_rank_0_takes_the_store_with_it(box, build, first):
     report = box.run(
-        *build.options(4), "--grace", "1", write_beside_setting(box, RANK_0_LEAVES), expect=1
+        *build.options(4, FIRST=first), "--grace", "1", write_beside_setting(box, RANK_0_LEAVES), expect=1
     ).report
-    assert report["culprits"] == [0] and "It serves the store" in report["summary"]
+    assert report["culprits"] == [0] and "It serves the store" in report["summary"], report["summary"]
 
 
 EXITS = """

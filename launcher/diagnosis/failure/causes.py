@@ -28,9 +28,7 @@ _CONSEQUENCE = re.compile(
     rf"|{_WATCHDOG}"
 )
 _TIMEOUT = re.compile(f"[Tt]imed out|timeout|{_WATCHDOG}")
-_STORE_LOST = re.compile(
-    r"key-value store.* got error: (Broken pipe|Connection (reset|was likely)|[Ff]ailed to recv)"
-)
+_BROKEN = r"(Broken pipe|Connection (reset|was likely)|[Ff]ailed to recv)"
 # How torch reports the exception with which one of its own threads takes the process down.
 _ABORT_MESSAGE = re.compile(
     r"(?:thread terminated with exception: |^ +what\(\): +)(?!.*with exception: )(.+)", re.M
@@ -83,7 +81,15 @@ class Failure:
     @property
     def has_lost_the_store(self) -> bool:
         """Whether its connection to the store broke. Rank 0 serves that."""
-        return self.error is not None and _STORE_LOST.search(self.error.message) is not None
+        if self.error is None:
+            return False
+        # The member that writes NCCL's id gets the store's bare error. Gloo uses the store only to make a group.
+        is_in_a_collective = any(
+            frame.file.endswith("distributed_c10d.py") and "group" not in frame.function
+            for frame in self.stack[:1]
+        )
+        source = "key-value store.* got error" + "|DistNetworkError" * is_in_a_collective
+        return re.search(f"({source}): {_BROKEN}", self.error.message) is not None
 
     @property
     def received_too_much(self) -> bool:
