@@ -11,6 +11,8 @@ from launcher.common import debuglog
 
 T = TypeVar("T")
 
+_LONGEST_PLAIN_ARRAY = 8
+
 
 class Malformed(ValueError):
     pass
@@ -52,42 +54,43 @@ def _reader(hint: Any) -> Callable[[Any], Any]:
     return lambda value: value if isinstance(value, allowed) else _refuse(value)
 
 
+def _plain_types(hint: Any) -> frozenset[type]:
+    """The types that need no reader. Thousands of ranks report every second, so a call for each value is too slow."""
+    if typing.get_origin(hint) in (typing.Union, types.UnionType):
+        return _plain_types(typing.get_args(hint)[0]) | {type(None)}
+    return frozenset((int, float) if hint is float else [hint] if hint in (int, str, bool) else ())
+
+
 def _sequence_reader(hint: Any) -> Callable[[Any], Any]:
-    item = _reader(hint)
+    item, plain = _reader(hint), _plain_types(hint)
 
     def read_sequence(value: Any) -> Any:
-        return tuple(map(item, value)) if isinstance(value, list | tuple) else _refuse(value)
+        if not isinstance(value, (list, tuple)):
+            _refuse(value)
+        return tuple(value if plain.issuperset(map(type, value)) else map(item, value))
 
-    if not hasattr(hint, "_fields"):
-        return read_sequence
-    plain = list(typing.get_type_hints(hint).values())
-    make = functools.partial(tuple.__new__, hint)
-
-    def read_records(value: Any) -> Any:
-        # Thousands of ranks have tens of frames each, so the usual case is checked without a call for each.
-        is_regular = type(value) is list and set(map(len, value)) == {len(plain)}
-        if is_regular and list(map(type, itertools.chain.from_iterable(value))) == plain * len(value):
-            return tuple(map(make, value))
-        return read_sequence(value)
-
-    return read_records
+    return read_sequence
 
 
 def _record_reader(kind: Any) -> Callable[[Any], Any]:
     """A record is an object, or an array of its fields in order."""
     hints = typing.get_type_hints(kind)
     readers = {name: _reader(hint) for name, hint in hints.items()}
+    plain = {name: _plain_types(hint) for name, hint in hints.items()}
+    plain_arrays = set(itertools.product(*plain.values())) if len(plain) <= _LONGEST_PLAIN_ARRAY else set()
 
     def read_record(value: Any) -> Any:
-        if not isinstance(value, dict):
-            return kind(*(reader(each) for reader, each in zip(readers.values(), value, strict=False)))
-        return kind(
-            **{
-                name: each if type(each) is hints[name] else readers[name](each)
-                for name, each in value.items()
-                if name in hints
-            }
-        )
+        if isinstance(value, dict):
+            return kind(
+                **{
+                    name: each if type(each) in plain[name] else readers[name](each)
+                    for name, each in value.items()
+                    if name in plain
+                }
+            )
+        if type(value) is list and tuple(map(type, value)) in plain_arrays:
+            return tuple.__new__(kind, value)
+        return kind(*(reader(each) for reader, each in zip(readers.values(), value, strict=False)))
 
     return read_record
 
