@@ -23,9 +23,8 @@ class PackedFinder:
         try:
             with open(_path(folder), "rb") as file:
                 self._places: dict[str, int] = marshal.loads(file.read(int.from_bytes(file.read(4), "big")))
-                self._codes = memoryview(
-                    file.read()
-                )  # in one piece, which goes back to the system when freed
+                # In one piece, which goes back to the system when it is freed.
+                self._codes = memoryview(file.read())
             if len(self._codes) != self._places.pop("end"):
                 raise EOFError
         except (OSError, EOFError, ValueError, TypeError):

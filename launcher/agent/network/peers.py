@@ -147,7 +147,7 @@ class Peers:
 
 
 async def _exchange(address: str, port: int, question: bytes) -> bytes:
-    """One line each way, on a bare socket: a stream costs twice as much, and each host makes many of these."""
+    """One line each way, on a bare socket: a stream costs more to set up, and each host makes many of these."""
     loop, answer = asyncio.get_running_loop(), b""
     with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as connection:
         connection.setblocking(False)

@@ -43,7 +43,7 @@ class WorkMeter:
         self._births = procs.Births()
         self._due = self._table_due = 0.0
         self._unwritten = 0
-        """When a worker was last seen to wait for a disk."""
+        """The host's unwritten bytes, as of the last time that a worker was seen to wait for a disk."""
 
     def idle(self, now: float) -> list[tuple[int, float]]:
         """Each rank that is idle, with the seconds for which it has been."""

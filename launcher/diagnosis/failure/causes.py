@@ -88,8 +88,8 @@ class Failure:
             frame.file.endswith("distributed_c10d.py") and "group" not in frame.function
             for frame in self.stack[:1]
         )
-        source = "key-value store.* got error" + "|DistNetworkError" * is_in_a_collective
-        return re.search(f"({source}): {_BROKEN}", self.error.message) is not None
+        bare = "DistNetworkError|" if is_in_a_collective else ""
+        return re.search(f"({bare}key-value store.* got error): {_BROKEN}", self.error.message) is not None
 
     @property
     def received_too_much(self) -> bool:
