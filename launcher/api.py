@@ -8,7 +8,6 @@ import shlex
 import sys
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, TypeVar, overload
 
 import cloudpickle
@@ -156,6 +155,6 @@ def with_call(
     folders = [os.path.abspath(entry) for entry in sys.path if is_users(os.path.abspath(entry) + "/")]
     folders = list(map(in_the_copy, folders)) if options.sync else folders
     name = getattr(function, "__qualname__", "a function")
-    return replace(
-        options, command=Command("function", name, call=pickle.dumps((folders, PICKLE_LIMIT)) + call)
+    return options._replace(
+        command=Command("function", name, call=pickle.dumps((folders, PICKLE_LIMIT)) + call)
     )

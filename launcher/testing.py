@@ -9,7 +9,6 @@ import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec
 
@@ -103,7 +102,7 @@ def _run(function: Any, arguments: Any, size: int, backend: str, stall_timeout: 
             )
         hosts = api.hosts_of(["localhost"], options)
         report, _ = run_embedded(
-            replace(options, listed=False), lambda: hosts, python_streams(), enforce_timeout
+            options._replace(listed=False), lambda: hosts, python_streams(), enforce_timeout
         )
         outcomes = {
             int(path.stem): pickle.loads(path.read_bytes()) for path in Path(folder).glob("*.outcome")

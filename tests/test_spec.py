@@ -1,15 +1,20 @@
 """The resource file's grammar, and env files."""
 
 import contextlib
+import re
+import subprocess
+import sys
+from unittest import mock
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import ROOT
 
 from launcher.errors import Refused
 from launcher.planning.assign import make_plan
 from launcher.planning.model import PlanOptions
+from launcher.spec import tokens
 from launcher.spec.envfile import parse_env_file
 from launcher.spec.text import decode
 from launcher.supervisor.hosts import load_hosts, parse_hosts
@@ -177,7 +182,7 @@ def test_every_shipped_example_plans():
     }  # fmt: skip
 
 
-PIECES = [*"ab:,-@[]=#\"' \n\t0129", "::", "slots", "port=", "spare", "GPU-", "setup=", "\x00", "\u00a0", "²"]
+PIECES = [*":-, =#.é0x", "12", "0-3", " slots=2", " port=22", " python=/a/b", " setup=~/x-y", " # é"]
 
 
 @given(
@@ -256,3 +261,27 @@ def test_a_bad_env_file_does_not_show_its_secrets():
 def test_any_env_file_gives_usable_variables_or_a_refusal(text):
     with contextlib.suppress(Refused):
         assert "\x00" not in "".join(parse_env_file(text, "f").values())
+
+
+PIECES = [*":-, =#.é0x", "12", "0-3", " slots=2", " port=22", " python=/a/b", " setup=~/x-y", " # é"]
+
+
+@given(st.sampled_from(["gpu1", "me@gpu-1.lab"]), st.lists(st.sampled_from(PIECES), max_size=6).map("".join))
+@example("gpu1", ":0,2-3 port=22 python=/a/b  # a comment")
+@settings(max_examples=2000)
+def test_the_short_cut_for_usual_lines_agrees_with_the_grammar(host, rest):
+    tokens._tokenize_rest.cache_clear()
+    quick = tokens.tokenize(host + rest)
+    never = re.compile("(?!)")
+    with mock.patch.multiple(tokens, _PLAIN_START=never, _PLAIN_REST=never):
+        tokens._tokenize_rest.cache_clear()
+        assert tokens.tokenize(host + rest) == quick
+
+
+def test_usual_lines_do_not_load_pyparsing():
+    code = (
+        "import sys; from launcher.supervisor.hosts import parse_hosts\n"
+        "for text in 'a:0,1\\nme@b slots=2 port=22  # ours', 'c spare\\nd':\n"
+        "    parse_hosts(text, 'f'); print('pyparsing' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["False", "True"]

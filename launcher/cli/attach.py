@@ -38,7 +38,7 @@ def main(words: list[str]) -> int:
     target = hosts.on_hosts(parsed, run)
 
     async def attach(release: Release | None = None) -> int:
-        quiet = replace(target, options=replace(target.options, show_ranks=())) if release else target
+        quiet = replace(target, options=target.options._replace(show_ranks=())) if release else target
         return await supervise(await taken_over(quiet), release)
 
     return detached(lambda release: asyncio.run(attach(release))) if parsed.detach else asyncio.run(attach())
@@ -46,6 +46,6 @@ def main(words: list[str]) -> int:
 
 async def taken_over(target: Target, even_if_attended: bool = False) -> Job:
     """A job for the run, which no other launcher commands any more. It writes on in the run's folder."""
-    options = replace(target.options, run_dir=target.run.folder.path if target.run else None)
+    options = target.options._replace(run_dir=target.run.folder.path if target.run else None)
     takeover = await take_over(target.run_id, target.dialers, options, even_if_attended)
     return Job(open_context(options, Console(), takeover.handover.spec), takeover)

@@ -32,7 +32,7 @@ def main(words: list[str]) -> int:
     ours, script = parser.split(words)
     parsed = parser.parse_args([*read_defaults(parser, ours, make_parser()).words, *ours])
     # Any of the GPUs may be the free ones next time, so all are checked.
-    options = dataclasses.replace(shared.read_options(parsed, script), gpus=None, gpu_memory=None)
+    options = shared.read_options(parsed, script)._replace(gpus=None, gpu_memory=None)
     checkup = check_hosts(options, load_hosts(parsed.resources, options.access), terminal.say, parsed.speed)
     if hint := not options.setup and unused_venv(os.path.abspath(options.python or default_python())):
         checkup.problems = [

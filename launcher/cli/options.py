@@ -1,7 +1,6 @@
 """The options that several commands share, and their translation for the supervisor."""
 
 import argparse
-import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -208,8 +207,8 @@ def read_options(
         "env": env,
     }
 
-    def fields_of(kind: type) -> dict[str, Any]:
-        return {field.name: given[field.name] for field in dataclasses.fields(kind) if field.name in given}
+    def fields_of(kind: type[Options | PlanOptions | ConnectOptions]) -> dict[str, Any]:
+        return {name: given[name] for name in kind._fields if name in given}
 
     return Options(
         rules=PlanOptions(**fields_of(PlanOptions)),

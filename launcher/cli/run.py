@@ -1,7 +1,6 @@
 """`launch [OPTIONS] SCRIPT`, and its dry run."""
 
 import asyncio
-import dataclasses
 import importlib
 import os
 import shutil
@@ -80,9 +79,9 @@ def launch(ours: list[str], script: list[str], only_tasks: Mapping[int, Sequence
         raise (
             Refused(f"{error}\n  Some of the options are from {defaults.file}.") if defaults.file else error
         ) from None
-    options = dataclasses.replace(options, config=defaults.file)
+    options = options._replace(config=defaults.file)
     if options.tasks:
-        options = dataclasses.replace(options, words=recordable(ours, script))
+        options = options._replace(words=recordable(ours, script))
     # paramiko takes a third longer to import with invoke, and needs it only to read configs without ssh.
     if shutil.which("ssh"):
         sys.modules.setdefault("invoke", None)  # type: ignore[arg-type]
@@ -97,7 +96,7 @@ def launch(ours: list[str], script: list[str], only_tasks: Mapping[int, Sequence
     if options.command is None:
         raise Refused("no script was given\n  Usage: launch [OPTIONS] SCRIPT [ARGS...]. See `launch --help`.")
     if parsed.detach:
-        quiet = dataclasses.replace(options, show_ranks=())
+        quiet = options._replace(show_ranks=())
         return detached(lambda release: asyncio.run(_launch(quiet, parsed.resources, release)))
     return asyncio.run(_launch(options, parsed.resources))
 

@@ -25,7 +25,7 @@ def stop(target: Target, now: bool) -> int:
         terminal.say(f"stopping run {target.run_id} through its hosts")
     if live and seen.latest_handover(target.options) and (target.run is None or lacks_a_verdict(target.run)):
         return asyncio.run(
-            _take_over_and_stop(replace(target, options=replace(target.options, show_ranks=())), now)
+            _take_over_and_stop(replace(target, options=target.options._replace(show_ranks=())), now)
         )
     request = p.Cleanup(target.run_id, False, 0 if now else _GRACE)
     unreached = {host.label for host, _ in seen.failures}

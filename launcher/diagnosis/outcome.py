@@ -1,10 +1,9 @@
 """How a run, or one attempt of it, ended."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(NamedTuple):
     outcome: str
     exit_code: int
     summary: str

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from launcher import wording
 from launcher.planning.model import Plan, Worker
@@ -20,8 +20,7 @@ _NEVER_FORWARDED = ("PYTHONHOME", "PYTHONEXECUTABLE", "PYTHONSTARTUP", "PYTHONIN
 _DEVICE_ORDER = "PCI_BUS_ID"
 
 
-@dataclass(frozen=True)
-class Rendezvous:
+class Rendezvous(NamedTuple):
     """Where one attempt's workers find each other."""
 
     address: str

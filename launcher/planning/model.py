@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from launcher.planning.hosts import Host
 from launcher.spec.entry import GpuId
 
 
-@dataclass(frozen=True)
-class PlanOptions:
+class PlanOptions(NamedTuple):
     """The options that shape a plan."""
 
     cpu: bool = False

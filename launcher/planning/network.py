@@ -3,7 +3,7 @@
 import ipaddress
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from launcher import wording
 from launcher.errors import Refused, Unreachable
@@ -18,8 +18,7 @@ Reachability = Mapping[tuple[int, int], Mapping[str, str]]
 """(from, to) to each address tried and its error, which is empty for success."""
 
 
-@dataclass(frozen=True)
-class Route:
+class Route(NamedTuple):
     interface: str
     address: str
     nccl_pin: tuple[str, ...] = ()

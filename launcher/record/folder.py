@@ -2,8 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from launcher.common import debuglog, runtime
 from launcher.errors import Refused
@@ -52,8 +51,7 @@ def trace_part(rank: int) -> str:
     return f"logs/trace-{rank}.part"
 
 
-@dataclass(frozen=True)
-class RunFolder:
+class RunFolder(NamedTuple):
     path: str
 
     def file(self, name: str) -> str:

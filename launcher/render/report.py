@@ -1,7 +1,6 @@
 """report.json, from the states of a run's attempts."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from launcher.diagnosis.attempt_state import AttemptState
@@ -114,14 +113,14 @@ def verdict_without_a_launcher(run_id: str, last: AttemptState | None, survives:
     if last and (last.causes or last.all_exited):
         before = judge(last)
         summary = f"the launcher died while the run was ending. Before that:\n{before.summary}"
-        return replace(verdict, summary=summary, culprits=before.culprits, traceback=before.traceback)
+        return verdict._replace(summary=summary, culprits=before.culprits, traceback=before.traceback)
     if last and last.stall:
         summary = f"the launcher died while the job had {last.stall.text}"
-        verdict = replace(verdict, summary=summary, culprits=tuple(last.stall.culprits))
+        verdict = verdict._replace(summary=summary, culprits=tuple(last.stall.culprits))
     elif survives:
-        verdict = replace(verdict, summary="the launcher died, and with --survive the job went on")
+        verdict = verdict._replace(summary="the launcher died, and with --survive the job went on")
     remedy = f"\n  To take it over, or to get its verdict: launch attach {run_id}" if survives else ""
-    return replace(verdict, summary=verdict.summary + remedy)
+    return verdict._replace(summary=verdict.summary + remedy)
 
 
 def rank_reports(state: AttemptState, lately: bool = False) -> list[dict[str, Any]]:

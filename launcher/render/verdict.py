@@ -1,7 +1,6 @@
 """The one verdict that closes an attempt."""
 
 import signal
-from dataclasses import replace
 
 from launcher import protocol as p
 from launcher import wording
@@ -52,7 +51,7 @@ def _judge(state: AttemptState) -> Verdict:
         cause = outside_cause(state, found)
         verdict = _from_cause(state, cause) if cause else blame(state, found)
         hardware = evidence_in_a_verdict(verdict.culprits, state) if verdict.outcome != "stopped" else []
-        return replace(verdict, summary="\n  ".join([verdict.summary, *hardware]))
+        return verdict._replace(summary="\n  ".join([verdict.summary, *hardware]))
     if state.all_exited and not any(
         facts.exit and facts.exit.asked and not facts.cut for facts in state.ranks
     ):

@@ -2,7 +2,7 @@
 
 import enum
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 _NOT_OVER = (
     "PENDING",
@@ -39,8 +39,7 @@ _ENDINGS = {
 }
 
 
-@dataclass(frozen=True)
-class JobState:
+class JobState(NamedTuple):
     state: str
     reason: str = ""
     restarts: int = 0

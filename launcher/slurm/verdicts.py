@@ -1,7 +1,6 @@
 """The verdict on a run that Slurm has ended."""
 
 import signal
-from dataclasses import replace
 
 from launcher.diagnosis.outcome import Verdict
 from launcher.errors import EXIT_REQUEUED, EXIT_UNREACHABLE
@@ -36,4 +35,4 @@ def requeued(job: str, why: str) -> Verdict:
 
 
 def with_line(verdict: Verdict, line: str) -> Verdict:
-    return replace(verdict, summary=f"{verdict.summary}\n  {line}")
+    return verdict._replace(summary=f"{verdict.summary}\n  {line}")

@@ -1,6 +1,7 @@
 """What one line of a resource file says about one host."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from launcher.spec.text import Place
 
@@ -10,8 +11,7 @@ GpuId = int | str
 """An index as nvidia-smi shows it, or a `GPU-` or `MIG-` UUID."""
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     place: Place
     host: str
     user: str | None = None
@@ -19,4 +19,4 @@ class Entry:
     gpus: tuple[tuple[GpuId, Place], ...] = ()
     slots: int | None = None
     spare: bool = False
-    settings: dict[str, str] = field(default_factory=dict)
+    settings: Mapping[str, str] = {}

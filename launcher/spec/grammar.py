@@ -1,18 +1,10 @@
 """The syntax of one line of a resource file. What the tokens may hold is checked in `resources`."""
 
-import functools
-import re
-from typing import NamedTuple
-
 import pyparsing as pp
 
+from launcher.spec.tokens import Token
+
 TEXT_SETTINGS = ("python", "workdir", "setup")
-
-
-class Token(NamedTuple):
-    kind: str
-    offset: int
-    parts: tuple[str, ...]
 
 
 def _token(kind: str, expression: pp.ParserElement) -> pp.ParserElement:
@@ -50,26 +42,12 @@ def _grammar() -> tuple[pp.ParserElement, pp.ParserElement]:
 
 
 _START, _REST = _grammar()
-_PLAIN_START = re.compile(r"(?P<user>[\w.-]+@)?(?P<host>[\w.-]+)(?P<rest>(?:[: ].*)?)$")
 
 
-def tokenize(line: str) -> list[Token]:
-    """Every line parses: what does not fit comes back as one last token of the kind `junk`."""
-    if plain := _PLAIN_START.match(line):  # pyparsing takes twenty times as long, and files have thousands
-        tokens = [
-            Token(kind, plain.start(kind), (text,))
-            for kind, text in plain.groupdict().items()
-            if text is not None
-        ]
-    else:
-        tokens = list(_START.parse_string(line))
-    if tokens and tokens[-1].kind == "rest":
-        _, offset, (rest,) = tokens.pop()
-        tokens += [Token(t.kind, offset + t.offset, t.parts) for t in _tokenize_rest(rest)]
-    # An alternative is handed the offset before the spaces that it skips.
-    return [Token(t.kind, len(line) - len(line[t.offset :].lstrip()), t.parts) for t in tokens]
+def parse_start(line: str) -> list[Token]:
+    """The user and the host, and what follows them as one token of the kind `rest`."""
+    return list(_START.parse_string(line))
 
 
-@functools.lru_cache(64)
-def _tokenize_rest(text: str) -> tuple[Token, ...]:
-    return tuple(_REST.parse_string(text))
+def parse_rest(text: str) -> list[Token]:
+    return list(_REST.parse_string(text))

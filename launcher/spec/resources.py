@@ -5,11 +5,11 @@ import re
 
 from launcher import wording
 from launcher.common import debuglog
-from launcher.spec import grammar
 from launcher.spec.entry import MAX_WORKERS, Entry, GpuId
 from launcher.spec.hostlist import BadRange, HostPattern
 from launcher.spec.schedulers import GRID_ENGINE_LINE
 from launcher.spec.text import Mistake, Place, split_lines
+from launcher.spec.tokens import tokenize
 
 _KEYS = ("slots", "port", "python", "workdir", "interface", "address", "setup")
 _IGNORED_KEYS = ("max_slots", "max-slots")
@@ -103,7 +103,7 @@ class _Line:
             return self._wrong(self.place, "an IPv6 address needs brackets", f"Write [{address}].")
         if grid_engine := GRID_ENGINE_LINE.fullmatch(text):  # its slots are cores, and say nothing of GPUs
             text = text[: grid_engine.end(1)]
-        for token in grammar.tokenize(text):
+        for token in tokenize(text):
             getattr(self, f"_take_{token.kind}")(self.place.at(token.offset), *token.parts)
         if not self.mistakes:
             self._check_whole()

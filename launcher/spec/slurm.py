@@ -2,23 +2,21 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from launcher.errors import Refused
 from launcher.spec.entry import MAX_WORKERS
 from launcher.spec.hostlist import HostPattern
 
 
-@dataclass(frozen=True)
-class Allocation:
+class Allocation(NamedTuple):
     job: str
     tasks: dict[str, int]
     """For each node, in Slurm's order."""
     tasks_per_gpu: int | None = None
 
 
-@dataclass(frozen=True)
-class SlurmJob:
+class SlurmJob(NamedTuple):
     """The job that the launcher itself runs in."""
 
     id: str

@@ -4,7 +4,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from launcher import wording
 from launcher.errors import Refused
@@ -14,8 +14,7 @@ _MOST_MISTAKES_SHOWN = 100
 _SHOWN_COLUMNS = 100
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     file: str
     line: int
     column: int
@@ -38,8 +37,7 @@ class Place:
         return f"    {wording.clip(shown, _SHOWN_COLUMNS).rstrip()}\n    {' ' * width}^"
 
 
-@dataclass(frozen=True)
-class Mistake:
+class Mistake(NamedTuple):
     place: Place | None
     problem: str
     remedy: str

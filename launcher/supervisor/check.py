@@ -5,7 +5,7 @@ import json
 import os
 import re
 import tempfile
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from launcher import protocol as p
@@ -164,12 +164,12 @@ def _measure(
     with tempfile.TemporaryDirectory() as folder:
         command, rules = (
             Command("builtin", words[0], tuple(words[1:])),
-            replace(options.rules, independent=False),
+            options.rules._replace(independent=False),
         )
-        options = replace(
-            options, command=command, rules=rules, tasks=None, local_rank_arg=False, wait_for_gpus=False
+        options = options._replace(
+            command=command, rules=rules, tasks=None, local_rank_arg=False, wait_for_gpus=False
         )
-        options = replace(options, run_dir=folder, listed=False, stall_timeout=60, grace=2)
+        options = options._replace(run_dir=folder, listed=False, stall_timeout=60, grace=2)
         report, _ = run_embedded(
             options, lambda: list(plan.hosts), lambda fd, data: printed.extend(data * (fd == STDOUT))
         )

@@ -48,7 +48,7 @@ def as_recorded(run: Run, options: Options) -> Options:
         srun_args=given.srun_args or tuple(about["srun_args"]),
         allocation=Allocation(str(about["slurm_job"]), nodes) if nodes else None,
     )
-    return replace(options, access=access)
+    return options._replace(access=access)
 
 
 def recorded_dialers(run: Run, options: Options) -> list[Dialer]:

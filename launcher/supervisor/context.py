@@ -4,12 +4,10 @@ Little is imported here, so that the hosts can start their agents while the laun
 """
 
 import asyncio
-import dataclasses
 import os
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from launcher import wording
 from launcher.common import debuglog
@@ -27,8 +25,7 @@ from launcher.supervisor.pool import HostPool
 _FIRST_LOGIN = 0.5
 
 
-@dataclass(frozen=True)
-class RunContext:
+class RunContext(NamedTuple):
     spec: RunSpec
     console: Console
     recorder: Recorder
@@ -109,8 +106,8 @@ class NewRun:
     async def _connect(self, load_hosts: Callable[[], list[Host]]) -> None:
         listed = load_hosts()
         # Read once: the working folder may hang or vanish while the job runs.
-        self.spec = dataclasses.replace(self.spec, options=pinned(self.spec.options))
-        self._pool.options = dataclasses.replace(self.spec.options, exports=None)
+        self.spec = self.spec._replace(options=pinned(self.spec.options))
+        self._pool.options = self.spec.options._replace(exports=None)
         hosts = [host for host in listed if not host.spare]
         check_size(hosts, self.spec.options.rules)
         self.spares = [host for host in listed if host.spare]

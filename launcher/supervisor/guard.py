@@ -4,7 +4,6 @@ An agent cannot tell a dead launcher from a reset connection: sshd just closes i
 """
 
 import asyncio
-import dataclasses
 import json
 import os
 import shutil
@@ -51,7 +50,7 @@ class Guard:
         entry = {
             "host": [host.name, host.user, host.port],
             "access": [access.transport, access.ssh_config, access.wrap],
-            "startup": dataclasses.asdict(dialer.startup),
+            "startup": dialer.startup._asdict(),
             "python": python,
             "address": address,
         }

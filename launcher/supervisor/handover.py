@@ -1,10 +1,8 @@
 """What another launcher needs to take a run over. Agents keep it, and it reaches them with each attempt."""
 
-import dataclasses
 import json
 import zlib
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from launcher import protocol as p
 from launcher.diagnosis.outcome import Verdict
@@ -41,15 +39,13 @@ Secrets = dict[str, Any]
 """Variables, setup commands and tokens. They stay in the agents' memory, and are lost with the last of them."""
 
 
-@dataclass(frozen=True)
-class AgentEntry:
+class AgentEntry(NamedTuple):
     agent: int
     hello: p.Hello
     sync_lease: str
 
 
-@dataclass(frozen=True)
-class Handover:
+class Handover(NamedTuple):
     """The run as one attempt begins."""
 
     spec: RunSpec
@@ -73,31 +69,32 @@ class Handover:
 def pack(handover: Handover) -> tuple[bytes, Secrets]:
     """The part that an agent may write to its disk, and the rest."""
     spec, plan = handover.spec, handover.plan
-    options = {name: value for name, value in vars(spec.options).items() if name not in _PERSONAL_OPTIONS}
+    options = {name: value for name, value in spec.options._asdict().items() if name not in _PERSONAL_OPTIONS}
     secrets = {name: options.pop(name) for name in _SECRET_OPTIONS}
     hosts = (*plan.hosts, *handover.spares, *(each.host for each in handover.absent))
     secrets["setups"] = [host.settings.get("setup") for host in hosts]
     command = spec.options.command
     options |= {
-        "rules": vars(spec.options.rules),
+        "rules": spec.options.rules._asdict(),
         "command": command and [command.kind, command.target, command.args],
     }
     document = {
-        **vars(handover),
+        **handover._asdict(),
         "spec": [spec.run_id, spec.started, options],
         "plan": {
             "hosts": list(map(_pack_host, plan.hosts)),
             "workers": [vars(worker) | {"device": vars(worker.device)} for worker in plan.workers],
         },
-        "network": [list(map(vars, handover.network.routes)), handover.network.members],
-        "rendezvous": vars(handover.rendezvous),
+        "network": [[route._asdict() for route in handover.network.routes], handover.network.members],
+        "rendezvous": handover.rendezvous._asdict(),
         "agents": [
             [each.agent, each.hello._replace(leftovers=[]), each.sync_lease] for each in handover.agents
         ],
         "spares": list(map(_pack_host, handover.spares)),
         "absent": [[_pack_host(host), workers] for host, workers in handover.absent],
         "history": [
-            [vars(replace(each.verdict, summary="", traceback="")), *each[1:]] for each in handover.history
+            [each.verdict._replace(summary="", traceback="")._asdict(), *each[1:]]
+            for each in handover.history
         ],
     }
     return zlib.compress(json.dumps(document).encode(), 1), secrets
@@ -137,8 +134,8 @@ def unpack(packed: bytes, secrets: Secrets, own: Options) -> Handover:
 def _pack_host(host: Host) -> dict[str, Any]:
     """Without its setup command, which its line in the resource file holds too."""
     return vars(host) | {
-        "places": [dataclasses.astuple(place)[:3] for place in host.places],
-        "gpus": [[gpu, dataclasses.astuple(place)[:3]] for gpu, place in host.gpus],
+        "places": [place[:3] for place in host.places],
+        "gpus": [[gpu, place[:3]] for gpu, place in host.gpus],
         "settings": {name: value for name, value in host.settings.items() if name != "setup"},
     }
 

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from dataclasses import replace
 from typing import Any
 
 from launcher.common import identity
@@ -33,7 +32,7 @@ def load_hosts(path: str | None, access: ConnectOptions | None = None) -> list[H
 
 
 def parse_hosts(text: str, file: str) -> list[Host]:
-    from launcher.spec.resources import parse_resources  # pyparsing is slow to import
+    from launcher.spec.resources import parse_resources  # a launch without a resource file does without
 
     entries, mistakes = parse_resources(text, file)
     hosts, conflicts = merge_entries(entries)
@@ -60,8 +59,7 @@ def make_dialer(host: Host, options: Options) -> Dialer:
 
 def pinned(options: Options) -> Options:
     """The same options, with all that depends on this folder and this environment spelt out."""
-    return replace(
-        options,
+    return options._replace(
         python=options.python and _anchored(options.python, is_program=True),
         workdir=None if options.sync else _anchored(options.workdir or "."),
         default_python=_fallback_python(options),

@@ -32,9 +32,9 @@ class Sighting:
 
 async def dial(dialer: Dialer, python: str | None = None) -> Stream:
     """Starts our code on a host. Any interpreter will do, so the setup command runs only where there is none."""
-    plain = dataclasses.replace(dialer.startup, any_python=True, workdir=None, setup=None, exports={})
+    plain = dialer.startup._replace(any_python=True, workdir=None, setup=None, exports={})
     try:
-        return await dialer.dial(dataclasses.replace(plain, python=python or plain.python))
+        return await dialer.dial(plain._replace(python=python or plain.python))
     except HostError as error:
         if not (error.reached and dialer.startup.setup):
             raise

@@ -1,8 +1,7 @@
 """Everything that the user chose for a launch."""
 
-from collections.abc import Container
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from collections.abc import Container, Mapping
+from typing import Literal, NamedTuple
 
 from launcher.planning.model import PlanOptions
 from launcher.protocol import Hello
@@ -13,8 +12,7 @@ PRELOADABLE = ("torch", "numpy", "torch._dynamo", "horovod.torch")
 """Each is tested to keep nothing about its rank from the time of its import."""
 
 
-@dataclass(frozen=True)
-class Command:
+class Command(NamedTuple):
     kind: Literal["script", "module", "program", "function", "builtin"]
     target: str
     args: tuple[str, ...] = ()
@@ -31,15 +29,14 @@ class Command:
         ]
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     command: Command | None = None
-    rules: PlanOptions = field(default_factory=PlanOptions)
-    access: ConnectOptions = field(default_factory=ConnectOptions)
+    rules: PlanOptions = PlanOptions()
+    access: ConnectOptions = ConnectOptions()
     setup: str | None = None
     python: str | None = None
     workdir: str | None = None
-    env: dict[str, str] = field(default_factory=dict)
+    env: Mapping[str, str] = {}
     interface: str | None = None
     master_addr: str | None = None
     master_port: int | None = None
@@ -101,11 +98,10 @@ class Options:
 
 def for_looking(options: Options) -> Options:
     """For agents that start nothing, and so need neither the script nor its folder."""
-    return replace(options, command=None, sync=False, workdir="~", survive=False)
+    return options._replace(command=None, sync=False, workdir="~", survive=False)
 
 
-@dataclass(frozen=True)
-class RunSpec:
+class RunSpec(NamedTuple):
     """What stays the same for a whole run."""
 
     run_id: str

@@ -149,7 +149,7 @@ class HostPool:
             peer_timeout=self.options.peer_timeout,
             launcher_timeout=self.options.launcher_timeout,
             grace=self.options.grace,
-            env=self.options.env,
+            env=dict(self.options.env),
             target=[command.kind, command.target] if command else [],
             address=host.settings.get("address"),
             ends_on_close=not self.options.survive,

@@ -8,7 +8,8 @@ import shlex
 import sys
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from launcher import protocol as p
 from launcher import wording
@@ -38,8 +39,7 @@ _FUNCTIONS_SENT_AT_ONCE = 4
 _PIECES_QUEUED = 32
 
 
-@dataclass(frozen=True)
-class Network:
+class Network(NamedTuple):
     routes: list[network.Route]
     members: list[str]
     """Every address that the job's hosts may call from; empty for a job on one machine."""
@@ -62,8 +62,8 @@ async def dry_run(options: Options, hosts: Sequence[Host], say: Say) -> Plan:
         if needs_detection(host, rules) or host.is_picked or (checks_gpus and options.access.is_local(host))
     ]
     if options.sync:  # nothing is copied, so the folder is not there
-        options = replace(options, sync=False, workdir="~")
-    pool = HostPool(f"dry-run-{os.urandom(4).hex()}", replace(options, command=None), say)
+        options = options._replace(sync=False, workdir="~")
+    pool = HostPool(f"dry-run-{os.urandom(4).hex()}", options._replace(command=None), say)
     try:
         await pool.connect([hosts[index] for index in asked])
         found = dict(zip(asked, await take_inventories(pool), strict=True))

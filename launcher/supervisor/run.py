@@ -1,7 +1,6 @@
 """The supervisor: it does the work of each phase in `phases.py`, and tells the table what came of it."""
 
 import asyncio
-import dataclasses
 import os
 import shlex
 import signal
@@ -396,4 +395,4 @@ async def _confirm_presence(link: Link) -> None:
 
 
 def _not_restarted(verdict: Verdict, why: str) -> Verdict:
-    return dataclasses.replace(verdict, summary=f"{verdict.summary}\n  not restarted: {why}")
+    return verdict._replace(summary=f"{verdict.summary}\n  not restarted: {why}")

@@ -5,7 +5,6 @@ import contextlib
 import os
 import time
 from collections.abc import AsyncIterator
-from dataclasses import replace
 
 from launcher import protocol as p
 from launcher import wording
@@ -55,7 +54,7 @@ class SyncSender:
         stream = await oneshot.dial(dialer)
         try:
             synced = await self._send(stream, dialer.host.label)
-            dialer.startup = replace(dialer.startup, workdir=synced.folder)
+            dialer.startup = dialer.startup._replace(workdir=synced.folder)
             yield synced.lease
             stream.pipe.write(p.encode(p.Exit()))
             await stream.close(1)

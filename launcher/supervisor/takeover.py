@@ -8,8 +8,8 @@ import asyncio
 import os
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, cast
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
 
 from launcher import protocol as p
 from launcher import wording
@@ -31,8 +31,7 @@ _RIVALS_TOLD_APART = 1 << 16
 _ROUNDS = 3
 
 
-@dataclass(frozen=True)
-class Survey:
+class Survey(NamedTuple):
     """What some hosts answered to one query."""
 
     sightings: list[Sighting]
@@ -55,8 +54,7 @@ class Survey:
         return unpack(holder.handover, holder.found.secrets, own), holder.found.secrets
 
 
-@dataclass(frozen=True)
-class Takeover:
+class Takeover(NamedTuple):
     handover: Handover
     """With the hosts named as this machine reaches them."""
     secrets: Secrets
@@ -179,9 +177,9 @@ def as_reached_from_here(handover: Handover, sightings: Sequence[Sighting]) -> H
     absent = (
         [] if handover.synced else [each._replace(host=rename(each.host, None)) for each in handover.absent]
     )
-    spec = replace(handover.spec, options=replace(options, sync=False))
-    return replace(
-        handover, spec=spec, plan=replace(handover.plan, hosts=hosts), spares=spares, absent=absent
+    spec = handover.spec._replace(options=options._replace(sync=False))
+    return handover._replace(
+        spec=spec, plan=replace(handover.plan, hosts=hosts), spares=spares, absent=absent
     )
 
 

@@ -6,7 +6,7 @@ import random
 import shlex
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from launcher.common.threads import in_thread
 from launcher.planning.hosts import Host
@@ -25,15 +25,14 @@ _SETUP_TIMEOUT = 900.0
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 
 
-@dataclass(frozen=True)
-class ConnectOptions:
+class ConnectOptions(NamedTuple):
     """How hosts are reached."""
 
     transport: str = "auto"
     ssh_config: str | None = None
     wrap: str | None = None
     srun_args: tuple[str, ...] = ()
-    allocation: Allocation | None = field(default=None, compare=False)
+    allocation: Allocation | None = None
 
     def is_allocated(self, host: Host) -> bool:
         """Even this very node is reached with srun, since our own step may hold only a part of it."""

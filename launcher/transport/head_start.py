@@ -4,7 +4,6 @@ The options have not been read by then. So it is started as the defaults would h
 """
 
 import contextlib
-import dataclasses
 import os
 import signal
 from collections.abc import Iterator
@@ -42,9 +41,7 @@ def agent_ahead() -> Iterator[None]:
 
 def take(startup: Startup) -> HeadStart | None:
     """The agent that is under way, if it was started like this."""
-    if _waiting and _waiting[0].startup == dataclasses.replace(
-        startup, patience=_waiting[0].startup.patience
-    ):
+    if _waiting and _waiting[0].startup == startup._replace(patience=_waiting[0].startup.patience):
         return _waiting.pop()
     return None
 

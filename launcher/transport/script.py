@@ -2,8 +2,9 @@
 
 import math
 import os
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from shlex import quote
+from typing import NamedTuple
 
 from launcher.spec.envfile import VARIABLE_NAME
 from launcher.transport import bundle
@@ -40,8 +41,7 @@ launch_lacks module && module() {
 """
 
 
-@dataclass(frozen=True)
-class Startup:
+class Startup(NamedTuple):
     """How one host gets from a shell to the workers' interpreter."""
 
     python: str
@@ -51,7 +51,7 @@ class Startup:
     """If `python` is not there, the one on PATH will do."""
     workdir: str | None = None
     setup: str | None = None
-    exports: dict[str, str] = field(default_factory=dict)
+    exports: Mapping[str, str] = {}
     extend_path: bool = True
     patience: float = 60.0
 

@@ -7,8 +7,8 @@ import re
 import shutil
 import subprocess
 import threading
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from launcher.common import debuglog
 from launcher.planning.hosts import Host
@@ -48,8 +48,7 @@ _asking = threading.Lock()  # all hosts are dialled at once, and the defaults ar
 Values = dict[str, list[str]]
 
 
-@dataclass(frozen=True)
-class SshSettings:
+class SshSettings(NamedTuple):
     alias: str
     values: Values
     needing_openssh: tuple[str, ...] = ()

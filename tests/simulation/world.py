@@ -1,6 +1,5 @@
 """One seed's run, and the promises that must hold in it."""
 
-import dataclasses
 import random
 from unittest import mock
 
@@ -49,9 +48,9 @@ class World:
         self.world_size = sum(host.slots for host in self.hosts[:size])
         if self.options.max_restarts and seed % 3 == 0:
             least = 1 + seed // 3 % self.world_size
-            self.options = dataclasses.replace(self.options, min_workers=least)
+            self.options = self.options._replace(min_workers=least)
         if tasks:
-            self.options = dataclasses.replace(self.options, retries=seed % 3)
+            self.options = self.options._replace(retries=seed % 3)
         self.workers, self.launchers, self.delivered, self.lines, self.faults = [], [], set(), [], []
         self.is_harmed = self.has_lost_records = self.has_lost_a_host = False
         self.calm_at = 0.0

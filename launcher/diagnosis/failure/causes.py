@@ -4,7 +4,7 @@ import json
 import re
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from launcher.common import debuglog
 from launcher.common.backtraces import without_native_frames
@@ -40,8 +40,7 @@ _SIGNAL_HEAD_START = 1.0
 EVIDENCE_WAIT = 2.0
 
 
-@dataclass(frozen=True)
-class Failure:
+class Failure(NamedTuple):
     rank: int
     time: float
     exit: Exited | None
@@ -171,7 +170,7 @@ def _with_followers(found: list[Failure], snapshots: Snapshots) -> list[Failure]
         for group, issued in _gloo_position(snapshots.get(each.rank, UNHEARD)).items()
         if issued > lowest.get(group, issued)
     }
-    return [replace(each, is_ahead=True) if each.rank in ahead else each for each in found]
+    return [each._replace(is_ahead=True) if each.rank in ahead else each for each in found]
 
 
 def _gloo_position(snapshot: RankSnapshot) -> dict[str, int]:
@@ -204,7 +203,7 @@ def _with_hidden_errors(found: list[Failure]) -> list[Failure]:
     if len(hidden) == len(found):
         return found
     return [
-        replace(each, error=own, stack=own.stack, details=own.traceback, hidden_by=each.error)
+        each._replace(error=own, stack=own.stack, details=own.traceback, hidden_by=each.error)
         if (own := hidden.get(each.rank))
         else each
         for each in found

@@ -1,7 +1,7 @@
 """What an explanation is made from."""
 
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.evidence import ExitEvidence
@@ -11,8 +11,7 @@ from launcher.planning.model import Worker
 from launcher.protocol import Gpu
 
 
-@dataclass(frozen=True)
-class Case:
+class Case(NamedTuple):
     failure: Failure
     state: AttemptState
     match: re.Match[str]

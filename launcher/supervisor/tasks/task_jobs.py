@@ -125,11 +125,10 @@ class TaskJobs:
     def _options_for(self, link: Link, assigned: Assigned, args: Sequence[str]) -> Options:
         options = self._options
         assert options.command
-        return replace(
-            options,
-            command=replace(options.command, args=(*options.command.args, *args)),
-            rules=replace(options.rules, independent=False, nproc_per_node=None),
-            env=options.env | {"LAUNCH_TASK": str(assigned.task)},
+        return options._replace(
+            command=options.command._replace(args=(*options.command.args, *args)),
+            rules=options.rules._replace(independent=False, nproc_per_node=None),
+            env={**options.env, "LAUNCH_TASK": str(assigned.task)},
             run_dir=self._context.recorder.folder.file(task_folder(assigned.task, assigned.tries)),
             workdir=link.hello.workdir,
             time_limit=options.task_timeout,
