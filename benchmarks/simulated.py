@@ -6,12 +6,13 @@ import os
 import socket
 import tempfile
 import time
+from collections import defaultdict
 from unittest import mock
 
 from harness import met
 
 from launcher import protocol as p
-from launcher.agent.workers.observer import WHOLE_STATUS_EVERY, abridged
+from launcher.agent.workers.statuses import StatusFeed, abridged
 from launcher.cli.main import collect_rarely
 from launcher.common.pipe import Pipe
 from launcher.common.timing import BEAT_INTERVAL, real_time
@@ -84,6 +85,7 @@ class Agent:
             ]
         if isinstance(message, p.Begin):
             self.attempt = message.attempt
+            self.feeds = defaultdict(lambda: StatusFeed(message.status_every))
             self.peers = [(host, 0.2) for host, _, _ in message.peers]
         if isinstance(message, p.Start):
             self.ranks = [worker["rank"] for worker in message.workers]
@@ -141,18 +143,9 @@ class Agent:
     def beat(self):
         asyncio.get_running_loop().call_later(BEAT_INTERVAL, self.beat)
         self.beats += 1
-        send = (lambda status: status) if self.beats // 2 % WHOLE_STATUS_EVERY == 0 else abridged
-        self.pipe.write(
-            p.encode(
-                p.Beat(
-                    0,
-                    self.attempt,
-                    self.peers,
-                    [send(self.status(r)) for r in self.ranks] if self.beats % 2 else [],
-                ),
-                at=real_time(),
-            )
-        )
+        statuses = [self.feeds[rank].take(self.status(rank)) for rank in self.ranks] if self.beats % 2 else []
+        beat = p.Beat(0, self.attempt, self.peers, list(filter(None, statuses)))
+        self.pipe.write(p.encode(beat, at=real_time()))
         if self.fault == "crash" and self.fault_at.value and CULPRIT in self.ranks:
             self.ranks.remove(CULPRIT)
             self.fault_at.value = time.monotonic()

@@ -143,6 +143,29 @@ def test_a_slow_link_names_no_rank(on_gpu):
     assert ModelJob(steady, 4, on_gpu=on_gpu, transfer=0.04).run(100) == []
 
 
+@pytest.mark.parametrize("job", HEALTHY)
+def test_rare_statuses_give_a_healthy_job_no_finding(job):
+    for seed, (on_gpu, stride) in enumerate([(False, 7), (True, 7), (True, 100)]):
+        assert ModelJob(HEALTHY[job], 4, seed, on_gpu, stride=stride, every=4).run(900) == [], seed
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    ("more", "on_gpu", "kind", "ranks"),
+    [
+        (lambda rank, step, rng: {"input": 0.2 * (rank == 2)}, False, "rank", [2]),
+        (lambda rank, step, rng: {"input": 0.2}, False, "input", []),
+        (lambda rank, step, rng: {"compute": 0.03 * (rank == 1)}, True, "device", [1]),
+        (lambda rank, step, rng: {"checkpoint": 0.5 * (rank == 3 and step > 400)}, False, "slowdown", [3]),
+    ],
+)
+def test_rare_statuses_name_the_same_ranks(more, on_gpu, kind, ranks, seed):
+    job = ModelJob(with_more(more), 4, seed, on_gpu, every=4)
+    assert kind in job.run(600)
+    for _, found in job.found:
+        assert ([found.rank] if hasattr(found, "rank") else found.ranks) == ranks, found
+
+
 def test_a_short_run_is_judged_at_its_end():
     job = ModelJob(with_more(lambda *_: {"input": 0.2}))
     assert job.run(35) == ["input"] and job.found[0][0] == 35

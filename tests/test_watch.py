@@ -8,8 +8,10 @@ import pytest
 from support import ROOT
 
 from launcher.agent.autonomy import Situation, reason_to_end
+from launcher.agent.workers.statuses import StatusFeed, is_whole
 from launcher.common import reports
 from launcher.diagnosis import checked, evidence
+from launcher.diagnosis.attempt_state import status_interval
 from launcher.diagnosis.events import Began, Blind, Event, Examined, Recovered
 from launcher.diagnosis.evidence import RankSnapshot, RankStatus
 from launcher.diagnosis.hosts import Hearing, lost_hosts
@@ -384,3 +386,41 @@ def test_an_untested_torch_is_said_once_in_a_run(version, backend, untested):
         )
         said += Watchdog(state, told).tick(1)
     assert said == [Blind("untested", untested, [0, 1])] * bool(untested)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "warning", "timeout", "seconds"),
+    [
+        (8, 30, None, 1),
+        (1024, 30, None, 1),
+        (1025, 30, None, 2),
+        (65536, 30, None, 4),
+        (4096, 30, 5, 3),
+        (4096, 1, 60, 1),
+    ],
+)
+def test_a_large_jobs_statuses_are_rarer_but_within_the_stall_warning(ranks, warning, timeout, seconds):
+    assert status_interval(ranks, Began(0, warning, timeout, [], {})) == seconds
+
+
+def test_a_thinned_feed_loses_no_timing_and_holds_back_nothing_urgent():
+    feed = StatusFeed(4)
+    statuses = [{"steps": n, "timings": [n], "torch_version": "2", "unwinding": n == 10} for n in range(15)]
+    statuses[12]["timeout"] = statuses[13]["timeout"] = statuses[14]["timeout"] = 60
+    sent = list(filter(None, map(feed.take, statuses)))
+    assert [(each["steps"], is_whole(each)) for each in sent] == [
+        (0, True),
+        (4, False),
+        (8, False),
+        (10, False),
+        (12, True),
+    ]
+    assert [timing for each in sent for timing in each["timings"]] == list(range(13))
+
+
+def test_a_record_is_checked_although_one_like_it_came_before():
+    frame = ["train.py", 3, "main", True]
+    for stack, expected in [([frame], 3), ([[*frame[:1], 4, *frame[2:]]], 4), ([frame], 3)]:
+        assert checked.read(RankSnapshot, {"later": 1, "stack": stack}).stack[0].line == expected
+    for stack in ([["train.py", "3", "main", True]], [frame[:2]], "text"):
+        assert checked.read_or_none(RankSnapshot, {"later": 1, "stack": stack}) is None

@@ -65,6 +65,7 @@ def _load_the_rest() -> None:
     """What only a look at the workers needs. By then, the disk that holds it may be the trouble."""
     for name in ("explorer", "clues"):
         importlib.import_module(f"launcher.agent.inspect.{name}")
+    system.give_back_memory()
 
 
 def _pids(found: list[psutil.Process]) -> str:
@@ -145,10 +146,10 @@ class LocalHost:
     def has_failed_worker(self) -> bool:
         return self._group.failed
 
-    def begin(self) -> None:
+    def begin(self, order: p.Begin) -> None:
         self._sweep = None
         self._group.workers.clear()
-        self._observer.troubles.begin_attempt()
+        self._observer.begin_attempt(order.status_every)
         self._supply_watch = self._supply_watch or asyncio.ensure_future(self._watch_supplies())
 
     def start(self, order: p.Start) -> None:

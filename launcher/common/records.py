@@ -26,7 +26,9 @@ else:
         """Its subclasses need `from __future__ import annotations`."""
 
         def __new__(cls, *values, **named):
-            if named or len(values) != len(cls._fields):
+            if not values and tuple(named) == cls._fields:  # as every message arrives
+                values = named.values()
+            elif named or len(values) != len(cls._fields):
                 rest, known = cls._fields[len(values) :], cls._field_defaults | named
                 values += tuple([known[field] for field in rest if field in known])
                 if len(values) != len(cls._fields) or named.keys() - rest:

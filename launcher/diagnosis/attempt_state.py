@@ -1,5 +1,6 @@
 """What is known about one attempt, folded from its events."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 
@@ -24,6 +25,13 @@ _ENDINGS_THAT_ARE_CAUSES = (
 )
 _SIGNS_OF_RUNNING = (p.Started, p.Exited, e.Progress, e.Stalled, e.HostLost, e.Interrupted)
 _UNREADABLE = Error("an exception")
+_STATUSES_IN_A_SECOND, _LONGEST_INTERVAL = 1024, 4
+
+
+def status_interval(world_size: int, settings: e.Began) -> int:
+    """The seconds between a rank's statuses. They grow with the job, but a healthy rank must never seem idle."""
+    patience = min(settings.stall_warning, settings.stall_timeout or math.inf)
+    return max(1, int(min(math.ceil(world_size / _STATUSES_IN_A_SECOND), _LONGEST_INTERVAL, patience - 2)))
 
 
 def without_stale_exit(last: RankSnapshot, code: int) -> RankSnapshot:
@@ -38,6 +46,7 @@ class AttemptState(ABC):
         assert isinstance(began.what, e.Began)
         self.plan = plan
         self.settings = began.what
+        self.status_interval = status_interval(plan.world_size, began.what)
         self.began = self.latest = began.time
         self.began_at = self.latest_at = began.happened
         """In real seconds since the run began. The latter is when the workers were last known to run."""

@@ -1,7 +1,7 @@
 """Turning JSON into typed records, checking each field against its annotation."""
 
 import functools
-import itertools
+import operator
 import types
 import typing
 from collections.abc import Callable
@@ -11,7 +11,10 @@ from launcher.common import debuglog
 
 T = TypeVar("T")
 
-_LONGEST_PLAIN_ARRAY = 8
+_Layout = tuple[list[tuple[int, Callable[[Any], Any]]], Callable[[list[Any]], Any]]
+"""For data with certain keys and types: the values that need a reader, and how to pick the record's fields from the
+values and the defaults. Thousands of ranks send the same few layouts, so each is worked out once."""
+_LAYOUTS_KEPT = 256
 
 
 class Malformed(ValueError):
@@ -63,11 +66,18 @@ def _plain_types(hint: Any) -> frozenset[type]:
 
 def _sequence_reader(hint: Any) -> Callable[[Any], Any]:
     item, plain = _reader(hint), _plain_types(hint)
+    latest: tuple[object, object] = [], ()
 
     def read_sequence(value: Any) -> Any:
+        nonlocal latest
         if not isinstance(value, (list, tuple)):
             _refuse(value)
-        return tuple(value if plain.issuperset(map(type, value)) else map(item, value))
+        if plain.issuperset(map(type, value)):
+            return tuple(value)
+        known = latest
+        if value != known[0]:  # most ranks have the same stack as the one before
+            known = latest = list(value), tuple(map(item, value))
+        return known[1]
 
     return read_sequence
 
@@ -77,20 +87,25 @@ def _record_reader(kind: Any) -> Callable[[Any], Any]:
     hints = typing.get_type_hints(kind)
     readers = {name: _reader(hint) for name, hint in hints.items()}
     plain = {name: _plain_types(hint) for name, hint in hints.items()}
-    plain_arrays = set(itertools.product(*plain.values())) if len(plain) <= _LONGEST_PLAIN_ARRAY else set()
+    defaults = [kind._field_defaults.get(name) for name in hints]
+
+    @functools.lru_cache(_LAYOUTS_KEPT)
+    def layout(names: tuple[str, ...], given: tuple[type, ...]) -> _Layout:
+        places = {name: place for place, name in enumerate(names[: len(given)]) if name in hints}
+        if missing := hints.keys() - places.keys() - kind._field_defaults.keys():
+            raise TypeError(f"no {min(missing)}")
+        to_read = [
+            (place, readers[name]) for name, place in places.items() if given[place] not in plain[name]
+        ]
+        order = [places.get(name, len(given) + number) for number, name in enumerate(hints)]
+        return to_read, operator.itemgetter(*order) if len(order) > 1 else lambda values: [values[order[0]]]
 
     def read_record(value: Any) -> Any:
-        if isinstance(value, dict):
-            return kind(
-                **{
-                    name: each if type(each) in plain[name] else readers[name](each)
-                    for name, each in value.items()
-                    if name in plain
-                }
-            )
-        if type(value) is list and tuple(map(type, value)) in plain_arrays:
-            return tuple.__new__(kind, value)
-        return kind(*(reader(each) for reader, each in zip(readers.values(), value, strict=False)))
+        names, values = (tuple(value), [*value.values()]) if type(value) is dict else (kind._fields, [*value])
+        to_read, in_order = layout(names, tuple(map(type, values)))
+        for place, reader in to_read:
+            values[place] = reader(values[place])
+        return tuple.__new__(kind, in_order(values + defaults))
 
     return read_record
 

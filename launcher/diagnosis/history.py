@@ -28,11 +28,11 @@ class History:
     def is_due(self, elapsed: float) -> bool:
         return elapsed >= (self.length + 1) * self.interval
 
-    def add(self, elapsed: float, statuses: Mapping[int, RankStatus]) -> None:
+    def add(self, elapsed: float, statuses: Mapping[int, RankStatus], status_interval: int = 1) -> None:
         """Fills the point that ends before this time. Those that were missed stay empty."""
         ranks = max(len(self.series["memory"]), max(statuses, default=-1) + 1)
         most = max(_FEWEST_POINTS, min(_MOST_POINTS, _POINTS_OF_ALL_RANKS // max(1, ranks)))
-        while max(elapsed // self.interval, self.length) > most:
+        while max(elapsed // self.interval, self.length) > most or self.interval < status_interval:
             self._halve()
         self.length = max(self.length, int(elapsed // self.interval), 1)
         for rows in self.series.values():

@@ -18,12 +18,13 @@ class Watch:
     def __init__(self, state: AttemptState) -> None:
         self._state = state
         self.speed = SpeedWatch(state)
-        self._record_at = state.began + _FIRST_PROGRESS_RECORD
+        self._shortest_pause = _FIRST_PROGRESS_RECORD * state.status_interval
+        self._record_at = state.began + self._shortest_pause
 
     def tick(self, now: float) -> list[Message]:
         findings: list[Message] = [*self.speed.tick(now)]
         if now >= self._record_at and self._state.statuses:
-            self._record_at = now + max(_FIRST_PROGRESS_RECORD, (now - self._state.began) / 5)
+            self._record_at = now + max(self._shortest_pause, (now - self._state.began) / 5)
             findings.append(Progress([[rank, _figures(each)] for rank, each in self._state.statuses.items()]))
         return findings
 

@@ -72,8 +72,9 @@ class Watchdog(Watch):
         threshold, idle = self._threshold, self._idle_for(now)
         if idle >= self._progress_timeout or (idle >= self._warning and idle >= self._standstill_due):
             return True
-        for rank, status in self._state.statuses.items():
-            idle_seconds = now - max(self._state.changed[rank], self._paused_until)
+        changed, soonest = self._state.changed, now - min(threshold, proof.UNWINDING_WAIT)
+        for rank in [rank for rank in self._state.statuses if changed[rank] <= soonest]:
+            status, idle_seconds = self._state.statuses[rank], now - max(changed[rank], self._paused_until)
             is_due = idle_seconds >= threshold and status.progress_count != self._cleared.get(rank, 0)
             is_due = is_due or (status.unwinding and idle_seconds >= proof.UNWINDING_WAIT)
             if is_due and now >= self._retry_at.get(rank, 0):

@@ -170,6 +170,7 @@ class Begin(NamedTuple):
     secrets: dict[str, Any]  # the part of the handover that never goes to a disk
     time_left: float | None = None  # until --time-limit
     has_tasks: bool = False  # so one host's end is not the others'
+    status_every: int = 1  # of so many statuses from a probe, one is passed on
 
 
 @tagged("start")

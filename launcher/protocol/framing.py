@@ -19,6 +19,7 @@ CHUNK_BYTES = 1 << 20  # of a sync, which has a connection of its own
 _LENGTHS = struct.Struct("!II")
 _HEADER = struct.Struct("!IIQQd")  # two lengths, sequence, request, time
 _SEQUENCE = slice(8, 16)
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class ProtocolError(Exception):
@@ -40,7 +41,7 @@ def encode(
     message: Message, payload: bytes = b"", request: int = 0, at: float = 0, sequence: int = 0
 ) -> bytes:
     fields: Any = message
-    head = json.dumps([TAGS[type(message)], fields._asdict()], separators=(",", ":")).encode()
+    head = _to_json([TAGS[type(message)], fields._asdict()]).encode()
     if len(head) + len(payload) > MAX_FRAME_BYTES:
         raise ProtocolError(f"a {type(message).__name__} message is too large")
     return _HEADER.pack(len(head), len(payload), sequence, request, at) + head + payload + b"\n"
@@ -67,7 +68,7 @@ class Decoder:
             head, payload, sequence, request, at = _HEADER.unpack_from(self._buffer)
             middle = _HEADER.size + head
             try:
-                tag, fields = json.loads(self._buffer[_HEADER.size : middle])
+                tag, fields = json.loads(self._buffer[_HEADER.size : middle].decode())
                 message = KINDS[tag](**fields)
             except (ValueError, KeyError, TypeError) as error:
                 raise ProtocolError(f"unreadable message: {error}") from None

@@ -29,7 +29,7 @@ class HistoryKeeper:
 
     def tick(self, elapsed: float, state: "AttemptState") -> None:
         if state.peers and self.history.is_due(elapsed):
-            self.history.add(elapsed, state.peers)
+            self.history.add(elapsed, state.peers, state.status_interval)
             if elapsed >= self._written + _WRITE_INTERVAL:
                 self._write(elapsed)
 

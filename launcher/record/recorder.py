@@ -64,7 +64,7 @@ class Recorder:
         self._journal.put(self._key(name), text.encode() + b"\n")
 
     def event(self, event: Event, attempt: int) -> None:
-        line = json.dumps({"format": FORMAT, **schema.to_line(event, attempt)})
+        line = json.dumps({"format": FORMAT, **schema.to_line(event, attempt)}, check_circular=False)
         self._journal.put(self._key(_EVENTS), line.encode() + b"\n")
 
     def log(self, name: str, data: bytes) -> None:

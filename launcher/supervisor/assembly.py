@@ -64,7 +64,7 @@ def assemble_attempt(
     began = began._replace(retries=options.retries, skipped=list(options.skipped_tasks))
     event = Event(pool.clock.now(), None, began, current.elapsed)
     attempt = Attempt(event, plan, workload, context, relay, prompts, told)
-    attempt.begin_on = _begin_sender(pool, current, mesh_token)
+    attempt.begin_on = _begin_sender(pool, current, mesh_token, attempt.state.status_interval)
     return attempt
 
 
@@ -72,7 +72,9 @@ def _may_restart(current: Handover) -> bool:
     return len(current.history) < current.spec.options.max_restarts
 
 
-def _begin_sender(pool: HostPool, current: Handover, mesh_token: str) -> Callable[[Link], None]:
+def _begin_sender(
+    pool: HostPool, current: Handover, mesh_token: str, status_every: int
+) -> Callable[[Link], None]:
     packed, secrets = handover.pack(current)
     secrets |= {"key": pool.key, "token": pool.token, "mesh": mesh_token}
     options, routes, agents = current.spec.options, current.network.routes, current.agents
@@ -85,6 +87,7 @@ def _begin_sender(pool: HostPool, current: Handover, mesh_token: str) -> Callabl
         begin = p.Begin(
             current.attempt, link.index, mesh_token, peers, stays, secrets if keeps else {}, time_left
         )
-        link.send(begin._replace(has_tasks=options.rules.independent), packed if keeps else b"")
+        begin = begin._replace(has_tasks=options.rules.independent, status_every=status_every)
+        link.send(begin, packed if keeps else b"")
 
     return send

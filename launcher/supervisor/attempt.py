@@ -260,10 +260,11 @@ class Attempt:
         if beat.suspended > self._suspended.setdefault(link, beat.suspended) + 1:
             self.watchdog.pause_detection(self.now())
         self._suspended[link] = beat.suspended
-        with self._diagnosing():
-            statuses = self.state.hear(self.now(), beat.ranks)
-            self.watchdog.speed.hear(self.now(), link.index, statuses, beat.supplies)
-            self.state.hear_idle(self.now(), link.index, beat.idle)
+        now = self.now()
+        self.state.hear_idle(now, link.index, beat.idle)
+        if beat.ranks or beat.supplies:
+            with self._diagnosing():
+                self.watchdog.speed.hear(now, link.index, self.state.hear(now, beat.ranks), beat.supplies)
 
     def _is_decided(self) -> bool:
         state = self.state

@@ -50,6 +50,8 @@ def digest() -> str:
 @functools.cache
 def packed() -> bytes:
     data = zlib.compress(marshal.dumps(_files(), 4), 1)
+    digest()
+    _files.cache_clear()  # both results are kept, so the files need not be
     return len(data).to_bytes(4, "big") + data
 
 

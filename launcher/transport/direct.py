@@ -20,6 +20,8 @@ from launcher.transport.stream import Stream
 logging.getLogger("paramiko").addHandler(logging.NullHandler())  # or it prints tracebacks of its own
 
 _CHANNEL_ERRORS = OSError, EOFError, paramiko.SSHException
+# By default paramiko wakes ten times a second to see whether it should stop. We stop it by shutting its socket down.
+_IDLE_WAKE_UP = 2.0
 
 
 class SshFailure(Exception):
@@ -142,6 +144,7 @@ def _log_in(
             if settings.sends(os.fsdecode(name)):
                 channel.set_environment_variable(name, value)
         channel.exec_command(command)
+        connection.settimeout(_IDLE_WAKE_UP)
     except (OSError, EOFError, paramiko.SSHException) as error:
         dropped = "protocol banner" in str(error)
         complaint = (

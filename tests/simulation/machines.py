@@ -62,9 +62,9 @@ class SimulatedHost:
     def has_failed_worker(self):
         return not self.independent and any(worker.code for worker in self.workers.values())
 
-    def begin(self):
+    def begin(self, order):
         assert not self.running
-        self.workers, self.attempt = {}, self.agent._attempt.attempt
+        self.workers, self.attempt = {}, order.attempt
 
     def start(self, order):
         self.independent, self.env = order.independent, order.env

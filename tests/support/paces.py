@@ -2,6 +2,7 @@
 
 import random
 
+from launcher.agent.workers.statuses import StatusFeed
 from launcher.diagnosis.events import Began, Event
 from launcher.diagnosis.speed.split import NAMES
 from launcher.diagnosis.speed.watch import SpeedWatch
@@ -18,13 +19,15 @@ _TIMED_AT_FIRST = range(3, 11)
 class ModelJob:
     """`phases(rank, step, rng)` gives a rank's own seconds in a step, by phase. Then all meet, and transfer.
 
-    Phase number n is at line n of train.py.
+    Phase number n is at line n of train.py. With `every`, statuses come as rarely as in a job of thousands.
     """
 
-    def __init__(self, phases, ranks=2, seed=0, on_gpu=False, transfer=0.001, stride=7):
+    def __init__(self, phases, ranks=2, seed=0, on_gpu=False, transfer=0.001, stride=7, every=1):
         hosts = [Host(f"node{rank}", slots=1) for rank in range(ranks)]
         plan = make_plan(hosts, [None] * ranks, PlanOptions(cpu=True))
         self.state = state_for(plan, Event(0, None, Began(0, 30, None, [], plan.to_json())))
+        self.state.status_interval = every
+        self._feeds = [StatusFeed(every) for _ in range(ranks)]
         self.watch = SpeedWatch(self.state)
         self.found = []
         """Each finding as it is recorded, with the step at which it came."""
@@ -85,7 +88,9 @@ class ModelJob:
                 "lines": [],
             }
             self._timings[rank] = []
-            self.watch.hear(self._now, rank, self.state.hear(self._now, [status]), ())
+            has_begun = self._now > rank % self.state.status_interval  # so that ranks do not report together
+            if has_begun and (sent := self._feeds[rank].take(status)):
+                self.watch.hear(self._now, rank, self.state.hear(self._now, [sent]), ())
         self._note(self.watch.tick(self._now))
 
     def _note(self, findings):

@@ -6,8 +6,9 @@ import asyncio
 import functools
 import os
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
@@ -18,6 +19,7 @@ from launcher.agent.processes import procs
 from launcher.agent.workers import activity
 from launcher.agent.workers.group import WorkerGroup, WorkerProcess
 from launcher.agent.workers.probes import Probe
+from launcher.agent.workers.statuses import StatusFeed, abridged, is_whole
 from launcher.common import debuglog
 from launcher.common.reports import Snapshot, Status
 from launcher.protocol import Gpu, GpuTrouble, Inspect, Inspected, Inventory
@@ -25,19 +27,9 @@ from launcher.protocol import Gpu, GpuTrouble, Inspect, Inspected, Inventory
 if TYPE_CHECKING:
     from launcher.agent.inspect.explorer import Explorer
 
-Report = TypeVar("Report", Status, Snapshot)
-
 _ANSWER_WAIT = 0.8
 _ACTIVITY_WINDOW = 0.2
 _GPU_INTERVAL = 3.0
-WHOLE_STATUS_EVERY = 5
-_SETTINGS = ("torch_version", "backends", "timeout", "blind")
-_SLOW_TO_CHANGE = {"lines", "places", "spent_lately", "tensor_memory", *_SETTINGS}
-
-
-def abridged(report: Report) -> Report:
-    """Without what seldom changes, which for thousands of ranks is half of the launcher's work."""
-    return cast("Report", {key: value for key, value in report.items() if key not in _SLOW_TO_CHANGE})
 
 
 class Observer:
@@ -60,7 +52,11 @@ class Observer:
         self._folder = os.path.join(os.getcwd(), "")
         self._gpus_due = 0.0
         self._reported: dict[int, float] = {}
-        self._whole: dict[int, tuple[object, int]] = {}
+        self._feeds: dict[int, StatusFeed] = {}
+
+    def begin_attempt(self, status_every: int) -> None:
+        self._feeds = defaultdict(lambda: StatusFeed(status_every))
+        self.troubles.begin_attempt()
 
     @functools.cached_property
     def explorer(self) -> Explorer:
@@ -77,20 +73,15 @@ class Observer:
             if probe and probe.status and self._reported.get(worker.rank) != probe.heard:
                 self._reported[worker.rank] = probe.heard
                 idle_seconds = round(probe.status["idle_seconds"] + time.monotonic() - probe.heard, 2)
-                status: Status = {**probe.status, "rank": worker.rank, "idle_seconds": idle_seconds}
-                if self._is_due_whole(status):
-                    status["memory"], status["gpu_memory"] = _memory(probe.process), worker.gpu_memory or None
-                else:
-                    status = abridged(status)
-                statuses.append(status)
+                latest: Status = {**probe.status, "rank": worker.rank, "idle_seconds": idle_seconds}
+                if status := self._feeds[worker.rank].take(latest):
+                    if is_whole(status):
+                        status["memory"], status["gpu_memory"] = (
+                            _memory(probe.process),
+                            worker.gpu_memory or None,
+                        )
+                    statuses.append(status)
         return statuses
-
-    def _is_due_whole(self, status: Status) -> bool:
-        settings = [status.get(key) for key in _SETTINGS]
-        known, since = self._whole.get(status["rank"], (None, 0))
-        is_due = settings != known or since + 1 >= WHOLE_STATUS_EVERY
-        self._whole[status["rank"]] = settings, 0 if is_due else since + 1
-        return is_due
 
     async def inventory(self) -> Inventory:
         """For a plan. What is wrong with a GPU now was not the job's doing."""

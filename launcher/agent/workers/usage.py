@@ -6,15 +6,16 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 from launcher.agent.inspect import syscalls
 from launcher.common import debuglog
+from launcher.common.records import NamedTuple
 
 _MOST_THREADS, _MOST_THREADS_EACH = 256, 16
 _TICKS = os.sysconf("SC_CLK_TCK")
 _BYTES = rb"[rw]char:\s+(\d+)"
 _SWITCHES = rb"ctxt_switches:\s+(\d+)"
+_ASLEEP = b"\nState:\tS"
 _UNWRITTEN = rb"\n(?:Dirty|Writeback):\s+(\d+)"
 
 
@@ -46,8 +47,18 @@ def of_process(pid: int) -> Usage | None:
     return _read(f"/proc/{pid}", cpu_fields=4)
 
 
-def of_thread(pid: int, thread: int, with_wakeups: bool = False) -> Usage | None:
-    return _read(f"/proc/{pid}/task/{thread}", cpu_fields=2, with_wakeups=with_wakeups)
+def of_thread(pid: int, thread: int) -> Usage | None:
+    return _read(f"/proc/{pid}/task/{thread}", cpu_fields=2)
+
+
+def with_wakeups(pid: int, thread: int, earlier: Usage | None) -> Usage | None:
+    """A thread's. If it has slept ever since the earlier reading, its other counts cannot have changed."""
+    status = _contents(f"/proc/{pid}/task/{thread}/status")
+    wakeups = sum(map(int, re.findall(_SWITCHES, status)))
+    if earlier and 0 < wakeups == earlier.wakeups and _ASLEEP in status and not earlier.is_in_kernel:
+        return earlier
+    used = of_thread(pid, thread)
+    return used and used._replace(wakeups=wakeups)
 
 
 def threads_on_tcp(pids: Iterable[int]) -> Iterator[tuple[int, int]]:
@@ -80,13 +91,12 @@ def unwritten_bytes() -> int:
     return 1024 * _sum_of(_UNWRITTEN, "/proc/meminfo")
 
 
-def _read(folder: str, cpu_fields: int, with_wakeups: bool = False) -> Usage | None:
+def _read(folder: str, cpu_fields: int) -> Usage | None:
     fields = _contents(f"{folder}/stat").rpartition(b")")[2].split()
     if not fields:
         return None
     cpu = sum(map(int, fields[11 : 11 + cpu_fields])) / _TICKS
-    wakeups = _sum_of(_SWITCHES, f"{folder}/status") if with_wakeups else 0
-    return Usage(cpu, _sum_of(_BYTES, f"{folder}/io"), wakeups, fields[0] == b"D")
+    return Usage(cpu, _sum_of(_BYTES, f"{folder}/io"), 0, fields[0] == b"D")
 
 
 def _sum_of(pattern: bytes, path: str) -> int:

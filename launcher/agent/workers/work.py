@@ -64,9 +64,10 @@ class WorkMeter:
             silence = time.monotonic() - probe.status_heard
             if probe.posture["still"] < _STILL and silence < _FRESH:
                 continue
-            reading = self._read(now, worker, probe, probe.posture["waits"] if silence < _FRESH else "")
+            before, clock = known.get(probe, (None, IdleClock()))
+            waits = probe.posture["waits"] if silence < _FRESH else ""
+            reading = self._read(now, worker, probe, waits, before.threads if before else {})
             if probe.pid in reading.processes and probe.posture["thread"] in reading.threads:
-                before, clock = known.get(probe, (None, IdleClock()))
                 if before:
                     sign = _sign(_between(before, reading, probe), probe, clock.seconds)
                     clock.add(sign, now - before.time)
@@ -75,7 +76,9 @@ class WorkMeter:
         if is_renewed:
             self._table_due = now + (time.process_time() - began) / _TABLE_SHARE
 
-    def _read(self, now: float, worker: WorkerProcess, probe: Probe, waits: str) -> _Reading:
+    def _read(
+        self, now: float, worker: WorkerProcess, probe: Probe, waits: str, earlier: dict[int, Usage]
+    ) -> _Reading:
         family: list[psutil.Process] = [worker.process] if worker.process else []
         for process in family:
             family += self._table.children(process)[: max(0, _MOST_CHILDREN - len(family))]
@@ -85,7 +88,7 @@ class WorkMeter:
         receivers = list(itertools.islice(usage.threads_on_tcp(children), _MOST_RECEIVERS))
         threads = {thread: usage.of_thread(probe.pid, thread) for thread in posture["own_threads"]}
         for pid, thread in [*((probe.pid, thread) for thread in theirs), *receivers]:
-            threads[thread] = usage.of_thread(pid, thread, with_wakeups=True)
+            threads[thread] = usage.with_wakeups(pid, thread, earlier.get(thread))
         trainer = threads[posture["thread"]]
         if trainer and trainer.is_in_kernel:
             self._unwritten = usage.unwritten_bytes()
@@ -102,6 +105,8 @@ class WorkMeter:
 def _sign(interval: Interval, probe: Probe, idle: float) -> Sign:
     sign = sign_of(interval)
     if sign is Sign.CLEAR or interval.waits not in ("", "sleep") or idle > SHORT_SLEEP:
+        return sign
+    if idle and not interval.thread.wakeups:  # it is in the same sleep as last time, which was no short one
         return sign
     sleep_left = syscalls.current(probe.pid, probe.posture["thread"]).sleep_left
     return Sign.CLEAR if is_a_short_pause(idle, sleep_left) else sign

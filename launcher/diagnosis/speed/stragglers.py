@@ -26,7 +26,7 @@ class StragglerDetector:
         self._named: set[int] = set()
 
     def close_window(self, statuses: Mapping[int, RankStatus]) -> list[Slow]:
-        """Called once in each WINDOW with the running ranks' latest statuses."""
+        """Called at the end of each window with the running ranks' latest statuses."""
         shares = {}
         for rank, now in statuses.items():
             before = self._before.get(rank)

@@ -21,7 +21,8 @@ class SpeedWatch:
         self._slowdowns = pace.SlowdownWatch()
         self._timed = exchanges.TimedSteps(state.plan.world_size)
         self._growth = GrowthWatch(state.plan)
-        self._window_ends = state.began + WINDOW
+        self._window = WINDOW * state.status_interval
+        self._window_ends = state.began + self._window
         self._filling: list[Filling] = []
         self._told: set[type] = set()
         self._slowdowns_told = 0
@@ -47,7 +48,7 @@ class SpeedWatch:
         self._filling = []
         if now < self._window_ends:
             return findings
-        self._window_ends, statuses = now + WINDOW, self._state.peers
+        self._window_ends, statuses = now + self._window, self._state.peers
         self._latest |= statuses
         findings += self._stragglers.close_window(statuses)
         if window := self._windows.close(now, statuses):

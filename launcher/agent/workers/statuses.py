@@ -1,0 +1,46 @@
+"""How much of what a probe says each second goes on to the launcher, which may have thousands of ranks to hear."""
+
+from __future__ import annotations
+
+from typing import TypeVar, cast
+
+from launcher.common.reports import Snapshot, Status, Timing
+
+Report = TypeVar("Report", Status, Snapshot)
+
+_WHOLE_EVERY = 5
+_SETTINGS = ("torch_version", "backends", "timeout", "blind")
+_SLOW_TO_CHANGE = {"lines", "places", "spent_lately", "tensor_memory", "memory", "gpu_memory", *_SETTINGS}
+
+
+def abridged(report: Report) -> Report:
+    """Without what seldom changes, which is half of the launcher's work."""
+    return cast("Report", {key: value for key, value in report.items() if key not in _SLOW_TO_CHANGE})
+
+
+def is_whole(status: Status) -> bool:
+    return "torch_version" in status
+
+
+class StatusFeed:
+    """One rank's. It passes on one status in `every`, and at once any that cannot wait."""
+
+    def __init__(self, every: int) -> None:
+        self._every = every
+        self._settings: list[object] = []
+        self._timings: list[Timing] = []
+        self._held = self._abridged = 0
+
+    def take(self, status: Status) -> Status | None:
+        """Returns what is to be sent now."""
+        settings = [status.get(key) for key in _SETTINGS]
+        is_changed, self._settings = settings != self._settings, settings
+        self._timings += status.get("timings", [])  # unlike the counts, each is said only once
+        self._held += 1
+        if self._held < self._every and not (is_changed or status.get("unwinding")):
+            return None
+        if self._timings:
+            status = {**status, "timings": self._timings}
+        self._held, self._timings = 0, []
+        self._abridged = 0 if is_changed else (self._abridged + 1) % _WHOLE_EVERY
+        return abridged(status) if self._abridged else status
