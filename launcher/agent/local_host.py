@@ -88,7 +88,7 @@ class LocalHost:
         self._uplink = Uplink(self._clock, folder)
         self._agent = Agent(request, self, self._uplink, self._clock)
         self._group = WorkerGroup(
-            self._children, self._uplink, registration, self._env, self._agent.decide, request.grace
+            self._children, self._uplink, registration, self._env, self._note_exit, request.grace
         )
         self._gpus = GpuReader(self._children, request.run_id, self._env, self._warn)
         self._uses_gpus = False
@@ -102,6 +102,7 @@ class LocalHost:
         self._keeper = Pipe(keeper, keeper, self._hear_keeper)
         self._signals = SignalRelay(self._group.forward) if "SLURM_JOB_ID" in os.environ else None
         self._sweep: Sweep | None = None
+        self._sweep_wakes: asyncio.Future[None] | None = None
         self._gpu_poll: asyncio.Future[None] | None = None
         self._supply_watch: asyncio.Future[None] | None = None
         self._supplies: list[tuple[str, str, int, int]] = []
@@ -251,6 +252,11 @@ class LocalHost:
 
     # The rest.
 
+    def _note_exit(self) -> None:
+        if self._sweep_wakes and not (self._sweep_wakes.done() or self._group.running):
+            self._sweep_wakes.set_result(None)
+        self._agent.decide()
+
     def _hear_keeper(self, signums: bytes) -> None:
         for signum in signums:
             self._note_signal(signum, Way.KEEPER)
@@ -312,7 +318,8 @@ class LocalHost:
                     f"memory. They get up to {GPU_KILL_WAIT:g} s; a second Ctrl-C skips the wait"
                 )
             self._group.debuggers.dismiss()
-            await asyncio.sleep(sweep.pause)
+            self._sweep_wakes = self._loop.create_future()
+            await asyncio.wait([self._sweep_wakes], timeout=sweep.pause)
         if spared := [process for process in sweep.spared if process.pid not in self._spared]:
             self._spared.update(process.pid for process in spared)
             self._warn(
