@@ -266,7 +266,10 @@ def test_any_env_file_gives_usable_variables_or_a_refusal(text):
 PIECES = [*":-, =#.é0x", "12", "0-3", " slots=2", " port=22", " python=/a/b", " setup=~/x-y", " # é"]
 
 
-@given(st.sampled_from(["gpu1", "me@gpu-1.lab"]), st.lists(st.sampled_from(PIECES), max_size=6).map("".join))
+@given(
+    st.sampled_from(["gpu1", "me@gpu-1.lab", "n[01-03,7]x", "[1]"]),
+    st.lists(st.sampled_from(PIECES), max_size=6).map("".join),
+)
 @example("gpu1", ":0,2-3 port=22 python=/a/b  # a comment")
 @settings(max_examples=2000)
 def test_the_short_cut_for_usual_lines_agrees_with_the_grammar(host, rest):

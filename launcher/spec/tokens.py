@@ -8,7 +8,7 @@ import functools
 import re
 from typing import NamedTuple
 
-_PLAIN_START = re.compile(r"(?P<user>[\w.-]+@)?(?P<host>[\w.-]+)(?P<rest>(?:[: ].*)?)$")
+_PLAIN_START = re.compile(r"(?P<user>[\w.-]+@)?(?P<host>(?:[\w.-]|\[[0-9,-]+\])+)(?P<rest>(?:[: ].*)?)$")
 _IDS = r"([0-9]+)(?:-([0-9]+))?"
 _SETTING = r"([a-z]+)=([\w./~-]+)"
 _PLAIN_REST = re.compile(rf"(?P<gpus>(?::{_IDS}(?:,{_IDS})*)?)(?P<settings>(?: +{_SETTING})*)(?: +#.*| *)")

@@ -107,7 +107,8 @@ class SshSettings(NamedTuple):
         """Whether a list such as `ciphers` permits this algorithm."""
         listed = self.get(key, "*")
         # `ssh -G` resolves patterns and the prefixes +, - and ^, but paramiko's reader leaves them.
-        named = any(fnmatchcase(algorithm, pattern) for pattern in listed.removeprefix("-").split(","))
+        patterns = listed.removeprefix("-").split(",")
+        named = algorithm in patterns or any(fnmatchcase(algorithm, each) for each in patterns)
         return listed.startswith(("+", "^")) or named != listed.startswith("-")
 
     def sends(self, variable: str) -> bool:

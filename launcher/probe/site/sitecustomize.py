@@ -1,6 +1,7 @@
 """Starts the probe in a worker, and takes itself off the import path and out of the environment again."""
 
 import _imp
+import gc
 import os
 import sys
 
@@ -34,11 +35,15 @@ def _load(here: str, module: str) -> "Any":
     private = __import__("_launch_probe.imports").imports.PrivateImports()
     packed = __import__("_launch_probe.packed").packed.PackedFinder("_launch_probe", folder, _Loader)
     sys.meta_path.insert(0, packed)
+    was_collecting = gc.isenabled()
+    gc.disable()  # imports leave no garbage, and looking for it is a tenth of their time
     try:
         with private:
             return getattr(__import__(f"_launch_probe.{module}"), module)
     finally:
         sys.meta_path.remove(packed)
+        if was_collecting:
+            gc.enable()
 
 
 def _leave_the_environment(here: str) -> None:
