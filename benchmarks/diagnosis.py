@@ -129,15 +129,22 @@ def stall_latency():
 
 
 def teardown():
-    killed, lost, alone = [], [], []
+    def kill(job):
+        began = time.monotonic()
+        job.launch.signal(signal.SIGKILL)
+        job.await_no_survivor()
+        return time.monotonic() - began
+
+    killed, stopped, lost, alone = [], [], [], []
     for _ in range(5):
         with world(2) as (box, cluster):
             options = [*box.hosts("node[1-2] slots=2"), "--peer-timeout", 5, FAMILY]
             job = Family(box.start(*options), 4, cluster)
-            began = time.monotonic()
-            job.launch.signal(signal.SIGKILL)
-            job.await_no_survivor()
-            killed.append(time.monotonic() - began)
+            killed.append(kill(job))
+            job = Family(box.start(*options), 4, cluster)
+            job.launch.signal(signal.SIGSTOP)
+            time.sleep(7)  # until the agents have stopped expecting it
+            stopped.append(kill(job))
             job = Family(box.start(*options), 4, cluster)
             cluster.cut("node2")
             began = time.monotonic()
@@ -146,6 +153,7 @@ def teardown():
             until(lambda job=job: not job.survivors())
             alone.append(time.monotonic() - began - 5)
     print(f"\nlauncher killed: all 24 processes gone within {max(killed):.2f} s: {met(max(killed) < 2)}")
+    print(f"  and if it was suspended, within {max(stopped):.2f} s: {met(max(stopped) < 2)}")
     print(f"cable pulled: exit 69 at most {max(lost):.1f} s after --peer-timeout: {met(max(lost) < 3)}")
     print(f"  and nothing left on the cut-off host {max(alone):.1f} s after it")
 

@@ -64,8 +64,10 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_call(item):
     """Checks the sandbox before the fixtures' teardown, which switches hosts off and so would hide a leak."""
     result = yield
-    if "box" in item.funcargs and not item.get_closest_marker("leaves_processes"):
-        item.funcargs["box"].assert_tidy()
+    if box := item.funcargs.get("box"):
+        box.assert_no_traceback()
+        if not item.get_closest_marker("leaves_processes"):
+            box.assert_tidy()
     return result
 
 

@@ -69,8 +69,18 @@ def test_every_state_can_be_reached_and_can_reach_the_end(table):
         return found
 
     assert reachable(states[0]) == set(states) and all(states[-1] in reachable(state) for state in states)
-    diagrams = (ROOT / "docs/architecture.md").read_text()
-    assert all(re.search(rf"\b{state.name}\b", diagrams) for state in states)
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_the_diagrams_are_the_tables(table):
+    source = table.__name__.removeprefix("launcher.").replace(".", "/")
+    section = (ROOT / "docs/architecture.md").read_text().partition(f"`{source}.py`\n")[2].partition("\n#")[0]
+    drawn = set(re.findall(r"(\w+) --> (\w+)", section))
+    edges = {
+        (state.name, after.name) for (state, _), (after, _) in table.TRANSITIONS.items() if after != state
+    }
+    from_anywhere = re.findall(r"to ([A-Z]+) from (?:any|every)", " ".join(section.split()))
+    assert drawn <= edges and {after for _, after in edges - drawn} <= set(from_anywhere)
 
 
 @pytest.mark.parametrize("first", [0, 100, 200])

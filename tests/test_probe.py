@@ -1,5 +1,6 @@
 """A script cannot tell that it is probed, and the probe cannot harm it."""
 
+import re
 import sys
 
 import pytest
@@ -70,7 +71,9 @@ def test_an_error_that_a_wrapper_or_a_library_survives_ends_nothing(box):
 def test_a_rank_that_raised_may_finish_its_exit_handlers(box):
     script = "import atexit, os, signal, time\natexit.register(lambda: (time.sleep(4), print('uploaded')))\n"
     box.write("x.py", script + "1 / 0 if os.environ['RANK'] == '1' else signal.pause()")
-    assert "[1] uploaded" in box.run("--cpu", "--nproc-per-node", "2", "x.py", expect=1).out
+    launch = box.run("--cpu", "--nproc-per-node", "2", "x.py", expect=1)
+    # Only the probe knows of the exception while the handlers still run.
+    assert "[1] uploaded" in launch.out and "rank 1 raised an exception, and has time" in launch.err
 
 
 def test_a_rank_that_raised_and_never_exits_still_ends_the_job(box):
@@ -187,3 +190,11 @@ optimizer.step()
 """
     box.write("x.py", script)
     assert box.run("--cpu", "x.py").report["ranks"][0]["steps"] >= 1  # so the counter was there
+
+
+def test_verbose_shows_what_agent_and_probe_have_passed_over(box):
+    box.write("x.py", "class Unspeakable(Exception):\n    __str__ = None\nraise Unspeakable")
+    verbose, quiet = (box.run("--cpu", *more, "x.py", expect=1).err for more in (["--verbose"], []))
+    assert re.search(r"localhost: rank 0: <launch probe: errors.py>:\d+: passed over TypeError", verbose)
+    assert re.search(r"localhost: identity.py:\d+: passed over FileNotFoundError", verbose)
+    assert "passed over" not in quiet

@@ -182,7 +182,7 @@ def test_every_shipped_example_plans():
     }  # fmt: skip
 
 
-PIECES = [*":-, =#.é0x", "12", "0-3", " slots=2", " port=22", " python=/a/b", " setup=~/x-y", " # é"]
+PIECES = [*"ab:,-@[]=#\"' \n\t0129", "::", "slots", "port=", "spare", "GPU-", "setup=", "\x00", "\u00a0", "²"]
 
 
 @given(
@@ -263,12 +263,12 @@ def test_any_env_file_gives_usable_variables_or_a_refusal(text):
         assert "\x00" not in "".join(parse_env_file(text, "f").values())
 
 
-PIECES = [*":-, =#.é0x", "12", "0-3", " slots=2", " port=22", " python=/a/b", " setup=~/x-y", " # é"]
+USUAL_PIECES = [*":-, =#.é0x", "12", "0-3", " slots=2", " port=22", " python=/a/b", " setup=~/x-y", " # é"]
 
 
 @given(
     st.sampled_from(["gpu1", "me@gpu-1.lab", "n[01-03,7]x", "[1]"]),
-    st.lists(st.sampled_from(PIECES), max_size=6).map("".join),
+    st.lists(st.sampled_from(USUAL_PIECES), max_size=6).map("".join),
 )
 @example("gpu1", ":0,2-3 port=22 python=/a/b  # a comment")
 @settings(max_examples=2000)

@@ -24,7 +24,7 @@ async def until(condition):
 async def run(command):
     transport, config = sys.argv[1:]
     if transport == "local":
-        stream = CommandStream(start_command(["sh", "-c", command], None))
+        stream = CommandStream(await start_command(["sh", "-c", command], None))
     else:
         dialer = Dialer(ConnectOptions(transport, config), parse_hosts("node1", "f")[0], Startup("python"))
         stream = await dialer._over_ssh(command)

@@ -221,3 +221,14 @@ def test_the_timeout_ends_a_task_that_is_a_job_and_so_does_a_killed_launcher(box
     until(lambda: box.run("report", "--json").json["tasks"][0]["ended_by"] == "timeout")
     os.kill(launch.process.pid, signal.SIGKILL)
     box.assert_nothing_left()
+
+
+def test_a_tasks_folder_that_hangs_holds_up_neither_the_others_nor_the_end(box):
+    box.write("tasks", "ends\nhangs")
+    (box.work / "run/tasks/0").mkdir(parents=True)
+    os.mkfifo(box.work / "run/tasks/0/report.json")  # whoever reads it waits for ever
+    options = ["--cpu", "--nproc-per-node", 4, "--gpus-per-task", 2, "--each", "tasks", "--run-dir", "run"]
+    launch = box.start(*options, box.write("x.py", PRINTS_ITS_PLACE))
+    launch.wait_for("place 1", 2)
+    launch.signal(signal.SIGTERM)
+    assert column(launch.wait(143), "stopped") == [True, True] and "place 0" not in launch.out

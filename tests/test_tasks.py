@@ -1,10 +1,12 @@
 """--independent and --each."""
 
+import contextlib
+import fcntl
 import re
 import signal
 
 import pytest
-from support import WORKERS
+from support import WORKERS, until
 from support.gpus import gpu
 
 from launcher.errors import Refused
@@ -80,3 +82,37 @@ def test_ctrl_c_starts_no_further_task(box):
     launch.wait_for("up\n")
     launch.signal(signal.SIGINT)
     assert launch.wait(130).err.count("not run") == 2 and box.processes() == []
+
+
+@contextlib.contextmanager
+def held_up(path):
+    """Whoever opens this file waits, as on a dead mount. Yields a function that says whether anyone does."""
+    before = signal.signal(signal.SIGIO, signal.SIG_IGN)
+    try:
+        with path.open() as file:
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+            yield lambda: fcntl.fcntl(file, fcntl.F_GETLEASE) != fcntl.F_WRLCK
+    finally:
+        signal.signal(signal.SIGIO, before)
+
+
+@pytest.mark.parametrize(("content", "codes"), [("#!/bin/sh\n", {0}), ("no program", {127, 255})])
+@pytest.mark.repeat_after(1)
+def test_a_program_that_hangs_as_it_loads_costs_no_other_task(box, content, codes):
+    script = "n=0; until [ -e $1 ]; do n=$((n + 1)); echo $1 $n; sleep 0.5; done"
+    box.write("task", f"#!/bin/sh\n{script}\n").chmod(0o755)
+    box.write("tasks", "finish\nnext\nlast\n")
+    options = ["--cpu", "--nproc-per-node", 2, "--each", "tasks", "--peer-timeout", 4]
+    launch = box.start(*options, "--no-python", "./task")
+    launch.wait_for(r"(finish|next) 1\n", 2)
+    box.write("new", content).chmod(0o755)
+    with held_up(box.work / "new") as is_awaited:
+        (box.work / "new").replace(box.work / "task")
+        box.write("next", "")
+        until(is_awaited)
+        launch.wait_for(
+            f"finish {launch.out.count('finish') + 12}\n"
+        )  # for longer than the keeper would wait
+    box.write("finish", "")
+    first, second, last = (task["exit_code"] for task in launch.wait().report["tasks"])
+    assert (first, second) == (0, 0) and last in codes

@@ -1,8 +1,11 @@
 """Running a job from the command line."""
 
 import asyncio
+import sys
 
 from launcher.cli.detach import Release
+from launcher.common import debuglog
+from launcher.record.folder import LAUNCHER_ERRORS, private
 from launcher.supervisor import signals
 from launcher.supervisor.job import Job
 
@@ -12,6 +15,9 @@ async def supervise(job: Job, release: Release | None) -> int:
     signals.install(job)
     if release is None:
         return int((await job.run())["exit_code"])
+    errors = sys.stderr
+    with debuglog.suppress(OSError):
+        errors = open(job.folder.file(LAUNCHER_ERRORS), "a", 1, errors="replace", opener=private)  # noqa: SIM115
     running = asyncio.create_task(job.run())
     await asyncio.wait(
         [running, asyncio.create_task(job.started.wait())], return_when=asyncio.FIRST_COMPLETED
@@ -19,5 +25,6 @@ async def supervise(job: Job, release: Release | None) -> int:
     if not running.done():
         await job.announcer.flush()
     if job.started.is_set():
+        sys.stderr = errors  # a fault of ours would otherwise leave no trace
         release(job.run_id)
     return int((await running)["exit_code"])

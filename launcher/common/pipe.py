@@ -6,6 +6,8 @@ import asyncio
 import os
 from collections.abc import Callable
 
+from launcher.common import debuglog
+
 
 class Pipe:
     """Owns both descriptors. `on_data` gets empty bytes once, when the other side has closed."""
@@ -54,6 +56,7 @@ class Pipe:
         except BlockingIOError:
             return
         except OSError:
+            debuglog.passed_over()
             data = b""
         if not data:
             self.close()
@@ -71,5 +74,6 @@ class Pipe:
         except BlockingIOError:
             pass
         except OSError:
+            debuglog.passed_over()
             self._unsent.clear()  # the reading side reports the end, after what is still to be read
         return not self._unsent

@@ -6,6 +6,7 @@ from _thread import RLock
 
 from . import frames
 from .awaited_children import busy_pinner, loader
+from .debuglog import passed_over
 from .objects import fields, library_call, pool_workers, receiver, thread_objects, waits_for_future
 
 TYPE_CHECKING = False
@@ -96,6 +97,7 @@ def _parts(value: Any) -> list[object]:
         if kind == "partial":
             return [value.func, *value.args, *value.keywords.values()]
     except ValueError:  # an empty cell
+        passed_over()
         return []
     return [value.__self__] if kind == "method" else [] if kind else list(fields(value).values())[:64]
 

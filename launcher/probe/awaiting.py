@@ -10,6 +10,7 @@ from _thread import get_ident
 from os import getpid
 
 from . import awaited_children, awaited_threads, frames, yama
+from .debuglog import passed_over
 from .objects import fields, thread_objects
 
 TYPE_CHECKING = False
@@ -45,7 +46,7 @@ def surroundings(thread: int, frame: FrameType | None) -> dict[str, object]:
             link = {"name": _name(thread, frame), "tid": _tid(thread), "stack": frames.stack(frame)}
             chain.append({**link, "is_guess": is_guess, "has_others": len(found) > 1})
     except Exception:
-        pass  # the threads have moved on meanwhile, or a library's private parts differ
+        passed_over()  # the threads have moved on meanwhile, or a library's private parts differ
     return leads
 
 

@@ -6,6 +6,7 @@ import sys
 from _thread import get_ident
 
 from . import frames, shutdown
+from .debuglog import passed_over
 from .hooks import StandIn, wrap
 from .imports import PrivateImports
 from .paths import paths_of
@@ -36,6 +37,7 @@ def describe(error: BaseException, depth: int = _MOST_EARLIER) -> Error:
     try:
         message = str(error)
     except Exception:
+        passed_over()
         message = ""
     return {
         "message": f"{type(error).__name__}: {message[:2000]}".removesuffix(": "),

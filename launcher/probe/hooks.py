@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from .debuglog import passed_over
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -66,7 +68,7 @@ def hide_this_frame(error: BaseException) -> None:
 
 
 def _attempt(hook: Callable[..., None], *args: Any) -> None:
-    try:  # noqa: SIM105 - the probe imports as little as it can
+    try:
         hook(*args)
     except Exception:
-        pass
+        passed_over()

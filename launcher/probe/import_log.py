@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
+from .debuglog import passed_over
 from .frames import is_users
 from .system import now
 
@@ -59,6 +60,7 @@ def file_of(name: str) -> str | None:
     try:
         file = object.__getattribute__(sys.modules[name], "__dict__").get("__file__")
     except (KeyError, AttributeError):
+        passed_over()
         return None
     return file if isinstance(file, str) and os.path.isabs(file) else None
 

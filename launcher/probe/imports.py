@@ -6,6 +6,7 @@ import os
 import sys
 from _thread import get_ident
 
+from .debuglog import passed_over
 from .hooks import wrap
 
 TYPE_CHECKING = False
@@ -40,10 +41,10 @@ class _Finder:
         return spec
 
     def fire(self, name: str) -> None:
-        try:  # noqa: SIM105
+        try:
             self.callbacks.pop(name)(sys.modules[name])
         except Exception:
-            pass  # a version whose private parts differ costs a diagnosis, not the job
+            passed_over()  # a version whose private parts differ costs a diagnosis, not the job
 
     def _ask_the_others(self, name: str, path: Any, target: Any) -> ModuleSpec | None:
         others = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]

@@ -8,8 +8,9 @@ import sys
 from _thread import allocate_lock, get_ident
 from os import getpid
 
-from . import awaiting, errors, execs, frames, terminal, thread
+from . import awaiting, debuglog, errors, execs, frames, terminal, thread
 from .connection import Connection
+from .debuglog import passed_over
 from .imports import after_import
 from .pytorch import calls, history, profiling
 from .sampler import Sampler
@@ -85,7 +86,12 @@ class Probe:
                     if not self._stopped:
                         self._answer(request) if request else self._sample(pause)
         except Exception:
-            return  # the agent is gone; it notices for itself that a probe has fallen silent
+            try:
+                self._agent.send(
+                    "fault", {"error": debuglog.describe(), "at": debuglog.frames_of_the_error()}
+                )
+            except Exception:
+                return  # the agent is gone, which was the first error too
 
     def _answer(self, request: bytes) -> None:
         for order in request.split(b"<")[1:]:
@@ -117,6 +123,11 @@ class Probe:
             if timings := self._sampler.torch.timings.take_new():
                 status["timings"] = timings
             self._agent.send("status", {**status, "posture": self._sampler.posture()})
+            self._send_debug_lines()
+
+    def _send_debug_lines(self) -> None:
+        if lines := debuglog.take():
+            self._agent.send("debug", {"lines": lines})
 
     def _snapshot(self, final: bool) -> Snapshot:
         snapshot = self._sampler.snapshot(final)
@@ -135,8 +146,9 @@ class Probe:
             try:
                 self._ending.at_exit()
                 self._agent.send("last", self._snapshot(final=True))
+                self._send_debug_lines()
             except Exception:
-                pass
+                passed_over()
             finally:
                 self._stopped = True
                 self._working.release()
@@ -146,4 +158,4 @@ class Probe:
             self._sampler.after_fork()
             self._agent.leave_to_parent()
         except OSError:
-            pass
+            passed_over()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 
 from . import frames
+from .debuglog import passed_over
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ def fields(value: object) -> dict[str, Any]:
         found = object.__getattribute__(value, "__dict__")
         return found if type(found) is dict else {}
     except Exception:
+        passed_over()
         return {}
 
 

@@ -10,6 +10,7 @@ import os
 import sys
 
 from . import frames
+from .debuglog import passed_over
 from .imports import PrivateImports
 
 TYPE_CHECKING = False
@@ -54,6 +55,7 @@ def paths_of(error: BaseException) -> list[str]:
                 return found[:_MOST_PATHS]
         return _absolute([path for each in chain for path in _named_by(each)])[:_MOST_PATHS]
     except Exception:
+        passed_over()
         return []
 
 
@@ -121,6 +123,7 @@ def _attributes(value: object) -> dict[str, Any]:
     try:
         attributes = object.__getattribute__(value, "__dict__")
     except AttributeError:
+        passed_over()
         return {}
     return attributes if type(attributes) is dict else {}
 
@@ -154,6 +157,7 @@ def _open_for_writing(value: Any) -> str:
         is_nameless = type(value.name) is int
         return _as_path(os.readlink(f"/proc/self/fd/{value.fileno()}") if is_nameless else value.name)
     except (AttributeError, OSError, ValueError):
+        passed_over()
         return ""
 
 

@@ -9,6 +9,7 @@ from os import getpid
 
 from . import awaiting, errors, frames, phases, shutdown, waiting
 from .advance import Advance
+from .debuglog import passed_over
 from .horovod_ops import HorovodOps
 from .pytorch import calls
 from .pytorch.operations import TorchOps
@@ -238,6 +239,7 @@ class Sampler:
 
     def _note_failure(self, task: str, error: Exception) -> None:
         """Once may be a library that was caught half imported. Again and again, its private parts have changed."""
+        passed_over()
         self._failures[task] += 1
         if self._failures[task] >= _FAILURES_THAT_BLIND:
             self._blind["failing"] = f"{type(error).__name__}: {error}"[:200]

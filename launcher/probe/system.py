@@ -10,6 +10,8 @@ from os import O_RDONLY, close, fstat, getpid, listdir, pread, sysconf
 from os import open as open_file
 from time import CLOCK_MONOTONIC, clock_gettime
 
+from .debuglog import passed_over
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -23,6 +25,7 @@ def thread_ids() -> set[int]:
     try:
         return set(map(int, listdir("/proc/self/task")))
     except OSError:
+        passed_over()
         return set()
 
 
@@ -42,6 +45,7 @@ class Descriptor:
         try:
             return self._identify() == self._identity
         except OSError:
+            passed_over()
             return False
 
     def fileno(self) -> int:
@@ -76,4 +80,5 @@ class MainThread:
         try:
             return pread(self.stat.fileno(), 200, 0).rpartition(b")")[2][1:2] == b"S"
         except OSError:
+            passed_over()
             return True

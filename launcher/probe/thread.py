@@ -9,6 +9,7 @@ import os
 import sys
 from os import stat
 
+from .debuglog import passed_over
 from .system import now
 
 TYPE_CHECKING = False
@@ -60,6 +61,7 @@ class ForkWarning:
             threads = stat("/proc/self/task").st_nlink - 2
             ours = ("ignore", None, DeprecationWarning, None, sys._getframe(1).f_lineno)
         except (OSError, ValueError):
+            passed_over()
             return
         if threads == 2:
             filters = sys.modules.get("warnings", _warnings).filters

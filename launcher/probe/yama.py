@@ -9,6 +9,8 @@ import sys
 from os import O_RDONLY, close, getsid, read, register_at_fork
 from os import open as open_file
 
+from .debuglog import passed_over
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -42,7 +44,7 @@ def allow_agent() -> None:
             _permit = lambda: prctl(*arguments)  # noqa: E731
             _permit()
     except Exception:
-        pass  # ctypes is only half imported, or is the user's own module
+        passed_over()  # ctypes is only half imported, or is the user's own module
 
 
 def _read(path: str) -> bytes:
@@ -53,4 +55,5 @@ def _read(path: str) -> bytes:
         finally:
             close(file)
     except OSError:
+        passed_over()
         return b""

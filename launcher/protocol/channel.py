@@ -16,7 +16,7 @@ from launcher.protocol.commands import Ack
 from launcher.protocol.framing import Decoder, Frame, ProtocolError, encode, numbered, time_of
 
 WINDOW_BYTES = 192 << 10
-"""How much bulk may be unconfirmed, and so the most of it that a heartbeat can find ahead of itself."""
+"""No further bulk is sent while so much is unconfirmed. A heartbeat finds at most this and one piece ahead of it."""
 PIECE_BYTES = 64 << 10
 """Large data is sent in pieces of this size, so that the window holds."""
 

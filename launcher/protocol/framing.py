@@ -1,4 +1,4 @@
-"""Messages to bytes and back, for every connection and for the file that an agent leaves.
+"""Messages to bytes and back, for every stream between a launcher and a host, and for the file that an agent leaves.
 
 A frame is a header, a JSON array `[tag, {field: value}]`, raw bytes, and a newline, since srun passes on only whole
 lines.

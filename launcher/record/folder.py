@@ -8,6 +8,7 @@ from launcher.common import debuglog, runtime
 from launcher.errors import Refused
 
 FORMAT = 1
+LAUNCHER_ERRORS = "launcher-errors.txt"
 JOINT_LOG = "logs/all.log"
 HISTORY = "launch-history.json"
 # Each document, and two fields by which ours is told from a file that the job wrote under the same name.

@@ -39,8 +39,13 @@ class RunContext(NamedTuple):
     """Whether an earlier launcher's folder was found."""
 
 
-def open_context(options: Options, console: Console, taken_over: RunSpec | None = None) -> RunContext:
-    """Makes or reopens the run's folder. To be called inside a running event loop."""
+def open_context(
+    options: Options,
+    console: Console,
+    taken_over: RunSpec | None = None,
+    loop: asyncio.AbstractEventLoop | None = None,
+) -> RunContext:
+    """Makes or reopens the run's folder. `loop` is the run's, for a caller in another thread."""
     spec = taken_over or RunSpec(os.urandom(5).hex(), time.time(), options)
     folder, is_reopened, earlier = options.run_dir, taken_over is not None, []
     job = None if taken_over else options.slurm
@@ -50,7 +55,7 @@ def open_context(options: Options, console: Console, taken_over: RunSpec | None 
         if run := requeued.earlier_run(options, job):
             spec, earlier = RunSpec(run.id, run.about["started"], options), requeued.attempts_of(run)
             folder, is_reopened = run.folder.path, True
-    loop = asyncio.get_running_loop()
+    loop = loop or asyncio.get_running_loop()
 
     notifier = Notifier(options.on_event, spec.run_id, lambda text: announcer.say(text, "warning"))
 

@@ -35,6 +35,7 @@ class Job:
 
     def __init__(self, context: RunContext, source: NewRun | Takeover) -> None:
         self.run_id = context.spec.run_id
+        self.folder = context.recorder.folder
         self.announcer = context.announcer
         self.started = asyncio.Event()
         """Set when all the workers are running, or the run has begun to wait for GPUs."""

@@ -23,7 +23,7 @@ from launcher.transport.stream import HostError
 MOST_RANKS = 64
 _LARGEST_TRACE = 1 << 30
 _LARGEST_PIECE = 4 << 20
-_NOTICE = 2.5  # the steps that we know of are over a second old
+_NOTICE = 1.5
 _POLL_INTERVAL = 0.25
 _CLOCK_READINGS = 5
 _LEAST_PATIENCE = 120.0
@@ -59,7 +59,8 @@ class Profiler:
         assert attempt
         leader = max(attempt.state.statuses.values(), key=lambda status: status.steps or 0)
         step_seconds = max(leader.step_seconds_lately or leader.step_seconds or _NOTICE, 1e-5)
-        first_step = (leader.steps or 0) + math.ceil(_NOTICE / step_seconds) + 3
+        notice = attempt.state.status_interval + _NOTICE  # the steps that we know of are that old
+        first_step = (leader.steps or 0) + math.ceil(notice / step_seconds) + 3
         patience = _LEAST_PATIENCE + 5 * step_seconds * (request["steps"] + 4)
         self._profile = Profile(request["token"], first_step)
         order = p.Profile(ranks, first_step, request["steps"])

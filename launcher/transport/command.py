@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -14,9 +15,10 @@ from launcher.transport.stream import HostError, Stream
 _SSH_FAILED = 255
 
 
-def start_command(argv: Sequence[str], env: Mapping[str, str] | None) -> Child:
+async def start_command(argv: Sequence[str], env: Mapping[str, str] | None) -> Child:
+    program = await in_thread(lambda: shutil.which(argv[0]))  # a folder on PATH may be on a mount that hangs
     try:
-        return start_child(argv, env)
+        return start_child([program or argv[0], *argv[1:]], env)
     except OSError as error:
         raise HostError(f"cannot run {argv[0]}: {error.strerror}", "Install it, or mend PATH.") from None
 

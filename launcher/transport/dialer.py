@@ -4,7 +4,6 @@ import asyncio
 import os
 import random
 import shlex
-import shutil
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -105,10 +104,12 @@ class Dialer:
             self.via = "slurm"
             job = access.allocation.job
             argv = await in_thread(lambda: srun.srun_argv(job, self.host.name, access.srun_args, command))
-            return CommandStream(start_command(argv, srun.srun_environment())), srun.explain
+            return CommandStream(await start_command(argv, srun.srun_environment())), srun.explain
         if self.is_local:
             self.via = "local"
-            stream = CommandStream(started or start_command(["/bin/sh", "-c", command], None), is_agent=True)
+            stream = CommandStream(
+                started or await start_command(["/bin/sh", "-c", command], None), is_agent=True
+            )
             return stream, lambda said: HostError(
                 said.strip() or "the shell ended", "Check /bin/sh.", reached=True
             )
@@ -120,7 +121,7 @@ class Dialer:
 
         settings = await in_thread(lambda: sshconfig.read_settings(self.host, self.access.ssh_config))
         forced = self.access.transport == "paramiko" or (
-            self.access.transport == "auto" and not shutil.which("ssh")
+            self.access.transport == "auto" and not settings.has_client
         )
         if forced and settings.is_routed:
             remedy = "Use --transport auto or openssh, with OpenSSH's client installed."
@@ -139,7 +140,7 @@ class Dialer:
                         raise openssh.explain(self.host, str(failure)) from None
         self.via = "openssh"
         argv = openssh.ssh_argv(self.host, self.access.ssh_config, command, settings.connect_timeout)
-        return CommandStream(start_command(argv, openssh.ssh_environment()), is_ssh=True)
+        return CommandStream(await start_command(argv, openssh.ssh_environment()), is_ssh=True)
 
 
 def _explain_wrap(said: str) -> HostError | None:

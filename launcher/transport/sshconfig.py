@@ -53,6 +53,8 @@ class SshSettings(NamedTuple):
     values: Values
     needing_openssh: tuple[str, ...] = ()
     """The settings that paramiko would not apply as OpenSSH does."""
+    has_client: bool = True
+    """Whether this machine has OpenSSH's `ssh`."""
 
     def get(self, key: str, default: str = "") -> str:
         return self.values.get(key, [default])[0]
@@ -135,7 +137,7 @@ def read_settings(host: Host, config: str | None) -> SshSettings:
     `ssh -G` follows Include and Match as ssh does; paramiko's reader is for machines without it.
     """
     if not shutil.which("ssh"):
-        return SshSettings(host.name, _from_paramiko(host, config))
+        return SshSettings(host.name, _from_paramiko(host, config), has_client=False)
     values = _from_openssh(openssh.destination_arguments(host, config))
     needing = tuple(key for key, value in values.items() if _needs_openssh(key, value, config))
     if needing:

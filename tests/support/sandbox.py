@@ -21,6 +21,7 @@ _INHERITED = ("PATH", "LANG", "LD_LIBRARY_PATH", "PYTHONPYCACHEPREFIX")
 # A function that `launcher.run` sends has the probe's call.py among its frames, and that is no fault.
 _OUR_TRACEBACK = re.compile(
     r'internal error|File ".*/launcher/(?!probe/call\.py)[a-z]+/[a-z_/]+\.py", line'
+    r'|File "<launch probe: [a-z_]+\.py>", line \d+, in'
     r"|Exception ignored in thread started by"
     r"|Task exception was never retrieved|Task was destroyed|Exception in callback|launcher/.*was never awaited"
 )
@@ -130,6 +131,7 @@ class Sandbox:
         self.prefix = []
         self.options = []
         self.launches = []
+        self.terminals = []
 
     def write(self, name, content):
         path = self.work / name
@@ -173,12 +175,20 @@ class Sandbox:
     def assert_nothing_left(self, timeout=30):
         until(lambda: not self.processes(), timeout, lambda: [command_of(p) for p in self.processes()])
 
+    def assert_no_traceback(self):
+        """Fails for one from any of our threads: in a launch's stderr, on a terminal, under sbatch or detached."""
+        for launch in self.launches:
+            launch.assert_no_traceback()
+        files = [*self.runs.glob("*/launcher-errors.txt"), *self.work.glob("batch.out")]
+        for shown in [*(file.read_bytes() for file in files), *(each.raw for each in self.terminals)]:
+            text = shown.decode(errors="replace")
+            assert not _OUR_TRACEBACK.search(text), f"a traceback of ours:\n{text[-6000:]}"
+
     def assert_tidy(self, timeout=20):
-        """Fails for a process that outlives the test's launches, and for a traceback from any of our threads."""
+        """Fails for a process that outlives the test's launches."""
         for launch in self.launches:
             if launch.code is None:
                 launch.signal(signal.SIGKILL)
-            launch.assert_no_traceback()
         until(
             lambda: not self.processes(),
             timeout,

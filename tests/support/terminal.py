@@ -27,6 +27,7 @@ class Terminal:
         env = {"TERM": "xterm"} | (env or {})
         launch = box.spawn(argv, env, **streams, preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0))
         os.close(self._slave)
+        box.terminals.append(self)
         return launch
 
     def text(self):
@@ -49,6 +50,7 @@ class Terminal:
         os.write(self.master, text.encode())
 
     def close(self):
+        self.text()
         os.close(self.master)
 
     def __enter__(self):

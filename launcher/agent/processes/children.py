@@ -13,8 +13,10 @@ import psutil
 
 from launcher.agent import system
 from launcher.agent.processes import procs
+from launcher.agent.processes.spawning import spawn
 from launcher.common import debuglog
 
+COULD_NOT_START = 127
 _LONGEST_ANSWER = 8 << 20
 _PROMPT_ANSWER = 10.0
 
@@ -29,13 +31,18 @@ class Children:
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self.reap)
 
     def start(self, argv: list[str], env: dict[str, str], fds: tuple[int, int, int], on_exit: OnExit) -> int:
-        stdin, stdout, stderr = fds
-        child = subprocess.Popen(
-            argv, env=env, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True
-        )
-        child.returncode = 0  # we reap it ourselves, and Popen must not try
-        self.watch(child.pid, on_exit)
-        return child.pid
+        loop = asyncio.get_running_loop()
+
+        def report_failure(pid: int, error: Exception) -> None:
+            debuglog.debug(f"cannot start {argv[0]}: {error}")
+            if self._watched.pop(pid, None):  # unless we were the ones to reap it
+                on_exit(COULD_NOT_START, 0)
+
+        def on_late_failure(pid: int, error: Exception) -> None:
+            loop.call_soon_threadsafe(report_failure, pid, error)
+
+        self.watch(pid := spawn(argv, env, fds, on_late_failure), on_exit)
+        return pid
 
     def watch(self, pid: int, on_exit: OnExit) -> None:
         self._watched[pid] = on_exit

@@ -15,7 +15,7 @@ import psutil
 
 from launcher.agent import system
 from launcher.agent.processes import procs
-from launcher.agent.processes.children import Children
+from launcher.agent.processes.children import COULD_NOT_START, Children
 from launcher.agent.processes.registry import Registration
 from launcher.agent.uplink import Uplink
 from launcher.agent.workers import activity, pinning
@@ -46,7 +46,6 @@ from launcher.protocol.channel import PIECE_BYTES, Lane
 _STDERR_KEPT = 64 << 10  # NCCL's reason for an abort stands above pages of C++ frames
 _STDERR_SENT = 8192
 _READ_BYTES = 1 << 16
-_COULD_NOT_START = 127
 
 
 class WorkerProcess:
@@ -144,7 +143,7 @@ class WorkerGroup:
                 self._uplink.send(Started([(worker.rank, pid)]))
             except (OSError, ValueError) as error:
                 worker.stderr = f"cannot start {spec['argv'][0]}: {error}\n".encode(errors="replace")
-                self._exited(worker, _COULD_NOT_START, 0)
+                self._exited(worker, COULD_NOT_START, 0)
             await asyncio.sleep(0)  # heartbeats go on, however many workers there are
 
     def _files(self, worker: WorkerProcess) -> dict[str, str]:
@@ -258,7 +257,8 @@ class WorkerGroup:
                     pid = self._children.start(argv, hooked, (stdin, ends[0], ends[1]), on_exit)
         if "LAUNCH_LOG_IMPORTS" in env:
             self.standbys.prepare(worker.rank, argv, env)
-        worker.process = psutil.Process(pid)
+        with debuglog.suppress(psutil.NoSuchProcess):  # its program has failed to load just now
+            worker.process = psutil.Process(pid)
         if worker.task is not None:
             worker.end = TaskEnd(self._children, pid, worker.rank, self._grace, bool(worker.gpu))
         return pid

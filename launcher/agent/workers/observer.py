@@ -124,14 +124,15 @@ class Observer:
         def answer(probe: Probe | None) -> Snapshot | None:
             return probe.answer_since(began, request.operations) if probe else None
 
-        def is_pending() -> bool:
-            silent = any(
+        def is_any_silent() -> bool:
+            return any(
                 p and not p.has_ended and not answer(p) and d != "stopped" for p, d in zip(probes, doing)
             )
-            return silent or bool(reading_gpus and not reading_gpus.done())
 
-        while is_pending() and time.monotonic() < began + _ANSWER_WAIT:
-            await asyncio.sleep(0.005)
+        while is_any_silent() and (left := began + _ANSWER_WAIT - time.monotonic()) > 0:
+            await asyncio.wait([self._probes.news()], timeout=left)
+        if reading_gpus:
+            await asyncio.wait([reading_gpus], timeout=max(0, began + _ANSWER_WAIT - time.monotonic()))
         snapshots: list[Snapshot] = [
             {
                 **_snapshot(probe, answer(probe)),

@@ -89,6 +89,13 @@ class Probes:
         self._by_rank: dict[int, list[Probe]] = {}
         self._connections: dict[socket.socket, _Connection] = {}
         self._loop = asyncio.get_running_loop()
+        self._news: asyncio.Future[None] | None = None
+
+    def news(self) -> asyncio.Future[None]:
+        """Done when any probe next says something, or hangs up."""
+        if self._news is None or self._news.done():
+            self._news = self._loop.create_future()
+        return self._news
 
     def listen(self, path: str) -> None:
         self._listener = listen_on(path, self._accept)
@@ -142,6 +149,8 @@ class Probes:
 
     def _read(self, connection: socket.socket) -> None:
         state = self._connections[connection]
+        if self._news and not self._news.done():
+            self._news.set_result(None)
         try:
             while len(state.buffer) < _MOST_BUFFERED and (data := connection.recv(1 << 16)):
                 state.buffer += data
@@ -183,7 +192,8 @@ class Probes:
         return known[-1]
 
     def _take(self, probe: Probe, kind: str, content: Any) -> None:
-        probe.heard = time.monotonic()
+        if kind != "debug":  # each hearing makes the latest status news again
+            probe.heard = time.monotonic()
         if kind == "status":
             probe.posture = content.pop("posture")
             probe.status, probe.status_heard = content, probe.heard
@@ -201,6 +211,15 @@ class Probes:
             probe.profile_problem = content["problem"]
         elif kind == "thread":
             probe.thread_state = content["address"]
+        elif kind == "debug":
+            for line in content["lines"]:
+                debuglog.debug(f"rank {probe.rank}: {line}")
+        elif kind == "fault":
+            where = ", ".join(content["at"])
+            fault = RuntimeError(
+                f"the probe of rank {probe.rank} has ended with {content['error']}, in {where}"
+            )
+            self._loop.call_exception_handler({"message": "a probe has failed", "exception": fault})
         elif kind == "raised":
             probe.last = {**probe.last, "raised": content}
             self._on_raised(probe, content)

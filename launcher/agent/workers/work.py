@@ -106,8 +106,6 @@ def _sign(interval: Interval, probe: Probe, idle: float) -> Sign:
     sign = sign_of(interval)
     if sign is Sign.CLEAR or interval.waits not in ("", "sleep") or idle > SHORT_SLEEP:
         return sign
-    if idle and not interval.thread.wakeups:  # it is in the same sleep as last time, which was no short one
-        return sign
     sleep_left = syscalls.current(probe.pid, probe.posture["thread"]).sleep_left
     return Sign.CLEAR if is_a_short_pause(idle, sleep_left) else sign
 

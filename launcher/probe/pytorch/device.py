@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 
+from ..debuglog import passed_over
 from ..system import now
 
 TYPE_CHECKING = False
@@ -42,5 +43,6 @@ class Device:
         try:
             is_done = self._captures.outside_of_any(self._stream.query) if self._stream is not None else None
         except RuntimeError:  # the device has failed
+            passed_over()
             self._stream, self._read_at, is_done = None, float("inf"), None
         return None if is_done is None else not is_done

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 
+from ..debuglog import passed_over
 from ..hooks import wrap
 from ..system import now
 from . import calls, entries, recent, recorder
@@ -204,6 +205,7 @@ class TorchOps:
             try:
                 on_device = self.captures.outside_of_any(nccl.entries_with_stacks) if may_ask_device else None
             except RuntimeError:  # the device has failed
+                passed_over()
                 on_device = None
             if on_device is None:
                 return found, False

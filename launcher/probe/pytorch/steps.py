@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from _thread import get_ident
 
+from ..debuglog import passed_over
 from ..system import now
 
 TYPE_CHECKING = False
@@ -57,4 +58,5 @@ class StepCounter:
             try:
                 listener(count)
             except Exception:
+                passed_over()
                 self.listeners = [each for each in self.listeners if each is not listener]

@@ -1,7 +1,6 @@
 """Starts the probe in a worker, and takes itself off the import path and out of the environment again."""
 
 import _imp
-import gc
 import os
 import sys
 
@@ -35,6 +34,8 @@ def _load(here: str, module: str) -> "Any":
     private = __import__("_launch_probe.imports").imports.PrivateImports()
     packed = __import__("_launch_probe.packed").packed.PackedFinder("_launch_probe", folder, _Loader)
     sys.meta_path.insert(0, packed)
+    with private:
+        import gc
     was_collecting = gc.isenabled()
     gc.disable()  # imports leave no garbage, and looking for it is a tenth of their time
     try:

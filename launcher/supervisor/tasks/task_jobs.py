@@ -8,13 +8,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from launcher import protocol as p
+from launcher.common.threads import in_thread
 from launcher.diagnosis.events import Assigned, TaskLost
 from launcher.errors import EXIT_TIME_LIMIT, LaunchError
 from launcher.output.console import STDERR, STDOUT, Console
 from launcher.planning.hosts import Host, with_gpus
 from launcher.planning.model import Worker
 from launcher.record.folder import task_folder
-from launcher.supervisor.context import RunContext
+from launcher.supervisor.context import NewRun, RunContext, open_context
 from launcher.supervisor.link import Link
 from launcher.supervisor.options import Options
 
@@ -109,15 +110,23 @@ class TaskJobs:
         def write(stream: int, data: bytes) -> None:
             loop.call_soon_threadsafe(attempt.relay.feed, task, stream, data)
 
-        if task in self._stops:
-            return {
-                "outcome": "stopped",
-                "exit_code": 128 + signal.SIGTERM,
-                "summary": "stopped",
-                "ranks": [],
-            }
+        options = self._options_for(link, assigned, args)
         with contextlib.closing(Console(write)) as console:
-            self._jobs[task] = Job.new(self._options_for(link, assigned, args), lambda: [host], console)
+            # The disk of the task's folder may hang, and the other tasks must be looked after meanwhile.
+            opening = asyncio.ensure_future(in_thread(lambda: open_context(options, console, loop=loop)))
+            while not (opening.done() or task in self._stops):
+                await asyncio.wait([opening], timeout=1)
+            if not opening.done():
+                opening.cancel()
+                return {
+                    "outcome": "stopped",
+                    "exit_code": 128 + signal.SIGTERM,
+                    "summary": "stopped",
+                    "ranks": [],
+                }
+            self._jobs[task] = Job(context := opening.result(), NewRun(context, lambda: [host]))
+            if task in self._stops:
+                loop.call_soon(self._jobs[task].interrupt, signal.SIGTERM, "the sweep")
             report = await self._jobs[task].run()
         await asyncio.sleep(0)  # its last lines are on their way to the relay
         return report
@@ -133,7 +142,7 @@ class TaskJobs:
             workdir=link.hello.workdir,
             time_limit=options.task_timeout,
             is_task=True,
-            **{name: getattr(Options, name) for name in _THE_SWEEPS_OWN},
+            **{name: Options._field_defaults[name] for name in _THE_SWEEPS_OWN},
             listed=False,
         )
 

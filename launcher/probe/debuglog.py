@@ -1,0 +1,45 @@
+"""The exceptions that the probe has passed over. Its thread hands them to the agent's debug log."""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import TracebackType
+
+_places: set[str] = set()
+_unsent: list[str] = []
+
+
+def passed_over() -> None:
+    """Notes the exception that is being handled, once for each place."""
+    kind, _, trace = sys.exc_info()
+    if kind and trace and (place := _place(trace)) not in _places:
+        _places.add(place)
+        _unsent.append(f"{place}: passed over {describe()}")
+
+
+def describe() -> str:
+    """The exception that is being handled. None of the script's code runs for this, as it would for `str`."""
+    error = sys.exc_info()[1]
+    words = (
+        [each for each in BaseException.__dict__["args"].__get__(error) if type(each) is str] if error else []
+    )
+    return ": ".join([type(error).__name__, *words])[:300]
+
+
+def frames_of_the_error() -> list[str]:
+    places, trace = [], sys.exc_info()[2]
+    while trace:
+        places.append(_place(trace))
+        trace = trace.tb_next
+    return places
+
+
+def take() -> list[str]:
+    return [_unsent.pop(0) for _ in range(len(_unsent))]
+
+
+def _place(trace: TracebackType) -> str:
+    return f"{trace.tb_frame.f_code.co_filename}:{trace.tb_lineno}"
