@@ -23,9 +23,7 @@ def passed_over() -> None:
 def describe() -> str:
     """The exception that is being handled. None of the script's code runs for this, as it would for `str`."""
     error = sys.exc_info()[1]
-    words = (
-        [each for each in BaseException.__dict__["args"].__get__(error) if type(each) is str] if error else []
-    )
+    words = [each for each in BaseException.__dict__["args"].__get__(error) if type(each) is str]
     return ": ".join([type(error).__name__, *words])[:300]
 
 
