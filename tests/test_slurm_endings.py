@@ -170,10 +170,10 @@ def test_a_requeued_job_ends_with_the_right_weights(box, slurm):
     assert_same_weights(box, "undisturbed.pt", "checkpoint.pt")
     box.assert_nothing_left()
     events = [json.loads(line) for line in (box.work / "events").read_text().splitlines()]
-    assert [(each["event"], each["outcome"]) for each in events] == [
+    assert [(each["event"], each.get("outcome")) for each in events] == [
         ("restart", "requeued"),
         ("end", "succeeded"),
-    ]
+    ], events
 
 
 @pytest.mark.slow

@@ -81,7 +81,10 @@ async def clean_hosts(dialers: Sequence[Dialer], request: p.Cleanup) -> Outcome:
     distinct: dict[object, Dialer] = {}
     for dialer in dialers:
         distinct.setdefault(
-            dialer.access.wrap if dialer.is_local else (dialer.host.label.lower(), dialer.access), dialer
+            dialer.access.wrap
+            if dialer.is_local
+            else (dialer.host.label.lower(), dialer.access._replace(allocation=None)),
+            dialer,
         )
     results = await asyncio.gather(
         *(oneshot.clean(d, request) for d in distinct.values()), return_exceptions=True
