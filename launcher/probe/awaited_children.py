@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from . import frames
+from . import frames, live
 from .objects import fields, library_call, pool_workers, receiver, thread_objects, waits_for_future
 
 TYPE_CHECKING = False
@@ -27,7 +27,7 @@ def loader(frame: FrameType) -> dict[str, Any]:
     calls = {each.f_code.co_name: each for each in frames.in_libraries(frame)}
     # By the name alone, since torchdata and others have copied the class. A batch being rebuilt has arrived.
     call = None if "rebuild_storage_fd" in calls else calls.get("_try_get_data")
-    return fields(call.f_locals.get("self")) if call else {}
+    return fields(live.variables(call).get("self")) if call else {}
 
 
 def busy_pinner(iterator: dict[str, Any], others: dict[int, FrameType]) -> int | None:

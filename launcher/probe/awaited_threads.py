@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from _thread import RLock
 
-from . import frames
+from . import frames, live
 from .awaited_children import busy_pinner, loader
 from .debuglog import passed_over
 from .objects import fields, library_call, pool_workers, receiver, thread_objects, waits_for_future
@@ -56,7 +56,7 @@ def _work_item(frame: FrameType) -> dict[str, Any]:
     """The fields of the ThreadPoolExecutor's task that the frame belongs to."""
     for each in reversed(list(frames.outwards(frame))):
         if each.f_code.co_name == "run" and each.f_globals.get("__name__") == "concurrent.futures.thread":
-            return fields(each.f_locals.get("self"))
+            return fields(live.variables(each).get("self"))
     return {}
 
 
@@ -65,7 +65,7 @@ def _across_queue(frame: FrameType, others: Threads) -> list[int]:
     call = library_call(frame, "queue", *_COUNTERPARTS)
     if call is None:
         return []
-    queue, wanted = call.f_locals.get("self"), _COUNTERPARTS[call.f_code.co_name]
+    queue, wanted = live.variables(call).get("self"), _COUNTERPARTS[call.f_code.co_name]
     return [
         thread
         for thread, top in others.items()
@@ -107,9 +107,9 @@ def _named_locks(frame: FrameType) -> list[object]:
     if (condition := receiver(frame, "threading", "__enter__")) is not None:
         return [fields(condition).get("_lock")]
     if frame.f_code.co_name in ("acquire", "handle") and frame.f_globals.get("__name__") == "logging":
-        return [fields(frame.f_locals.get("self")).get("lock")]
+        return [fields(live.variables(frame).get("self")).get("lock")]
     if frame.f_code.co_name == "acquire" and frame.f_code.co_filename == "<frozen importlib._bootstrap>":
-        return [frame.f_locals.get("self")]
+        return [live.variables(frame).get("self")]
     return _used_on_line(frame, frame.f_globals)
 
 

@@ -6,10 +6,9 @@ The agent goes on from there: it reads the children's stacks, and asks the kerne
 from __future__ import annotations
 
 import sys
-from _thread import get_ident
 from os import getpid
 
-from . import awaited_children, awaited_threads, frames, yama
+from . import awaited_children, awaited_threads, frames, live, yama
 from .debuglog import passed_over
 from .objects import fields, thread_objects
 
@@ -31,8 +30,7 @@ def surroundings(thread: int, frame: FrameType | None) -> dict[str, object]:
     yama.allow_agent()
     chain: list[dict[str, object]] = []
     leads: dict[str, object] = {"tid": _tid(thread), "threads": chain}
-    others = sys._current_frames()
-    del others[get_ident()]  # our own frame would hold all the others in a cycle
+    others = live.other_threads()
     try:
         while len(chain) < _LONGEST_CHAIN:
             others.pop(thread, None)

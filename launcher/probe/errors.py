@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from _thread import get_ident
 
-from . import frames, shutdown
+from . import frames, live, shutdown
 from .debuglog import passed_over
 from .hooks import StandIn, wrap
 from .imports import PrivateImports
@@ -16,7 +16,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from types import FrameType
-    from typing import Any
 
     from launcher.common.reports import Error, ExitCall
 
@@ -63,14 +62,8 @@ def _exit_code(status: object) -> int:
 
 def being_handled(thread: int) -> BaseException | None:
     """The exception, or failing `sys.exit`, that is passing through the thread's `finally`, `except` or `__exit__`."""
-    error = _current_exception(thread)
+    error = live.exception_in(thread)
     return error if is_failure(error) else None
-
-
-def _current_exception(thread: int) -> BaseException | None:
-    by_thread: dict[int, Any] = getattr(sys, "_current_exceptions", dict)()  # from Python 3.10 on
-    current = by_thread.get(thread)
-    return current[1] if isinstance(current, tuple) else current
 
 
 def is_failure(error: object) -> bool:
@@ -130,7 +123,7 @@ class Ending:
     def forget_a_caught_exit(self, main: FrameType | None) -> None:
         """A script that is still running a while after its `sys.exit`, and no longer handles that, has caught it."""
         is_past = self.exit and now() > self._exit_time + _EXIT_TIME and not shutdown.is_over(main)
-        if is_past and _current_exception(self._main_thread) is None:
+        if is_past and live.exception_in(self._main_thread) is None:
             self.exit = None
 
     def note_exit(self, status: object = None, *_: object) -> None:

@@ -1,10 +1,11 @@
-"""Reading stacks. `sys._current_frames` is the one way that does not crash a busy worker."""
+"""Describing stacks, and telling the user's frames from those of libraries and from ours."""
 
 from __future__ import annotations
 
 import os
 import sys
 
+from . import live
 from .imports import PrivateImports
 
 TYPE_CHECKING = False  # `typing` takes longer to import than the whole probe
@@ -33,10 +34,7 @@ def is_users(file: str) -> bool:
 
 
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        if not is_ours(frame.f_code.co_filename):
-            yield frame
-        frame = frame.f_back
+    return (each for each in live.with_callers(frame) if not is_ours(each.f_code.co_filename))
 
 
 def in_libraries(frame: FrameType | None) -> list[FrameType]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from . import frames
+from . import frames, live
 from .hooks import hide_this_frame, wrap
 from .imports import PrivateImports
 from .system import thread_ids
@@ -108,9 +108,10 @@ class HorovodOps:
             joins_as = int(os.environ.get("HOROVOD_RANK", -1)), int(os.environ.get("HOROVOD_SIZE", -1))
             join: Operation = {"kind": "join", "op": "hvd.init", "group": "horovod", "seq": 1}
             operations.append({**join, "timeout": timeout, "joins_as": joins_as})
-        elif call and call.f_locals["handle"] in outstanding:
-            op, name, process_set = outstanding[call.f_locals["handle"]]
-            process_set = process_set or (call.f_back and call.f_back.f_locals.get("process_set"))
+        elif call and (handle := live.variables(call)["handle"]) in outstanding:
+            op, name, process_set = outstanding[handle]
+            if not process_set and (caller := live.caller(call)):
+                process_set = live.variables(caller).get("process_set")
             ranks = (
                 [int(r) for r in process_set.ranks] if process_set and process_set.process_set_id else None
             )

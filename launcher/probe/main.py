@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import atexit
 import os
-import sys
 from _thread import allocate_lock, get_ident
 from os import getpid
 
-from . import awaiting, debuglog, errors, execs, frames, terminal, thread
+from . import awaiting, debuglog, errors, execs, frames, live, terminal, thread
 from .connection import Connection
 from .debuglog import passed_over
 from .imports import after_import
@@ -113,7 +112,7 @@ class Probe:
             self._has_told_error = False
             self._agent.send("handling", {"handling": None})
         if self._ending.exit:
-            self._ending.forget_a_caught_exit(sys._current_frames().get(self._sampler.main_thread))
+            self._ending.forget_a_caught_exit(live.other_threads().get(self._sampler.main_thread))
         if self._imports and (steps := self._imports.take()):
             self._agent.send("imports", {"steps": steps})
         if now() >= self._next_status:

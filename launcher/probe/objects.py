@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from . import frames
+from . import frames, live
 from .debuglog import passed_over
 
 TYPE_CHECKING = False
@@ -42,7 +42,7 @@ def receiver(frame: FrameType, module: str, *methods: str) -> Any:
     Up to Python 3.12, reading a frame's locals keeps them alive until it returns. So it is for short calls only.
     """
     call = library_call(frame, module, *methods)
-    return call and call.f_locals.get("self")
+    return call and live.variables(call).get("self")
 
 
 def waits_for_future(frame: FrameType, future: object) -> bool:

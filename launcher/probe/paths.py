@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import sys
 
-from . import frames
+from . import frames, live
 from .debuglog import passed_over
 from .imports import PrivateImports
 
@@ -85,7 +85,11 @@ def _search(error: BaseException, pick: Callable[[Variables, Variables], list[st
     with PrivateImports():
         import linecache
 
-    running = {id(frame) for top in sys._current_frames().values() for frame in frames.outwards(top)}
+    running = {
+        id(frame)
+        for top in (sys._getframe(), *live.other_threads().values())
+        for frame in frames.outwards(top)
+    }
     places, entry = [], error.__traceback__
     while entry:
         places.append((entry.tb_frame, entry.tb_lineno))
@@ -102,7 +106,7 @@ def _locals(frame: FrameType, is_running: bool) -> dict[str, Any]:
     """Reading `f_locals` leaves a copy in the frame, so one that runs on would keep whatever it deletes."""
     flags = frame.f_code.co_flags
     is_finished = flags & _CO_OPTIMIZED and not (is_running or flags & _CO_RESUMABLE)
-    return dict(frame.f_locals) if is_finished else {}
+    return dict(live.variables(frame)) if is_finished else {}
 
 
 def _named_on(line: str, scope: dict[str, Any]) -> Variables:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from . import live
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
@@ -18,15 +20,14 @@ _known: dict[tuple[str, str], int] = {}
 def phase_of(frame: FrameType | None) -> int:
     """INPUT, CHECKPOINT, or else COMPUTE. The outermost frame that tells decides."""
     phase = COMPUTE
-    while frame is not None:
-        function = frame.f_code.co_filename, frame.f_code.co_name
+    for each in live.with_callers(frame):
+        function = each.f_code.co_filename, each.f_code.co_name
         if (found := _known.get(function)) is None:
             if len(_known) >= _MOST_KNOWN:
                 _known.clear()
             found = _known[function] = phase_of_function(*function)
         if found != COMPUTE:
             phase = found
-        frame = frame.f_back
     return phase
 
 

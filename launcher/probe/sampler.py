@@ -7,7 +7,7 @@ import sys
 from _thread import get_ident, get_native_id
 from os import getpid
 
-from . import awaiting, errors, frames, phases, shutdown, waiting
+from . import awaiting, errors, frames, live, phases, shutdown, waiting
 from .advance import Advance
 from .debuglog import passed_over
 from .horovod_ops import HorovodOps
@@ -249,8 +249,7 @@ class Sampler:
 
     def _training_frame(self) -> tuple[int, FrameType | None]:
         """The main thread's, unless that only waits for another thread that communicates or trains."""
-        threads = sys._current_frames()
-        del threads[get_ident()]  # our own frame would hold all the others in a cycle
+        threads = live.other_threads()
         main = self.main_thread, threads.get(self.main_thread)
         trainer = self.steps.thread or self.torch.groups.thread or self.main_thread
         if main[1] is None or main[1].f_globals.get("__name__") != "threading":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from . import frames
+from . import frames, live
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,16 +18,14 @@ _MOST_HOLDERS = 8
 def is_over(main: FrameType | None) -> bool:
     """Whether the script has ended, given the main thread's frame."""
     # Our own frames count here: for `launcher.run`, the script is ours.
-    while main and main.f_back:
-        main = main.f_back
-    return main is None or main.f_code.co_name not in ("<module>", "_run_module_as_main")
+    stack = live.with_callers(main)
+    return not stack or stack[-1].f_code.co_name not in ("<module>", "_run_module_as_main")
 
 
 def holders(main_thread: int) -> list[Holder]:
     """The threads that Python is waiting for, or else the exit handler that it is running."""
-    stacks = sys._current_frames()
+    stacks = live.other_threads()
     main = stacks.get(main_thread)
-    stacks = {ident: frame for ident, frame in stacks.items() if frame is not sys._getframe()}
     if main is None or not is_over(main):
         return []
     outermost = [*frames.outwards(main)][-1:]

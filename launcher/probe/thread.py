@@ -18,11 +18,13 @@ if TYPE_CHECKING:
     from typing import Any
 
 _FORK_TIME = 2.0
+# Blocked, these would end the process before faulthandler could say where.
+_FAULTS = {_signal.SIGSEGV, _signal.SIGBUS, _signal.SIGFPE, _signal.SIGILL}
 
 
 def start_hidden(run: Callable[[], None]) -> None:
     # The thread inherits this mask. A signal delivered to it would not wake the main thread.
-    mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+    mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals() - _FAULTS)
     try:
         _thread.start_new_thread(_unprofiled, (run,))
     finally:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from . import frames
+from . import frames, live
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def add_threads(posture: Posture, thread: int, frame: FrameType | None) -> None:
     if known.get(thread) is not getattr(threading, "_main_thread", None):
         posture["thread"] = getattr(known.get(thread), "native_id", None) or posture["thread"]
     if posture["waits"] in ("polling", "sleep") or (frame and frame.f_globals.get("__name__") == "threading"):
-        others = [(known[ident], each) for ident, each in sys._current_frames().items() if ident in known]
+        others = [(known[ident], each) for ident, each in live.other_threads().items() if ident in known]
         posture["receivers"] = [each.native_id for each, at in others if _is_receiving(at)][:_MOST_THREADS]
         posture["event_loops"] = [each.native_id for each, at in others if _is_event_loop(at)][:_MOST_THREADS]
 
@@ -48,7 +48,7 @@ def awaited_lock(frame: FrameType | None) -> Lock | None:
         module = f"{each.f_globals.get('__name__')}."
         for library, attribute in _LOCKS.items():
             if module.startswith(f"{library}.") and (
-                path := getattr(each.f_locals.get("self"), attribute, "")
+                path := getattr(live.variables(each).get("self"), attribute, "")
             ):
                 return {"path": str(path), "library": library.rpartition(".")[2]}
     return None
@@ -63,7 +63,11 @@ def _kind_of_pause(frame: FrameType | None, error: BaseException | None) -> str:
     if frame is None:
         return ""
     if frame.f_globals.get("__name__") in _WITH_TIMEOUTS:
-        return "polling" if not _is_event_loop(frame) and frame.f_locals.get("timeout") is not None else ""
+        return (
+            "polling"
+            if not _is_event_loop(frame) and live.variables(frame).get("timeout") is not None
+            else ""
+        )
     if not frames.line_uses(frame, "sleep"):
         return ""
     for each in frames.outwards(frame):
@@ -86,7 +90,8 @@ def _is_receiving(frame: FrameType) -> bool:
 
 
 def _is_event_loop(frame: FrameType) -> bool:
-    return frame.f_back is not None and frame.f_back.f_globals.get("__name__") == "asyncio.base_events"
+    caller = live.caller(frame)
+    return caller is not None and caller.f_globals.get("__name__") == "asyncio.base_events"
 
 
 def _loops_in(code: CodeType) -> list[tuple[int, int, str]]:

@@ -35,6 +35,7 @@ _ABORT_MESSAGE = re.compile(
 )
 _TOO_MUCH = re.compile(r"op\.preamble\.length <= op\.nbytes")
 _FATAL_SIGNALS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
+_PROBES_THREAD = 'File "<launch probe: thread.py>"'
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _SIGNAL_HEAD_START = 1.0
 EVIDENCE_WAIT = 2.0
@@ -54,6 +55,8 @@ class Failure(NamedTuple):
     """It exited without a word, from an operation that another rank had left without issuing."""
     hidden_by: Error | None = None
     """The later exception, about a peer, that took the place of its own."""
+    is_in_probe: bool = False
+    """It crashed in the probe's thread."""
 
     @property
     def signum(self) -> int | None:
@@ -244,17 +247,23 @@ def _failure(
             exit = exit._replace(code=1) if exit.asked else exit
         return Failure(rank, when, exit, error, error.stack, without_native_frames(error.traceback), certain)
     assert exit
-    stack = crash_stack(evidence.crash or exit.stderr.partition("Fatal Python error")[2])
-    stack = stack or (evidence.last.exit.stack if evidence.last.exit else ())
-    return Failure(rank, when, exit, None, stack, without_native_frames(exit.stderr)[-3000:])
+    dump = evidence.crash or exit.stderr.partition("Fatal Python error")[2]
+    stack = crash_stack(dump) or (evidence.last.exit.stack if evidence.last.exit else ())
+    details = without_native_frames(exit.stderr)[-3000:]
+    return Failure(
+        rank, when, exit, None, stack, details, is_in_probe=_PROBES_THREAD in _crashed_thread(dump)
+    )
 
 
 def crash_stack(dump: str) -> Stack:
     """From what faulthandler wrote: the stack of the thread that crashed, or if that runs no Python, the main one's."""
-    crashed = dump.partition("Current thread")[2].partition("\n\n")[0]
-    threads = [crashed, *reversed(dump.split("\n\n"))]  # the oldest thread comes last
+    threads = [_crashed_thread(dump), *reversed(dump.split("\n\n"))]  # the oldest thread comes last
     found = next(filter(None, map(_DUMPED_FRAME.findall, threads)), [])
     return tuple(Frame(f, int(line), name, is_users(f)) for f, line, name in found if not is_ours(f))
+
+
+def _crashed_thread(dump: str) -> str:
+    return dump.partition("Current thread")[2].partition("\n\n")[0]
 
 
 def missing_module(found: Sequence[Failure]) -> str:

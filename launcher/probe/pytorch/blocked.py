@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .. import frames
+from .. import frames, live
 from . import calls, entries
 
 TYPE_CHECKING = False
@@ -28,7 +28,7 @@ def with_the_call(
         return known
     if name.startswith(calls.TRANSFERS):
         return [*known, *_transfer(known, call, frame, groups, transfers)]
-    backends = groups.of(call.f_locals.get("group"))
+    backends = groups.of(live.variables(call).get("group"))
     pending = {operation["group"] for operation in known if not operation.get("guessed")}
     is_shown = any(group.key in pending for group in backends)
     # With TORCH_DISTRIBUTED_DEBUG=DETAIL, ranks first meet in a hidden group of the checker's.
@@ -55,7 +55,7 @@ def _transfer(
 
 
 def _from_stack(call: FrameType, frame: FrameType, groups: Groups) -> Operation:
-    name, variables, default = call.f_code.co_name, call.f_locals, call.f_globals["_world"].default_pg
+    name, variables, default = call.f_code.co_name, live.variables(call), call.f_globals["_world"].default_pg
     timeout = variables.get("timeout")
     operation: Operation = {"kind": "call", "op": name, "timeout": timeout and timeout.total_seconds()}
     if name == "init_process_group":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from .. import frames
+from .. import frames, live
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,8 +34,8 @@ def is_elsewhere(frame: FrameType | None) -> bool:
         return False
     # Waiting for another thread does not count, since that may be the one that trains. A DataLoader's queue does.
     module = frame.f_globals.get("__name__")
-    if module == "threading" and frame.f_back:
-        return frame.f_back.f_globals.get("__name__") == "queue"
+    if module == "threading" and (caller := live.caller(frame)):
+        return caller.f_globals.get("__name__") == "queue"
     return module in _BLOCKING_MODULES or frames.line_uses(frame, "sleep")
 
 
@@ -60,7 +60,7 @@ def is_destroying(frame: FrameType | None) -> bool:
     """Whether the thread is inside the `destroy_process_group` that ends all of its groups."""
     for each in frames.in_libraries(frame):
         if is_c10d(each) and each.f_code.co_name == "destroy_process_group":
-            group = each.f_locals.get("group")
+            group = live.variables(each).get("group")
             return group is None or group is each.f_globals["_world"].default_pg
     return False
 
@@ -83,7 +83,8 @@ def joins_as(frame: FrameType | None) -> tuple[int, int]:
     The arguments may be absent, and the variables changed, so the innermost function that has both is asked.
     """
     for each in frames.in_libraries(frame):
-        rank, size = each.f_locals.get("rank"), each.f_locals.get("world_size")
+        variables = live.variables(each)
+        rank, size = variables.get("rank"), variables.get("world_size")
         if isinstance(rank, int) and isinstance(size, int) and rank >= 0 and size > 0:
             return int(rank), int(size)
     return -1, -1

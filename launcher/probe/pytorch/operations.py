@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 
+from .. import live
 from ..debuglog import passed_over
 from ..hooks import wrap
 from ..system import now
@@ -98,7 +99,7 @@ class TorchOps:
         """The same, but of a thread that waits it leaves out other groups, which other threads may keep busy."""
         everything = self.progress()
         if call and calls.is_c10d(call) and not call.f_code.co_name.startswith(calls.UNRECORDED):
-            own = self.groups.of(call.f_locals.get("group"))
+            own = self.groups.of(live.variables(call).get("group"))
             if [group.backend for group in own] == ["gloo"]:
                 return own[0].key, own[0].issued(), sum(own[0].transfers.values())
         if self._is_pending_on_device() and not calls.is_elsewhere(frame):

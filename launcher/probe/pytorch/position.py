@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .. import live
 from . import calls, entries
 
 TYPE_CHECKING = False
@@ -99,7 +100,7 @@ class Position:
         """The group's latest collective. It has a name, and is known to be pending, if the thread is inside it."""
         operation: Operation = {**self._collective(group, issued), "unrecorded": True, "guessed": True}
         if call and not call.f_code.co_name.startswith((*calls.TRANSFERS, *calls.UNRECORDED)):
-            backends = self._groups.of(call.f_locals.get("group"))
+            backends = self._groups.of(live.variables(call).get("group"))
             if group in backends and not group.is_checked:
                 return {
                     **operation,

@@ -22,6 +22,12 @@ def explain(failure: Failure, state: AttemptState) -> list[str]:
     return []
 
 
+def compile_patterns() -> None:
+    """Does beforehand what takes most of the first `explain`'s time. `re` keeps the results."""
+    for pattern, _ in _TABLE:
+        re.compile(pattern)
+
+
 _TABLE: list[tuple[str, Callable[[Case], list[str]]]] = [
     (r"uncorrectable (ECC|NVLink) error", gpus.hardware_fault),
     (r"Cuda failure (\d+ )?'out of memory'|Failed to CUDA calloc", gpus.nccl_out_of_memory),
@@ -40,6 +46,7 @@ _TABLE: list[tuple[str, Callable[[Case], list[str]]]] = [
         r"|unable to (write to file </torch_|allocate shared memory)",
         signals.shared_memory,
     ),
+    (r"killed by SIG(SEGV|ABRT|FPE|ILL)", signals.crash_in_probe),
     (r"killed by SIGSEGV", signals.segfault),
     (r"arguments are required: .*--local[_-]rank", startup.wants_local_rank),
     (mentions.BUSY_PORT, ports.port_in_use),

@@ -39,6 +39,14 @@ def shared_memory(case: Case) -> list[str]:
     return [f"{room}A mapped file that shrank, or whose disk is full, also causes this."]
 
 
+def crash_in_probe(case: Case) -> list[str]:
+    if not case.failure.is_in_probe:
+        return []
+    return [
+        "It crashed in the thread of the launcher's probe, so that may be the cause. --no-probe leaves it out."
+    ]
+
+
 def segfault(case: Case) -> list[str]:
     where = "the Python stack above called it" if case.failure.stack else "its Python stack is not known"
     return [

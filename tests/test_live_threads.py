@@ -1,0 +1,89 @@
+"""The probe reads threads that run on meanwhile, which must neither crash nor deadlock the worker."""
+
+import gc
+import re
+import sys
+import threading
+import weakref
+from pathlib import Path
+
+import pytest
+from support import WORKERS
+from support.pythons import bare_environment
+
+from launcher.probe import live
+
+
+@pytest.mark.parametrize("version", ["3.11", "3.10", "3.12"])
+@pytest.mark.repeat_after(1)
+def test_finalizers_that_let_go_of_the_gil_harm_no_reading(box, tmp_path, version):
+    python = bare_environment(version, tmp_path)
+    assert box.spawn([python, WORKERS / "reads_threads.py", live.__file__]).wait(0).out == "read\n"
+
+
+def test_the_probe_reads_other_threads_in_no_other_way():
+    readers = [
+        path.name
+        for path in Path(live.__file__).parent.rglob("*.py")
+        if re.search(r"_current_frames|_current_exceptions|\bf_back\b|\.f_locals\b", path.read_text())
+    ]
+    assert sorted(readers) == ["history.py", "live.py"]  # the first walks only its own thread
+
+
+@pytest.mark.parametrize("is_collecting", [True, False])
+def test_a_reading_that_fails_leaves_the_collector_as_it_was(is_collecting):
+    (gc.enable if is_collecting else gc.disable)()
+    try:
+        with pytest.raises(AttributeError):
+            live.variables("no frame")
+        assert gc.isenabled() == is_collecting
+    finally:
+        gc.enable()
+
+
+def test_a_reading_keeps_no_threads_variables_alive():
+    has_begun, may_end, made = threading.Event(), threading.Event(), []
+
+    def work():
+        batch = {1}
+        made.append(weakref.ref(batch))
+        has_begun.set()
+        may_end.wait()
+
+    def look():
+        threads = live.other_threads()
+        return [frame.f_code for frame in live.with_callers(threads[worker.ident])]
+
+    gc.disable()
+    try:
+        (worker := threading.Thread(target=work, daemon=True)).start()
+        assert has_begun.wait(60) and work.__code__ in look()
+        may_end.set()
+        worker.join(60)
+        assert made[0]() is None
+    finally:
+        gc.enable()
+
+
+def test_a_stack_is_read_from_the_inside_out():
+    def inner():
+        return [frame.f_code for frame in live.with_callers(sys._getframe())]
+
+    assert inner()[:2] == [inner.__code__, sys._getframe().f_code] and live.with_callers(None) == []
+
+
+CRASHES = """
+import ctypes, sys, time
+sys.addaudithook(lambda event, _: event == {event!r} and ctypes.string_at(0))
+sys.audit("the script's own")
+time.sleep(3600)
+"""
+
+
+@pytest.mark.parametrize(
+    ("event", "is_in_probe"), [("sys._current_frames", True), ("the script's own", False)]
+)
+def test_a_crash_in_the_probes_thread_is_told_from_one_in_the_script(box, event, is_in_probe):
+    said = box.run("--cpu", box.write("x.py", CRASHES.format(event=event)), expect=139).err
+    assert "x.py:3" in said
+    assert ("--no-probe" in said, "an extension built for" in said) == (is_in_probe, not is_in_probe), said
