@@ -106,3 +106,52 @@ def test_the_import_can_be_interrupted(box):
     launch.signal(signal.SIGINT)
     launch.wait(130)
     assert box.processes() == []
+
+
+# The second worker's fork waits for the file `go`. Fork 0 only shows that forking is safe.
+SLOW_TO_FORK = """
+import itertools, os, time
+class default_generator:
+    seed = int
+forks, server = itertools.count(), os.getpid()
+def wait():
+    if os.getpid() == server and next(forks) == 2:
+        while not os.path.exists("go"):
+            time.sleep(0.05)
+os.register_at_fork(before=wait)
+"""
+WAITS_FOR_ITS_FILE = """
+import os, sys, time
+print("starts", sys.argv[1], "torch" in sys.modules)
+while not os.path.exists(sys.argv[1]):
+    time.sleep(0.05)
+"""
+FAILS_ONCE = """
+import os
+open("ran-{TORCHELASTIC_RESTART_COUNT}-{RANK}".format(**os.environ), "w")
+assert os.environ["TORCHELASTIC_RESTART_COUNT"] == "1"
+"""
+WITH_STAND_IN = [*TWO, "--preload", "torch", "--env", "PYTHONPATH=lib"]
+
+
+@pytest.mark.slow
+def test_a_fork_that_hangs_costs_no_other_task_and_its_own_starts_normally(box):
+    box.write("lib/torch.py", SLOW_TO_FORK)
+    box.write("tasks", "first\nsecond\n")
+    options = [*WITH_STAND_IN, "--each", "tasks", "--peer-timeout", 4]
+    launch = box.start(*options, box.write("x.py", WAITS_FOR_ITS_FILE))
+    launch.wait_for(r"starts \w+ False")
+    box.write("first", "")
+    box.write("second", "")
+    assert [task["exit_code"] for task in launch.wait(0).report["tasks"]] == [0, 0]
+    assert launch.out.count("starts") == 2 and "a fork did not finish in 10 s" in launch.err
+
+
+@pytest.mark.repeat
+def test_a_fork_that_comes_after_its_attempt_runs_nothing(box):
+    box.write("lib/torch.py", SLOW_TO_FORK)
+    launch = box.start(*WITH_STAND_IN, "--max-restarts", 1, box.write("x.py", FAILS_ONCE))
+    launch.wait_for("restart 1 of 1")
+    box.write("go", "")
+    launch.wait(0)
+    assert sorted(path.name for path in box.work.glob("ran-*")) == ["ran-0-0", "ran-1-0", "ran-1-1"]

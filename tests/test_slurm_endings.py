@@ -173,7 +173,7 @@ def test_a_requeued_job_ends_with_the_right_weights(box, slurm):
     assert [(each["event"], each.get("outcome")) for each in events] == [
         ("restart", "requeued"),
         ("end", "succeeded"),
-    ], events
+    ], output()
 
 
 @pytest.mark.slow
@@ -211,6 +211,71 @@ def test_a_requeue_by_hand_resumes_and_a_waiting_run_can_be_stopped(box, slurm):
     assert box.run("status", job, "--json").json["outcome"] == "requeued"
     assert "is cancelled" in box.run("stop").err
     assert "was cancelled" in box.run("wait", job, expect=143).err
+
+
+SAVES_ONCE = """
+import os, signal, time
+def save(*_):
+    signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+    time.sleep(3)
+    print("saved")
+    exit()
+signal.signal(signal.SIGUSR1, save)
+print("up")
+time.sleep(600)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.repeat
+def test_a_worker_that_removes_its_handler_as_it_saves_gets_its_time(box, slurm):
+    slurm()
+    job, output = submit(box, f"--requeue {box.write('once.py', SAVES_ONCE)}")
+    await_output(output, "] up", 2)
+    slurm_says(box, "scancel", "--signal=USR1", job)
+    await_output(output, "got its early signal, and is requeued")
+    assert output().count("] saved") == 2 and "no worker handles" not in output(), output()
+    box.run("stop")
+
+
+@pytest.mark.slow
+@pytest.mark.repeat
+def test_a_worker_that_ignores_the_early_signal_is_not_waited_for(box, slurm):
+    slurm()
+    box.write("ignores.py", SAVES_ONCE.replace("SIGUSR1, save", "SIGUSR1, signal.SIG_IGN"))
+    job, output = submit(box, "--requeue ignores.py")
+    await_output(output, "] up", 2)
+    slurm_says(box, "scancel", "--signal=USR1", job)
+    await_output(output, "got its early signal, and is requeued")
+    assert "no worker handles SIGUSR1, so they get SIGTERM" in output()
+    box.run("stop")
+
+
+LATE_FOR_A_BARRIER = """
+import os, time, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.barrier()
+while dist.get_rank() and not os.path.exists("finish"):
+    time.sleep(0.05)
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.torch
+@pytest.mark.repeat
+def test_time_under_scontrol_suspend_is_no_stall(box, slurm):
+    slurm()
+    box.write("late.py", LATE_FOR_A_BARRIER)
+    job, output = submit(box, "--stall-warning 2 --stall-timeout 20 late.py")
+    until(lambda: re.search("stalled for .* in barrier", output()), 240, output)
+    slurm_says(box, "scontrol", "suspend", job)
+    box.spawn(["sleep", "24"]).wait(0)  # what is tested is that this time does not count
+    slurm_says(box, "scontrol", "resume", job)
+    box.spawn(["sleep", "3"]).wait(0)  # in which a timeout that had counted it would fire
+    box.write("finish", "")
+    assert "2 workers finished" in box.run("wait", job).err, output()
 
 
 def test_requeue_is_refused_where_it_cannot_work(box, slurm):

@@ -83,6 +83,18 @@ def test_a_dead_standby_costs_only_time_and_none_outlives_its_launcher(box):
     box.assert_nothing_left()
 
 
+@pytest.mark.slow
+@pytest.mark.repeat
+def test_a_standby_that_does_not_take_its_arguments_gives_way_to_a_normal_start(box):
+    more_than_a_socket_holds = [f"--env=LARGE{n}={'x' * 100_000}" for n in range(3)]
+    launch = start(box, *more_than_a_socket_holds, script=SCRIPT.replace("dict(os.environ)", "None"))
+    launch.wait_for("standby of rank . is ready", 2)
+    box.processes(having="LAUNCH_STANDBY")[0].suspend()
+    box.write("crash", "")
+    assert sorted(each["library"][2] for each in launch.wait(0).records()) == ["0", "0", "0", "1"]
+    box.assert_nothing_left()
+
+
 RANK_OF = {
     "transformers": "transformers.TrainingArguments('out', use_cpu=True).process_index",
     "lightning": "lightning.pytorch.utilities.rank_zero_only.rank",

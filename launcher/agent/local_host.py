@@ -41,6 +41,7 @@ from launcher.common import debuglog, runtime
 from launcher.common.pipe import Pipe
 from launcher.common.threads import in_thread
 from launcher.common.timing import BEAT_INTERVAL, GPU_KILL_WAIT, RunningClock
+from launcher.common.waiting import Wakeup
 
 _MOST_FAULTS_REPORTED = 5
 _CALLER_PATIENCE = 10.0
@@ -102,7 +103,7 @@ class LocalHost:
         self._keeper = Pipe(keeper, keeper, self._hear_keeper)
         self._signals = SignalRelay(self._group.forward) if "SLURM_JOB_ID" in os.environ else None
         self._sweep: Sweep | None = None
-        self._sweep_wakes: asyncio.Future[None] | None = None
+        self._last_exit = Wakeup()
         self._gpu_poll: asyncio.Future[None] | None = None
         self._supply_watch: asyncio.Future[None] | None = None
         self._supplies: list[tuple[str, str, int, int]] = []
@@ -253,8 +254,8 @@ class LocalHost:
     # The rest.
 
     def _note_exit(self) -> None:
-        if self._sweep_wakes and not (self._sweep_wakes.done() or self._group.running):
-            self._sweep_wakes.set_result(None)
+        if not self._group.running:
+            self._last_exit.wake()
         self._agent.decide()
 
     def _hear_keeper(self, signums: bytes) -> None:
@@ -318,8 +319,7 @@ class LocalHost:
                     f"memory. They get up to {GPU_KILL_WAIT:g} s; a second Ctrl-C skips the wait"
                 )
             self._group.debuggers.dismiss()
-            self._sweep_wakes = self._loop.create_future()
-            await asyncio.wait([self._sweep_wakes], timeout=sweep.pause)
+            await asyncio.wait([self._last_exit.next()], timeout=sweep.pause)
         if spared := [process for process in sweep.spared if process.pid not in self._spared]:
             self._spared.update(process.pid for process in spared)
             self._warn(

@@ -55,6 +55,7 @@ async def _versions(children: Children, env: dict[str, str]) -> dict[str, Any]:
         found: dict[str, Any] = json.loads(await asyncio.wait_for(last_line(), _IMPORT_TIMEOUT))
         return found
     except (asyncio.TimeoutError, ValueError):
+        debuglog.passed_over()
         return {"errors": {"torch": "importing it crashed or hung"}}
     finally:
         helper.end(signal.SIGKILL)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import pdb
@@ -10,6 +9,8 @@ import signal
 import socket
 from types import FrameType
 from typing import Any
+
+from .debuglog import passed_over, suppress
 
 _MOST_OUTPUT = 1 << 20
 
@@ -38,7 +39,7 @@ class Terminal:
 
     def tell(self, event: str) -> None:
         data, self._output = json.dumps([*self._about, event, self._output]).encode() + b"\n", ""
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             while data:
                 data = data[os.write(self._answers.fileno(), data) :]
 
@@ -47,11 +48,12 @@ class Terminal:
         try:
             answer: str | None = json.loads(self._answers.readline())
         except (OSError, ValueError):
+            passed_over()
             return None
         return answer
 
     def __del__(self) -> None:
-        with contextlib.suppress(AttributeError):
+        with suppress(AttributeError):
             self._answers.close()
 
 
@@ -93,6 +95,7 @@ def enter(path: str, rank: int, frame: FrameType, header: str | None) -> None:
     try:
         terminal = Terminal(path, rank, f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}")
     except OSError:
+        passed_over()
         return
     terminal.write(f"{header}\n" if header else "")
     Debugger(terminal, rank).set_trace(frame)

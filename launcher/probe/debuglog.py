@@ -20,6 +20,21 @@ def passed_over() -> None:
         _unsent.append(f"{place}: passed over {describe()}")
 
 
+class suppress:
+    """Like `contextlib.suppress`, and notes what it suppressed."""
+
+    def __init__(self, *kinds: type[BaseException]) -> None:
+        self._kinds = kinds
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        if is_expected := isinstance(error, self._kinds):
+            passed_over()
+        return is_expected
+
+
 def describe() -> str:
     """The exception that is being handled. None of the script's code runs for this, as it would for `str`."""
     error = sys.exc_info()[1]

@@ -6,7 +6,6 @@ returns from `serve`, and the interpreter then runs the script as it always does
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import gc
 import json
@@ -14,6 +13,8 @@ import os
 import socket
 import sys
 from typing import Any, NoReturn
+
+from .debuglog import suppress
 
 _LONGEST_REQUEST = 16 << 20
 
@@ -34,11 +35,14 @@ def _serve(modules: list[str]) -> None:
     problem = _import(modules) or _why_forking_is_unsafe()
     set_by_imports = {name: value for name, value in os.environ.items() if before.get(name) != value}
     _answer(agent, problem)
-    while not problem and (request := _receive(agent)):
-        if _fork_an_orphan(agent):
-            agent.close()
-            return _become_worker(*request, set_by_imports)
-        for fd in request[1]:
+    while not problem and (fds := socket.recv_fds(agent, 1, 3)[1]):
+        with socket.socket(fileno=fds.pop(0)) as line:
+            if (request := _receive(line)) and _fork_an_orphan(line):
+                agent.close()
+                if not line.recv(1):  # the agent no longer wants this worker
+                    _leave()
+                return _become_worker(request, fds, set_by_imports)
+        for fd in fds:
             os.close(fd)
     _leave()
 
@@ -70,26 +74,25 @@ def _why_forking_is_unsafe() -> str:
 def _open_files() -> list[str]:
     paths = []
     for fd in os.listdir("/dev/fd"):
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             paths.append(os.readlink(f"/dev/fd/{fd}"))
     return paths
 
 
-def _receive(agent: socket.socket) -> tuple[dict[str, Any], list[int]] | None:
-    data, fds, _, _ = socket.recv_fds(agent, 1 << 16, 2)
-    while data and not data.endswith(b"\n") and len(data) < _LONGEST_REQUEST:
-        data += agent.recv(1 << 16) or _leave()
-    return (json.loads(data), fds) if data else None
+def _receive(line: socket.socket) -> dict[str, Any] | None:
+    with line.makefile("rb") as reader:
+        data = reader.readline(_LONGEST_REQUEST)
+    return json.loads(data) if data.endswith(b"\n") else None
 
 
-def _fork_an_orphan(agent: socket.socket) -> bool:
+def _fork_an_orphan(line: socket.socket) -> bool:
     """True in the new process. The agent adopts it, and so learns its exit code like any worker's."""
     reader, writer = os.pipe()
     if middle := os.fork():
         os.close(writer)
         os.waitpid(middle, 0)
-        with open(reader, "rb") as pid:
-            _answer(agent, int(pid.read() or 0))
+        with open(reader, "rb") as pid, suppress(ConnectionError):
+            _answer(line, int(pid.read() or 0))
         return False
     os.close(reader)
     if os.fork():

@@ -6,7 +6,6 @@ that, it is no fork: it has the rank's own variables, so a library may keep its 
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import json
 import os
@@ -14,6 +13,8 @@ import select
 import socket
 import sys
 from typing import Any, NoReturn
+
+from .debuglog import suppress
 
 _LONGEST_LINE = 16 << 20
 _OOM_SCORE = "/proc/self/oom_score_adj"
@@ -84,7 +85,7 @@ class Standby:
             self._is_finished = subject in _LEFT_TO_THE_SCRIPT
             if not self._is_finished and subject not in sys.modules:
                 self._before_import = dict(os.environ)
-                with contextlib.suppress(Exception):  # the script will meet the same error
+                with suppress(Exception):  # the script will meet the same error
                     __import__(subject)
                 self._note_variables()
             if not self._start and self._file_of(subject) not in (None, file):
@@ -144,12 +145,12 @@ class Standby:
         os.execve(sys.executable, self._start["argv"], self._start["fresh_env"])
 
     def _say(self, words: str) -> None:
-        with contextlib.suppress(OSError):  # the agent hangs up once it has sent the start
+        with suppress(OSError):  # the agent hangs up once it has sent the start
             self._agent.sendall(words.encode(errors="replace") + b"\n", socket.MSG_NOSIGNAL)
 
 
 def _swap_oom_score(score: str) -> str:
-    with contextlib.suppress(OSError), open(_OOM_SCORE, "r+") as file:
+    with suppress(OSError), open(_OOM_SCORE, "r+") as file:
         before = file.read()
         file.seek(0)
         file.write(score)

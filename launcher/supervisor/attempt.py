@@ -195,7 +195,7 @@ class Attempt:
         elif isinstance(message, p.Beat):
             self._take_beat(link, message)
         elif isinstance(message, p.Forwarded) and message.signum == signal.SIGUSR1:
-            self._handlers[link] = message.handlers
+            self._handlers[link] = self._handlers.get(link) or message.handlers
         elif isinstance(message, p.Result):
             self.results.setdefault(message.rank, bytearray()).extend(frame.payload)
         elif isinstance(message, p.DebuggerEvent):

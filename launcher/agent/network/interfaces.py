@@ -65,6 +65,7 @@ def bind_everywhere(port: int) -> socket.socket:
         bound = socket.socket(socket.AF_INET6)
         bound.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
     except OSError:
+        debuglog.passed_over()
         bound = socket.socket(socket.AF_INET)
     try:
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(port))

@@ -130,6 +130,7 @@ class Peers:
             except OSError as error:
                 results[address] = (os.strerror(error.errno) if error.errno else str(error)).lower()
             except _FAILURES:
+                debuglog.passed_over()
                 results[address] = "another machine answers"
 
         pending = {asyncio.ensure_future(attempt(address)) for address in addresses}

@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator
 
 from launcher.agent.network.interfaces import bind_everywhere, plain_address
 from launcher.common import debuglog
+from launcher.common.waiting import Wakeup
 from launcher.protocol import Reserve, Reserved
 
 _MAX_VALUE_BYTES = 8 << 20
@@ -87,7 +88,7 @@ class RendezvousServer:
         share = _MOST_CONNECTIONS if descriptors == resource.RLIM_INFINITY else descriptors // 4
         self._most_connections = min(_MOST_CONNECTIONS, share)
         self._bytes_in_transit = 0
-        self._room_freed: asyncio.Event | None = None
+        self._room_freed = Wakeup()
 
     async def reserve(self, request: Reserve) -> Reserved:
         """The store's port is held bound but not listening: rank 0 can listen on it, and no one is given it."""
@@ -169,16 +170,14 @@ class RendezvousServer:
         """Waits until this many more bytes may be in transit. Small bodies never wait."""
         size = size if size > _SMALL_BODY_BYTES else 0
         while self._bytes_in_transit + size > _MAX_BYTES_IN_TRANSIT:
-            self._room_freed = self._room_freed or asyncio.Event()
-            await self._room_freed.wait()
+            await asyncio.wait([self._room_freed.next()])
         self._bytes_in_transit += size
         try:
             yield
         finally:
             self._bytes_in_transit -= size
-            if size and self._room_freed:
-                self._room_freed.set()
-                self._room_freed = None
+            if size:
+                self._room_freed.wake()
 
 
 async def _read_head(connection: socket.socket) -> tuple[bytes, bytes]:

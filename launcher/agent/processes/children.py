@@ -17,8 +17,9 @@ from launcher.agent.processes.spawning import spawn
 from launcher.common import debuglog
 
 COULD_NOT_START = 127
+HANDOVER_WAIT = 10.0
+"""For a helper that is to become a worker, or to fork one."""
 _LONGEST_ANSWER = 8 << 20
-_PROMPT_ANSWER = 10.0
 
 OnExit = Callable[[int, int], None]
 """Gets the exit code and the peak memory."""
@@ -108,20 +109,29 @@ class Helper:
         """Empty if it has died."""
         loop, line = asyncio.get_running_loop(), b""
         with debuglog.suppress(OSError):
-            await loop.sock_sendall(self._channel, after)
+            await self.write(after)
             while not line.endswith(b"\n") and len(line) < _LONGEST_ANSWER:
                 line += await loop.sock_recv(self._channel, 1 << 16) or _died()
             return line
         return b""
 
-    def ask_now(self, request: bytes, fds: list[int]) -> bytes:
-        """Blocks, for an answer that is short and comes at once."""
-        self.tell_now(request, fds)
-        return self._channel.recv(256)
+    def pass_descriptors(self, fds: list[int]) -> None:
+        """They travel with a space, which begins the next line. Raises OSError, also if that would have to wait."""
+        socket.send_fds(self._channel, [b" "], fds)
 
-    def tell_now(self, request: bytes, fds: list[int]) -> None:
-        self._channel.settimeout(_PROMPT_ANSWER)
-        self._channel.sendall(request[socket.send_fds(self._channel, [request[:1]], fds) :])
+    def open_conversation(self, fds: list[int]) -> Helper:
+        """The same process on a new socket, which it gets ahead of `fds`. Raises what `pass_descriptors` does."""
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            self.pass_descriptors([theirs.fileno(), *fds])
+            return Helper(self._process, ours.dup())
+
+    async def write(self, data: bytes) -> None:
+        await asyncio.get_running_loop().sock_sendall(self._channel, data)
+
+    def end_line(self) -> None:
+        """Raises OSError, also if that would have to wait."""
+        self._channel.send(b"\n")
 
     def hang_up(self) -> None:
         # A read that was cancelled a moment ago is still registered, and the number is about to be free.

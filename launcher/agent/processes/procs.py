@@ -83,8 +83,16 @@ def send(process: psutil.Process, signum: int) -> None:
 
 
 def handles(process: psutil.Process, signum: int) -> bool:
+    return _is_in_mask(process, "SigCgt:", signum)
+
+
+def ignores(process: psutil.Process, signum: int) -> bool:
+    return _is_in_mask(process, "SigIgn:", signum)
+
+
+def _is_in_mask(process: psutil.Process, mask: str, signum: int) -> bool:
     for line in system.read(f"/proc/{process.pid}/status").splitlines():
-        if line.startswith("SigCgt:"):
+        if line.startswith(mask):
             return bool(int(line.split()[1], 16) >> (signum - 1) & 1)
     return False
 

@@ -212,6 +212,7 @@ def _claim_lock() -> Iterator[None]:
     try:
         fd = runtime.hold_lock(runtime.runtime_path("claims"))
     except OSError:
+        debuglog.passed_over()
         fd = None  # there are no records to race for either, and the launcher has been told
     try:
         yield

@@ -5,9 +5,14 @@ from __future__ import annotations
 import asyncio
 import json
 import signal
+from collections.abc import Callable
 
-from launcher.agent.processes.children import Children, Helper
+import psutil
+
+from launcher.agent.processes.children import HANDOVER_WAIT, Children, Helper
 from launcher.agent.workers.probes import with_site_hook
+from launcher.common import debuglog
+from launcher.common.waiting import within
 
 _IMPORT_TIMEOUT = 600.0
 
@@ -15,25 +20,26 @@ _IMPORT_TIMEOUT = 600.0
 class ForkServer:
     """Outlives the attempts, so that a restart imports nothing."""
 
-    def __init__(self, children: Children) -> None:
+    def __init__(self, children: Children, warn: Callable[[str], None]) -> None:
         self._children = children
+        self._warn = warn
         self._helper: Helper | None = None
         self._command: list[str] = []
         self._given_up = False
         self._turn = asyncio.Lock()
 
-    async def prepare(self, modules: list[str], argv: list[str], env: dict[str, str]) -> str:
-        """Returns why it cannot be used, the first time that it cannot."""
+    async def prepare(self, modules: list[str], argv: list[str], env: dict[str, str]) -> None:
         async with self._turn:  # independent tasks are started one by one
-            return "" if self._helper or self._given_up else await self._start(modules, argv, env)
+            if not (self._helper or self._given_up):
+                await self._start(modules, argv, env)
 
-    async def _start(self, modules: list[str], argv: list[str], env: dict[str, str]) -> str:
+    async def _start(self, modules: list[str], argv: list[str], env: dict[str, str]) -> None:
         self._command = argv[: 4 if argv[2] == "-m" else 3]
         blanks = {"LAUNCH_RANK": " " * 5, "LAUNCH_GPU": " " * 48}
         try:
             env = {**with_site_hook(env), **blanks, "LAUNCH_PRELOAD": ",".join(modules)}
             self._helper = self._children.start_helper(argv, env)
-            answer = await asyncio.wait_for(self._helper.read_line(), _IMPORT_TIMEOUT)
+            answer = await within(_IMPORT_TIMEOUT, self._helper.read_line())
             problem: str = json.loads(answer) if answer else "the import crashed"
         except (OSError, ValueError, asyncio.TimeoutError) as error:
             problem = str(error) or "the import did not finish"
@@ -41,22 +47,41 @@ class ForkServer:
             self.close()
             raise
         if problem:
-            self._given_up = True
-            self.close()
-        return problem
+            self._give_up(problem)
 
-    def fork(self, argv: list[str], env: dict[str, str], outputs: list[int]) -> int | None:
-        """Blocks, so that the worker's exit cannot be reaped before its pid is known. None: start it normally."""
-        if self._helper is None or argv[: len(self._command)] != self._command:
+    async def fork(self, argv: list[str], env: dict[str, str], outputs: list[int]) -> int | None:
+        """The pid of a new worker, which has not been reaped yet. None: start it normally.
+
+        The worker runs nothing before it gets our last word. So one that comes too late, or after we were
+        cancelled, only exits.
+        """
+        if (helper := self._helper) is None or argv[: len(self._command)] != self._command:
             return None
         request = json.dumps({"args": argv[len(self._command) :], "env": env}).encode() + b"\n"
         try:
-            return int(self._helper.ask_now(request, outputs)) or None
-        except (ConnectionError, ValueError):  # it was killed; the next attempt gets a new one
-            self.close()
-            return None
+            conversation = helper.open_conversation(outputs)
+            try:
+                pid = int(await within(HANDOVER_WAIT, conversation.read_line(after=request)))
+                if pid and psutil.pid_exists(pid):
+                    conversation.end_line()
+                    return pid
+            finally:
+                conversation.hang_up()
+        except asyncio.TimeoutError:
+            self._give_up(f"a fork did not finish in {HANDOVER_WAIT:g} s")
+        except (OSError, ValueError):  # it was killed; the next attempt gets a new one
+            debuglog.passed_over()
+            if self._helper is helper:
+                self.close()
+        return None
 
     def close(self) -> None:
         if self._helper:
             self._helper.end(signal.SIGKILL)
             self._helper = None
+
+    def _give_up(self, why: str) -> None:
+        if not self._given_up:
+            self._warn(f"--preload is not used, since {why}; the workers start normally")
+        self._given_up = True
+        self.close()

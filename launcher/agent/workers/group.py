@@ -81,7 +81,7 @@ class WorkerGroup:
         self.standbys = Standbys(children, lambda text: uplink.send(Note(text)))
         self.probes = Probes(self._raised, self.standbys.learn)
         self.debuggers = Debuggers(self._paused_in_pdb)
-        self.forks = ForkServer(children)
+        self.forks = ForkServer(children, lambda text: uplink.send(Note(text)))
         self._registration = registration
         self._starting: set[asyncio.Future[None]] = set()
         self._children = children
@@ -127,10 +127,7 @@ class WorkerGroup:
         shared = {**order.defaults, **self._env, **order.env}
         if order.preload and order.workers:
             common = dict(set.intersection(*(set(spec["env"].items()) for spec in order.workers)))
-            if problem := await self.forks.prepare(
-                order.preload, order.workers[0]["argv"], {**shared, **common}
-            ):
-                self._uplink.send(Note(f"--preload is not used, since {problem}; the workers start normally"))
+            await self.forks.prepare(order.preload, order.workers[0]["argv"], {**shared, **common})
         shared |= self.probes.variables(shared) if order.probe else {}
         shared |= {"LAUNCH_LOG_IMPORTS": "1"} if order.standby and "LAUNCH_PROBE" in shared else {}
         self.standbys.close(keep=self.workers)
@@ -139,7 +136,9 @@ class WorkerGroup:
             try:
                 argv = list(map(system.as_local, spec["argv"]))
                 env = {**shared, **self._files(worker), **spec["env"]}
-                pid = self._spawn(worker, argv, env, spec["cpus"], reads_stdin=worker.rank == order.stdin)
+                pid = await self._spawn(
+                    worker, argv, env, spec["cpus"], reads_stdin=worker.rank == order.stdin
+                )
                 self._uplink.send(Started([(worker.rank, pid)]))
             except (OSError, ValueError) as error:
                 worker.stderr = f"cannot start {spec['argv'][0]}: {error}\n".encode(errors="replace")
@@ -204,6 +203,8 @@ class WorkerGroup:
             handling = [process for process in self.trainers(worker, table) if procs.handles(process, signum)]
             if not handling and worker.process and procs.handles(worker.process, signum):
                 handling = [worker.process]
+            if not (handling or is_unsent):  # it has survived the signal, so it had a handler a moment ago
+                handling = [each for each in self.trainers(worker, table) if not procs.ignores(each, signum)]
             for process in handling if is_unsent else ():
                 procs.send(process, signum)
             if not handling:
@@ -228,7 +229,7 @@ class WorkerGroup:
             if fd in self._pipes:
                 self._close(fd)
 
-    def _spawn(
+    async def _spawn(
         self, worker: WorkerProcess, argv: list[str], env: dict[str, str], cpus: str, reads_stdin: bool
     ) -> int:
         with contextlib.ExitStack() as theirs:
@@ -246,7 +247,8 @@ class WorkerGroup:
             if reads_stdin:  # a process that is running already cannot be given one
                 theirs.callback(os.close, stdin := self.stdin.open())
             else:
-                pid = self.standbys.promote(worker.rank, argv, env, ends) or self.forks.fork(argv, env, ends)
+                pid = await self.standbys.promote(worker.rank, argv, env, ends)
+                pid = pid or await self.forks.fork(argv, env, ends)
             if pid:
                 self._children.watch(pid, on_exit)
                 with debuglog.suppress(OSError):  # it has died already

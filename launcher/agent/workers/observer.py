@@ -130,7 +130,7 @@ class Observer:
             )
 
         while is_any_silent() and (left := began + _ANSWER_WAIT - time.monotonic()) > 0:
-            await asyncio.wait([self._probes.news()], timeout=left)
+            await asyncio.wait([self._probes.news.next()], timeout=left)
         if reading_gpus:
             await asyncio.wait([reading_gpus], timeout=max(0, began + _ANSWER_WAIT - time.monotonic()))
         snapshots: list[Snapshot] = [

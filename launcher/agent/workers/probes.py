@@ -17,6 +17,7 @@ from launcher.agent.network.interfaces import interfaces
 from launcher.agent.processes import procs
 from launcher.common import debuglog, runtime
 from launcher.common.reports import Error, Posture, Snapshot, Status
+from launcher.common.waiting import Wakeup
 from launcher.probe.pytorch import history, profiling
 
 _SITE = os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(__file__))), "probe", "site")
@@ -89,13 +90,8 @@ class Probes:
         self._by_rank: dict[int, list[Probe]] = {}
         self._connections: dict[socket.socket, _Connection] = {}
         self._loop = asyncio.get_running_loop()
-        self._news: asyncio.Future[None] | None = None
-
-    def news(self) -> asyncio.Future[None]:
-        """Done when any probe next says something, or hangs up."""
-        if self._news is None or self._news.done():
-            self._news = self._loop.create_future()
-        return self._news
+        self.news = Wakeup()
+        """Woken when any probe says something, or hangs up."""
 
     def listen(self, path: str) -> None:
         self._listener = listen_on(path, self._accept)
@@ -149,8 +145,7 @@ class Probes:
 
     def _read(self, connection: socket.socket) -> None:
         state = self._connections[connection]
-        if self._news and not self._news.done():
-            self._news.set_result(None)
+        self.news.wake()
         try:
             while len(state.buffer) < _MOST_BUFFERED and (data := connection.recv(1 << 16)):
                 state.buffer += data

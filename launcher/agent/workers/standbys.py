@@ -8,10 +8,11 @@ import signal
 from collections.abc import Callable, Container
 from typing import Any
 
-from launcher.agent.processes.children import Children, Helper
+from launcher.agent.processes.children import HANDOVER_WAIT, Children, Helper
 from launcher.agent.workers.probes import with_site_hook
 from launcher.common import debuglog
 from launcher.common.records import NamedTuple
+from launcher.common.waiting import within
 
 _HEAD_START = 2.0  # of the workers, whose own start must not be slowed
 _STEPS_AT_ONCE = 100  # so that the socket always has room for a start
@@ -65,25 +66,35 @@ class Standbys:
             lesson.own.update([argv[3].partition(".")[0]] if argv[2] == "-m" else [])
             self._teaching[rank] = asyncio.ensure_future(self._teach(rank, lesson, argv, env))
 
-    def promote(self, rank: int, argv: list[str], env: dict[str, str], outputs: list[int]) -> int | None:
+    async def promote(
+        self, rank: int, argv: list[str], env: dict[str, str], outputs: list[int]
+    ) -> int | None:
         """Makes the rank's standby its worker, and returns its pid. None: start it normally."""
         if teaching := self._teaching.pop(rank, None):
             teaching.cancel()
         if (standby := self._waiting.pop(rank, None)) is None:
             return None
-        self._children.reap()
-        if standby.identity == _identity(argv, env) and self._children.is_helper(standby.helper.pid):
-            start = {
-                "args": argv[len(_command(argv)) :],
-                "env": env,
-                "argv": argv,
-                "fresh_env": with_site_hook(env),
-            }
-            with debuglog.suppress(OSError):
-                standby.helper.tell_now(json.dumps({"start": start}).encode() + b"\n", outputs)
-                return self._children.release(standby.helper)
-        standby.helper.end(signal.SIGKILL)
-        return None
+        helper, is_worker = standby.helper, False
+        start = {
+            "args": argv[len(_command(argv)) :],
+            "env": env,
+            "argv": argv,
+            "fresh_env": with_site_hook(env),
+        }
+        try:
+            if standby.identity == _identity(argv, env):
+                helper.pass_descriptors(outputs)
+                await within(HANDOVER_WAIT, helper.write(json.dumps({"start": start}).encode()))
+                self._children.reap()
+                if self._children.is_helper(helper.pid):
+                    helper.end_line()  # it starts on this, and from here on nothing waits or can be cancelled
+                    is_worker = True
+        except (OSError, asyncio.TimeoutError):
+            debuglog.passed_over()
+        finally:
+            if not is_worker:
+                helper.end(signal.SIGKILL)
+        return self._children.release(helper) if is_worker else None
 
     def close(self, keep: Container[int] = ()) -> None:
         """Ends the standbys of all other ranks."""
