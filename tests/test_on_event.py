@@ -1,5 +1,6 @@
 """--on-event, and the warnings about memory and disks."""
 
+import asyncio
 import http.server
 import json
 import random
@@ -12,7 +13,7 @@ import pytest
 from support import ROOT, need_programs, until
 
 from launcher.agent.devices.shortage import ShortageWatch, Supply
-from launcher.supervisor.notifier import RepeatLimit
+from launcher.supervisor.notifier import Notifier, RepeatLimit
 
 RECORDING = ("--cpu", "--on-event", "cat >>events")
 
@@ -110,6 +111,34 @@ def test_a_command_that_fails_or_hangs_costs_nothing(box, command, words):
     box.write("x.py", "import os; assert os.environ['TORCHELASTIC_RESTART_COUNT'] == '1'")
     launch = box.run("--cpu", "--on-event", command, "--max-restarts", 1, "x.py")
     assert launch.err.count(words) == 2 and launch.report["clean"], launch
+
+
+@pytest.mark.parametrize(
+    ("kills", "then", "runs", "warning"),
+    [
+        (1, "", 1, ""),
+        (9, "", 0, "was killed before it began"),
+        (0, "; kill -KILL $$", 1, "ended with status -9"),
+    ],
+)
+def test_a_command_is_started_again_only_if_slurms_sigterm_came_before_it_began(
+    tmp_path, monkeypatch, kills, then, runs, warning
+):
+    start, prefixes, warnings = asyncio.create_subprocess_exec, ["kill -TERM $$; "] * kills, []
+
+    def start_and_signal(shell, flag, script, *args, **options):
+        return start(shell, flag, (prefixes.pop() if prefixes else "") + script, *args, **options)
+
+    async def tell():
+        notifier = Notifier(f"cat >>{tmp_path}/events{then}", "run", warnings.append)
+        notifier.tell("restart", "requeued")
+        await notifier.close()
+
+    monkeypatch.setattr(asyncio, "create_subprocess_exec", start_and_signal)
+    (tmp_path / "events").touch()
+    asyncio.run(tell())
+    assert (tmp_path / "events").read_text().count("requeued") == runs
+    assert warnings == [f"the --on-event command for 'restart' {warning}"] * bool(warning)
 
 
 def test_a_killed_launcher_takes_its_command_along(box):

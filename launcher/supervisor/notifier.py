@@ -16,9 +16,11 @@ _TIME_ALLOWED_AT_THE_END = 10.0
 _BURST, _REFILL_SECONDS = 3, 900.0
 _LONGEST_SUMMARY = 8000
 _OUTPUT_KEPT = 2000
+_NOT_BEGUN = "was killed before it began"
 # Its stdout is the read end of a pipe from the launcher. When that closes, even by SIGKILL, the command's whole group
-# goes. SIGTERM is ignored since Slurm sends it to everything, just when there is something to tell.
-_GUARDED = 'trap "" TERM; { read -r _ <&1; kill -s KILL 0; } 2>/dev/null & exec sh -c "$1" >&2'
+# goes. SIGTERM is ignored since Slurm sends it to everything, just when there is something to tell. The empty line
+# shows that the shell has got so far.
+_GUARDED = 'trap "" TERM; echo >&2; { read -r _ <&1; kill -s KILL 0; } 2>/dev/null & exec sh -c "$1" >&2'
 
 
 class RepeatLimit:
@@ -71,7 +73,8 @@ class Notifier:
 
     async def _run(self, command: str, event: str, document: bytes) -> None:
         try:
-            problem = await _run_guarded(command, document)
+            if (problem := await _run_guarded(command, document)) == _NOT_BEGUN:
+                problem = await _run_guarded(command, document)
         except OSError as error:
             problem = f"could not be started: {error}"
         if problem:
@@ -91,7 +94,7 @@ async def _run_guarded(command: str, document: bytes) -> str:
             start_new_session=True,
         )
         code = await asyncio.wait_for(_converse(process, document, output), _TIME_ALLOWED)
-        problem = f"ended with status {code}" if code else ""
+        problem = "" if not code else f"ended with status {code}" if output else _NOT_BEGUN
     except asyncio.TimeoutError:
         problem = f"was killed after {_TIME_ALLOWED:g} s"
     finally:
@@ -100,7 +103,7 @@ async def _run_guarded(command: str, document: bytes) -> str:
         if process:
             with debuglog.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(process.wait(), 1)
-    return problem and "\n  | ".join([problem, *output.decode(errors="replace").splitlines()[-3:]])
+    return problem and "\n  | ".join([problem, *output.decode(errors="replace").strip().splitlines()[-3:]])
 
 
 async def _converse(process: asyncio.subprocess.Process, document: bytes, output: bytearray) -> int:
