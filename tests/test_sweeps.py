@@ -232,3 +232,11 @@ def test_a_tasks_folder_that_hangs_holds_up_neither_the_others_nor_the_end(box):
     launch.wait_for("place 1", 2)
     launch.signal(signal.SIGTERM)
     assert column(launch.wait(143), "stopped") == [True, True] and "place 0" not in launch.out
+
+
+@pytest.mark.repeat
+def test_the_debug_log_goes_on_after_a_task_that_is_a_job(box):
+    box.write("tasks", "ends\nends")
+    options = ["--cpu", "--nproc-per-node", 2, "--gpus-per-task", 2, "--each", "tasks", "--verbose"]
+    said = box.run(*options, box.write("x.py", PRINTS_ITS_PLACE)).err
+    assert said.count("-> OVER") == 3, said  # of each task, and of the sweep

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from launcher.common import debuglog
 from launcher.diagnosis.evidence import RankStatus
 from launcher.diagnosis.speed.split import median
 
@@ -71,6 +72,7 @@ class History:
             (_,) = set(map(len, series.values()))
             history.interval, history.series, history.length = max(1.0, document["interval"]), series, length
         except (AssertionError, KeyError, TypeError, ValueError):
+            debuglog.passed_over()
             return History()
         return history
 

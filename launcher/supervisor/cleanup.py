@@ -80,12 +80,9 @@ def _has_lost_its_nodes(run: Run) -> bool:
 async def clean_hosts(dialers: Sequence[Dialer], request: p.Cleanup) -> Outcome:
     distinct: dict[object, Dialer] = {}
     for dialer in dialers:
-        distinct.setdefault(
-            dialer.access.wrap
-            if dialer.is_local
-            else (dialer.host.label.lower(), dialer.access._replace(allocation=None)),
-            dialer,
-        )
+        access = dialer.access
+        way = (dialer.host.label.lower(), access.transport, access.ssh_config, access.srun_args)
+        distinct.setdefault((access.wrap, None if dialer.is_local else way), dialer)
     results = await asyncio.gather(
         *(oneshot.clean(d, request) for d in distinct.values()), return_exceptions=True
     )

@@ -102,7 +102,8 @@ class Job:
             verdict = with_line(verdict, hint) if hint else verdict
         report = self._report(verdict)
         await self.announcer.conclude(report, lambda: supervisor.stop is not None, self._notifier.close)
-        debuglog.show_with(None)
+        if options.verbose:  # never a task's, whose sweep logs on
+            debuglog.show_with(None)
         return report
 
     def interrupt(self, signum: int, by: str = "", hurry: bool = False) -> None:

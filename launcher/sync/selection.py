@@ -124,6 +124,7 @@ def _matches(root: Path, pattern: str) -> list[Path]:
     try:
         found = [root / inside] if os.path.lexists(root / inside) else list(root.glob(inside))
     except (ValueError, OSError):
+        debuglog.passed_over()
         found = []
     found = [path for path in found if path.parent.resolve() == path.parent]
     if not found:

@@ -16,7 +16,8 @@ _SSH_FAILED = 255
 
 
 async def start_command(argv: Sequence[str], env: Mapping[str, str] | None) -> Child:
-    program = await in_thread(lambda: shutil.which(argv[0]))  # a folder on PATH may be on a mount that hangs
+    # A folder on PATH may be on a mount that hangs.
+    program = argv[0] if os.path.isabs(argv[0]) else await in_thread(lambda: shutil.which(argv[0]))
     try:
         return start_child([program or argv[0], *argv[1:]], env)
     except OSError as error:

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequenc
 from typing import NamedTuple, TypeVar
 
 from launcher import protocol as p
+from launcher.common import debuglog
 from launcher.supervisor import oneshot
 from launcher.transport.dialer import Dialer
 from launcher.transport.stream import HostError, Stream
@@ -124,6 +125,7 @@ class RemoteFiles:
         try:
             self._answers += self._decoder.feed(data)
         except p.ProtocolError:
+            debuglog.passed_over()
             self._stream.abort()
         if len(self._answers) > self._awaited:
             self._answers.clear()

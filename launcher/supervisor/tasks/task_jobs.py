@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import signal
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from launcher import protocol as p
+from launcher.common import debuglog
 from launcher.common.threads import in_thread
+from launcher.common.waiting import Wakeup
 from launcher.diagnosis.events import Assigned, TaskLost
 from launcher.errors import EXIT_TIME_LIMIT, LaunchError
 from launcher.output.console import STDERR, STDOUT, Console
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from launcher.supervisor.attempt import Attempt
     from launcher.supervisor.job import Job
 
+_FOLDER_WAIT = 1.0  # for a task that is to stop
 _THE_SWEEPS_OWN = (
     *(
         "tasks",
@@ -46,6 +49,7 @@ class TaskJobs:
         self._jobs: dict[int, Job] = {}
         self._stops: dict[int, bool] = {}
         """The tasks that are to stop, and whether in a hurry."""
+        self._next_stop = Wakeup()
 
     def start(self, attempt: "Attempt", link: Link, assigned: Assigned, args: Sequence[str]) -> None:
         self._work[assigned.task] = asyncio.create_task(self._run(attempt, link, assigned, args))
@@ -71,6 +75,7 @@ class TaskJobs:
     def _stop(self, task: int, hurry: bool) -> None:
         if task not in self._stops or hurry > self._stops[task]:
             self._stops[task] = hurry
+            self._next_stop.wake()
             if task in self._jobs:
                 self._jobs[task].interrupt(signal.SIGTERM, "the sweep", hurry)
 
@@ -112,24 +117,32 @@ class TaskJobs:
 
         options = self._options_for(link, assigned, args)
         with contextlib.closing(Console(write)) as console:
-            # The disk of the task's folder may hang, and the other tasks must be looked after meanwhile.
-            opening = asyncio.ensure_future(in_thread(lambda: open_context(options, console, loop=loop)))
-            while not (opening.done() or task in self._stops):
-                await asyncio.wait([opening], timeout=1)
-            if not opening.done():
-                opening.cancel()
+            context = await self._open_folder(task, lambda: open_context(options, console, loop=loop))
+            if context is None:
                 return {
                     "outcome": "stopped",
                     "exit_code": 128 + signal.SIGTERM,
                     "summary": "stopped",
                     "ranks": [],
                 }
-            self._jobs[task] = Job(context := opening.result(), NewRun(context, lambda: [host]))
+            self._jobs[task] = Job(context, NewRun(context, lambda: [host]))
             if task in self._stops:
-                loop.call_soon(self._jobs[task].interrupt, signal.SIGTERM, "the sweep")
+                loop.call_soon(self._jobs[task].interrupt, signal.SIGTERM, "the sweep", self._stops[task])
             report = await self._jobs[task].run()
         await asyncio.sleep(0)  # its last lines are on their way to the relay
         return report
+
+    async def _open_folder(self, task: int, open_it: Callable[[], RunContext]) -> RunContext | None:
+        """Its disk may hang, and the other tasks must be looked after meanwhile. None if the task is stopped first."""
+        opening = asyncio.ensure_future(in_thread(open_it))
+        while not (opening.done() or task in self._stops):
+            either: list[asyncio.Future[Any]] = [opening, self._next_stop.next()]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([opening], timeout=_FOLDER_WAIT)
+        if opening.done():
+            return opening.result()
+        opening.add_done_callback(_close_unused)
+        return None
 
     def _options_for(self, link: Link, assigned: Assigned, args: Sequence[str]) -> Options:
         options = self._options
@@ -145,6 +158,11 @@ class TaskJobs:
             **{name: Options._field_defaults[name] for name in _THE_SWEEPS_OWN},
             listed=False,
         )
+
+
+def _close_unused(opening: asyncio.Future[RunContext]) -> None:
+    with debuglog.suppress(LaunchError, asyncio.CancelledError):
+        opening.result().recorder.close()
 
 
 def _host_for(host: Host, workers: Sequence[Worker]) -> Host:
