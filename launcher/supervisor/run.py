@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 from launcher import protocol as p
 from launcher import wording
 from launcher.common import debuglog, identity
-from launcher.diagnosis import restarts
+from launcher.diagnosis import checked, restarts
 from launcher.diagnosis.events import Interrupted, TakenOver
-from launcher.diagnosis.evidence import BlindSpot
+from launcher.diagnosis.evidence import BlindSpot, ExitEvidence, RankSnapshot
 from launcher.diagnosis.outcome import Verdict
 from launcher.errors import EXIT_TAKEN_OVER, LaunchError, Refused, Unreachable
 from launcher.planning.environment import Rendezvous
@@ -22,6 +22,7 @@ from launcher.planning.model import Plan
 from launcher.planning.network import describe_routes
 from launcher.planning.text import summarise
 from launcher.record.folder import rank_log
+from launcher.render import explanations
 from launcher.render.findings import NO_PROBE
 from launcher.render.report import AttemptSummary, summarise_attempt
 from launcher.render.verdict import judge
@@ -291,6 +292,9 @@ class Supervisor:
             earlier=self.earlier,
         )
         self._make_attempt(current, mesh_token=os.urandom(16).hex()).begin()
+        if self._options.max_restarts:  # while the workers start, so that a restart does not wait for it
+            explanations.compile_patterns()
+            checked.prepare(ExitEvidence, RankSnapshot)
 
     def _adopt_attempt(self) -> None:
         takeover, pool = self._source, self._pool
