@@ -77,9 +77,7 @@ class PrivateImports:
             name.removesuffix(".py") for name in os.listdir(_STDLIB)
         ]
         self._theirs = {
-            name: sys.modules.pop(name)
-            for name in {*sys.modules}.intersection(standard)
-            if _is_replaced(name)
+            name: sys.modules.pop(name) for name in standard if name in sys.modules and _is_replaced(name)
         }
         _finder.imported_by_thread[get_ident()] = []
 

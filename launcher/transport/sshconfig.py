@@ -110,7 +110,8 @@ class SshSettings(NamedTuple):
         listed = self.get(key, "*")
         # `ssh -G` resolves patterns and the prefixes +, - and ^, but paramiko's reader leaves them.
         patterns = listed.removeprefix("-").split(",")
-        named = algorithm in patterns or any(fnmatchcase(algorithm, each) for each in patterns)
+        wildcards = [each for each in patterns if "*" in each or "?" in each]  # the rest need no regex
+        named = algorithm in patterns or any(fnmatchcase(algorithm, each) for each in wildcards)
         return listed.startswith(("+", "^")) or named != listed.startswith("-")
 
     def sends(self, variable: str) -> bool:

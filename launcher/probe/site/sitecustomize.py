@@ -26,6 +26,8 @@ class _Loader(_machinery.SourceFileLoader):  # type: ignore[misc]
 
 
 def _load(here: str, module: str) -> "Any":
+    if loaded := sys.modules.get(f"_launch_probe.{module}"):
+        return loaded  # in a forked worker, where each page that is touched must be copied
     folder = os.path.dirname(here)
     package = sys.modules.setdefault("_launch_probe", type(sys)("_launch_probe"))
     package.__path__ = [folder]
