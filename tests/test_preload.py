@@ -1,5 +1,6 @@
 """A forked worker behaves as if it had been started afresh."""
 
+import re
 import signal
 
 import pytest
@@ -155,3 +156,41 @@ def test_a_fork_that_comes_after_its_attempt_runs_nothing(box):
     box.write("go", "")
     launch.wait(0)
     assert sorted(path.name for path in box.work.glob("ran-*")) == ["ran-0-0", "ran-1-0", "ran-1-1"]
+
+
+SLOW_TO_STOP = """
+import os, signal, sys, time
+def wait_for(name):
+    while not os.path.exists(name):
+        time.sleep(0.05)
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1":
+    print("rank", os.environ["RANK"], "is", os.getpid(), "torch" in sys.modules)
+elif os.environ["RANK"] == "1":
+    wait_for("armed")
+    sys.exit(1)
+else:
+    signal.signal(signal.SIGTERM, lambda *_: print("asked to stop"))
+    open("armed", "w")
+    wait_for("go")
+"""
+
+
+@pytest.mark.parametrize("killed", [None, "server", "spare"])
+@pytest.mark.repeat_after(1)
+def test_a_restarts_first_worker_is_forked_during_the_teardown(box, killed):
+    def forked_ahead():
+        servers = box.processes(having="LAUNCH_PRELOAD")
+        return [each for each in servers if each.parent() in servers and each.parent().parent() in servers]
+
+    box.write("lib/torch.py", "class default_generator: seed = int")
+    launch = box.start(*WITH_STAND_IN, "--max-restarts", 1, "--grace", 300, box.write("x.py", SLOW_TO_STOP))
+    launch.wait_for("asked to stop")
+    (spare,) = until(forked_ahead)
+    if killed:
+        victim = spare if killed == "spare" else spare.parent().parent()
+        victim.kill()
+        until(lambda: victim not in box.processes())
+    box.write("go", "")
+    launch.wait(0)
+    assert (f"rank 0 is {spare.pid} True" in launch.out) == (not killed)
+    assert len(re.findall(r"rank . is", launch.out)) == 2 and "--preload" not in launch.err

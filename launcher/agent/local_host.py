@@ -163,6 +163,8 @@ class LocalHost:
 
     def sweep(self, stop: p.Stop) -> Awaitable[p.Swept]:
         first = self._group.dismiss()
+        if not stop.finished:
+            self._group.forks.fork_ahead()
         self._sweep = Sweep(self._children.of_the_job, first, stop.grace, stop.finished, self._uses_gpus)
         if stop.hurry:
             self._sweep.skip_gpu_wait()

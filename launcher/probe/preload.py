@@ -10,6 +10,7 @@ import ctypes
 import gc
 import json
 import os
+import select
 import socket
 import sys
 from typing import Any, NoReturn
@@ -17,6 +18,9 @@ from typing import Any, NoReturn
 from .debuglog import suppress
 
 _LONGEST_REQUEST = 16 << 20
+
+Order = tuple[dict[str, Any], list[int]]
+"""A worker's arguments and variables, and its stdout and stderr."""
 
 
 def serve(modules: list[str]) -> None:
@@ -35,15 +39,14 @@ def _serve(modules: list[str]) -> None:
     problem = _import(modules) or _why_forking_is_unsafe()
     set_by_imports = {name: value for name, value in os.environ.items() if before.get(name) != value}
     _answer(agent, problem)
-    while not problem and (fds := socket.recv_fds(agent, 1, 3)[1]):
-        with socket.socket(fileno=fds.pop(0)) as line:
-            if (request := _receive(line)) and _fork_an_orphan(line):
+    while not problem and (fds := socket.recv_fds(agent, 1, 1)[1]):
+        with socket.socket(fileno=fds[0]) as line:
+            if order := _fork_an_orphan(line):
                 agent.close()
-                if not line.recv(1):  # the agent no longer wants this worker
-                    _leave()
-                return _become_worker(request, fds, set_by_imports)
-        for fd in fds:
-            os.close(fd)
+                _become_worker(*order, set_by_imports)
+                if line.recv(1):  # or else the agent no longer wants this worker
+                    return
+                _leave()
     _leave()
 
 
@@ -79,28 +82,35 @@ def _open_files() -> list[str]:
     return paths
 
 
-def _receive(line: socket.socket) -> dict[str, Any] | None:
+def _receive(line: socket.socket) -> Order | None:
+    outputs = socket.recv_fds(line, 1, 2)[1]
     with line.makefile("rb") as reader:
         data = reader.readline(_LONGEST_REQUEST)
-    return json.loads(data) if data.endswith(b"\n") else None
+    return (json.loads(data), outputs) if data.endswith(b"\n") else None
 
 
-def _fork_an_orphan(line: socket.socket) -> bool:
-    """True in the new process. The agent adopts it, and so learns its exit code like any worker's."""
+def _fork_an_orphan(line: socket.socket) -> Order | None:
+    """Returns the order in the new process. The agent adopts that, and so learns its exit code like any worker's.
+
+    Until its order comes, the new process stays below this one, where the agent's sweeps leave it alone.
+    """
     reader, writer = os.pipe()
     if middle := os.fork():
         os.close(writer)
         os.waitpid(middle, 0)
         with open(reader, "rb") as pid, suppress(ConnectionError):
             _answer(line, int(pid.read() or 0))
-        return False
-    os.close(reader)
+        return None
     if os.fork():
+        os.close(writer)
+        select.select([reader], [], [])
         _leave()
+    os.close(reader)
+    order = _receive(line) or _leave()
     os.setsid()
     with open(writer, "w") as pid_for_parent:
         pid_for_parent.write(str(os.getpid()))
-    return True
+    return order
 
 
 def _become_worker(request: dict[str, Any], fds: list[int], set_by_imports: dict[str, str]) -> None:

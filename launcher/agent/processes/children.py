@@ -119,11 +119,11 @@ class Helper:
         """They travel with a space, which begins the next line. Raises OSError, also if that would have to wait."""
         socket.send_fds(self._channel, [b" "], fds)
 
-    def open_conversation(self, fds: list[int]) -> Helper:
-        """The same process on a new socket, which it gets ahead of `fds`. Raises what `pass_descriptors` does."""
+    def open_conversation(self) -> Helper:
+        """The same process on a new socket. Raises what `pass_descriptors` does."""
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            self.pass_descriptors([theirs.fileno(), *fds])
+            self.pass_descriptors([theirs.fileno()])
             return Helper(self._process, ours.dup())
 
     async def write(self, data: bytes) -> None:

@@ -114,6 +114,7 @@ class Observer:
             activity.take_reading(process, threads) if process else None
             for process, threads in zip(watched, ours)
         ]
+        explorer = self.explorer  # it may have to be loaded, which the probes need not wait for
         await asyncio.sleep(_ACTIVITY_WINDOW if request.activity else 0)
         seconds = time.monotonic() - began
         doing = [
@@ -142,7 +143,7 @@ class Observer:
             }
             for worker, probe, process, busy_with in zip(workers, probes, watched, doing)
         ]
-        snapshots = await self.explorer.complete(snapshots, request, began)
+        snapshots = await explorer.complete(snapshots, request, began)
         for snapshot in snapshots:
             _localise(snapshot, self._folder)
         return Inspected(snapshots, self._gpus, wants_spy=self._spy.is_wanted)
