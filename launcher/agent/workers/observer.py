@@ -115,6 +115,7 @@ class Observer:
             for process, threads in zip(watched, ours)
         ]
         explorer = self.explorer  # it may have to be loaded, which the probes need not wait for
+        self._probes.catch_up()  # or a slow disk would make them all seem silent
         await asyncio.sleep(_ACTIVITY_WINDOW if request.activity else 0)
         seconds = time.monotonic() - began
         doing = [
