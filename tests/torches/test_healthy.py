@@ -190,3 +190,30 @@ def test_a_rank_that_is_late_on_the_cpu_is_named_without_a_waiting_share(box, bu
             r"rank 1 \(.*\) is slow\n  it is late with its work .*\n.* goes to (.*)", timeout=200
         )
         assert found[1] == f"augment {culprit_line(script)}"
+
+
+FAILS_ONCE = """
+import os, sys
+is_forked = "torch" in sys.modules
+import torch, torch.distributed as dist
+torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+dist.init_process_group("nccl")
+dist.all_reduce(ones := torch.ones(2, device="cuda"))
+ones.sum().item()
+assert (os.environ["TORCHELASTIC_RESTART_COUNT"], dist.get_rank()) != ("0", 1)
+dist.barrier()
+torch.cuda.synchronize()
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1":
+    print("rank", dist.get_rank(), "on GPU", torch.cuda.current_device(), is_forked)
+dist.destroy_process_group()
+"""
+
+
+@nccl
+def test_workers_that_are_forked_for_a_restart_use_their_own_gpus(box, build):
+    options = [*build.options(2, preload=None), "--preload", "torch", "--max-restarts", 1, "--no-tag"]
+    launch = box.run(*options, box.write("x.py", FAILS_ONCE))
+    assert sorted(re.findall(r"rank . on GPU .*", launch.out)) == [
+        f"rank {n} on GPU {n} True" for n in (0, 1)
+    ]
+    assert "restart 1 of 1" in launch.err and launch.report["clean"]
