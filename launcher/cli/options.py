@@ -44,18 +44,18 @@ from launcher.supervisor.options import PRELOADABLE, Command, Options
 from launcher.transport.dialer import ConnectOptions
 
 _NEVER_EMPTY = (
-    *(
-        "python",
-        "workdir",
-        "run_dir",
-        "interface",
-        "master_addr",
-        "ssh_config",
-        "resources",
-        "wrap",
-        "sync_dir",
-    ),
-    *("resume_if", "on_event"),
+    "python",
+    "workdir",
+    "run_dir",
+    "interface",
+    "master_addr",
+    "ssh_config",
+    "resources",
+    "wrap",
+    "sync_dir",
+    "resume_if",
+    "on_event",
+    "share_from",
 )
 
 
@@ -133,7 +133,13 @@ def add_supervision_options(parser: Parser) -> None:
         metavar="CODES",
         help="no restart after these exit codes, such as 2,3",
     )
-    add("--share", action="append", metavar="PATH", help="copy this from rank 0's host to the others")
+    add(
+        "--share",
+        action="append",
+        metavar="PATH",
+        help="give every host the newest whole copy of these files",
+    )
+    add("--share-from", metavar="RUN", help="which run's files --share takes, if there is a choice")
     add("--standby", action="store_true", help="do the imports for a restart in advance")
     add("--min-workers", type=whole, metavar="N", help="restart without lost hosts, down to N workers")
 
@@ -181,6 +187,8 @@ def read_options(
             "tasks": parse_tasks(read_text(given["each"], "task file"), given["each"]),
         }
     check_combinations(given)
+    if "share_from" in given and not given.get("share"):
+        raise Refused("--share-from chooses the files of --share\n  Add --share PATH, or drop it.")
     env = _variables(given.get("env_file", []), given.get("env", []))
     if given.get("gpu_timing"):
         env.setdefault("TORCH_NCCL_ENABLE_TIMING", "1")

@@ -58,6 +58,7 @@ class Options(NamedTuple):
     time_limit: float | None = None
     on_event: str | None = None
     share: tuple[str, ...] = ()
+    share_from: str | None = None
     standby: bool = False
     requeue: bool = False
     slurm: SlurmJob | None = None
