@@ -219,6 +219,13 @@ def test_a_replaced_device_order_gives_one_warning():
 
 def test_tuning_variables_travel_and_this_machines_devices_do_not():
     travelling = ["CUDA_DEVICE_MAX_CONNECTIONS", "NVTE_FUSED_ATTN", "NVSHMEM_DEBUG", "CUDA_MODULE_LOADING"]
+    travelling += [
+        "FSDP_VERSION",
+        "PARALLELISM_CONFIG_TP_SIZE",
+        "MEGATRON_LM_TP_DEGREE",
+        "LT_PRECISION",
+        "USE_LIBUV",
+    ]
     staying = ["CUDA_VISIBLE_DEVICES", "CUDA_HOME", "CUDA_MPS_PIPE_DIRECTORY", "NVIDIA_VISIBLE_DEVICES"]
     assert list(environment.forwarded(dict.fromkeys(travelling + staying, "1"))) == travelling
 

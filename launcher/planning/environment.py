@@ -9,9 +9,21 @@ from launcher import wording
 from launcher.planning.model import Plan, Worker
 
 FORWARDED_PREFIXES = (
-    "ACCELERATE_", "CUBLAS_", "CUDNN_", "DEEPSPEED_", "DS_", "FI_", "GLOO_", "HF_", "HOROVOD_", "MKL_",
-    "MLFLOW_", "NCCL_", "NVSHMEM_", "NVTE_", "OMP_", "PL_", "PYTHON", "PYTORCH_", "TOKENIZERS_", "TORCH_",
-    "TORCHDYNAMO_", "TORCHINDUCTOR_", "TRANSFORMERS_", "TRITON_", "UCX_", "WANDB_",
+    # Python, torch and its compilers
+    "PYTHON", "PYTORCH_", "TORCH_", "TORCHAO_", "TORCHDYNAMO_", "TORCHINDUCTOR_", "INDUCTOR_", "AOTINDUCTOR_",
+    "AOT_INDUCTOR_", "TRITON_", "DCP_", "USE_LIBUV",
+    # Communication
+    "FI_", "GLOO_", "HOROVOD_", "NCCL_", "NVSHMEM_", "RCCL_", "UCC_", "UCX_",
+    # Kernels and threads
+    "CUBLAS_", "CUDNN_", "FLASH_ATTENTION_", "KMP_", "MKL_", "NVTE_", "OMP_", "OPENBLAS_NUM_THREADS", "XFORMERS_",
+    # accelerate turns a feature on with ACCELERATE_USE_..., and reads its settings under another prefix.
+    "ACCELERATE_", "FSDP_", "MEGATRON_LM_", "PARALLELISM_CONFIG_",
+    # Other frameworks
+    "DEEPSPEED_", "DS_", "HF_", "HUGGING_FACE_HUB_TOKEN", "TOKENIZERS_", "TRANSFORMERS_", "USE_HUB_KERNELS", "PL_",
+    "LT_ACCELERATOR", "LT_DEVICES", "LT_NUM_NODES", "LT_PRECISION", "LT_STRATEGY",
+    # Experiment trackers
+    "CLEARML_", "COMET_", "MLFLOW_", "DISABLE_MLFLOW_INTEGRATION", "NEPTUNE_", "SWANLAB_", "TENSORBOARD_", "TRACKIO_",
+    "WANDB_",
     # Most other CUDA_ and NVIDIA_ variables describe one machine's paths and devices.
     "CUDA_DEVICE_MAX_CONNECTIONS", "CUDA_LAUNCH_BLOCKING", "CUDA_MODULE_LOADING", "NVIDIA_TF32_OVERRIDE",
 )  # fmt: skip
