@@ -7,6 +7,7 @@ import pickle
 import pytest
 
 from launcher.record.dumpfiles import MAX_BYTES
+from launcher.record.limited import LimitExceeded, call_with_limits
 
 GROUPS = {"0": [0, 1, 2, 3], "1": [0, 1], "2": [2, 3]}
 
@@ -129,6 +130,35 @@ def test_what_is_no_dump_is_refused(box, content, reason):
     write(box, [content])
     launch = box.run("explain", "dumps", expect=2)
     assert reason in launch.err and "Traceback" not in launch.err and not (box.work / "ran").exists()
+
+
+def shared_many_times():
+    """A pickle of 1 MB that stands for 50."""
+    bulky = waiting(0)
+    bulky["entries"][0]["frames"] = [{"name": "f" * 1_000_000, "filename": "/a.py", "line": 1}] * 50
+    return pickle.dumps(bulky)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        pytest.param(b"\x80\x04})" + b"\x85" * 1_000_000 + b"K\x01s.", id="a key that overflows the stack"),
+        pytest.param(b"\x80\x04})" + b"2\x86" * 60 + b"K\x01s.", id="a key that takes years to hash"),
+        pytest.param(shared_many_times(), id="one value many times"),
+        pytest.param(json.dumps(waiting(0)).replace("8", "1e999").encode(), id="an endless number"),
+    ],
+)
+@pytest.mark.repeat_after(2)
+def test_a_dump_that_would_crash_or_hang_its_reader_costs_only_itself(box, content):
+    write(box, [content, waiting(1), dump(2, done={"0": 7}), waiting(3)])
+    report = box.run("explain", "dumps", "--json").json
+    assert report["culprits"] == [2] and [each["rank"] for each in report["unreadable"]] == [0]
+
+
+def test_a_reader_is_stopped_at_its_limit_on_memory():
+    assert call_with_limits(lambda: len(bytes(10 << 20)), 100 << 20, 60) == 10 << 20
+    with pytest.raises(LimitExceeded):
+        call_with_limits(lambda: len(bytes(1 << 30)), 100 << 20, 60)
 
 
 def test_paths_that_cannot_be_used(box):

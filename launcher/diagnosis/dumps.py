@@ -38,7 +38,7 @@ def summarise(document: Any) -> Dump:
     """Raises `checked.Malformed` for what is no dump."""
     try:
         return _summarise(document)
-    except (KeyError, TypeError, AttributeError, IndexError, ValueError, RecursionError) as error:
+    except (LookupError, TypeError, AttributeError, ValueError, OverflowError, RecursionError) as error:
         raise checked.Malformed(str(error)) from None
 
 

@@ -13,9 +13,15 @@ from launcher import wording
 from launcher.diagnosis.checked import Malformed
 from launcher.diagnosis.dumps import Dump, summarise
 from launcher.errors import Refused
+from launcher.record.limited import LimitExceeded, call_with_limits
 from launcher.spec.entry import MAX_WORKERS
 
 MAX_BYTES = 256 << 20
+# What reading one file may take. Each is several times what torch's own dumps need.
+_BASE_MEMORY, _MEMORY_PER_BYTE = 256 << 20, 30
+_BASE_SECONDS, _BYTES_PER_SECOND = 1.5, 2 << 20
+_LARGEST_SUMMARY = 16 << 20
+_TOO_COSTLY = "reading it crashed, or took far more memory or time than a dump needs"
 _NAME = re.compile(r"(.*?)([0-9]{1,9})(\.(?:json|pkl|pickle))?", re.IGNORECASE | re.DOTALL)
 _WHERE_DUMPS_ARE = (
     "torch writes one for each rank on a timeout, at TORCH_FR_DUMP_TEMP_FILE followed by the rank."
@@ -111,6 +117,7 @@ def _prefix(path: str) -> str:
 
 
 def _read(path: str) -> Dump:
+    """A pickle of a hundred bytes can overflow the C stack or take years to load, so a child process reads it."""
     try:
         if os.path.getsize(path) > MAX_BYTES:
             raise _NotADump(f"it is larger than the limit of {wording.size(MAX_BYTES)}")
@@ -118,15 +125,29 @@ def _read(path: str) -> Dump:
             data = file.read(MAX_BYTES)
     except OSError as error:
         raise _NotADump(error.strerror) from None
+    memory = _BASE_MEMORY + _MEMORY_PER_BYTE * len(data)
+    seconds = _BASE_SECONDS + len(data) / _BYTES_PER_SECOND
+    try:
+        result = call_with_limits(lambda: _dump_or_reason(data), memory, seconds)
+    except LimitExceeded:
+        raise _NotADump(_TOO_COSTLY) from None
+    if isinstance(result, str):
+        raise _NotADump(result)
+    return result
+
+
+def _dump_or_reason(data: bytes) -> Dump | str:
     try:
         document = _DataOnly(io.BytesIO(data)).load() if data.startswith(pickle.PROTO) else json.loads(data)
-    except _NotADump:
-        raise
+    except _NotADump as error:
+        return str(error)
     except Exception:  # a damaged pickle can raise almost anything
-        raise _NotADump(
-            "it is cut off or damaged, or is neither a pickle nor JSON" if data else "it is empty"
-        ) from None
+        return "it is cut off or damaged, or is neither a pickle nor JSON" if data else "it is empty"
     try:
-        return summarise(document)
+        dump = summarise(document)
     except Malformed:
-        raise _NotADump("it is not a flight-recorder dump of torch 2.4 or newer") from None
+        return "it is not a flight-recorder dump of torch 2.4 or newer"
+    # A pickle can refer to one value many times. Written out, each counts, as it will in the diagnosis.
+    if len(json.dumps(dump, default=list)) > _LARGEST_SUMMARY:
+        return _TOO_COSTLY
+    return dump
