@@ -3,6 +3,8 @@
 import asyncio
 import json
 import shutil
+import socket
+import stat
 import threading
 
 import pytest
@@ -45,6 +47,45 @@ def test_a_jobs_own_files_in_the_run_folder_are_kept(box):
     for name in ("report.json", "run.json"):
         assert json.loads((box.work / "out" / name).read_text()) == {"accuracy": 0.9}
     assert box.run("report", launch.run_id, "--json").json["outcome"] == "succeeded"
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("events.jsonl", '{"format": 1, "loss": 0.5}\n'),
+        ("plan.json", '{"steps": 3}'),
+        ("plan.json", '{"format": 1, "workers": [], "hosts": []}'),  # as from --dry-run --json
+        ("run.json", "{}"),
+        ("logs/all.log", "mine"),
+    ],
+)
+@pytest.mark.repeat_after(2)
+def test_a_users_file_in_the_folder_of_a_refused_launch_is_kept(box, name, content):
+    box.run("--run-dir", "out", "absent.py", expect=2)
+    own = box.write(f"out/{name}", content)
+    assert "already holds" in box.run("--run-dir", "out", "--no-python", "true", expect=2).err
+    assert own.read_text() == content
+
+
+def test_a_run_folder_keeps_its_mode_and_serves_again_after_a_refusal(box):
+    (folder := box.work / "out").mkdir()
+    folder.chmod(0o2775)
+    options = ["--cpu", "--run-dir", "out", "--no-python", "true"]
+    with socket.create_server(("127.0.0.1", 0)) as taken:  # so that the refusal comes after the plan
+        box.run("--master-port", taken.getsockname()[1], *options, expect=2)
+    assert (folder / "plan.json").exists()
+    box.run(*options)
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o2775
+    assert not any(path.stat().st_mode & 0o077 for path in folder.iterdir())
+
+
+def test_the_users_own_cleaned_json_is_neither_replaced_nor_removed(tmp_path):
+    (tmp_path / "cleaned.json").write_text('{"rows": 7}')
+    folder = RunFolder(str(tmp_path))
+    folder.write("cleaned.json", b'{"format": 1}')
+    assert folder.read("cleaned.json")
+    folder.remove("cleaned.json")
+    assert not folder.read("cleaned.json") and (tmp_path / "cleaned.json").read_text() == '{"rows": 7}'
 
 
 def test_a_detached_run_is_found_although_the_home_is_read_only(box):

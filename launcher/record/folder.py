@@ -10,12 +10,15 @@ from launcher.errors import Refused
 FORMAT = 1
 LAUNCHER_ERRORS = "launcher-errors.txt"
 JOINT_LOG = "logs/all.log"
+EVENTS = "events.jsonl"
+CLEANED = "cleaned.json"
 HISTORY = "launch-history.json"
-# Each document, and two fields by which ours is told from a file that the job wrote under the same name.
+# Each document, and the fields besides "format" that tell ours from a file of the job's under the same name.
 DOCUMENTS = {
     "run.json": {"run_id", "launcher_host"},
     "plan.json": {"workers", "hosts"},
     "report.json": {"run_id", "outcome"},
+    CLEANED: set(),
 }
 _ASIDE = "launch-"
 
@@ -71,6 +74,13 @@ class RunFolder(NamedTuple):
             file.write(content)
         os.replace(self.file(f".{name}"), self.file(target))
 
+    def own_files(self, name: str) -> list[str]:
+        """The paths that hold this document. A file of the user's under its name is not among them."""
+        return [self.file(each) for each in (name, _ASIDE + name) if self._read(each, name)]
+
+    def remove(self, name: str) -> None:
+        runtime.remove(*self.own_files(name))
+
     def is_displaced(self, name: str) -> bool:
         """Whether a file that is not ours has a document's name."""
         return name in DOCUMENTS and os.path.lexists(self.file(name)) and self._read(name, name) is None
@@ -85,7 +95,7 @@ class RunFolder(NamedTuple):
 
     def _read(self, file_name: str, name: str) -> dict[str, Any] | None:
         document = None
-        with debuglog.suppress(OSError, ValueError), open(self.file(file_name), "rb") as file:
+        with debuglog.suppress(OSError, ValueError, RecursionError), open(self.file(file_name), "rb") as file:
             document = json.load(file)
         if not isinstance(document, dict) or not isinstance(document.get("format"), int):
             return None

@@ -50,7 +50,7 @@ def remove(log: str) -> None:
 
 
 def has_times(log: str) -> bool:
-    return os.path.exists(_path_for(log))
+    return os.path.isfile(_path_for(log))
 
 
 def stamper(log: str) -> Callable[[int, bytes], bytes]:

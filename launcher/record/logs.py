@@ -58,7 +58,7 @@ def _blocks(path: str, last_lines: int | None, may_grow: Callable[[], bool]) -> 
         last_lines = None
         time.sleep(_FOLLOW_INTERVAL)
     position = None
-    while os.path.exists(path):
+    while os.path.isfile(path):
         with open(path, "rb") as file:
             file.seek(_start_of_last(file, last_lines) if position is None else position)
             while True:

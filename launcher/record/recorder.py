@@ -13,15 +13,14 @@ from launcher.common.spool import Record
 from launcher.diagnosis.events import Event
 from launcher.errors import Refused
 from launcher.output.writer import BackgroundWriter
-from launcher.record import log_times, logs, schema
-from launcher.record.folder import DOCUMENTS, FORMAT, JOINT_LOG, RunFolder, private, runs_dirs
+from launcher.record import log_times, logs, refused, schema
+from launcher.record.folder import CLEANED, EVENTS, FORMAT, RunFolder, private, runs_dirs
 
 _LOG_BACKLOG = 128 << 20
 _JOURNAL_BACKLOG = 4 << 30  # far more than a run writes: it waits on the local disk
 _MOST_RETRIED_BYTES = 64 << 20
-_EVENTS = "events.jsonl"
 _WRITER = ".writer"
-_OWN_NAMES = (*DOCUMENTS, _EVENTS, "logs")
+_OWN_NAMES = ("run.json", "plan.json", "report.json", EVENTS, "logs")
 
 
 class Recorder:
@@ -65,7 +64,7 @@ class Recorder:
 
     def event(self, event: Event, attempt: int) -> None:
         line = json.dumps({"format": FORMAT, **schema.to_line(event, attempt)}, check_circular=False)
-        self._journal.put(self._key(_EVENTS), line.encode() + b"\n")
+        self._journal.put(self._key(EVENTS), line.encode() + b"\n")
 
     def log(self, name: str, data: bytes) -> None:
         if not self._is_closed:
@@ -127,23 +126,19 @@ class Recorder:
         return usual  # if that failed, so will the first write, which says so
 
     def _create(self, folder: RunFolder, resumes: bool) -> None:
-        os.makedirs(folder.path, 0o700, exist_ok=True)
-        if not resumes and (folder.read("report.json") or {}).get("outcome") == "refused":
-            # Nothing ran, so nothing is lost.
-            runtime.remove(*map(folder.file, (*_OWN_NAMES, JOINT_LOG)))
-            log_times.remove(folder.file(JOINT_LOG))
-            with debuglog.suppress(OSError):
-                os.rmdir(folder.file("logs"))
+        os.makedirs(
+            folder.path, 0o700, exist_ok=True
+        )  # one that exists keeps its mode; our files are private
+        if not resumes:
+            refused.clear_away(folder)
         present = os.listdir(folder.path)
         is_this_runs = resumes and (folder.read("run.json") or {}).get("run_id") == self._run_id
         if not is_this_runs and (taken := [name for name in _OWN_NAMES if name in present]):
             raise Refused(f"{folder.path} already holds {taken[0]}\n  Give each run a --run-dir of its own.")
-        if not present:
-            os.chmod(folder.path, 0o700)
         folder.write(_WRITER, self._token.encode())
         if is_this_runs:
-            runtime.remove(folder.file("cleaned.json"))
-            self._unwritten_events = b"" if _ends_with_a_whole_line(folder.file(_EVENTS)) else b"\n"
+            folder.remove(CLEANED)
+            self._unwritten_events = b"" if _ends_with_a_whole_line(folder.file(EVENTS)) else b"\n"
         os.makedirs(folder.file("logs"), 0o700, exist_ok=True)
 
     def _is_replaced(self) -> bool:
@@ -180,11 +175,11 @@ class Recorder:
         if self._is_replaced():
             return
         named = [(self._names[key], data) for key, data in batch]
-        documents = {name: data for name, data in named if name != _EVENTS}
+        documents = {name: data for name, data in named if name != EVENTS}
         self._documents |= documents
         self._unwritten_documents.update(documents)
         if len(self._unwritten_events) < _MOST_RETRIED_BYTES:
-            self._unwritten_events += b"".join(data for name, data in named if name == _EVENTS)
+            self._unwritten_events += b"".join(data for name, data in named if name == EVENTS)
         try:
             self._write_documents(also_displaced=bool(documents))
             self._write_events()
@@ -192,14 +187,15 @@ class Recorder:
             self._complain(error)
 
     def _write_documents(self, also_displaced: bool) -> None:
-        for name, content in self._documents.items():
+        # The report goes last, so that `refused` can tell which files were written after the run.
+        for name, content in sorted(self._documents.items(), key=lambda each: each[0] == "report.json"):
             if name in self._unwritten_documents or (also_displaced and self.folder.is_displaced(name)):
                 self.folder.write(name, content)
                 self._unwritten_documents.discard(name)
 
     def _write_events(self) -> None:
         while self._unwritten_events:
-            with open(self.folder.file(_EVENTS), "ab", buffering=0, opener=private) as file:
+            with open(self.folder.file(EVENTS), "ab", buffering=0, opener=private) as file:
                 self._unwritten_events = self._unwritten_events[file.write(self._unwritten_events) :]
 
     def _complain(self, error: OSError) -> None:
