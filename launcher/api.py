@@ -1,21 +1,25 @@
 """The Python API. Its options go through the command line's own parser, so the two cannot drift apart."""
 
+import dataclasses
 import io
 import marshal
 import os
 import pickle
-import shlex
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 import cloudpickle
 
 from launcher import wording
 from launcher.cli import options as shared
+from launcher.cli import terminal
 from launcher.cli.parser import Parser
+from launcher.cli.values import option_for, words_for
+from launcher.common import debuglog
 from launcher.errors import Refused, RunFailed
+from launcher.planning.dialects import unused_count_warnings
 from launcher.planning.hosts import Host
 from launcher.planning.model import Plan
 from launcher.probe.frames import is_users
@@ -28,12 +32,20 @@ T = TypeVar("T")
 Resources = str | os.PathLike[str] | Sequence[str] | None
 
 PICKLE_LIMIT = 256 << 20
+# Switches of the command line that cannot be on here, and what to do instead.
+_NOT_FROM_PYTHON = {
+    "requeue": "It needs Slurm's signals, which belong to this program. Use the command line.",
+    "detach": "Use the command line, or call launcher.run from a thread.",
+    "dry_run": "Call launcher.plan.",
+    "json": "launcher.plan returns the plan as an object.",
+}
 
 
 def plan(resources: Resources = None, **options: Any) -> Plan:
     """The workers that `run` would start, as `launch --dry-run` lists them."""
-    parsed = parse_options(options, [])
-    return on_own_thread(dry_run(parsed, hosts_of(resources, parsed), lambda *_: None))
+    parsed, hosts = parse_options(options, [], resources)
+    found = on_own_thread(dry_run(parsed, hosts, lambda *_: None))
+    return dataclasses.replace(found, warnings=(*unused_count_warnings(hosts, parsed.rules), *found.warnings))
 
 
 @overload
@@ -67,12 +79,19 @@ def run(
     if isinstance(args, str | bytes):
         raise Refused("args is a string\n  Pass a list or a tuple of arguments.")
     if callable(target):
-        parsed = with_call(parse_options(options, []), target, args, kwargs or {})
+        for name in filter(options.get, ("module", "no_python")):
+            raise Refused(f"{name}= says how a script is run, and this is a function\n  Drop it.")
+        parsed, hosts = parse_options(options, [], resources)
+        parsed = with_call(parsed, target, args, kwargs or {})
     elif kwargs:
         raise Refused("a script takes no kwargs\n  Put its options in args.")
     else:
-        parsed = parse_options(options, [os.fspath(target), *map(str, args)])
-    hosts = hosts_of(resources, parsed)
+        script = [os.fspath(target), *map(str, args)]
+        if any("\0" in word for word in script):
+            raise Refused("a script's name and arguments cannot hold a NUL character\n  Remove it.")
+        parsed, hosts = parse_options(options, script, resources)
+    for warning in unused_count_warnings(hosts, parsed.rules):
+        terminal.say(warning, "warning")
     report, job = run_embedded(parsed, lambda: hosts, python_streams())
     raise_unless_succeeded(report)
     if not callable(target):
@@ -93,34 +112,49 @@ def raise_unless_succeeded(report: dict[str, Any]) -> None:
         raise RunFailed(report)
 
 
-def hosts_of(resources: Resources, options: Options) -> list[Host]:
-    if resources is None or isinstance(resources, str | os.PathLike):
-        return load_hosts(None if resources is None else os.fspath(resources), options.access)
-    return parse_hosts("\n".join(resources), "<resources>")
-
-
-def parse_options(options: Mapping[str, Any], script: list[str]) -> Options:
+def parse_options(
+    keywords: Mapping[str, Any], script: list[str], resources: Resources
+) -> tuple[Options, list[Host]]:
+    """Every keyword is obeyed or refused. One that is None keeps its default."""
     parser = Parser("launch", "", add_help=False)
     shared.add_job_options(parser)
     shared.add_supervision_options(parser)
-    if options.get("requeue"):
-        raise Refused("requeue= needs Slurm's signals, which belong to this program\n  Use the command line.")
-    words = [word for name, value in options.items() for word in _words(name, value)]
-    return shared.read_options(parser.parse_args(parser.split(words)[0]), script)
+    given = {"resources": resources, **keywords}
+    places = [name for name in ("resources", "hostfile", "hosts") if given.get(name) is not None]
+    if len(places) > 1:
+        raise Refused(f"{places[0]}= and {places[1]}= both name the hosts\n  Drop one.")
+    parsed = parser.parse_args(
+        [word for name, value in keywords.items() for word in _words(name, value, parser)]
+    )
+    lines = None
+    if isinstance(resources, str | bytes | os.PathLike):
+        parsed.resources = os.fsdecode(resources)
+    elif resources is not None:
+        lines = _as_lines(resources)
+        parsed.resources = "<resources>"
+    options = shared.read_options(parsed, script)
+    if lines is not None:
+        return options, parse_hosts(lines, parsed.resources)
+    return options, load_hosts(parsed.resources, options.access)
 
 
-def _words(name: str, value: Any) -> list[str]:
-    flag = f"--{name.replace('_', '-')}"
-    if value is None or isinstance(value, bool):
-        return [flag] * bool(value)
-    if isinstance(value, Mapping):
-        return [f"{flag}={key}={each}" for key, each in value.items()]
-    if isinstance(value, str) or not isinstance(value, Iterable):
-        return [f"{flag}={value}"]
-    parts = list(map(str, value))
-    if name in ("env", "env_file", "sync_include", "share"):
-        return [f"{flag}={part}" for part in parts]
-    return [f"{flag}={shlex.join(parts) if name.endswith('_args') else ','.join(parts)}"]
+def _as_lines(resources: Sequence[str]) -> str:
+    if not isinstance(resources, Mapping):  # its keys alone would pass for lines
+        with debuglog.suppress(TypeError):
+            return "\n".join(resources)
+    raise Refused('resources= takes a path or a list of lines\n  Write it like ["gpu1:0,1", "gpu2 slots=2"].')
+
+
+def _words(name: str, value: Any, parser: Parser) -> list[str]:
+    if name in _NOT_FROM_PYTHON:
+        if value:
+            raise Refused(f"{name}= cannot be used from Python\n  {_NOT_FROM_PYTHON[name]}")
+        return []
+    try:
+        option = option_for(name, parser)
+        return [] if value is None else words_for(option, value, parser)
+    except Refused as error:
+        raise Refused(f"{name}=: {error}") from None
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -3,20 +3,24 @@
 import asyncio
 import contextlib
 import functools
+import inspect
 import os
 import pickle
 import signal
 import sys
 import tempfile
+import unittest
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ParamSpec
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, ParamSpec
 
 import cloudpickle
 import pytest
 from _pytest.assertion import util as assertions
 
+from launcher import wording
 from launcher.common import debuglog
+from launcher.diagnosis.failure.causes import CONSEQUENCE
 
 if TYPE_CHECKING:
     from launcher.supervisor.job import Job
@@ -24,6 +28,16 @@ if TYPE_CHECKING:
 __all__ = ["distributed_test"]
 
 P = ParamSpec("P")
+_EARLY = ("skip", "xfail")
+
+
+class _Ending(NamedTuple):
+    """How the test's function ended on one rank. `abandoned` is for one that needed a rank which had skipped."""
+
+    kind: Literal["passed", "skip", "xfail", "abandoned", "assertion", "error"]
+    text: str = ""
+    operands: bytes = b""
+    """Those of the last comparison that failed, pickled."""
 
 
 def distributed_test(
@@ -42,19 +56,26 @@ def distributed_test(
         raise ValueError('write @distributed_test(world_size=[1, 2]), with backend "gloo", "nccl" or None')
 
     def decorate(function: Callable[P, object]) -> Callable[P, None]:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise ValueError("a test that yields would never run its body; remove the yield")
+
         @functools.wraps(function)
         def test(*args: P.args, **kwargs: P.kwargs) -> None:
             __tracebackhide__ = True
             gpus = 0 if backend == "gloo" else _count_gpus()
             chosen = backend or ("nccl" if gpus else "gloo")
-            skipped = []
+            endings = []
             for size in sizes:
                 if chosen == "nccl" and size > gpus:
-                    skipped.append(f"world size {size} needs {size} GPUs, and there are {gpus}")
-                elif reason := _run(function, (args, kwargs), size, chosen, stall_timeout, timeout):
-                    skipped.append(reason)
-            if skipped:
-                pytest.skip("; ".join(dict.fromkeys(skipped)))
+                    endings.append(
+                        _Ending("skip", f"world size {size} needs {size} GPUs, and there are {gpus}")
+                    )
+                else:
+                    endings += _run(function, (args, kwargs), size, chosen, stall_timeout, timeout)
+            # Only now, so that a failure with a later world size is not hidden.
+            for kind, end_test in (("xfail", pytest.xfail), ("skip", pytest.skip)):
+                if reasons := [each.text or kind for each in endings if each.kind == kind]:
+                    end_test("; ".join(dict.fromkeys(reasons)))
 
         return test
 
@@ -68,8 +89,10 @@ def _count_gpus() -> int:
     return sum(worker.gpu is not None for worker in plan(["localhost"]).workers)
 
 
-def _run(function: Any, arguments: Any, size: int, backend: str, stall_timeout: float, timeout: float) -> str:
-    """Returns the reason for a skip."""
+def _run(
+    function: Any, arguments: Any, size: int, backend: str, stall_timeout: float, timeout: float
+) -> list[_Ending]:
+    """Runs the test with one world size. Raises if it has failed on any rank."""
     __tracebackhide__ = True
     from launcher import api
     from launcher.render.stacks import folded_stacks
@@ -96,36 +119,42 @@ def _run(function: Any, arguments: Any, size: int, backend: str, stall_timeout: 
             "allow_busy_gpus": True,
             "run_dir": f"{folder}/run",
         }
+        options, hosts = api.parse_options(settings, [], ["localhost"])
         with _travelling_whole(function):
-            options = api.with_call(
-                api.parse_options(settings, []), _in_worker, (function, arguments, backend, folder), {}
-            )
-        hosts = api.hosts_of(["localhost"], options)
+            options = api.with_call(options, _in_worker, (function, arguments, backend, folder), {})
         report, _ = run_embedded(
             options._replace(listed=False), lambda: hosts, python_streams(), enforce_timeout
         )
-        outcomes = {
-            int(path.stem): pickle.loads(path.read_bytes()) for path in Path(folder).glob("*.outcome")
-        }
-
-    # When one rank skips, the others may fail for want of it. A failure of their own still counts.
-    kind, text, operands = outcomes.get(next(iter(report["culprits"]), -1)) or next(
-        iter(outcomes.values()), ("", "", b"")
-    )
-    if kind == "skip":
-        return str(text or "skipped")
-    if kind == "xfail":
-        pytest.xfail(text)
-    if kind == "assertion" and report["culprits"]:
-        where = "\n".join(report["summary"].splitlines()[1:2])
-        raise AssertionError(
-            f"rank {report['culprits'][0]} of {size},{where[1:]}: {text}{_comparison(operands)}"
-        )
+        endings = _read_endings(folder)
     if overdue:
         pytest.fail("\n".join(overdue), pytrace=False)
-    if report["outcome"] != "succeeded":
+    _raise_for_failure(report, endings, size)
+    return list(endings.values())
+
+
+def _read_endings(folder: str) -> dict[int, _Ending]:
+    return {int(path.stem): pickle.loads(path.read_bytes()) for path in sorted(Path(folder).glob("*.ending"))}
+
+
+def _raise_for_failure(report: dict[str, Any], endings: dict[int, _Ending], size: int) -> None:
+    __tracebackhide__ = True
+    culprits = report["culprits"]
+    if culprits and (blamed := endings.get(culprits[0])) and blamed.kind == "assertion":
+        where = "\n".join(report["summary"].splitlines()[1:2])
+        raise AssertionError(
+            f"rank {culprits[0]} of {size},{where[1:]}: {blamed.text}{_comparison(blamed.operands)}"
+        )
+    # Under NCCL a rank gets no error when its peer skips. It waits, and the verdict blames the one that left.
+    left = {rank for rank, each in endings.items() if each.kind in (*_EARLY, "abandoned")}
+    if report["outcome"] != "succeeded" and not (culprits and left.issuperset(culprits)):
         pytest.fail(f"with world size {size}: {report['summary']}", pytrace=False)
-    return ""
+    for rank, each in endings.items():
+        if each.kind in ("assertion", "error"):
+            pytest.fail(f"rank {rank} of {size}: {each.text}", pytrace=False)
+    if report["outcome"] == "succeeded" and (silent := set(range(size)) - endings.keys()):
+        pytest.fail(
+            f"with world size {size}: {wording.ranks(silent)} exited before the test's end", pytrace=False
+        )
 
 
 @contextlib.contextmanager
@@ -151,25 +180,42 @@ def _in_worker(function: Any, arguments: Any, backend: str, folder: str) -> None
     import torch
     import torch.distributed as dist
 
+    rank = os.environ["RANK"]
     compared: list[object] = []
     assertions._reprcompare = lambda *operands: compared.append(operands)
 
-    def leave_word(kind: str, text: str) -> None:
-        operands = b""
+    def leave_word(ending: _Ending) -> None:
         with debuglog.suppress(Exception):
-            operands = cloudpickle.dumps(compared[-1])
-        Path(folder, f"{os.environ['RANK']}.outcome").write_bytes(pickle.dumps((kind, text, operands)))
+            ending = ending._replace(operands=cloudpickle.dumps(compared[-1]))
+        part = Path(folder, f"{rank}.part")
+        part.write_bytes(pickle.dumps(ending))
+        part.rename(part.with_suffix(".ending"))
 
     if backend == "nccl":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group(backend)
     dist.barrier()  # a quick rank must not leave while another is still connecting to it
     try:
-        function(*arguments[0], **arguments[1])
-    except (pytest.skip.Exception, pytest.xfail.Exception) as outcome:
-        leave_word("skip" if isinstance(outcome, pytest.skip.Exception) else "xfail", outcome.msg or "")
+        result = function(*arguments[0], **arguments[1])
+        if inspect.iscoroutine(result):
+            asyncio.run(result)
+    except (pytest.skip.Exception, unittest.SkipTest) as outcome:
+        leave_word(_Ending("skip", str(outcome)))
+    except pytest.xfail.Exception as outcome:
+        leave_word(_Ending("xfail", str(outcome)))
     except AssertionError as error:
-        leave_word("assertion", str(error))
+        leave_word(_Ending("assertion", str(error)))
         raise
+    except (Exception, pytest.fail.Exception) as error:
+        text = f"{type(error).__name__}: {error}"
+        if not (
+            CONSEQUENCE.search(text) and any(each.kind in _EARLY for each in _read_endings(folder).values())
+        ):
+            leave_word(_Ending("error", text))
+            raise
+        # If this rank failed, the job would be ended before the others could show a failure of their own.
+        leave_word(_Ending("abandoned"))
+    else:
+        leave_word(_Ending("passed"))
     if dist.is_initialized():
         dist.destroy_process_group()

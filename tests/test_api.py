@@ -6,6 +6,9 @@ import sys
 import pytest
 from support import EXAMPLES, need_module
 
+import launcher
+from launcher.testing import distributed_test
+
 
 def program(box, code, expect=0):
     box.write("main.py", f"import launcher, os\n{code}")
@@ -27,6 +30,49 @@ for bad in (lambda: launcher.plan(["a:0,0"]), lambda: launcher.plan(cpus=True), 
     out = program(box, code).out
     assert out.startswith("3 [(0, 0, 'a', 0), (1, 1, 'a', 1), (2, 0, 'b', 3)] True\n[] 2\n")
     assert "GPU 0 is assigned twice" in out and "Did you mean --cpu?" in out and "no script absent.py" in out
+
+
+def test_hosts_and_hostfile_are_obeyed(box):
+    code = """
+import pathlib
+for where in ({"hosts": "localhost slots=2"}, {"hostfile": pathlib.Path("hosts")}):
+    print(launcher.run(os.getenv, args=["RANK"], cpu=True, nproc_per_node=1, **where))
+"""
+    box.hosts("localhost slots=3")
+    launch = program(box, code)
+    assert launch.out == "['0', '1']\n['0', '1', '2']\n"
+    assert launch.err.count("--nproc-per-node 1 has no effect on localhost") == 2
+
+
+def test_lists_none_and_switches_that_are_off():
+    plan = launcher.plan(hosts=["a:0", "b:0,1"], cpu=False, detach=False, name=None, show_ranks=range(2))
+    assert [(worker.host, worker.gpu) for worker in plan.workers] == [("a", 0), ("b", 0), ("b", 1)]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "words"),
+    [
+        ({"probe": False}, "set no_probe"),
+        ({"cpus": False}, "Did you mean --cpu"),
+        ({"cpus": None}, "Did you mean --cpu"),
+        ({"envs": {}}, "Did you mean --env"),
+        ({"stall_timeout": False}, "takes a value"),
+        ({"name": True, "cpu": True}, "takes a value"),
+        ({"cpu": "no"}, "true or false"),
+        ({"setup": ["a", "b"]}, "not a list"),
+        ({"env": {"A": None}}, "where one value belongs"),
+        ({"env": {"A": "\0"}}, "NUL"),
+        ({"detach": True}, "cannot be used from Python"),
+        ({"module": True}, "this is a function"),
+        ({"resources": ["localhost"], "hosts": "localhost"}, "both name the hosts"),
+        ({"resources": ["localhost"], "standalone": True}, "this machine only"),
+        ({"resources": {"localhost": 2}}, "a path or a list of lines"),
+    ],
+    ids=str,
+)
+def test_a_keyword_that_cannot_be_obeyed_is_refused(keywords, words):
+    with pytest.raises(launcher.Refused, match=words):
+        launcher.run(print, **keywords, python="/nonexistent")  # lest a regression start anything
 
 
 def test_closures_travel_to_hosts_and_results_come_back_in_rank_order(box, cluster, bare_python):
@@ -195,3 +241,81 @@ def test_the_deepspeed_test_example(box):
     need_module("deepspeed")
     argv = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", EXAMPLES / "test_deepspeed_engine.py"]
     assert "1 passed" in box.spawn(argv).wait(0).out
+
+
+BESIDE_A_SKIP = """
+import os, signal, time
+import pytest
+from launcher.testing import distributed_test
+
+def after_the_skip():
+    '''Rank 0 skips, and the others go on only when a collective has failed for want of it.'''
+    import torch.distributed as dist
+    if dist.get_rank() == 0:
+        pytest.skip("not here")
+    try:
+        dist.barrier()
+    except RuntimeError:
+        if dist.get_rank() < dist.get_world_size() - 1:
+            raise
+
+@distributed_test(backend="gloo")
+def test_raises():
+    after_the_skip()
+    raise ValueError("a real failure")
+
+@distributed_test(backend="gloo")
+def test_crashes():
+    after_the_skip()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+@distributed_test(world_size=3, backend="gloo")
+def test_third_rank():
+    after_the_skip()
+    time.sleep(3)  # longer than the job would last if rank 1's error ended it
+    assert 1 == 2
+
+@distributed_test(world_size=[1, 2], backend="gloo")
+def test_later_size():
+    if os.environ["WORLD_SIZE"] == "1":
+        pytest.xfail("known")
+    raise ValueError("a real failure")
+
+@distributed_test(world_size=1, backend="gloo")
+def test_exits():
+    raise SystemExit(0)
+
+@distributed_test(world_size=1, backend="gloo")
+async def test_awaits():
+    raise ValueError("a real failure")
+
+@distributed_test(world_size=3, backend="gloo")
+def test_only_misses_the_skipper():
+    after_the_skip()
+"""
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("name", "result", "words"),
+    [
+        ("raises", "failed", "ValueError: a real failure"),
+        ("only_misses_the_skipper", "skipped", "not here"),
+        ("crashes", "failed", "SIGKILL"),
+        ("third_rank", "failed", "rank 2 of 3"),
+        ("later_size", "failed", "with world size 2"),
+        ("exits", "failed", "exited before the test's end"),
+        ("awaits", "failed", "ValueError: a real failure"),
+    ],
+)
+@pytest.mark.repeat_after(1)
+def test_nothing_hides_a_failure_of_a_distributed_test(box, name, result, words):
+    box.write("test_users.py", BESIDE_A_SKIP)
+    argv = [sys.executable, "-m", "pytest", "-rs", "--tb=line", f"test_users.py::test_{name}"]
+    out = box.spawn(argv).wait().out
+    assert f"1 {result}" in out and words in out, out
+
+
+def test_a_distributed_test_that_yields_is_refused():
+    with pytest.raises(ValueError, match="never run"):
+        distributed_test()(lambda: (yield))

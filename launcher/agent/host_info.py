@@ -64,6 +64,13 @@ def _missing_target(target: list[str], env: dict[str, str]) -> list[tuple[str, s
     if kind == "script" and not os.path.exists(name):
         remedy = "Check the path, and that the file is on every host."
         return [(f"there is no script {name} in {os.getcwd()}", remedy)]
+    if kind == "script" and not (os.path.isfile(name) or os.path.isdir(name)):
+        return [
+            (
+                f"the script {name} is a pipe or a device",
+                "Save it in a plain file, which every worker can read.",
+            )
+        ]
     if kind == "program" and not _is_program(name, env):
         remedy = f"Write ./{name}, and make it executable." if os.path.exists(name) else "Check its path."
         return [(f"{name} is not a program that can be run", remedy.replace("././", "./"))]

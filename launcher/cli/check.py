@@ -12,7 +12,8 @@ from launcher.cli import terminal
 from launcher.cli.defaults import add_defaults_option, read_defaults
 from launcher.cli.parser import Parser
 from launcher.cli.run import make_parser
-from launcher.planning.fitness import HostFacts
+from launcher.planning.dialects import unused_count_warnings
+from launcher.planning.fitness import HostFacts, Problem
 from launcher.planning.speed import in_flops
 from launcher.supervisor.check import Checkup, check_hosts
 from launcher.supervisor.hosts import load_hosts
@@ -30,16 +31,22 @@ def main(words: list[str]) -> int:
     add_defaults_option(parser)
     shared.add_job_options(parser)
     ours, script = parser.split(words)
-    parsed = parser.parse_args([*read_defaults(parser, ours, make_parser()).words, *ours])
+    defaults = read_defaults(parser, ours, make_parser()).guarded()
+    parsed = parser.parse_args([*defaults.words, *ours])
     # Any of the GPUs may be the free ones next time, so all are checked.
     options = shared.read_options(parsed, script)._replace(gpus=None, gpu_memory=None)
-    checkup = check_hosts(options, load_hosts(parsed.resources, options.access), terminal.say, parsed.speed)
+    hosts, left_out = defaults.guard_hosts(load_hosts(parsed.resources, options.access))
+    for warning in unused_count_warnings(hosts, options.rules):
+        terminal.say(warning, "warning")
+    checkup = check_hosts(options, hosts, terminal.say, parsed.speed)
     if hint := not options.setup and unused_venv(os.path.abspath(options.python or default_python())):
         checkup.problems = [
             dataclasses.replace(each, remedy=hint) if "cannot import torch" in each.problem else each
             for each in checkup.problems
         ]
     if parsed.json:
+        if left_out:
+            checkup.problems.append(Problem("warning", [], *defaults.warning_about(left_out)))
         problems = [dataclasses.asdict(problem) for problem in checkup.problems]
         ok = checkup.exit_code == 0
         terminal.show_json(
@@ -52,11 +59,11 @@ def main(words: list[str]) -> int:
             }
         )
     else:
-        _show(checkup)
+        _show(checkup, left_out)
     return checkup.exit_code
 
 
-def _show(checkup: Checkup) -> None:
+def _show(checkup: Checkup, left_out: list[str]) -> None:
     headings = ["host", "Python", "torch", "Horovod", "NCCL", "shm free", "network", "GPUs"]
     terminal.show_table(headings, map(_row, checkup.hosts), wrap=True)
     if measured := checkup.all_reduce:
@@ -72,7 +79,10 @@ def _show(checkup: Checkup) -> None:
             f"\n{problem.level}: {where}"
             + "\n  ".join([*problem.problem.splitlines(), problem.remedy]).rstrip()
         )
-    terminal.show("\na launch would fail" if checkup.exit_code else "\nready to launch")
+    verdict = "a launch would fail" if checkup.exit_code else "ready to launch"
+    if left_out:
+        verdict += f", but that was checked without {', '.join(left_out)}"
+    terminal.show(f"\n{verdict}")
 
 
 def _speed_rows(measured: dict[str, Any]) -> list[list[object]]:

@@ -3,15 +3,21 @@
 import grp
 import os
 import pwd
-import shlex
+import re
 import stat
 from typing import Any, NamedTuple
 
+from launcher import wording
+from launcher.cli import terminal, trust
 from launcher.cli.parser import Parser
+from launcher.cli.values import REPEATABLE, option_for, words_for
 from launcher.errors import Refused
-from launcher.spec.text import read_text
+from launcher.planning.hosts import Host
+from launcher.spec.text import MAX_FILE_BYTES, read_text
 
 _OWN_FILE, _PROJECT_FILE = "launch.toml", "pyproject.toml"
+_OUR_TABLE = re.compile(rb"""tool["' ]{0,9}\.["' ]{0,9}launch|(?m:^\[tool\])""")
+_MOST_VALUES = 1000  # argparse takes quadratic time
 _NOT_A_DEFAULT = (
     "detach",
     "dry-run",
@@ -23,7 +29,6 @@ _NOT_A_DEFAULT = (
     "no-python",
     "no-defaults",
 )
-_REPEATABLE = ("env", "env-file", "share", "sync-include")
 _WHICH_HOSTS = ("--resources", "--hostfile", "--hosts", "--standalone")
 # Options of the command line, and the defaults that each replaces besides its own.
 _REPLACES = {
@@ -34,8 +39,45 @@ _REPLACES = {
 
 
 class Defaults(NamedTuple):
+    """What the file adds to one command line."""
+
     words: list[str]
+    """They go before those that were given."""
     file: str | None = None
+    withheld: tuple[str, ...] = ()
+    """The words that a command which runs no script must leave out; see `trust`."""
+
+    def guarded(self) -> "Defaults":
+        """For a command that runs no script."""
+        withheld = trust.untrusted_words(self.words)
+        left_out = set(withheld)
+        return Defaults([word for word in self.words if word not in left_out], self.file, tuple(withheld))
+
+    def guard_hosts(self, hosts: list[Host]) -> tuple[list[Host], list[str]]:
+        """Returns the hosts for such a command, and the names of all settings that it leaves out. Warns of those."""
+        names = [word.partition("=")[0].removeprefix("--") for word in self.withheld]
+        if self._names_the_hosts:
+            hosts, keys = trust.without_untrusted_settings(hosts)
+            names += [f"the hosts' {key}=" for key in keys]
+        if names := list(dict.fromkeys(names)):
+            terminal.say("\n  ".join(self.warning_about(names)), "warning")
+        return hosts, names
+
+    def warning_about(self, left_out: list[str]) -> tuple[str, str]:
+        """The problem and its remedy."""
+        return (
+            f"these settings from {self.file} can run code, and no launch has used them here, "
+            f"so they are left out: {', '.join(left_out)}",
+            "Read the file. Then launch a script with it, or give those settings on the command line.",
+        )
+
+    def remember_use(self, hosts: list[Host]) -> None:
+        """For a real launch: other commands may use these settings from now on."""
+        trust.remember(self.words, hosts if self._names_the_hosts else [])
+
+    @property
+    def _names_the_hosts(self) -> bool:
+        return any(word.partition("=")[0] in _WHICH_HOSTS for word in self.words)
 
 
 def add_defaults_option(parser: Parser) -> None:
@@ -43,46 +85,93 @@ def add_defaults_option(parser: Parser) -> None:
 
 
 def read_defaults(parser: Parser, given: list[str], every_option: Parser) -> Defaults:
-    """The words to put before those that were given. `parser` may know only some of `every_option`."""
+    """The defaults that `given` does not replace. `parser` may know only some of `every_option`."""
     names = {word.partition("=")[0] for word in given}
     if names & {"--no-defaults", "--help", "-h", "--help-all", "--version"} or not (found := _find_table()):
         return Defaults([])
     file, table = found
     _refuse_if_others_can_write(file)
     replaced = {other for name in names for other in _REPLACES.get(name, ())}
-    words = []
+    replaced |= names.difference(REPEATABLE)
+    given_variables = set(map(_variable_set_by, given)) - {None}
+    words: list[str] = []
+    keys: dict[str, str] = {}
     for key, value in table.items():
         try:
-            own = _words_for(key.replace("_", "-"), value, every_option)
+            option = _default_option(key, every_option)
+            if (earlier := keys.setdefault(every_option.options[option].dest, key)) != key:
+                raise Refused(f"{earlier} sets the same\n  Keep one of the two.")
+            own = words_for(option, _with_booleans_as_written(value), every_option)
+            if len(own) > _MOST_VALUES:
+                raise Refused(
+                    f"it has more than {_MOST_VALUES:,} values\n  Check that this is the right file."
+                )
             every_option.parse_args(own)
         except Refused as error:
-            raise Refused(f"{file}: {key}: {error}") from None
-        words += [
-            word
-            for word in own
-            if (name := word.partition("=")[0]) in parser.options and name not in replaced
-        ]
+            raise Refused(f"{file}: {wording.clip(key, 40)}: {error}") from None
+        if option in parser.options and option not in replaced:
+            words += [word for word in own if _variable_set_by(word) not in given_variables]
     return Defaults(words, file if words else None)
+
+
+def _variable_set_by(word: str) -> str | None:
+    return word.split("=")[1] if word.startswith("--env=") else None
+
+
+def _default_option(key: str, parser: Parser) -> str:
+    option = option_for(key, parser)
+    if option.removeprefix("--") in _NOT_A_DEFAULT:
+        raise Refused("this cannot be a default\n  Give it on the command line.")
+    return option
+
+
+def _with_booleans_as_written(value: object) -> object:
+    """A variable that is set to TOML's `true` holds "true", and not Python's "True"."""
+    if not isinstance(value, dict):
+        return value
+    return {name: str(each).lower() if isinstance(each, bool) else each for name, each in value.items()}
 
 
 def _find_table() -> tuple[str, dict[str, Any]] | None:
     if os.path.lexists(_OWN_FILE):
-        document = _parse(read_text(_OWN_FILE, "file of defaults"), _OWN_FILE)
-        return _OWN_FILE, _tool_table(document) or document
-    if os.path.isfile(_PROJECT_FILE) and os.access(_PROJECT_FILE, os.R_OK):
-        with open(_PROJECT_FILE, "rb") as file:
-            is_ours_too = b"tool.launch" in file.read().replace(b"\0", b"")
-        if is_ours_too and (
-            table := _tool_table(_parse(read_text(_PROJECT_FILE, "project file"), _PROJECT_FILE))
-        ):
-            return _PROJECT_FILE, table
+        return _OWN_FILE, _own_table()
+    if table := _project_table():
+        return _PROJECT_FILE, table
     return None
 
 
-def _tool_table(document: dict[str, Any]) -> dict[str, Any]:
+def _own_table() -> dict[str, Any]:
+    if not os.path.isfile(_OWN_FILE):
+        raise Refused(f"{_OWN_FILE} is not a plain file\n  Remove it, or pass --no-defaults.")
+    document = _parse(read_text(_OWN_FILE, "file of defaults"), _OWN_FILE)
+    if not (table := _tool_table(document, _OWN_FILE)):
+        return document
+    if outside := [key for key, value in document.items() if key == "env" or not isinstance(value, dict)]:
+        raise Refused(
+            f"{_OWN_FILE} has {wording.clip(outside[0], 40)} outside its [tool.launch]\n  Move it into that table."
+        )
+    return table
+
+
+def _project_table() -> dict[str, Any]:
+    """The file belongs to other tools too, so it is parsed only if it seems to have our table."""
+    if not (os.path.isfile(_PROJECT_FILE) and os.access(_PROJECT_FILE, os.R_OK)):
+        return {}
+    with open(_PROJECT_FILE, "rb") as file:
+        start = file.read(16 * MAX_FILE_BYTES).replace(b"\0", b"")  # UTF-16 has those between its letters
+    if not _OUR_TABLE.search(start):
+        return {}
+    return _tool_table(_parse(read_text(_PROJECT_FILE, "project file"), _PROJECT_FILE), _PROJECT_FILE)
+
+
+def _tool_table(document: dict[str, Any], file: str) -> dict[str, Any]:
     tools = document.get("tool")
-    table = tools.get("launch") if isinstance(tools, dict) else None
-    return table if isinstance(table, dict) else {}
+    table = tools.get("launch", {}) if isinstance(tools, dict) else {}
+    if not isinstance(table, dict):
+        raise Refused(
+            f"{file}: tool.launch is not a table\n  Write [tool.launch], with the options below it."
+        )
+    return table
 
 
 def _parse(text: str, file: str) -> dict[str, Any]:
@@ -91,37 +180,12 @@ def _parse(text: str, file: str) -> dict[str, Any]:
     try:
         return tomli.loads(text.lstrip("\ufeff"))
     except tomli.TOMLDecodeError as error:
-        raise Refused(
-            f'{file} is not valid TOML: {error}\n  Write lines such as: resources = "hosts"'
-        ) from None
-
-
-def _words_for(name: str, value: object, parser: Parser) -> list[str]:
-    if name in _NOT_A_DEFAULT:
-        raise Refused("this cannot be a default\n  Give it on the command line.")
-    (option,), _ = parser.split([f"--{name}"])
-    action = parser.options[option]
-    if (action.nargs == 0) != isinstance(value, bool):
-        raise Refused(
-            "it takes true or false\n  Write it without quotes."
-            if action.nargs == 0
-            else "it takes a value\n  See `launch --help-all`."
-        )
-    if isinstance(value, bool):
-        return [option] * value
-    if isinstance(value, dict) and name == "env":
-        return [
-            f"{option}={variable}={str(each).lower() if isinstance(each, bool) else each}"
-            for variable, each in value.items()
-        ]
-    if isinstance(value, dict):
-        raise Refused("it takes a value, and not a table\n  See `launch --help-all`.")
-    if not isinstance(value, list):
-        return [f"{option}={value}"]
-    if name in _REPEATABLE:
-        return [f"{option}={each}" for each in value]
-    join = shlex.join if name.endswith("-args") else " ".join if name == "hosts" else ",".join
-    return [f"{option}={join(map(str, value))}"]
+        problem = wording.clip(str(error), 200)
+    except ValueError:
+        problem = "a number has too many digits"
+    except RecursionError:
+        problem = "it is nested too deeply"
+    raise Refused(f'{file} is not valid TOML: {problem}\n  Write lines such as: resources = "hosts"')
 
 
 def _refuse_if_others_can_write(file: str) -> None:

@@ -5,7 +5,10 @@ import re
 import shlex
 
 _ONE_COMMAND = "Run launch once, from any machine, and list the hosts in a file: --resources FILE."
-_COUNT = "Use --nproc-per-node N for each host, or write `host slots=N` in a --resources file."
+_COUNT = (
+    "For N workers on each host, write `host slots=N` in the --resources file. "
+    "Use --nproc-per-node N for this machine, or for lines that have neither slots= nor GPU ids."
+)
 _ADVICE = {
     ("nnodes", "node-rank", "num-nodes", "num-machines", "machine-rank"): _ONE_COMMAND,
     (

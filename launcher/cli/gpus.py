@@ -35,9 +35,11 @@ def main(words: list[str]) -> int:
     add_defaults_option(parser)
     add_access_options(parser, "the hosts (default: Slurm's, or this machine)")
     ours, rest = parser.split(words)
-    parsed = parser.parse_args([*read_defaults(parser, ours, make_parser()).words, *ours, *rest])
+    defaults = read_defaults(parser, ours, make_parser()).guarded()
+    parsed = parser.parse_args([*defaults.words, *ours, *rest])
     options = shared.read_options(parsed, [])
-    asyncio.run(_show(parsed, options, load_hosts(parsed.resources, options.access)))
+    hosts, _ = defaults.guard_hosts(load_hosts(parsed.resources, options.access))
+    asyncio.run(_show(parsed, options, hosts))
     return 0
 
 

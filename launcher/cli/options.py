@@ -23,6 +23,7 @@ from launcher.cli.parser import (
     shell_words,
     whole,
 )
+from launcher.cli.values import LONGEST_WORD
 from launcher.common import debuglog
 from launcher.errors import Refused
 from launcher.planning.model import PlanOptions
@@ -175,7 +176,7 @@ def read_options(
             name = "hosts" if isinstance(given[name], InlineHosts) else name
             raise Refused(f"{flag(name)} is empty\n  Give it a value, or leave it out.")
     if "ssh_config" in given:
-        read_text(given["ssh_config"], "ssh config")
+        _check_ssh_config(given["ssh_config"])
         given["ssh_config"] = os.path.abspath(given["ssh_config"])
     if only_tasks:
         numbers = range(max(only_tasks) + 1)
@@ -189,7 +190,7 @@ def read_options(
     check_combinations(given)
     if "share_from" in given and not given.get("share"):
         raise Refused("--share-from chooses the files of --share\n  Add --share PATH, or drop it.")
-    env = _variables(given.get("env_file", []), given.get("env", []))
+    env = read_variables(given.get("env_file", []), given.get("env", []))
     if given.get("gpu_timing"):
         env.setdefault("TORCH_NCCL_ENABLE_TIMING", "1")
     if given.get("sync"):
@@ -223,6 +224,14 @@ def read_options(
         access=ConnectOptions(**fields_of(ConnectOptions)),
         **fields_of(Options),
     )
+
+
+def _check_ssh_config(path: str) -> None:
+    if os.path.exists(path) and not os.path.isfile(path) and path != os.devnull:
+        raise Refused(
+            f"the ssh config {path} is not a plain file\n  It is read again for each host, so save it in one."
+        )
+    read_text(path, "ssh config")
 
 
 def _workers(text: str) -> int | None:
@@ -282,7 +291,7 @@ def _command(given: dict[str, Any], script: list[str]) -> Command | None:
     return Command("script", script[0], tuple(script[1:]))
 
 
-def _variables(files: list[str], assignments: list[str]) -> dict[str, str]:
+def read_variables(files: list[str], assignments: list[str]) -> dict[str, str]:
     variables: dict[str, str] = {}
     for path in files:
         variables |= parse_env_file(read_text(path, "env file"), path)
@@ -297,4 +306,9 @@ def _variables(files: list[str], assignments: list[str]) -> dict[str, str]:
                 f"--env {name}: there is no such variable here\n  Export it, or write --env {name}=VALUE."
             )
         variables[name] = value if equals else os.environ[name]
+    for name, value in variables.items():
+        if len(f"{name}={value}".encode(errors="surrogateescape")) >= LONGEST_WORD:
+            raise Refused(
+                f"the variable {name[:40]} is longer than the 128 KiB that Linux allows\n  Put its value in a file."
+            )
     return variables

@@ -5,8 +5,10 @@ import math
 import os
 import re
 import shlex
+import unicodedata
 from typing import Any, NoReturn
 
+from launcher import wording
 from launcher.cli.foreign_options import advice_for
 from launcher.errors import Refused
 from launcher.spec.entry import MAX_WORKERS
@@ -39,7 +41,7 @@ class Parser(argparse.ArgumentParser):
         return super().parse_args(*args, **more)
 
     def error(self, message: str) -> NoReturn:
-        raise Refused(f"{message}\n  See `{self.prog} --help`.")
+        raise Refused(f"{wording.clip(message, 500)}\n  See `{self.prog} --help`.")
 
     def split(self, words: list[str]) -> tuple[list[str], list[str]]:
         """Our own words, and the script with its arguments, which argparse must never see."""
@@ -161,9 +163,15 @@ def gpu_count(text: str) -> int:
 
 
 def run_name(text: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.+=-]{0,39}", text):
+    if not (text[:1].isalnum() and len(text) <= 40 and all(map(_is_part_of_a_name, text))):
         raise argparse.ArgumentTypeError(f"{text!r} is not a name of up to 40 letters, digits and _.+=-")
     return text
+
+
+def _is_part_of_a_name(character: str) -> bool:
+    """Many scripts write vowels as combining marks, and some need the zero-width joiners."""
+    is_mark = unicodedata.category(character).startswith("M")
+    return character.isalnum() or is_mark or character in "_.+=-\u200c\u200d"
 
 
 def exit_codes(text: str) -> tuple[int, ...]:
@@ -178,10 +186,14 @@ def shell_words(text: str) -> tuple[str, ...]:
 
 
 def rank_set(text: str) -> frozenset[int]:
-    ranks: set[int] = set()
+    spans = []
     for part in text.replace(" ", "").rstrip(",").split(","):
         match = re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", part)
         if not match or int(match[1]) > int(match[2] or match[1]):
             raise argparse.ArgumentTypeError(f"{text!r} is not a list of ranks such as 0,4-7")
-        ranks.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+        spans.append((int(match[1]), int(match[2] or match[1])))
+    ranks: list[int] = []
+    for first, last in sorted(spans):
+        unseen = ranks[-1] + 1 if ranks else 0  # so that spans which overlap cost nothing more
+        ranks += range(max(first, unseen), last + 1)
     return frozenset(ranks)

@@ -1,6 +1,7 @@
 """`launch [OPTIONS] SCRIPT`, and its dry run."""
 
 import asyncio
+import dataclasses
 import importlib
 import os
 import shutil
@@ -10,14 +11,16 @@ from collections.abc import Mapping, Sequence
 
 from launcher.cli import options as shared
 from launcher.cli import terminal
-from launcher.cli.defaults import add_defaults_option, read_defaults
+from launcher.cli.defaults import Defaults, add_defaults_option, read_defaults
 from launcher.cli.detach import Release, detached
 from launcher.cli.main import COMMANDS
 from launcher.cli.parser import Parser
 from launcher.common.threads import in_thread
 from launcher.errors import Refused
 from launcher.output.console import Console
+from launcher.planning.dialects import unused_count_warnings
 from launcher.planning.environment import forwarded
+from launcher.planning.hosts import Host
 from launcher.planning.text import listing
 from launcher.spec.schedulers import unused_allocation
 from launcher.supervisor.context import NewRun, open_context
@@ -72,6 +75,8 @@ def launch(ours: list[str], script: list[str], only_tasks: Mapping[int, Sequence
         )
         return 0
     defaults = read_defaults(parser, ours, parser)
+    if "--dry-run" in ours:
+        defaults = defaults.guarded()
     parsed = parser.parse_args([*defaults.words, *ours])
     try:
         options = shared.read_options(parsed, script, only_tasks)
@@ -90,15 +95,15 @@ def launch(ours: list[str], script: list[str], only_tasks: Mapping[int, Sequence
     ):
         terminal.say(note, "warning")
     if parsed.dry_run:
-        return _dry_run(options, parsed.resources, parsed.json)
+        return _dry_run(options, defaults, parsed.resources, parsed.json)
     if parsed.json:
         raise Refused("--json goes with --dry-run\n  For a run's result, use `launch report --json`.")
     if options.command is None:
         raise Refused("no script was given\n  Usage: launch [OPTIONS] SCRIPT [ARGS...]. See `launch --help`.")
     if parsed.detach:
         quiet = options._replace(show_ranks=())
-        return detached(lambda release: asyncio.run(_launch(quiet, parsed.resources, release)))
-    return asyncio.run(_launch(options, parsed.resources))
+        return detached(lambda release: asyncio.run(_launch(quiet, defaults, parsed.resources, release)))
+    return asyncio.run(_launch(options, defaults, parsed.resources))
 
 
 def make_parser() -> Parser:
@@ -136,14 +141,24 @@ def recordable(ours: list[str], script: list[str]) -> dict[str, list[str]]:
     return {"options": kept, "withheld": withheld, "script": script, "folder": [current_folder()]}
 
 
-async def _launch(options: Options, resources: str | None, release: Release | None = None) -> int:
+async def _launch(
+    options: Options, defaults: Defaults, resources: str | None, release: Release | None = None
+) -> int:
     context = open_context(options, Console())
     if release and not context.recorder.is_listed:
         raise Refused(
             "the run's folder cannot be written, so no command could find a detached run\n"
             "  Set XDG_STATE_HOME to a folder that can."
         )
-    new_run = NewRun(context, lambda: load_hosts(resources, options.access))
+
+    def read_hosts() -> list[Host]:
+        hosts = load_hosts(resources, options.access)
+        defaults.remember_use(hosts)
+        for warning in unused_count_warnings(hosts, options.rules):
+            context.announcer.say(warning, "warning")
+        return hosts
+
+    new_run = NewRun(context, read_hosts)
     # The rest is loaded while the agents start. Any sooner, it would hold up the logins.
     await new_run.under_way()
     await in_thread(lambda: importlib.import_module("launcher.cli.supervise"))
@@ -153,10 +168,18 @@ async def _launch(options: Options, resources: str | None, release: Release | No
     return await supervise(Job(context, new_run), release)
 
 
-def _dry_run(options: Options, resources: str | None, as_json: bool) -> int:
+def _dry_run(options: Options, defaults: Defaults, resources: str | None, as_json: bool) -> int:
     from launcher.supervisor import preflight
 
-    hosts = load_hosts(resources, options.access)
+    hosts, _ = defaults.guard_hosts(load_hosts(resources, options.access))
+    early_warnings = unused_count_warnings(hosts, options.rules)
+    for warning in early_warnings:
+        terminal.say(warning, "warning")
+    # A launch would send the withheld variables too.
+    withheld = make_parser().parse_args(defaults.withheld)
+    travel = sorted(
+        {*forwarded(os.environ), *options.env, *shared.read_variables(withheld.env_file, withheld.env)}
+    )
     if options.sync:
         from launcher.supervisor.syncing import select_files
 
@@ -164,7 +187,7 @@ def _dry_run(options: Options, resources: str | None, as_json: bool) -> int:
     plan = asyncio.run(preflight.dry_run(options, hosts, terminal.say))
     for warning in plan.warnings:
         terminal.say(warning, "warning")
-    travel = sorted({*forwarded(os.environ), *options.env})
+    plan = dataclasses.replace(plan, warnings=(*early_warnings, *plan.warnings))
     if options.config:
         terminal.say(f"with the defaults of {options.config}")
     if as_json:

@@ -1,7 +1,8 @@
-"""Warnings about a resource file that looks like another scheduler's list of hosts."""
+"""Warnings about a resource file that seems to be written for another scheduler or launcher."""
 
 from collections.abc import Sequence
 
+from launcher import wording
 from launcher.planning.hosts import Host
 from launcher.planning.model import PlanOptions
 from launcher.spec.schedulers import GRID_ENGINE_LINE, TORQUE_GPU
@@ -22,6 +23,21 @@ def dialect_warnings(hosts: Sequence[Host], rules: PlanOptions) -> list[str]:
             f'  If so, pass --resources "$PBS_GPUFILE" inside the job, or write lines like {head[1]}:{ids}'
         ]
     return [launch_node_note(hosts)] if launch_node_note(hosts) else []
+
+
+def unused_count_warnings(hosts: Sequence[Host], rules: PlanOptions) -> list[str]:
+    """One warning if any host's lines overrule --nproc-per-node. No host need be asked, so it can be said at once."""
+    wanted = rules.nproc_per_node
+    overruling = [host for host in hosts if (host.slots or len(host.gpus) or wanted) != wanted]
+    if not (wanted and overruling):
+        return []
+    first = overruling[0]
+    own = f"slots={first.slots}" if first.slots else wording.count(len(first.gpus), "GPU id")
+    return [
+        f"--nproc-per-node {wanted} has no effect on {wording.some([host.label for host in overruling])}: "
+        f"a host's own line wins, and {first.label} has {own}\n"
+        f"  For {wording.count(wanted, 'worker')} on each, write lines like: {first.label} slots={wanted}"
+    ]
 
 
 def launch_node_note(hosts: Sequence[Host]) -> str:

@@ -2,7 +2,8 @@
 
 import re
 
-_WORD = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\S)+""")
+# A quote that is never closed takes the rest, or each later one would be searched to the end again.
+_WORD = re.compile(r"""(?:"(?:\\.|[^"\\])*"?|'[^']*'|\S)+""")
 _GOES_ON = re.compile(r"[\w-]+=|spare$|[0-9]+([-,][0-9]+)*,?$")
 
 

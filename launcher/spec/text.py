@@ -1,7 +1,10 @@
 """Files as people save them, and mistakes that point into them."""
 
 import json
+import os
 import re
+import select
+import time
 import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,6 +15,9 @@ from launcher.errors import Refused
 MAX_FILE_BYTES = 1 << 20
 _MOST_MISTAKES_SHOWN = 100
 _SHOWN_COLUMNS = 100
+_INHERITED_STREAM = re.compile(r"/dev/stdin|/dev/fd/\d+|/proc/self/fd/\d+")
+_COMMAND_WAIT = 600.0  # for the command behind `<(...)` or `|`, which may be slow or ask for a password
+_PIPE_WAIT = 3.0  # for a named pipe or a device, to which nothing may ever write
 
 
 class Place(NamedTuple):
@@ -82,13 +88,40 @@ def split_lines(text: str) -> list[str]:
 
 
 def read_text(path: str, kind: str) -> str:
+    """Reads a file or a pipe, with limits on its size and on the wait. `kind` is what messages call it."""
+    wait = _COMMAND_WAIT if _INHERITED_STREAM.fullmatch(path) else _PIPE_WAIT
     try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
+        data = _read_within(path, wait)
     except OSError as error:
         raise Refused(f"cannot read the {kind} {path}: {error.strerror}\n  Check its path.") from None
+    except ValueError:
+        raise Refused(f"{path!r} is not a path\n  Check the name of the {kind}.") from None
+    if data is None:
+        raise Refused(
+            f"the {kind} {path} is a pipe or a device, and its text did not end within {wait:g} s\n"
+            "  Save the text in a plain file, or pass the command that writes it as <(COMMAND)."
+        )
     if len(data) > MAX_FILE_BYTES:
         raise Refused(
-            f"{path} is larger than 1 MiB, the limit for a {kind}\n  Check that it is the right file."
+            f"the {kind} {path} is larger than 1 MiB, which is the limit\n  Check that it is the right file."
         )
     return decode(data, path)
+
+
+def _read_within(path: str, seconds: float) -> bytes | None:
+    """Stops just after the limit on size. None if the time ran out, as it never does for a plain file."""
+    # Without O_NONBLOCK, even opening a named pipe waits for a writer.
+    with open(
+        path, "rb", buffering=0, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)
+    ) as file:
+        deadline = time.monotonic() + seconds
+        poller = select.poll()
+        poller.register(file, select.POLLIN)
+        data = bytearray()
+        while len(data) <= MAX_FILE_BYTES:
+            if not poller.poll(max(0, deadline - time.monotonic()) * 1000):
+                return None
+            if (piece := file.read(MAX_FILE_BYTES)) == b"":
+                break
+            data += piece or b""
+    return bytes(data)

@@ -20,7 +20,7 @@ _WATCHDOG = (
     r"Watchdog caught collective operation timeout|watchdog (hang|got stuck)|due to collective timeout"
 )
 # What a backend says to a rank whose peer has gone or does not come. A user's own ConnectionError is not among them.
-_CONSEQUENCE = re.compile(
+CONSEQUENCE = re.compile(
     r"gloo.*(Connection (closed|reset|refused)|Broken pipe|Read error|[Tt]imed out|[Ss]ocket (unexpectedly )?closed)"
     r"|Horovod has been shut down|HorovodInternalError.*(Connection|Broken pipe|shut down)"
     r"|Dist(Network|Store)Error(?!.*(EADDRINUSE|already in use))|failed to pass monitoredBarrier"
@@ -74,7 +74,7 @@ class Failure(NamedTuple):
             return True
         if self.error is None and self.signum not in (None, signal.SIGABRT):
             return False
-        return _CONSEQUENCE.search(self.details) is not None
+        return CONSEQUENCE.search(self.details) is not None
 
     @property
     def is_timeout(self) -> bool:
@@ -215,8 +215,8 @@ def _with_hidden_errors(found: list[Failure]) -> list[Failure]:
 
 def own_earlier(error: Error) -> Error | None:
     """For an error that speaks of a peer, one of its own that the rank was handling at the time."""
-    own = (each for each in error.earlier if not _CONSEQUENCE.search(each.traceback))
-    return next((Error(*each) for each in own), None) if _CONSEQUENCE.search(error.message) else None
+    own = (each for each in error.earlier if not CONSEQUENCE.search(each.traceback))
+    return next((Error(*each) for each in own), None) if CONSEQUENCE.search(error.message) else None
 
 
 def _handled_at_exit(last: RankSnapshot) -> Error | None:
