@@ -288,3 +288,8 @@ def test_usual_lines_do_not_load_pyparsing():
         "    parse_hosts(text, 'f'); print('pyparsing' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["False", "True"]
+
+
+def test_a_file_of_nothing_but_mistakes_is_not_read_to_its_end():
+    with pytest.raises(Refused, match="read only up to line 1,001"):
+        parse_hosts("a:!\n" * 5000, "f")

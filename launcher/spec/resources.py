@@ -16,6 +16,7 @@ _IGNORED_KEYS = ("max_slots", "max-slots")
 _LOWEST_PORT_LIKE_ID = 256
 _LONGEST_LINE = 16_384
 _LONGEST_HOST = 253
+_MOST_MISTAKES = 1000
 _SPACES = re.compile(r"[\s\udca0]")  # \udca0 is a non-breaking space saved as Latin-1
 _INVISIBLE = re.compile("[\u200b-\u200f\u2060\ufeff]")
 _TOO_MANY = f"this asks for more than {MAX_WORKERS:,} workers, which is the limit"
@@ -48,6 +49,10 @@ def parse_resources(text: str, file: str) -> tuple[list[Entry], list[Mistake]]:
             continue
         line = _Line(Place(file, number, 1, cleaned))
         mistakes += line.mistakes
+        if len(mistakes) > _MOST_MISTAKES:
+            problem = f"{file} was read only up to line {number:,}, since it has so many mistakes"
+            mistakes.append(Mistake(None, problem, "Check that it is the right file."))
+            break
         if line.mistakes:
             continue
         workers += line.least_workers()
