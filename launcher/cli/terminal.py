@@ -1,11 +1,14 @@
 """Output of the commands that only report."""
 
 import json
+import os
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TextIO
 
 from launcher import wording
+from launcher.common import debuglog
+from launcher.errors import LaunchError
 from launcher.output.console import STDERR, STDOUT, announcement, terminal_width, wants_colour
 from launcher.render.closing import closing_words
 
@@ -13,7 +16,12 @@ _HOME, _ERASE_LINE, _ERASE_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
 
 
 def say(text: str, level: str = "") -> None:
-    sys.stderr.write(announcement(text, level, wants_colour(STDERR), terminal_width(STDERR)))
+    """Writes to stderr. If that fails, the command still does its work and keeps its exit code."""
+    try:
+        sys.stderr.write(announcement(text, level, wants_colour(STDERR), terminal_width(STDERR)))
+        sys.stderr.flush()
+    except OSError:
+        _discard(sys.stderr)
 
 
 def say_closing_words(report: dict[str, Any], logs: str) -> None:
@@ -22,8 +30,28 @@ def say_closing_words(report: dict[str, Any], logs: str) -> None:
 
 
 def put(text: str) -> None:
+    """Writes to stdout. Raises BrokenPipeError once the reader has gone, which ends a command such as `--watch`."""
     encoding = sys.stdout.encoding or "utf-8"
-    sys.stdout.write(text.encode(encoding, "replace").decode(encoding))
+    try:
+        sys.stdout.write(text.encode(encoding, "replace").decode(encoding))
+        sys.stdout.flush()
+    except OSError as error:
+        _discard(sys.stdout)
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise LaunchError(f"cannot write to stdout: {error.strerror}\n  Send it elsewhere.") from None
+
+
+def _put_result(text: str) -> None:
+    """Writes to stdout. If the reader has gone, the command still does its work and keeps its exit code."""
+    with debuglog.suppress(BrokenPipeError):
+        put(text)
+
+
+def _discard(stream: TextIO) -> None:
+    """Sends what the stream still holds, and all that follows, to /dev/null."""
+    with open(os.devnull, "wb") as null:
+        os.dup2(null.fileno(), stream.fileno())
 
 
 def has_unicode() -> bool:
@@ -33,7 +61,6 @@ def has_unicode() -> bool:
 def redraw(lines: Iterable[str]) -> None:
     """Replaces what the screen shows."""
     put(_HOME + "".join(f"{line}{_ERASE_LINE}\n" for line in lines) + _ERASE_BELOW)
-    sys.stdout.flush()
 
 
 def fitted(text: str) -> str:
@@ -42,11 +69,16 @@ def fitted(text: str) -> str:
 
 
 def show(text: str) -> None:
-    put(fitted(text) + "\n")
+    _put_result(fitted(text) + "\n")
 
 
 def show_json(document: dict[str, Any], one_line: bool = False) -> None:
-    print(json.dumps({"format": 1, **document}, indent=None if one_line else 1))
+    """`one_line` is for a stream of documents, which ends when its reader has gone."""
+    document = {"format": 1, **document}
+    if one_line:
+        put(json.dumps(document) + "\n")
+    else:
+        _put_result(json.dumps(document, indent=1) + "\n")
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], wrap: bool = False) -> None:
@@ -67,4 +99,4 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], wrap: 
     console = Console(force_terminal=wants_colour(STDOUT), width=terminal_width(STDOUT) or 1000, height=25)
     with console.capture() as captured:
         console.print(result)
-    put("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
+    _put_result("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
