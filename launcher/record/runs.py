@@ -50,6 +50,16 @@ class Run:
         return self.about.get("slurm_array_id") or self.slurm_job
 
     @property
+    def slurm_array(self) -> str | None:
+        """The id of the array, if the run's job is an element of one."""
+        element = self.about.get("slurm_array_id")
+        return str(element).partition("_")[0] if element else None
+
+    def is_in_slurm_job(self, name: str) -> bool:
+        """Takes the id of a job, an array or an array's element."""
+        return name in (self.slurm_job, self.slurm_name, self.slurm_array)
+
+    @property
     def slurm_restarts(self) -> int:
         return int(self.about.get("slurm_restarts", 0))
 
@@ -207,6 +217,8 @@ def find_run(name: str | None) -> Run:
     if name and (run := open_run(name)):
         return run
     runs = all_runs()
+    if name:
+        _refuse_a_whole_array(name, runs)
     matches = [run for run in runs if run.id.startswith(name or "")]
     if named := [
         run
@@ -223,6 +235,13 @@ def find_run(name: str | None) -> Run:
     if name and len(matches) > 1:
         raise Refused(f"{name} fits several runs: {wording.some([r.id for r in matches])}\n  Give one's id.")
     return matches[-1]
+
+
+def _refuse_a_whole_array(name: str, runs: list[Run]) -> None:
+    """An array's id is also the job id of its last element, which must not be taken for all of them."""
+    elements = list(dict.fromkeys(str(run.slurm_name) for run in runs if run.slurm_array == name))
+    if len(elements) > 1 and os.environ.get("SLURM_JOB_ID") != name:
+        raise Refused(f"Slurm job {name} is an array\n  Name one of its elements: {wording.some(elements)}")
 
 
 def open_run(path: str) -> Run | None:
