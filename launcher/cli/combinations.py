@@ -8,7 +8,6 @@ from launcher.errors import Refused
 # Options that do nothing without another, and an example of that other.
 _NEEDS = {
     "resume_if": ("restart_args", "--restart-args=--resume"),
-    "no_restart_on": ("max_restarts", "--max-restarts 3"),
     "standby": ("max_restarts", "--max-restarts 3"),
     "min_workers": ("max_restarts", "--max-restarts 3"),
     "gpu_memory": ("gpus", "--gpus 2"),
@@ -21,18 +20,33 @@ _EXCLUDES = {
     "gpus_per_task": ("survive", "workers_per_gpu"),
     "stdin": ("detach", "each", "independent"),
 }
-_FOR_GROUPS_ONLY = ("resume_if", "requeue", "share", "standby")
+# Options that a sweep cannot obey, and what to do in their place.
+_FOR_GROUPS_ONLY = {
+    "max_restarts": "Use --retries.",
+    "min_workers": "Drop it. A sweep goes on without a lost host anyway.",
+    "master_port": "Drop it. Tasks that run side by side cannot share a port.",
+    "resume_if": "Drop it. With --retries, every try but the first gets --restart-args.",
+    "requeue": "Drop it.",
+    "share": "Drop it.",
+    "standby": "Drop it.",
+}
+# A sweep obeys these only with --gpus-per-task, which makes each task a group.
+_FOR_SEVERAL_RANKS = {
+    "stall_timeout": "Use --task-timeout.",
+    "progress_timeout": "Use --task-timeout.",
+    "master_addr": "Drop it.",
+}
 
 
 def check_combinations(given: dict[str, Any]) -> None:
-    if given.get("independent") and given.get("max_restarts"):
-        raise Refused("--max-restarts restarts a group, and independent tasks are none\n  Use --retries.")
-    if given.get("progress_timeout") and given.get("independent") and given.get("gpus_per_task", 1) == 1:
-        raise Refused("--progress-timeout watches a group, and independent tasks are none\n  Drop it.")
+    """Refuses options that would do nothing, or that contradict each other."""
+    if given.get("independent"):
+        _check_sweep(given)
     if given.get("progress_timeout") and given.get("no_probe"):
         raise Refused("--progress-timeout needs the probe, so it cannot go with --no-probe\n  Drop one.")
     _check_restarts(given)
     _check_pairs(given)
+    _check_another_try(given)
     _check_sync(given)
 
 
@@ -40,10 +54,29 @@ def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def _check_restarts(given: dict[str, Any]) -> None:
-    for name in _FOR_GROUPS_ONLY if given.get("independent") else ():
+def _check_sweep(given: dict[str, Any]) -> None:
+    remedies = dict(_FOR_GROUPS_ONLY)
+    if given.get("gpus_per_task", 1) == 1:
+        remedies |= _FOR_SEVERAL_RANKS
+    mode = "--each" if given.get("tasks") else "--independent"
+    for name, remedy in remedies.items():
         if given.get(name):
-            raise Refused(f"{flag(name)} is for a group, and independent tasks are none\n  Drop it.")
+            raise Refused(f"{flag(name)} is for a group of ranks, so it cannot go with {mode}\n  {remedy}")
+
+
+def _check_another_try(given: dict[str, Any]) -> None:
+    """A count of 0 will do, since that is how a command line turns off the restarts of launch.toml."""
+    count = "retries" if given.get("independent") else "max_restarts"
+    if count in given:
+        return
+    remedy = f"Add it, as in {flag(count)} 3"
+    if given.get("no_restart_on"):
+        raise Refused(f"--no-restart-on does nothing without {flag(count)}\n  {remedy}")
+    if given.get("restart_args") and not (given.get("resume_if") or given.get("requeue")):
+        raise Refused(f"--restart-args does nothing without {flag(count)}\n  {remedy}")
+
+
+def _check_restarts(given: dict[str, Any]) -> None:
     if "" in given.get("share", ()):
         raise Refused("--share is empty\n  Give it a value, or leave it out.")
     for other in ("no_probe", "no_python") if given.get("standby") else ():
