@@ -1,5 +1,6 @@
 """Sweeps that survive: lost hosts, retries, timeouts, busy GPUs, leftovers, and tasks that are jobs."""
 
+import json
 import os
 import re
 import signal
@@ -208,8 +209,12 @@ def test_each_task_is_a_job_on_gpus_of_its_own(box, make_cluster, nvml):
 @pytest.mark.repeat
 def test_a_task_that_is_a_job_gets_the_full_diagnosis(box):
     box.write("tasks", "only")
-    options = ["--cpu", "--nproc-per-node", 2, "--gpus-per-task", 2, "--stall-timeout", 5, "--each", "tasks"]
-    launch = box.run(*options, FAULTS / "asleep.py", expect=124)
+    options = ["--cpu", "--nproc-per-node", 2, "--gpus-per-task", 2, "--each", "tasks"]
+    options += ["--stall-warning", 2, "--stall-timeout", 5]
+    launch = box.run(*options, "--on-event", "cat >>events", FAULTS / "asleep.py", expect=124)
+    events = [json.loads(line) for line in (box.work / "events").read_text().splitlines()]
+    assert [each["event"] for each in events] == ["stall", "end"]
+    assert events[0]["summary"].startswith("task 0: ") and events[0]["culprits"] == [1]
     assert re.search(rf"missing  rank 1 .*{re.escape(culprit_line(FAULTS / 'asleep.py'))}", launch.err)
 
 

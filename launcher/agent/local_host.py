@@ -59,6 +59,7 @@ def serve(request: p.Open, registration: Registration, keeper: int) -> None:
     gc.enable()
     system.become_subreaper()
     registration.add_supervisor()
+    registration.note_sweep(request.env.get(p.SWEEP_VARIABLE))
     asyncio.run(main())
 
 
@@ -94,6 +95,7 @@ class LocalHost:
         self._gpus = GpuReader(self._children, request.run_id, self._env, self._warn)
         self._uses_gpus = False
         self._spared: set[int] = set()
+        self._withdrawn: set[int] = set()
         self._spy = PySpy(self._children)
         self._observer = Observer(self._group, self._gpus, self._spy, request.run_id, self._uplink.send)
         self._profiles = Profiles(self._group.probes)
@@ -158,7 +160,9 @@ class LocalHost:
         if not self._uses_gpus and any(is_gpu_worker(worker["env"]) for worker in order.workers):
             self._uses_gpus = True
             self._keeper.write(GPU_WORKERS_STARTED)
-        self._group.start(order._replace(workers=self._gpus.with_safe_masks(order.workers)))
+        self._group.start(order)
+        for task in self._withdrawn.intersection(spec["task"] for spec in order.workers):
+            self._group.end_task(task)  # an outage held its `Start` up, and `EndTask` passed that
         self._started = self._next_census = self._clock.now()
 
     def sweep(self, stop: p.Stop) -> Awaitable[p.Swept]:
@@ -206,6 +210,8 @@ class LocalHost:
         if isinstance(command, p.Profile):
             self._profiles.request(command)
         elif isinstance(command, p.EndTask):
+            self._withdrawn.add(command.task)
+            self._uplink.send(p.Withdrawn(command.task))
             self._group.end_task(command.task)
         elif isinstance(command, p.Chunk):
             self._group.take_chunk(command.offset, payload)

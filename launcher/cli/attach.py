@@ -11,7 +11,8 @@ from launcher.cli.parser import live_run_parser, rank_set
 from launcher.cli.supervise import supervise
 from launcher.errors import Refused
 from launcher.output.console import Console
-from launcher.record.runs import all_runs
+from launcher.record.retries import family_of
+from launcher.record.runs import Run, all_runs
 from launcher.supervisor.context import open_context
 from launcher.supervisor.job import Job
 from launcher.supervisor.takeover import take_over
@@ -35,6 +36,8 @@ def main(words: list[str]) -> int:
     run = live.recorded_run(parsed, needs_launcher=False)
     if run and not live.lacks_a_verdict(run):
         raise Refused(f"run {run.id} is over ({run.outcome})\n  See `launch report {run.id}`.")
+    if run and run.about.get("tasks"):
+        _refuse_if_retried(run)
     target = hosts.on_hosts(parsed, run)
 
     async def attach(release: Release | None = None) -> int:
@@ -42,6 +45,16 @@ def main(words: list[str]) -> int:
         return await supervise(await taken_over(quiet), release)
 
     return detached(lambda release: asyncio.run(attach(release))) if parsed.detach else asyncio.run(attach())
+
+
+def _refuse_if_retried(run: Run) -> None:
+    """The retry has taken on the tasks that were waiting, and a takeover would start them too."""
+    family = family_of(run)
+    if family and family[-1].id != run.id:
+        raise Refused(
+            f"run {family[-1].id} has taken on the tasks of run {run.id}, and none may run twice\n"
+            f"  To end what is left of it: launch stop {run.id}"
+        )
 
 
 async def taken_over(target: Target, even_if_attended: bool = False) -> Job:

@@ -1,47 +1,122 @@
 """`launch retry`."""
 
+import argparse
+import contextlib
+import fcntl
 import os
 import shlex
-from typing import Any
+import time
+from collections.abc import Iterator
 
 from launcher import wording
 from launcher.cli import run as launching
 from launcher.cli import terminal
 from launcher.cli.parser import run_parser
+from launcher.common import debuglog
 from launcher.errors import Refused
+from launcher.record import retries
 from launcher.record.runs import Run, all_runs, find_run
-from launcher.render.tasks import has_failed
 
 _DESCRIPTION = """\
 Run the tasks of a sweep again that failed or never ran, as a new run.
 They keep their numbers, and the sweep's options. Any option of `launch` may
-follow RUN, and replaces the earlier one."""
+be added, and replaces the earlier one. What earlier retries did is counted."""
+_LOCK = ".retry-lock"
+_LOCK_WAIT, _LOCK_PAUSE = 15.0, 0.2
 
 
 def main(words: list[str]) -> int:
-    parser = run_parser("retry", _DESCRIPTION)
-    parser.add_argument("--force", action="store_true", help="also those that may still be running")
-    named = words[:1] if words and not words[0].startswith("-") else []
-    own = [word for word in words if word in parser.options]
-    parsed = parser.parse_args([*named, *own])
-    added, rest = launching.make_parser().split([word for word in words[len(named) :] if word not in own])
-    if rest:
-        raise Refused(f"unexpected {shlex.join(rest)}\n  Write: launch retry [RUN] [OPTIONS]")
-    run = find_run(
-        parsed.run or next((each.id for each in reversed(all_runs()) if each.about["tasks"]), None)
-    )
-    recorded = _recorded_words(run, added)
-    if not (tasks := _tasks_to_run(run, parsed.force)):
-        terminal.say(f"run {run.id} has no task that failed or never ran")
-        return 0
-    _enter(recorded["folder"][0], has_options=bool(added))
-    terminal.say(
-        f"running {'task' if len(tasks) == 1 else 'tasks'} {wording.spans(tasks)} of run {run.id} again"
-    )
-    return launching.launch([*recorded["options"], *added], recorded["script"], tasks)
+    parsed, added = _parse(words)
+    run = find_run(parsed.run if parsed.run is not None else _latest_sweep())
+    recorded = _recorded_words(run)
+    origin = retries.origin_of(run)
+    with _only_retry_of(run):
+        if not (tasks := _tasks_to_run(run, parsed.force)):
+            terminal.say(f"run {run.id} has no task that failed or never ran{_counting_retries(origin)}")
+            return 0
+        options = [*added, f"--env={retries.ORIGIN_VARIABLE}={origin}"]
+        _require_withheld(run, recorded["withheld"], options)
+        _enter(recorded["folder"][0], has_options=bool(added))
+        terminal.say(
+            f"running {'task' if len(tasks) == 1 else 'tasks'} {wording.spans(tasks)} of run {run.id} again"
+        )
+        code = launching.launch([*recorded["options"], *options], recorded["script"], tasks)
+        retries.note_settled(retries.family_of(run))
+        return code
 
 
-def _recorded_words(run: Run, added: list[str]) -> dict[str, list[str]]:
+def _parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Returns this command's own arguments, and the options for the launch. RUN may stand anywhere among them."""
+    own, every_option = run_parser("retry", _DESCRIPTION), launching.make_parser()
+    for parser in (own, every_option):
+        parser.add_argument("--force", action="store_true", help="also those that may still be running")
+    before, rest = every_option.split(words)
+    after, unexpected = every_option.split(rest[1:])
+    options = [*before, *after]
+    parsed = own.parse_args([*rest[:1], *(word for word in options if word in own.options)])
+    if unexpected:
+        raise Refused(f"unexpected {shlex.join(unexpected)}\n  Write: launch retry [RUN] [OPTIONS]")
+    if any(word.startswith("--each") for word in options):
+        raise Refused("a retry runs the tasks on record, so it cannot go with --each\n  Launch a new sweep.")
+    return parsed, [word for word in options if word not in own.options]
+
+
+def _latest_sweep() -> str | None:
+    return next((run.id for run in reversed(all_runs()) if run.about["tasks"]), None)
+
+
+def _counting_retries(origin: str) -> str:
+    names = [run.id for run in retries.retries_of(origin)]
+    return f"\n  That counts what these retries did: {wording.some(names)}" if names else ""
+
+
+@contextlib.contextmanager
+def _only_retry_of(run: Run) -> Iterator[None]:
+    """Refuses while the sweep or any retry of it goes on, and keeps other retries out meanwhile.
+
+    The lock covers the time until the new run is on record. It is in a run's folder, which login nodes share, and
+    a detached launcher inherits it.
+    """
+    family = retries.family_of(run)
+    path = family[0].folder.file(_LOCK)
+    deadline = time.monotonic() + _LOCK_WAIT
+    try:
+        lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise Refused(f"cannot write {path}: {error.strerror}\n  Make that folder writable.") from None
+    try:
+        while True:
+            is_ours = _try_to_lock(lock)
+            _refuse_if_any_goes_on(retries.family_of(run))
+            if is_ours:
+                break
+            if time.monotonic() > deadline:
+                raise Refused(f"another retry of run {run.id} is starting\n  See `launch status`.")
+            time.sleep(_LOCK_PAUSE)
+        yield
+    finally:
+        os.close(lock)
+
+
+def _try_to_lock(lock: int) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:  # this file system has no locks, so only the record keeps retries apart
+        debuglog.passed_over()
+    return True
+
+
+def _refuse_if_any_goes_on(family: list[Run]) -> None:
+    for run in family:
+        if not run.is_over:
+            origin = retries.origin_of(run)
+            which = f"run {run.id}" if origin == run.id else f"run {run.id}, a retry of run {origin},"
+            raise Refused(f"{which} is still going\n  Wait for it with `launch wait {run.id}`.")
+
+
+def _recorded_words(run: Run) -> dict[str, list[str]]:
     recorded: dict[str, list[str]] | None = run.about.get("words")
     if not recorded:
         raise Refused(
@@ -49,33 +124,34 @@ def _recorded_words(run: Run, added: list[str]) -> dict[str, list[str]]:
         )
     if not run.is_own:
         raise Refused(f"run {run.id} is not among your own, so its command is not run\n  Launch it yourself.")
-    if not run.is_over:
-        raise Refused(f"run {run.id} is still going\n  Wait for it with `launch wait {run.id}`.")
+    return recorded
+
+
+def _require_withheld(run: Run, withheld: list[str], added: list[str]) -> None:
     given = {" ".join(word.split("=")[: 2 if word.startswith("--env=") else 1]) for word in added}
-    if missing := [each for each in recorded["withheld"] if each not in given]:
+    if missing := [each for each in withheld if each not in given]:
         again = " ".join(f"{each}{'=' if ' ' in each else ' '}..." for each in missing)
         raise Refused(
             f"run {run.id} had options whose values are never recorded\n  Repeat them: launch retry {run.id} {again}"
         )
-    return recorded
 
 
 def _tasks_to_run(run: Run, force: bool) -> dict[int, list[str]]:
-    def is_due(task: dict[str, Any]) -> bool:
-        has_succeeded = task["exit_code"] == 0 and not task["stopped"]
-        return has_failed(task) or not (has_succeeded or task["ended_by"] == "stopped")
-
-    if not (tasks := run.report()["tasks"]):
+    if not run.report()["tasks"]:
         raise Refused(f"run {run.id} started no task\n  Launch it again, or retry the run before it.")
-    due = list(filter(is_due, tasks))
-    if (risky := [each for each in due if each["may_still_run"]]) and run.needs_cleanup and not force:
-        hosts = wording.some(sorted({each["host"] for each in risky}))
-        survives = f"`launch attach {run.id}` gets their results. " * bool(run.about.get("survive"))
-        raise Refused(
-            f"tasks of run {run.id} may still be running on {hosts}: {wording.spans(each['task'] for each in risky)}\n"
-            f"  {survives}`launch cleanup {run.id}` ends them. If that host is off, pass --force."
-        )
-    return {each["task"]: each["args"] for each in due}
+    backlog = retries.backlog_of(retries.family_of(run))
+    if backlog.uncertain and not force:
+        raise Refused("\n".join(_may_still_run(*each) for each in backlog.uncertain))
+    return backlog.arguments
+
+
+def _may_still_run(run: Run, tasks: list[retries.Task]) -> str:
+    hosts = wording.some(sorted({each["host"] for each in tasks}))
+    numbers = wording.spans(each["task"] for each in tasks)
+    remedy = f"`launch cleanup {run.id}` ends them. If that host is off, pass --force."
+    if run.about.get("survive"):
+        remedy = f"`launch attach {run.id}` gets their results. {remedy}"
+    return f"tasks of run {run.id} may still be running on {hosts}: {numbers}\n  {remedy}"
 
 
 def _enter(folder: str, has_options: bool) -> None:

@@ -23,7 +23,9 @@ def stop(target: Target, now: bool) -> int:
     live = list(filter(takeover.is_live, seen.sightings))
     if live:
         terminal.say(f"stopping run {target.run_id} through its hosts")
-    if live and seen.latest_handover(target.options) and (target.run is None or lacks_a_verdict(target.run)):
+    latest = seen.latest_handover(target.options)
+    can_take_over = latest is not None and takeover.can_be_taken_over(latest[0])
+    if live and can_take_over and (target.run is None or lacks_a_verdict(target.run)):
         return asyncio.run(
             _take_over_and_stop(replace(target, options=target.options._replace(show_ranks=())), now)
         )

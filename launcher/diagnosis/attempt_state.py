@@ -74,7 +74,7 @@ class AttemptState(ABC):
         self.stopping: float | None = None
         self.sweeps: dict[int, p.Swept] = {}
         self.unchecked: set[int] = set()
-        self.tasks = TaskBook(len(began.what.tasks), began.what.retries, began.what.skipped)
+        self.tasks = TaskBook(began.what)
         self.out: dict[int, e.Event] = {}
         """The hosts that the tasks have gone on without, each with the event that took it out."""
         self.starts = self.exits = 0

@@ -19,6 +19,8 @@ class Began(NamedTuple):
     retries: int = 0
     skipped: list[int] = []  # noqa: RUF012
     """The tasks that `launch retry` leaves out."""
+    final_codes: list[int] = []  # noqa: RUF012
+    """The exit codes after which a task is not tried again."""
 
 
 class Assigned(NamedTuple):
@@ -28,12 +30,6 @@ class Assigned(NamedTuple):
     """How often it has been started before."""
     partners: list[int] = []  # noqa: RUF012
     """Under --gpus-per-task, the further ranks whose devices it takes."""
-
-
-class Withdrawn(NamedTuple):
-    """The user has stopped a task that was waiting for its turn."""
-
-    task: int
 
 
 class TaskLost(NamedTuple):

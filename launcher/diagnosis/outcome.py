@@ -2,6 +2,11 @@
 
 from typing import NamedTuple
 
+from launcher.errors import EXIT_STALLED, EXIT_UNREACHABLE
+
+CUT_CODES = {"timeout": EXIT_STALLED, "host-lost": EXIT_UNREACHABLE}
+"""What stands for the exit code of a task that failed without ending by itself."""
+
 
 class Verdict(NamedTuple):
     outcome: str

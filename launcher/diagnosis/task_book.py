@@ -1,9 +1,10 @@
 """Which independent tasks wait, which run, and how the others have ended."""
 
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
-from launcher.diagnosis.events import Assigned
+from launcher.diagnosis.events import Assigned, Began
+from launcher.diagnosis.outcome import CUT_CODES
 from launcher.diagnosis.rank_facts import RankFacts
 
 
@@ -21,8 +22,11 @@ class Try(NamedTuple):
 
 
 class TaskBook:
-    def __init__(self, count: int, retries: int, skipped: Collection[int]) -> None:
-        self.retries = retries
+    """The queue of a sweep, as its events have left it."""
+
+    def __init__(self, settings: Began) -> None:
+        self.retries = settings.retries
+        self._final_codes = settings.final_codes
         self.latest: dict[int, Try] = {}
         """The last try of each task that was handed out."""
         self.running: dict[int, int] = {}
@@ -31,7 +35,9 @@ class TaskBook:
         """The same, with the ranks whose task has ended."""
         self.withdrawn: set[int] = set()
         self.handed_out = 0
-        self._waiting = dict.fromkeys(sorted(set(range(count)) - set(skipped)))
+        self.task_size = 1
+        """How many workers of one host a task takes."""
+        self._waiting = dict.fromkeys(sorted(set(range(len(settings.tasks))) - set(settings.skipped)))
         self.count = len(self._waiting)
         self._uncertain: dict[int, RankFacts] = {}
 
@@ -72,6 +78,7 @@ class TaskBook:
         """After a takeover the hosts' histories come one by one, so an earlier try may follow a later one."""
         task, rank = assigned.task, assigned.rank
         self.handed_out += 1
+        self.task_size = 1 + len(assigned.partners)
         self.last_on[rank] = task
         if assigned.tries >= self.tries_of(task):
             if task in self.latest and self.running.get(before := self.latest[task].assigned.rank) == task:
@@ -91,10 +98,17 @@ class TaskBook:
         self._waiting.pop(task, None)
         if last.facts.may_still_run:
             self._uncertain[task] = last.facts
-        elif last.has_failed and self.tries_of(task) <= self.retries and task not in self.withdrawn:
+        elif self._deserves_another_try(task):
             self._waiting[task] = None
         if not last.facts.is_lost:
             self.latest[task] = last._replace(facts=last.facts.slim())
+
+    def _deserves_another_try(self, task: int) -> bool:
+        last = self.latest[task]
+        if not last.has_failed or task in self.withdrawn:
+            return False
+        code = CUT_CODES.get(last.facts.cut, last.facts.exit_code)
+        return self.tries_of(task) <= self.retries and code not in self._final_codes
 
     def note_sweep(self, ranks: Container[int]) -> None:
         for task, facts in self._uncertain.items():

@@ -93,7 +93,7 @@ class TasksState(AttemptState):
             for rank in (what.rank, *what.partners):
                 self.ranks[rank] = facts
             self.tasks.assign(what, facts)
-        elif isinstance(what, e.Withdrawn):
+        elif isinstance(what, p.Withdrawn):
             self.tasks.withdraw(what.task)
         elif isinstance(what, e.TaskLost):
             facts = self.ranks[what.rank]
@@ -123,7 +123,7 @@ class TasksState(AttemptState):
         return super()._is_cause(event) and not self._costs_only_its_host(event)
 
     def _costs_only_its_host(self, event: e.Event) -> bool:
-        """Takes the host out if so."""
+        """Takes the host out if so. The sweep goes on while another host has room for a task."""
         what = event.what
         is_of_one = isinstance(what, e.HostLost) or (
             isinstance(what, p.Ending | e.Overheard) and what.reason in _ENDINGS_OF_ONE_HOST
@@ -131,4 +131,5 @@ class TasksState(AttemptState):
         if not is_of_one or event.host is None:
             return False
         self.out.setdefault(event.host, event)
-        return len(self.out) < len(self.plan.hosts)
+        sizes = [len(workers) for host, workers in enumerate(self.plan.by_host) if host not in self.out]
+        return max(sizes, default=0) >= self.tasks.task_size

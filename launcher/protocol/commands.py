@@ -8,6 +8,9 @@ from launcher.common.records import NamedTuple
 from launcher.protocol.facts import AgentAddress, SyncEntry, WorkerSpec
 from launcher.protocol.tags import tagged
 
+SWEEP_VARIABLE = "LAUNCH_SWEEP_RUN_ID"
+"""In `Open.env`, for a run that is one task of a sweep: the sweep's id."""
+
 # A connection begins with one of these, which says what it is for.
 
 
@@ -196,7 +199,7 @@ class NoMoreTasks(NamedTuple):
 
 @tagged("end-task")
 class EndTask(NamedTuple):
-    """Ends one task, if it still runs. `Cut` and `Exited` follow."""
+    """Withdraws a task. `Withdrawn` follows, and then `Cut` and `Exited` if it runs on this host."""
 
     task: int
 

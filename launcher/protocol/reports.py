@@ -195,6 +195,13 @@ class Accepted(NamedTuple):
     tasks: list[tuple[int, int, int]]  # task, rank, earlier tries; none for a group
 
 
+@tagged("withdrawn")
+class Withdrawn(NamedTuple):
+    """The user has stopped this task, so it must not be started again. Every host keeps that for a later launcher."""
+
+    task: int
+
+
 @tagged("cut")
 class Cut(NamedTuple):
     """The agent is ending this rank's task."""
@@ -360,5 +367,5 @@ class Left(NamedTuple):
     hears_launcher: bool
 
 
-HISTORY = (Accepted, Started, Raised, Cut, Exited, Ending, Swept, GpuTrouble)
+HISTORY = (Accepted, Withdrawn, Started, Raised, Cut, Exited, Ending, Swept, GpuTrouble)
 """The reports from which a new supervisor rebuilds an attempt."""

@@ -10,10 +10,13 @@ Line = dict[str, Any]
 
 # Each event's name on disk, its class, and the fields that are kept. Names may be added, and never changed.
 _EVENTS: dict[str, tuple[Any, str]] = {
-    "Began": (e.Began, "attempt stall_warning stall_timeout tasks plan progress_timeout retries skipped"),
+    "Began": (
+        e.Began,
+        "attempt stall_warning stall_timeout tasks plan progress_timeout retries skipped final_codes",
+    ),
     "TakenOver": (e.TakenOver, "launcher_host"),
     "Assigned": (e.Assigned, "task rank tries partners"),
-    "Withdrawn": (e.Withdrawn, "task"),
+    "Withdrawn": (p.Withdrawn, "task"),
     "TaskLost": (e.TaskLost, "rank is_over"),
     "Cut": (p.Cut, "rank reason at"),
     "Started": (p.Started, "pids"),

@@ -4,15 +4,13 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from launcher import wording
-from launcher.diagnosis.outcome import Verdict
-from launcher.errors import EXIT_STALLED, EXIT_UNREACHABLE
+from launcher.diagnosis.outcome import CUT_CODES, Verdict
 
 if TYPE_CHECKING:  # the announcer needs this module before the diagnosis is loaded
     from launcher.diagnosis.attempt_state import AttemptState
     from launcher.diagnosis.rank_facts import RankFacts
 
 _MOST_ROWS = 40
-_CODES = {"timeout": EXIT_STALLED, "host-lost": EXIT_UNREACHABLE}
 
 
 def task_reports(state: "AttemptState") -> list[dict[str, Any]]:
@@ -61,7 +59,7 @@ def error_of(facts: "RankFacts") -> str | None:
 def has_failed(task: Mapping[str, Any]) -> bool:
     """Takes an entry of a report's `tasks`."""
     ended_by = task.get("ended_by")
-    return ended_by in _CODES or (bool(task["exit_code"]) and not (ended_by or task["stopped"]))
+    return ended_by in CUT_CODES or (bool(task["exit_code"]) and not (ended_by or task["stopped"]))
 
 
 def judge_tasks(state: "AttemptState") -> Verdict:
@@ -78,7 +76,7 @@ def judge_tasks(state: "AttemptState") -> Verdict:
         lines.append(f"task {each['task']} (rank {each['rank']}, {each['host']}): {how}")
     lines += ["To run them again: launch retry"] * any(state.settings.tasks)
     outcome = "host-lost" if all(each["ended_by"] == "host-lost" for each in failed) else "failed"
-    code = _CODES.get(failed[0]["ended_by"], failed[0]["exit_code"])
+    code = CUT_CODES.get(failed[0]["ended_by"], failed[0]["exit_code"])
     return Verdict(outcome, code, "\n  ".join(lines), tuple(sorted({each["rank"] for each in failed})))
 
 

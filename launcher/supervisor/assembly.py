@@ -61,7 +61,9 @@ def assemble_attempt(
     announcer.tag_for(workload.sources)
     timeouts = options.stall_warning, options.stall_timeout
     began = Began(number, *timeouts, workload.tasks, plan.to_json(), options.progress_timeout)
-    began = began._replace(retries=options.retries, skipped=list(options.skipped_tasks))
+    began = began._replace(
+        retries=options.retries, skipped=list(options.skipped_tasks), final_codes=list(options.no_restart_on)
+    )
     event = Event(pool.clock.now(), None, began, current.elapsed)
     attempt = Attempt(event, plan, workload, context, relay, prompts, told)
     attempt.begin_on = _begin_sender(pool, current, mesh_token, attempt.state.status_interval)

@@ -158,6 +158,7 @@ class Attempt:
     def forward(self, signum: int) -> None:
         for link in self.links:
             link.send(p.Forward(signum))
+        self.workload.forward(signum)
 
     async def look(self, request: p.Inspect = FULL_LOOK) -> Examined:
         return await self._inspector.look(self.links, request)
@@ -211,6 +212,9 @@ class Attempt:
                 known = self.state.tasks.latest.get(each.task)
                 if not known or known.assigned != each:  # an earlier launcher handed it out
                     self.note(link, each, frame)
+        elif isinstance(message, p.Withdrawn):
+            if message.task not in self.state.tasks.withdrawn:  # every host reports it
+                self.note(link, message, frame)
         elif isinstance(message, p.GpuTrouble):
             self.note(link, message, frame)
             self._tell(message)

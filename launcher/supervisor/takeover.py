@@ -75,6 +75,11 @@ def is_attended(sighting: Sighting) -> bool:
     return silence is not None and silence < _STILL_HEARD
 
 
+def can_be_taken_over(handover: Handover) -> bool:
+    """False for a sweep with --gpus-per-task, whose agents know nothing of its tasks."""
+    return handover.spec.options.gpus_per_task == 1
+
+
 async def survey(dialers: Sequence[Dialer], query: p.Query) -> Survey:
     """Asks all the hosts at once. A machine with two names is counted once."""
     distinct = list({"" if each.is_local else each.host.label.lower(): each for each in dialers}.values())
@@ -112,7 +117,7 @@ async def take_over(
     highest = max((each.found.epoch for each in seen.sightings), default=0)
     epoch = (highest // _RIVALS_TOLD_APART + 1) * _RIVALS_TOLD_APART + random.randrange(_RIVALS_TOLD_APART)
     handover, _ = _readable(run_id, seen, own)
-    if handover.spec.options.gpus_per_task > 1 and not even_if_attended:
+    if not can_be_taken_over(handover):
         raise Refused(
             f"the tasks of run {run_id} are jobs inside its launcher, and cannot be taken over\n"
             f"  End it with `launch stop {run_id}`, and go on with `launch retry`."

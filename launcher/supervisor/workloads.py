@@ -35,6 +35,9 @@ class Workload(Protocol):
     def stop_task(self, attempt: "Attempt", task: int) -> str:
         """Returns a refusal, or nothing."""
 
+    def forward(self, signum: int) -> None:
+        """Passes a signal on to what does not run below the attempt's agents."""
+
     def wind_down(self, attempt: "Attempt") -> bool:
         """Stops what does not run below the attempt's agents. Returns whether any of that is left."""
 
@@ -43,7 +46,11 @@ class Workload(Protocol):
 
 def tasks_of(options: Options, plan: Plan) -> list[list[str]]:
     """Each task's arguments: those of --each, or none for each worker with --independent."""
-    return [list(each) for each in options.tasks or [()] * plan.world_size * options.rules.independent]
+    if options.tasks:
+        return [list(args) for args in options.tasks]
+    if options.rules.independent:
+        return [[] for _ in plan.workers]
+    return []
 
 
 def workload_for(context: RunContext, options: Options, plan: Plan, starts: StartBuilder) -> Workload:
@@ -73,6 +80,9 @@ class Group:
 
     def stop_task(self, attempt: "Attempt", task: int) -> str:
         return "this run is one group, and has no tasks\n  Leave --task out."
+
+    def forward(self, signum: int) -> None:
+        """Every rank runs below an agent, so there is nobody else to tell."""
 
     def wind_down(self, attempt: "Attempt") -> bool:
         return False

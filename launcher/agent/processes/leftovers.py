@@ -25,20 +25,32 @@ def dead_runs_leftovers() -> list[ProcessInfo]:
     """For the check before a launch: costs nothing unless a run died here."""
     if all(live for _, _, live in registry.records()):
         return []
-    leftovers = [info for info in _survey(Cleanup(None, True, 0)).values() if info["state"] == "leftover"]
-    _forget_dead_runs(None, keep={info["run"] for info in leftovers})
+    found = _survey(Cleanup(None, True, 0), named=set())
+    leftovers = [info for info in found.values() if info["state"] == "leftover"]
+    _forget_dead_runs(named=set(), keep={info["run"] for info in leftovers})
     return leftovers[:500]
 
 
 def clean(request: Cleanup) -> Cleaned | Superseded:
-    """Ends, or only lists, the leftovers. A launcher that has been taken over from may end nothing."""
+    """Ends, or only lists, the leftovers. A launcher that has been taken over from may end nothing.
+
+    To name a sweep is to name the runs that are its tasks as well.
+    """
     address = request.address
     if address and (lease := registry.read_lease(address["run_id"]))[0] > address["epoch"]:
         return Superseded(lease[1])
-    found = _survey(request)
+    # Read first, since an agent that is stopped takes its record with it.
+    sweeps = {record["run_id"]: record.get("sweep") for _, record, _ in registry.records()}
+    named = {run for run, sweep in sweeps.items() if sweep and sweep == request.run_id}
+    if request.run_id:
+        named.add(request.run_id)
+    found = _survey(request, named)
     if not request.dry_run:
-        _stop_supervisors(request)
-        _end_leftovers(request, found)
+        _stop_supervisors(request, named)
+        _end_leftovers(request, named, found)
+    for info in found.values():
+        if info["run"] and info["run"] != request.run_id:  # users know a task by its sweep's id
+            info["run"] = sweeps.get(info["run"]) or info["run"]
     is_certain = not address or identity.is_alive(address["identity"], address["may_be_elsewhere"]) is False
     return Cleaned(system.machine_id(), list(found.values())[:10_000], is_certain)
 
@@ -50,6 +62,7 @@ def _records(request: Cleanup) -> list[tuple[RunRecord, bool]]:
         agent = address["identity"]
         vouched = RunRecord(
             run_id=address["run_id"],
+            sweep=None,
             host=address["agent"],
             launcher_host="",
             boot=agent["boot"],
@@ -67,12 +80,12 @@ def _records(request: Cleanup) -> list[tuple[RunRecord, bool]]:
     return records
 
 
-def _stop_supervisors(request: Cleanup) -> None:
-    """Stops the named run's keepers and agents. It may be live, and its own agent ends it best."""
+def _stop_supervisors(request: Cleanup, named: set[str]) -> None:
+    """Stops the named runs' keepers and agents. A run may be live, and its own agent ends it best."""
     supervisors = {
         process
         for record, _ in _records(request)
-        if record["run_id"] == request.run_id and _is_here(record)
+        if record["run_id"] in named and _is_here(record)
         if not request.address or request.address["agent"] == record["host"]
         for pid, started in record["supervisors"]
         if (process := procs.find(pid, started))
@@ -87,9 +100,9 @@ def _stop_supervisors(request: Cleanup) -> None:
         procs.send(process, signal.SIGKILL)
 
 
-def _end_leftovers(request: Cleanup, found: Found) -> None:
+def _end_leftovers(request: Cleanup, named: set[str], found: Found) -> None:
     def remaining() -> list[psutil.Process]:
-        for process, info in _survey(request, known=found).items():
+        for process, info in _survey(request, named, known=found).items():
             found.setdefault(process, info)
         return [p for p, info in found.items() if info["state"] == "leftover" and procs.is_alive(p)]
 
@@ -102,7 +115,7 @@ def _end_leftovers(request: Cleanup, found: Found) -> None:
         if info["state"] == "leftover":
             info["state"] = "survived" if procs.is_alive(process) else "ended"
             info["reason"] = "needed SIGKILL" if process.pid in forced else ""
-    _forget_dead_runs(request.run_id, keep={i["run"] for i in found.values() if i["state"] == "survived"})
+    _forget_dead_runs(named, keep={i["run"] for i in found.values() if i["state"] == "survived"})
 
 
 def _uses_gpus(targets: list[psutil.Process], found: Found) -> bool:
@@ -112,10 +125,11 @@ def _uses_gpus(targets: list[psutil.Process], found: Found) -> bool:
     return any(found[each]["run"] in claiming or is_gpu_worker(procs.environment(each)) for each in targets)
 
 
-def _forget_dead_runs(only: str | None, keep: set[str | None]) -> None:
+def _forget_dead_runs(named: set[str], keep: set[str | None]) -> None:
     for path, record, live in registry.records():
         visible = _is_here(record) or record["boot"] != system.boot_id()
-        if not live and visible and record["run_id"] not in keep and only in (None, record["run_id"]):
+        is_meant = not named or record["run_id"] in named
+        if not live and visible and is_meant and record["run_id"] not in keep:
             registry.forget(path)
 
 
@@ -124,9 +138,11 @@ def _is_here(record: RunRecord) -> bool:
     return (record["boot"], record["pid_namespace"]) == (system.boot_id(), system.namespace("pid"))
 
 
-def _survey(request: Cleanup, known: Found | None = None) -> Found:
-    """This user's processes that belong to a run or carry its id, each `leftover` or `spared`."""
-    named = request.run_id
+def _survey(request: Cleanup, named: set[str], known: Found | None = None) -> Found:
+    """This user's processes that belong to a run or carry its id, each `leftover` or `spared`.
+
+    If any runs are `named`, only theirs are found, and they are not spared for being live.
+    """
     records: dict[str, list[RunRecord]] = defaultdict(list)
     live = set()
     recorded: dict[tuple[int, float | None], tuple[str, int | None]] = {}
@@ -134,7 +150,7 @@ def _survey(request: Cleanup, known: Found | None = None) -> Found:
         if _is_here(record):
             records[record["run_id"]].append(record)
             recorded.update({(pid, at): (record["run_id"], rank) for pid, at, rank in record["processes"]})
-        if is_live and record["run_id"] != named:
+        if is_live and record["run_id"] not in named:
             live.add(record["run_id"])
 
     found: Found = {}
@@ -146,7 +162,7 @@ def _survey(request: Cleanup, known: Found | None = None) -> Found:
         run, rank = recorded.get((process.pid, started), (env.get("LAUNCH_RUN_ID"), None))
         if known and process in known and known[process]["state"] == "leftover":
             found[process] = known[process]
-        elif run and named in (None, run):
+        elif run and (not named or run in named):
             doubt = LIVE if run in live else ""
             if not doubt and (process.pid, started) not in recorded:
                 doubt = _doubt(process, env, started, records[run])

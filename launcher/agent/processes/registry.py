@@ -27,6 +27,7 @@ _REFRESH_INTERVAL = 10.0
 
 class RunRecord(TypedDict):
     run_id: str
+    sweep: str | None  # the run of which this one is a task
     host: int  # the agent's number
     launcher_host: str
     boot: str
@@ -50,6 +51,7 @@ class Registration:
         self._refresh_due = 0.0
         self._record = RunRecord(
             run_id=run_id,
+            sweep=None,
             host=agent,
             launcher_host=launcher_host,
             boot=system.boot_id(),
@@ -94,6 +96,12 @@ class Registration:
     def note_unattended(self, is_unattended: bool) -> None:
         if is_unattended != self._record["is_unattended"]:
             self._record["is_unattended"] = is_unattended
+            self._save()
+
+    def note_sweep(self, sweep: str | None) -> None:
+        """Lets cleanup count this run as a part of that sweep."""
+        if sweep:
+            self._record["sweep"] = sweep
             self._save()
 
     def release_gpus(self) -> None:

@@ -1,6 +1,8 @@
 """Following which of a sweep's GPUs others hold, so that tasks take them only as they become free."""
 
 import asyncio
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from launcher import protocol as p
@@ -27,6 +29,7 @@ class Vacancies:
         """Until a host has answered, all of its ranks."""
         self._watches: list[asyncio.Task[None]] = []
         self._told: set[str] = set()
+        self._has_told_fault = False
 
     def barred(self, attempt: "Attempt") -> set[int]:
         """The ranks whose GPUs are not to be used now."""
@@ -49,7 +52,7 @@ class Vacancies:
             return {each.device.uuid for each in workers if state.is_busy(each.rank)}
 
         while state.tasks.may_start_more and link.index not in state.out:
-            with debuglog.suppress(HostError):
+            with self._trying_again_later(link):
                 before, inventory = in_use(), await take_inventory(link)
                 found = {} if inventory.error else obstacles(inventory, self._pool.run_id, before | in_use())
                 wanted = {each.device.uuid or "" for each in workers} - inventory.claims.keys()
@@ -63,6 +66,20 @@ class Vacancies:
                     attempt.on_started()  # so that --detach does not wait for someone else's job
                 self._pool.wake()
             await asyncio.sleep(_INTERVAL)
+
+    @contextlib.contextmanager
+    def _trying_again_later(self, link: Link) -> Iterator[None]:
+        """If one bad look ended the watch, the host's GPUs would stay barred and the sweep would wait for ever."""
+        try:
+            with debuglog.suppress(HostError):
+                yield
+        except Exception as error:
+            if not self._has_told_fault:
+                self._has_told_fault = True
+                problem = f"cannot tell which GPUs of {link.host.label} are free: {error!r}"
+                self._pool.say(
+                    f"{problem}\n  The sweep keeps asking. --allow-busy-gpus does without.", "warning"
+                )
 
     def _tell(self, link: Link, found: dict[str, str]) -> None:
         for worker in self._plan.by_host[link.index]:
