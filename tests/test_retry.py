@@ -53,7 +53,7 @@ def test_of_racing_retries_one_runs_the_task_and_none_does_after_its_success(box
     racers = [box.start("retry", first.run_id, "--detach", "--setup", "sleep 1") for _ in range(3)]
     assert sorted(each.wait().code for each in racers) == [0, 2, 2]
     (winner,) = (each.out.strip() for each in racers if each.code == 0)
-    assert all(f"launch wait {winner}" in each.err for each in racers if each.code)
+    assert all(f"retry of run {first.run_id}" in each.err for each in racers if each.code)
     remove(box, "hold-b")
     box.run("wait", winner)
     assert winner in box.run("retry", first.run_id).err

@@ -22,7 +22,8 @@ Run the tasks of a sweep again that failed or never ran, as a new run.
 They keep their numbers, and the sweep's options. Any option of `launch` may
 be added, and replaces the earlier one. What earlier retries did is counted."""
 _LOCK = ".retry-lock"
-_LOCK_WAIT, _LOCK_PAUSE = 15.0, 0.2
+_PATIENCE = 5.0  # for another retry that is about to end
+_PAUSE = 0.2
 
 
 def main(words: list[str]) -> int:
@@ -30,10 +31,15 @@ def main(words: list[str]) -> int:
     run = find_run(parsed.run if parsed.run is not None else _latest_sweep())
     recorded = _recorded_words(run)
     origin = retries.origin_of(run)
-    with _only_retry_of(run):
+    with _only_retry_of(run) as rival:
         if not (tasks := _tasks_to_run(run, parsed.force)):
             terminal.say(f"run {run.id} has no task that failed or never ran{_counting_retries(origin)}")
             return 0
+        if rival:  # the user asked before that one's failure was known
+            raise Refused(
+                f"run {rival.id} has just retried these tasks, and some are left\n"
+                f"  See `launch report {rival.id}`, and then retry again."
+            )
         options = [*added, f"--env={retries.ORIGIN_VARIABLE}={origin}"]
         _require_withheld(run, recorded["withheld"], options)
         _enter(recorded["folder"][0], has_options=bool(added))
@@ -71,31 +77,44 @@ def _counting_retries(origin: str) -> str:
 
 
 @contextlib.contextmanager
-def _only_retry_of(run: Run) -> Iterator[None]:
+def _only_retry_of(run: Run) -> Iterator[Run | None]:
     """Refuses while the sweep or any retry of it goes on, and keeps other retries out meanwhile.
+
+    Yields the retry that has ended while this one waited, if there is one.
 
     The lock covers the time until the new run is on record. It is in a run's folder, which login nodes share, and
     a detached launcher inherits it.
     """
     family = retries.family_of(run)
     path = family[0].folder.file(_LOCK)
-    deadline = time.monotonic() + _LOCK_WAIT
     try:
         lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     except OSError as error:
         raise Refused(f"cannot write {path}: {error.strerror}\n  Make that folder writable.") from None
     try:
-        while True:
-            is_ours = _try_to_lock(lock)
-            _refuse_if_any_goes_on(retries.family_of(run))
-            if is_ours:
-                break
-            if time.monotonic() > deadline:
-                raise Refused(f"another retry of run {run.id} is starting\n  See `launch status`.")
-            time.sleep(_LOCK_PAUSE)
-        yield
+        yield _await_turn(run, lock)
     finally:
         os.close(lock)
+
+
+def _await_turn(run: Run, lock: int) -> Run | None:
+    """Takes the lock once no run of the sweep goes on. Returns the retry that had to be waited for, if any."""
+    origin = retries.origin_of(run)
+    deadline = time.monotonic() + _PATIENCE
+    rival = None
+    while True:
+        has_lock = _try_to_lock(lock)
+        live = next((each for each in retries.family_of(run) if not each.is_over), None)
+        if has_lock and live is None:
+            return rival
+        is_late = time.monotonic() > deadline
+        if live and (is_late or live.id == origin):
+            which = f"run {origin}" if live.id == origin else f"run {live.id}, a retry of run {origin},"
+            raise Refused(f"{which} is still going\n  Wait for it with `launch wait {live.id}`.")
+        if is_late:
+            raise Refused(f"another retry of run {origin} has not ended\n  See `launch status`.")
+        rival = live or rival
+        time.sleep(_PAUSE)
 
 
 def _try_to_lock(lock: int) -> bool:
@@ -106,14 +125,6 @@ def _try_to_lock(lock: int) -> bool:
     except OSError:  # this file system has no locks, so only the record keeps retries apart
         debuglog.passed_over()
     return True
-
-
-def _refuse_if_any_goes_on(family: list[Run]) -> None:
-    for run in family:
-        if not run.is_over:
-            origin = retries.origin_of(run)
-            which = f"run {run.id}" if origin == run.id else f"run {run.id}, a retry of run {origin},"
-            raise Refused(f"{which} is still going\n  Wait for it with `launch wait {run.id}`.")
 
 
 def _recorded_words(run: Run) -> dict[str, list[str]]:
