@@ -15,11 +15,13 @@ PORTRAIT = """
 import atexit, json, os, random, signal, sys
 preloaded = "torch" in sys.modules
 import numpy, torch
+sys.stdout.reconfigure(encoding="utf-8")
 atexit.register(print, "exit handler")
 env = {k: v for k, v in os.environ.items() if not any(w in k for w in ("PORT", "RUN_ID", "ERROR_FILE"))}
 same = {
     "argv": sys.argv, "path": sys.path, "name": __name__, "env": env, "threads": torch.get_num_threads(),
     "session": os.getsid(0) == os.getpid(), "stdin": sys.stdin.read(), "fds": len(os.listdir("/proc/self/fd")),
+    "orig_argv": sys.orig_argv, "cmdline": open("/proc/self/cmdline").read(), "stdout": repr(sys.stdout),
     "sigint": str(signal.getsignal(signal.SIGINT)), "probe": "_launch_probe.main" in sys.modules,
 }
 numbers = [torch.rand(1).item(), numpy.random.rand(), random.random()]
@@ -156,6 +158,48 @@ def test_a_fork_that_comes_after_its_attempt_runs_nothing(box):
     box.write("go", "")
     launch.wait(0)
     assert sorted(path.name for path in box.work.glob("ran-*")) == ["ran-0-0", "ran-1-0", "ran-1-1"]
+
+
+RUNS_ITSELF_AGAIN = """
+import os, sys
+if "torch" in sys.modules:
+    os.execv(sys.executable, sys.orig_argv)
+print(*sys.argv[1:])
+"""
+STAND_IN = "import os\nCHOICE = os.environ.get('CHOICE')\nclass default_generator: seed = int\n"
+
+
+def test_each_task_has_its_own_command_line(box):
+    box.write("lib/torch.py", STAND_IN)
+    box.write("tasks", "a\nb\nc\n")
+    launch = box.run(*WITH_STAND_IN, "--each", "tasks", "--no-tag", box.write("x.py", RUNS_ITSELF_AGAIN))
+    assert sorted(launch.out.split()) == ["a", "b", "c"]
+
+
+UPGRADES = """
+import os, sys, torch
+print(torch.CHOICE)
+if sys.argv[1] == "upgrade":
+    open(torch.__file__, "a").write("CHOICE = 'new'")
+"""
+
+
+def test_a_task_gets_a_library_that_was_upgraded_after_the_preloading(box):
+    box.write("lib/torch.py", STAND_IN)
+    box.write("tasks", "upgrade\nb\nc\n")
+    options = [*WITH_STAND_IN, "--nproc-per-node", 1, "--each", "tasks", "--no-tag"]
+    assert box.run(*options, box.write("x.py", UPGRADES)).out.split() == ["None", "new", "new"]
+
+
+def test_a_variable_that_the_script_sets_too_late_for_a_library_is_named(box):
+    box.write("lib/torch.py", STAND_IN)
+    box.write("lib/sitecustomize.py", "import os; os.environ['OF_THE_SITE'] = 'kept'")
+    box.write(
+        "x.py", "import os; os.environ.update(CHOICE='1', UNREAD='1'); print(os.environ['OF_THE_SITE'])"
+    )
+    launch = box.run(*WITH_STAND_IN, "--no-tag", "x.py")
+    assert launch.out.split() == ["kept", "kept"]
+    assert "the script sets CHOICE" in launch.err and "UNREAD" not in launch.err
 
 
 SLOW_TO_STOP = """

@@ -1,58 +1,135 @@
-"""For `--standby`: the libraries that the script imports, in order, with the variables that it sets in between."""
+"""For `--standby`: the listed libraries that the script imports, in order, and the circumstances of each import."""
 
 from __future__ import annotations
 
 import os
 import sys
 
+from . import variables
 from .debuglog import passed_over
-from .frames import is_users
+from .frames import is_users, outwards
+from .libraries import MUST_COME_FIRST, is_listed, library_of
 from .system import now
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from types import FrameType
+    from typing import Any, TypedDict
+
+    Place = tuple[str, int]
+    """A file and a line."""
+
+    class Step(TypedDict):
+        """One import of a listed library, or of a part of it, with all that this imports in its turn."""
+
+        module: str
+        variables: variables.Changes
+        """Since the worker's start."""
+        path: list[str]
+        importer: Place | None
+        """The line that asked for it. None: it was preloaded."""
+        callers: list[Place]
+        """The job's own lines that led there."""
+        stamps: dict[str, str]
+        """Of the files whose code had run by then."""
+        has_joined: bool
+
 
 _QUIET = 0.5
 _MOST_PENDING = 50_000
+_OF_PYTHON = ("<", os.path.dirname(os.__file__) + os.sep)
+
+pending: list[Step] = []
+"""What the agent has yet to hear of. A worker that began with imports already done adds those here."""
 
 
 class ImportLog:
-    """A finder that finds nothing. Its steps are `["env", changes]`, `["import", name, file]` and `["own", name]`."""
+    """A finder that finds nothing."""
 
     def __init__(self) -> None:
-        self._pending: list[str | dict[str, str | None]] = []
-        self._variables = _raw_variables().copy()
+        self._variables = dict(os.environ)
+        self._unlisted: list[str] = []
+        script = os.path.abspath(sys.argv[0])
+        self._stamps = {script: stamp_of(script)}  # before Python reads it
         self._latest = now()
+        self._taken = 0
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
-        # A standby runs sitecustomize as it starts, like any Python.
-        if name == "sitecustomize" or len(self._pending) > _MOST_PENDING:
-            return
-        if _raw_variables() != self._variables:
-            before, self._variables = self._variables, _raw_variables().copy()
-            changed = [
-                key for key in {*before, *self._variables} if before.get(key) != self._variables.get(key)
-            ]
-            self._pending.append({name: os.environ.get(name) for name in map(os.fsdecode, changed)})
-        self._pending.append(name)
         self._latest = now()
+        if len(pending) + len(self._unlisted) > _MOST_PENDING:
+            return
+        if not is_listed(name):
+            self._unlisted.append(name)
+            return
+        try:
+            self._note(name, sys._getframe())
+        except OSError:  # the working folder is gone
+            passed_over()
 
-    def take(self) -> list[list[Any]]:
-        """The new steps, once the script has paused in its imports."""
+    def take(self) -> list[tuple[int, Step]]:
+        """The new steps with their numbers, once the script has paused in its imports."""
         if now() < self._latest + _QUIET:
             return []
-        pending, self._pending = self._pending, []
-        # A library may ask whether a module exists long before anything imports it.
-        last = {each: place for place, each in enumerate(pending) if isinstance(each, str)}
-        steps: list[list[Any]] = []
-        for place, each in enumerate(pending):
-            if not isinstance(each, str):
-                steps.append(["env", each])
-            elif last[each] == place and (file := file_of(each)):
-                steps.append(["own", each] if is_users(file) else ["import", each, file])
-        return steps
+        steps = [pending.pop(0) for _ in range(len(pending))]
+        installed = [step for step in steps if (file := file_of(step["module"])) and not is_users(file)]
+        numbered = list(enumerate(installed, self._taken))
+        self._taken += len(installed)
+        return numbered
+
+    def _note(self, name: str, frame: FrameType) -> None:
+        importer = importer_of(frame)
+        if importer is None or name.endswith(".__main__") or _are_imports_altered():
+            return
+        callers = [_place(each) for each in outwards(frame) if _is_the_jobs(each)]
+        loaded, self._unlisted = self._unlisted, []
+        own_files = [file for file in map(file_of, loaded) if file and is_users(file)]
+        files = [importer[0], *(file for file, _ in callers), *own_files]
+        step: Step = {
+            "module": name,
+            "variables": variables.changes(self._variables, dict(os.environ)),
+            "path": [each for each in sys.path if type(each) is str],
+            "importer": importer,
+            "callers": callers,
+            "stamps": {file: self._stamps.setdefault(file, stamp_of(file)) for file in files},
+            "has_joined": has_joined(),
+        }
+        pending.append(step)
+
+
+def note_preloaded(modules: list[str]) -> None:
+    for name in filter(is_listed, modules):
+        step: Step = {
+            "module": name,
+            "variables": {},
+            "path": list(sys.path),
+            "importer": None,
+            "callers": [],
+            "stamps": {},
+            "has_joined": False,
+        }
+        pending.append(step)
+
+
+def importer_of(frame: FrameType) -> Place | None:
+    """The innermost line outside Python and the listed libraries. None while one of those is being imported."""
+    for each in outwards(frame):
+        file = each.f_code.co_filename
+        if is_listed(str(each.f_globals.get("__name__"))):
+            if each.f_code.co_name == "<module>":
+                return None
+        elif "-packages/" in file or not file.startswith(_OF_PYTHON):
+            return _place(each)
+    return None
+
+
+def has_joined() -> bool:
+    """Whether other ranks may depend on this very process."""
+    c10d = sys.modules.get("torch.distributed.distributed_c10d")
+    is_initialized = getattr(c10d, "is_initialized", None)
+    if is_initialized and is_initialized():
+        return True
+    return "horovod.common.basics" in sys.modules or "mpi4py.MPI" in sys.modules
 
 
 def file_of(name: str) -> str | None:
@@ -60,11 +137,39 @@ def file_of(name: str) -> str | None:
     try:
         file = object.__getattribute__(sys.modules[name], "__dict__").get("__file__")
     except (KeyError, AttributeError):
-        passed_over()
         return None
     return file if isinstance(file, str) and os.path.isabs(file) else None
 
 
-def _raw_variables() -> dict[bytes, bytes]:
-    """Decoding them for each of some thousand imports would be felt."""
-    return getattr(os.environ, "_data", {})
+def stamp_of(file: str) -> str:
+    """Differs once the file has been edited, replaced or removed."""
+    try:
+        status = os.stat(file)
+    except OSError:
+        return ""
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"
+
+
+def _place(frame: FrameType) -> Place:
+    return os.path.abspath(frame.f_code.co_filename), frame.f_lineno or 0
+
+
+def _is_the_jobs(frame: FrameType) -> bool:
+    """With `-m`, the job's own package may be an installed one."""
+    package = getattr(sys.modules.get("__main__"), "__package__", None) or "__main__"
+    module = str(frame.f_globals.get("__name__"))
+    if is_listed(module):
+        return False
+    return is_users(frame.f_code.co_filename) or library_of(module) in ("__main__", library_of(package))
+
+
+def _are_imports_altered() -> bool:
+    """Whether the script has prepared something for its imports that a standby would lack."""
+    if any(name in sys.modules for name in MUST_COME_FIRST):
+        return True
+    for finder in sys.meta_path:
+        module = getattr(finder, "__module__", "")
+        file = file_of(module)
+        if file and is_users(file) and module != "sitecustomize":  # a standby runs that, as any Python does
+            return True
+    return False

@@ -6,7 +6,6 @@ returns from `serve`, and the interpreter then runs the script as it always does
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import json
 import os
@@ -15,35 +14,45 @@ import socket
 import sys
 from typing import Any, NoReturn
 
+from . import as_worker, import_log, variables
 from .debuglog import suppress
+from .sources import Sources
 
 _LONGEST_REQUEST = 16 << 20
+# Read at import too, but by compiled code, where it cannot be seen.
+_READ_NATIVELY = ("MKL_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TORCH_CPP_LOG_LEVEL")
 
 Order = tuple[dict[str, Any], list[int]]
 """A worker's arguments and variables, and its stdout and stderr."""
 
 
-def serve(modules: list[str]) -> None:
+def serve(modules: list[str], first_variables: dict[str, str]) -> None:
+    """`first_variables` are those from before the user's sitecustomize."""
     try:
-        _serve(modules)
+        _serve(modules, first_variables)
     except BaseException:
         os._exit(1)  # only a worker that is fully set up may return
 
 
-def _serve(modules: list[str]) -> None:
+def _serve(modules: list[str], first_variables: dict[str, str]) -> None:
     agent = socket.socket(fileno=os.dup(0))
     null = os.open(os.devnull, os.O_RDONLY)
     os.dup2(null, 0)
     os.close(null)
-    before = dict(os.environ)
-    problem = _import(modules) or _why_forking_is_unsafe()
-    set_by_imports = {name: value for name, value in os.environ.items() if before.get(name) != value}
+    sources = Sources()
+    with sources, variables.Reads() as reads:
+        problem = _import(modules)
+    problem = problem or _why_forking_is_unsafe()
+    set_by_imports = variables.changes(first_variables, os.environ)
+    read = {name: os.environ.get(name) for name in reads.names.union(_READ_NATIVELY)}
     _answer(agent, problem)
     while not problem and (fds := socket.recv_fds(agent, 1, 1)[1]):
         with socket.socket(fileno=fds[0]) as line:
-            if order := _fork_an_orphan(line):
+            if order := _fork_an_orphan(line, sources):
                 agent.close()
                 _become_worker(*order, set_by_imports)
+                _warn_of_late_changes(read)
+                import_log.note_preloaded(modules)
                 if line.recv(1):  # or else the agent no longer wants this worker
                     return
                 _leave()
@@ -89,10 +98,11 @@ def _receive(line: socket.socket) -> Order | None:
     return (json.loads(data), outputs) if data.endswith(b"\n") else None
 
 
-def _fork_an_orphan(line: socket.socket) -> Order | None:
+def _fork_an_orphan(line: socket.socket, sources: Sources) -> Order | None:
     """Returns the order in the new process. The agent adopts that, and so learns its exit code like any worker's.
 
     Until its order comes, the new process stays below this one, where the agent's sweeps leave it alone.
+    If the libraries have changed since their import, it leaves, and the agent is told the pid 0.
     """
     reader, writer = os.pipe()
     if middle := os.fork():
@@ -107,20 +117,19 @@ def _fork_an_orphan(line: socket.socket) -> Order | None:
         _leave()
     os.close(reader)
     order = _receive(line) or _leave()
+    if sources.first_change():
+        _leave()
     os.setsid()
     with open(writer, "w") as pid_for_parent:
         pid_for_parent.write(str(os.getpid()))
     return order
 
 
-def _become_worker(request: dict[str, Any], fds: list[int], set_by_imports: dict[str, str]) -> None:
-    for target, fd in enumerate(fds, 1):
-        os.dup2(fd, target)
-        os.close(fd)
-    _relabel(request["env"])
-    os.environ.clear()
-    os.environ.update({**set_by_imports, **request["env"]})
-    sys.argv[1:] = request["args"]
+def _become_worker(request: dict[str, Any], fds: list[int], set_by_imports: variables.Changes) -> None:
+    as_worker.take_outputs(fds)
+    as_worker.take_command(request["argv"], request["args"], request["env"])
+    variables.replace_all(request["env"])
+    variables.apply(set_by_imports)
     # `random` reseeds itself after a fork. These two would give every rank the same numbers.
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
@@ -128,14 +137,16 @@ def _become_worker(request: dict[str, Any], fds: list[int], set_by_imports: dict
         sys.modules["torch"].default_generator.seed()
 
 
-def _relabel(env: dict[str, str]) -> None:
-    """Other processes see only the environment that the parent started with, which has blanks to fill in."""
-    getenv = ctypes.CDLL(None).getenv
-    getenv.restype = ctypes.c_void_p
-    for name in ("LAUNCH_RANK", "LAUNCH_GPU"):
-        if address := getenv(name.encode()):
-            room = len(ctypes.string_at(address))
-            ctypes.memmove(address, env.get(name, "").encode().ljust(room), room)
+def _warn_of_late_changes(read: dict[str, str | None]) -> None:
+    def warn(name: str, value: str | None) -> None:
+        if read.get(name, value) != value:
+            del read[name]
+            as_worker.tell_user(
+                f"warning: the script sets {name}, which the libraries of --preload have read already;"
+                " set it with --env"
+            )
+
+    variables.watch(warn)
 
 
 def _answer(agent: socket.socket, answer: object) -> None:

@@ -2,6 +2,8 @@
 
 Like `preload.py`, it does its work while Python is still setting up, and the script runs when `serve` returns. Unlike
 that, it is no fork: it has the rank's own variables, so a library may keep its rank from the time of its import.
+
+It answers the agent with one line: `ready`, `paused`, `discard WHY`, `refuse WHY`, or `omit NUMBER`.
 """
 
 from __future__ import annotations
@@ -9,37 +11,49 @@ from __future__ import annotations
 import gc
 import json
 import os
+import posix
 import select
 import socket
 import sys
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from .debuglog import suppress
+from . import as_worker, branches, random_state, variables
+from .debuglog import describe, suppress
+from .early_imports import EarlyImport, EarlyImports
+from .frames import is_users
+from .import_log import has_joined
+from .libraries import LIBRARIES, OF_ONE_ATTEMPT, library_of
+from .sources import Sources
+
+if TYPE_CHECKING:
+    from .import_log import Step
 
 _LONGEST_LINE = 16 << 20
 _OOM_SCORE = "/proc/self/oom_score_adj"
-# These act on the whole process as they are imported, so nothing from there on is done in advance.
-_LEFT_TO_THE_SCRIPT = ("mpi4py.MPI", "gevent.monkey", "eventlet")
 
 
-def serve(file_of: Any) -> None:
+def serve(first_variables: dict[str, str]) -> None:
+    """`first_variables` are those from before the user's sitecustomize."""
     try:
-        Standby(file_of).run()
+        Standby(first_variables).run()
     except BaseException:
         os._exit(1)  # only a worker that is fully set up may return
 
 
 class Standby:
-    def __init__(self, file_of: Any) -> None:
-        self._file_of = file_of
+    """Follows the steps that the agent passes on from the running worker, until it is told to start."""
+
+    def __init__(self, first_variables: dict[str, str]) -> None:
         self._agent = socket.socket(fileno=os.dup(0))
         self._unread, self._fds = b"", list[int]()
-        self._steps: list[list[Any]] = []
-        self._start: dict[str, Any] | None = None
-        self._own: set[str] = set()
-        self._is_finished = False
-        self._set_by_imports: dict[str, str] = {}
-        self._before_import = dict(os.environ)
+        self._steps: list[tuple[int, Step]] = []
+        self._start: dict[str, Any] = {}
+        self._done: list[EarlyImport] = []
+        self._pid, self._folder = os.getpid(), os.getcwd()
+        self._variables, self._path = dict(os.environ), list(sys.path)
+        self._set_at_startup = variables.changes(first_variables, os.environ)
+        self._path_of_step: list[str] = []
+        self._sources = Sources(self._before_loading)
         self._start_cuda: Any = None
         self._outputs = [open(os.memfd_create("output"), "r+b") for _ in range(2)]  # noqa: SIM115
         null = os.open(os.devnull, os.O_RDONLY)
@@ -49,51 +63,94 @@ class Standby:
         self._oom_score = _swap_oom_score("1000")  # if memory runs out, it is the one to go
 
     def run(self) -> None:
-        sys.meta_path.insert(0, self)
         while not self._start:
-            if self._steps and not self._is_finished:
-                self._do(*self._steps.pop())
+            if self._steps:
+                self._follow(*self._steps.pop(0))
                 self._listen(patience=0)
             else:
                 self._say("ready")
                 self._listen(patience=None)
+        if file := self._sources.first_change():
+            self._give_up("discard", f"{file} has changed")
         self._become_the_worker()
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
-        if name in self._own:
-            self._give_up(f"a library imports {name}, which is the job's own code")
+    def _follow(self, number: int, step: Step) -> None:
+        """A step that the next attempt may not take is left to that attempt."""
+        if step["module"] in sys.modules:
+            return
+        importer = step["importer"]
+        is_statement = importer is None or branches.is_import_statement(*importer)
+        is_certain = all(branches.is_unconditional(*caller) for caller in step["callers"])
+        if is_statement and not is_certain:
+            return
+        if is_statement and not step["has_joined"]:
+            self._import_for_the_script(step)
+        elif self._done and library_of(step["module"]) in sys.modules:
+            self._import_a_part(number, step)
+
+    def _import_for_the_script(self, step: Step) -> None:
+        self._sources.expect(step["stamps"])
+        variables.replace_all(self._variables)
+        variables.apply(step["variables"])
+        early = EarlyImport(step)
+        self._done.append(early)
+        looked_for, missing = set(self._sources.looked_for), set(LIBRARIES).difference(sys.modules)
+        numbers = random_state.current()
+        self._import(step)
+        if random_state.has_drawn(numbers):
+            early.random_state = random_state.current()
+        early.looked_for = self._sources.looked_for - looked_for
+        early.libraries = missing.intersection(sys.modules)
+
+    def _import_a_part(self, number: int, step: Step) -> None:
+        """Loads what a library loads when it is first used, as torch does `_dynamo` for an optimizer.
+
+        The worker cannot check such an import when the time comes, so it must not depend on the script's variables or seed.
+        """
+        before, latest = dict(os.environ), self._done[-1]
+        numbers = random_state.current()
+        read = self._import(step).difference(OF_ONE_ATTEMPT)
+        if random_state.has_drawn(numbers):
+            self._give_up(f"omit {number}", f"{step['module']} draws random numbers")
+        as_the_worker_had_them = self._variables | step["variables"]
+        if any(as_the_worker_had_them.get(name) != before.get(name) for name in read):
+            self._give_up(f"omit {number}", f"the script sets a variable that {step['module']} reads")
+        latest.read_by_parts |= {name: before.get(name) for name in read}
+        latest.steps.append(step)
+
+    def _import(self, step: Step) -> set[str]:
+        """Returns the names of the variables that it read."""
+        before, latest = dict(os.environ), self._done[-1]
+        sys.path[:] = self._path_of_step = step["path"]
+        try:
+            with self._sources, variables.Reads() as reads:
+                __import__(step["module"])
+        except Exception:  # it may be the standby's own bad luck, and has left the library half loaded
+            self._give_up("discard", f"importing {step['module']} failed ({describe()})")
+        latest.variables_set |= variables.changes(before, os.environ)
+        latest.folders_added += [each for each in sys.path if each not in step["path"]]
+        return reads.names
+
+    def _before_loading(self, name: str, file: str) -> None:
+        # Some versions of torch write a module into a temporary folder, and add that to the path.
+        generated = [each for each in sys.path if each not in self._path_of_step]
+        if is_users(file) and not file.startswith(tuple(generated)):
+            self._give_up("refuse", f"a library imports {name}, which is the job's own code")
         core = sys.modules.get("torch._C")
         if self._start_cuda is None and hasattr(core, "_cuda_init"):
             self._start_cuda = vars(core)["_cuda_init"]
             vars(core)["_cuda_init"] = self._wait_before_cuda
 
     def _wait_before_cuda(self) -> Any:
-        """An import that needs the GPU stays where it is, and goes on from there in the restarted worker."""
-        self._note_variables()
-        if not self._start:
-            self._say("paused")
-        while not self._start:
-            self._listen(patience=None)
-        self._become_the_worker()
+        """An import that needs the GPU stays where it is, and goes on from there at the restart."""
+        self._await_the_start("paused")
         return self._start_cuda()
 
-    def _do(self, kind: str, subject: Any, file: str = "") -> None:
-        if kind == "env":
-            for name, value in subject.items():
-                os.environ.pop(name, None) if value is None else os.environ.update({name: value})
-        elif kind == "import" and subject.partition(".")[0] not in self._own:
-            self._is_finished = subject in _LEFT_TO_THE_SCRIPT
-            if not self._is_finished and subject not in sys.modules:
-                self._before_import = dict(os.environ)
-                with suppress(Exception):  # the script will meet the same error
-                    __import__(subject)
-                self._note_variables()
-            if not self._start and self._file_of(subject) not in (None, file):
-                self._give_up(f"the script takes {subject} from another place than Python would")
-
-    def _note_variables(self) -> None:
-        """What a library sets as it is imported stays. What the script had set, the script sets again."""
-        self._set_by_imports |= dict(os.environ.items() - self._before_import.items())
+    def _await_the_start(self, answer: str) -> None:
+        if not self._start:
+            self._say(answer)
+        while not self._start:
+            self._listen(patience=None)
 
     def _listen(self, patience: float | None) -> None:
         while not self._start and select.select([self._agent], [], [], patience)[0]:
@@ -103,50 +160,55 @@ class Standby:
             *lines, self._unread = (self._unread + data).split(b"\n")
             self._fds += fds
             for request in map(json.loads, lines):
-                self._start = request.get("start")
-                self._own.update(request.get("own", ()))
-                self._steps[:0] = reversed(request.get("steps", ()))
+                self._start = request.get("start", {})
+                self._steps += request.get("steps", ())
                 patience = 0
-        if hidden := [name for name in self._own if name in sys.modules and not self._start]:
-            self._give_up(f"the job's own {hidden[0]} has the name of a module that a standby needs")
 
     def _become_the_worker(self) -> None:
-        if self not in sys.meta_path:
-            return
-        assert self._start
-        sys.meta_path.remove(self)
         gc.freeze()  # or the next crash would wait for Python to look for garbage among the libraries
         if self._start_cuda:
             vars(sys.modules["torch._C"])["_cuda_init"] = self._start_cuda
-        self._take_the_outputs()
+        self._leave_the_agent()
         for target, printed in enumerate(self._outputs, 1):
             with printed:
                 os.write(target, os.pread(printed.fileno(), 32 << 10, 0))
-        os.environ.clear()
-        os.environ.update({**self._start["env"], **self._set_by_imports})
-        sys.argv[1:] = self._start["args"]
+        as_worker.take_command(self._start["argv"], self._start["args"], self._start["fresh_env"])
+        variables.replace_all(self._start["env"])
+        variables.apply(self._set_at_startup)
+        sys.path[:] = self._path
+        EarlyImports(self._done, self._start_again_if_possible).watch()
 
-    def _take_the_outputs(self) -> None:
+    def _leave_the_agent(self) -> None:
         sys.stdout.flush()
         sys.stderr.flush()
-        for target, fd in enumerate(self._fds, 1):
-            os.dup2(fd, target)
-            os.close(fd)
+        as_worker.take_outputs(self._fds)
         self._agent.close()
         _swap_oom_score(self._oom_score)
 
-    def _give_up(self, why: str) -> NoReturn:
+    def _give_up(self, answer: str, why: str) -> NoReturn:
         """The agent ends us for this. If it has just made us the worker, we start afresh instead."""
-        self._own = set()
-        self._say(why)
-        while not self._start:
-            self._listen(patience=None)
-        self._take_the_outputs()
-        os.execve(sys.executable, self._start["argv"], self._start["fresh_env"])
+        self._await_the_start(f"{answer} {why}")
+        self._leave_the_agent()
+        self._start_afresh(why)
+
+    def _start_again_if_possible(self, why: str) -> None:
+        if os.getpid() != self._pid:
+            return  # a DataLoader's worker, say
+        if not has_joined():
+            self._start_afresh(why)
+        as_worker.tell_user(f"warning: {why}; set it before the script joins its group, or with --env")
+
+    def _start_afresh(self, why: str) -> NoReturn:
+        as_worker.tell_user(f"this worker starts without its standby, since {why}")
+        os.chdir(self._folder)
+        posix.execve(
+            sys.executable, self._start["argv"], self._start["fresh_env"]
+        )  # the probe wraps os.execve
 
     def _say(self, words: str) -> None:
+        line = words.replace("\n", " ").encode(errors="replace") + b"\n"
         with suppress(OSError):  # the agent hangs up once it has sent the start
-            self._agent.sendall(words.encode(errors="replace") + b"\n", socket.MSG_NOSIGNAL)
+            self._agent.sendall(line, socket.MSG_NOSIGNAL)
 
 
 def _swap_oom_score(score: str) -> str:

@@ -5,6 +5,7 @@ import re
 import pytest
 
 pytestmark = [pytest.mark.torch, pytest.mark.nccl]
+# It is installed under the name of a listed library.
 LIBRARY = """
 import os, torch
 open(f"importing-{os.getpid()}", "w")
@@ -12,7 +13,7 @@ ONES = torch.ones(2, device="cuda")
 open(f"used-{os.getpid()}", "w")
 """
 SCRIPT = """
-import os, time, torch, torch.distributed as dist, library
+import os, time, torch, torch.distributed as dist, torchmetrics as library
 torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
 dist.init_process_group("nccl")
 dist.all_reduce(total := library.ONES.cuda(torch.cuda.current_device()))
@@ -28,7 +29,7 @@ def test_an_import_that_needs_the_gpu_waits_for_the_restart(box, build):
     def pids(kind):
         return {path.name.partition("-")[2] for path in box.work.glob(f"{kind}-*")}
 
-    box.write("site-packages/library.py", LIBRARY)
+    box.write("site-packages/torchmetrics.py", LIBRARY)
     options = build.options(2, preload=None, PYTHONPATH=box.work / "site-packages")
     launch = box.start(*options, "--max-restarts", 1, "--standby", "--verbose", box.write("x.py", SCRIPT))
     launch.wait_for("standby of rank . stops before the GPU", 2)

@@ -11,6 +11,7 @@ import psutil
 
 from launcher.agent.processes.children import HANDOVER_WAIT, Children, Helper
 from launcher.agent.workers.probes import with_site_hook
+from launcher.agent.workers.standbys import without_arguments
 from launcher.common import debuglog
 from launcher.common.waiting import within
 
@@ -35,11 +36,11 @@ class ForkServer:
                 await self._start(modules, argv, env)
 
     async def _start(self, modules: list[str], argv: list[str], env: dict[str, str]) -> None:
-        self._command = argv[: 4 if argv[2] == "-m" else 3]
+        self._command = without_arguments(argv)
         blanks = {"LAUNCH_RANK": " " * 5, "LAUNCH_GPU": " " * 48}
         try:
             env = {**with_site_hook(env), **blanks, "LAUNCH_PRELOAD": ",".join(modules)}
-            self._helper = self._children.start_helper(argv, env)
+            self._helper = self._children.start_helper(self._command, env)
             answer = await within(_IMPORT_TIMEOUT, self._helper.read_line())
             problem: str = json.loads(answer) if answer else "the import crashed"
         except (OSError, ValueError, asyncio.TimeoutError) as error:
@@ -69,7 +70,8 @@ class ForkServer:
             self.close()  # it has died, and what it forked ahead would wait for it
         if (helper := self._helper) is None or argv[: len(self._command)] != self._command:
             return None
-        request = json.dumps({"args": argv[len(self._command) :], "env": env}).encode() + b"\n"
+        order = {"argv": argv, "args": argv[len(self._command) :], "env": env}
+        request = json.dumps(order).encode() + b"\n"
         try:
             conversation, self._ahead = self._ahead or helper.open_conversation(), None
             try:
@@ -78,6 +80,8 @@ class ForkServer:
                 if pid and psutil.pid_exists(pid):
                     conversation.end_line()
                     return pid
+                if not pid and self._helper is helper:
+                    self.close()  # its libraries are out of date; the next attempt or task gets a new one
             finally:
                 conversation.hang_up()
         except asyncio.TimeoutError:

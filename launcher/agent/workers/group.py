@@ -22,7 +22,7 @@ from launcher.agent.workers import activity, pinning
 from launcher.agent.workers.debuggers import Debuggers
 from launcher.agent.workers.forkserver import ForkServer
 from launcher.agent.workers.probes import Probe, Probes, with_site_hook
-from launcher.agent.workers.standbys import Standbys
+from launcher.agent.workers.standbys import Standbys, WorkerStart
 from launcher.agent.workers.stdin import Stdin
 from launcher.agent.workers.task_ends import TaskEnd
 from launcher.common import debuglog, runtime
@@ -247,7 +247,7 @@ class WorkerGroup:
             if reads_stdin:  # a process that is running already cannot be given one
                 theirs.callback(os.close, stdin := self.stdin.open())
             else:
-                pid = await self.standbys.promote(worker.rank, argv, env, ends)
+                pid = await self.standbys.promote(worker.rank, WorkerStart(argv, env, cpus), ends)
                 pid = pid or await self.forks.fork(argv, env, ends)
             if pid:
                 self._children.watch(pid, on_exit)
@@ -258,7 +258,7 @@ class WorkerGroup:
                 with pinning.inherited(cpus):
                     pid = self._children.start(argv, hooked, (stdin, ends[0], ends[1]), on_exit)
         if "LAUNCH_LOG_IMPORTS" in env:
-            self.standbys.prepare(worker.rank, argv, env)
+            self.standbys.prepare(worker.rank, WorkerStart(argv, env, cpus))
         with debuglog.suppress(psutil.NoSuchProcess):  # its program has failed to load just now
             worker.process = psutil.Process(pid)
         if worker.task is not None:

@@ -9,19 +9,21 @@ from collections.abc import Callable, Container
 from typing import Any
 
 from launcher.agent.processes.children import HANDOVER_WAIT, Children, Helper
+from launcher.agent.workers import pinning
 from launcher.agent.workers.probes import with_site_hook
 from launcher.common import debuglog
 from launcher.common.records import NamedTuple
 from launcher.common.waiting import within
+from launcher.probe.libraries import OF_ONE_ATTEMPT
 
 _HEAD_START = 2.0  # of the workers, whose own start must not be slowed
-_STEPS_AT_ONCE = 100  # so that the socket always has room for a start
-_MOST_STEPS = 50_000
-# No library reads these as it is imported. If any other variable differs, the standby is of no use.
-_OF_ONE_ATTEMPT = (
-    *("MASTER_ADDR", "MASTER_PORT", "HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT"),
-    *("TORCHELASTIC_RESTART_COUNT", "COLUMNS", "LAUNCH_LOG_IMPORTS"),
-)
+_MOST_STEPS = 2000
+
+
+class WorkerStart(NamedTuple):
+    argv: list[str]
+    env: dict[str, str]
+    cpus: str
 
 
 class _Standby(NamedTuple):
@@ -29,60 +31,57 @@ class _Standby(NamedTuple):
     identity: object
 
 
-class _Lesson:
-    """What a rank has imported, over all attempts."""
+class _Imports:
+    """What a rank's present worker has imported, as the numbered steps of `probe/import_log.py`."""
 
-    def __init__(self) -> None:
+    def __init__(self, start: WorkerStart) -> None:
+        self.start = start
         self.steps: list[Any] = []
-        self.own: set[str] = set()
-        self.known: set[str] = set()
-        self.has_grown = asyncio.Event()
+        self.have_grown = asyncio.Event()
 
 
 class Standbys:
+    """Starts a standby for each rank, passes on its worker's imports, and hands it over at the restart."""
+
     def __init__(self, children: Children, warn: Callable[[str], None]) -> None:
         self._children = children
         self._warn = warn
-        self._lessons: dict[int, _Lesson] = {}
+        self._imports: dict[int, _Imports] = {}
         self._waiting: dict[int, _Standby] = {}
-        self._teaching: dict[int, asyncio.Future[None]] = {}
+        self._following: dict[int, asyncio.Future[None]] = {}
         self._given_up = False
 
     def learn(self, rank: int, steps: list[Any]) -> None:
-        if (lesson := self._lessons.get(rank)) is None:
+        if rank not in self._following:
             return
-        for step in steps[: _MOST_STEPS - len(lesson.steps)]:
-            if step[0] == "own":
-                lesson.own.add(step[1].partition(".")[0])
-            elif step[0] == "env" or step[1] not in lesson.known:
-                lesson.steps.append(step)
-                lesson.known.update([step[1]] if step[0] == "import" else [])
-        lesson.has_grown.set()
+        if steps[0][0] == 0 and self._imports[rank].steps:  # the worker has started afresh
+            self.prepare(rank, self._imports[rank].start)
+        imports = self._imports[rank]
+        imports.steps += steps[: _MOST_STEPS - len(imports.steps)]
+        imports.have_grown.set()
 
-    def prepare(self, rank: int, argv: list[str], env: dict[str, str]) -> None:
+    def prepare(self, rank: int, start: WorkerStart) -> None:
         """Has a standby follow the worker that has just been started like this."""
+        self._end(rank)
         if not self._given_up:
-            lesson = self._lessons.setdefault(rank, _Lesson())
-            lesson.own.update([argv[3].partition(".")[0]] if argv[2] == "-m" else [])
-            self._teaching[rank] = asyncio.ensure_future(self._teach(rank, lesson, argv, env))
+            self._imports[rank] = _Imports(start)
+            self._following[rank] = asyncio.ensure_future(self._keep_a_standby(rank, self._imports[rank]))
 
-    async def promote(
-        self, rank: int, argv: list[str], env: dict[str, str], outputs: list[int]
-    ) -> int | None:
+    async def promote(self, rank: int, worker: WorkerStart, outputs: list[int]) -> int | None:
         """Makes the rank's standby its worker, and returns its pid. None: start it normally."""
-        if teaching := self._teaching.pop(rank, None):
-            teaching.cancel()
+        if following := self._following.pop(rank, None):
+            following.cancel()
         if (standby := self._waiting.pop(rank, None)) is None:
             return None
         helper, is_worker = standby.helper, False
         start = {
-            "args": argv[len(_command(argv)) :],
-            "env": env,
-            "argv": argv,
-            "fresh_env": with_site_hook(env),
+            "args": worker.argv[len(without_arguments(worker.argv)) :],
+            "env": worker.env,
+            "argv": worker.argv,
+            "fresh_env": with_site_hook(worker.env),
         }
         try:
-            if standby.identity == _identity(argv, env):
+            if standby.identity == _identity(worker):
                 helper.pass_descriptors(outputs)
                 await within(HANDOVER_WAIT, helper.write(json.dumps({"start": start}).encode()))
                 self._children.reap()
@@ -98,38 +97,58 @@ class Standbys:
 
     def close(self, keep: Container[int] = ()) -> None:
         """Ends the standbys of all other ranks."""
-        for rank in [rank for rank in self._teaching if rank not in keep]:
-            self._teaching.pop(rank).cancel()
-            if standby := self._waiting.pop(rank, None):
-                standby.helper.end(signal.SIGKILL)
+        for rank in [rank for rank in self._following if rank not in keep]:
+            self._end(rank)
 
-    async def _teach(self, rank: int, lesson: _Lesson, argv: list[str], env: dict[str, str]) -> None:
+    def _end(self, rank: int) -> None:
+        if following := self._following.pop(rank, None):
+            following.cancel()
+        if standby := self._waiting.pop(rank, None):
+            standby.helper.end(signal.SIGKILL)
+
+    async def _keep_a_standby(self, rank: int, imports: _Imports) -> None:
         await asyncio.sleep(_HEAD_START)
-        if not lesson.steps:
-            await lesson.has_grown.wait()
+        await imports.have_grown.wait()
+        limit = _MOST_STEPS
         with debuglog.suppress(OSError):
-            helper = self._children.start_helper(argv, {**with_site_hook(env), "LAUNCH_STANDBY": "1"})
-            self._waiting[rank], taught, request = _Standby(helper, _identity(argv, env)), 0, b""
-            while (answer := await helper.read_line(after=request)) == b"ready\n":
-                if taught == len(lesson.steps):
-                    debuglog.debug(f"the standby of rank {rank} is ready")
-                    lesson.has_grown.clear()
-                    await lesson.has_grown.wait()
-                steps = lesson.steps[taught : taught + _STEPS_AT_ONCE]
-                request = json.dumps({"steps": steps, "own": sorted(lesson.own)}).encode() + b"\n"
-                taught += len(steps)
-            if answer == b"paused\n":
-                return debuglog.debug(f"the standby of rank {rank} stops before the GPU")
-            if answer and not self._given_up:
+            while True:
+                answer, _, why = (await self._run_a_standby(rank, imports, limit)).partition(" ")
+                if answer == "paused":
+                    return debuglog.debug(f"the standby of rank {rank} stops before the GPU")
+                debuglog.debug(f"the standby of rank {rank} has ended: {answer} {why}")
+                self._waiting.pop(rank).helper.end(signal.SIGKILL)
+                if answer != "omit":
+                    break
+                limit = int(why.partition(" ")[0])
+            if answer == "refuse" and not self._given_up:
                 self._given_up = True
-                why = answer.decode(errors="replace").splitlines()[0]
                 self._warn(f"--standby is not used, since {why}; restarts import everything")
-            self._waiting.pop(rank).helper.end(signal.SIGKILL)
+
+    async def _run_a_standby(self, rank: int, imports: _Imports, limit: int) -> str:
+        """Passes on up to `limit` steps. Returns the first answer other than `ready`, which is empty if it has died."""
+        start = imports.start
+        env = {**with_site_hook(start.env), "LAUNCH_STANDBY": "1"}
+        with pinning.inherited(start.cpus):  # libraries size their thread pools as they are imported
+            helper = self._children.start_helper(without_arguments(start.argv), env)
+        self._waiting[rank] = _Standby(helper, _identity(start))
+        sent, request = 0, b""
+        while (answer := await helper.read_line(after=request)) == b"ready\n":
+            while sent >= min(len(imports.steps), limit):
+                debuglog.debug(f"the standby of rank {rank} is ready")
+                imports.have_grown.clear()
+                await imports.have_grown.wait()
+            debuglog.debug(f"the standby of rank {rank} comes to {imports.steps[sent][1]['module']}")
+            request = json.dumps({"steps": [imports.steps[sent]]}).encode() + b"\n"
+            sent += 1
+        return answer.decode(errors="replace").strip()
 
 
-def _command(argv: list[str]) -> list[str]:
+def without_arguments(argv: list[str]) -> list[str]:
+    """`python -u SCRIPT` or `python -u -m MODULE`. A process that waits to become a worker is started like this."""
     return argv[: 4 if argv[2] == "-m" else 3]
 
 
-def _identity(argv: list[str], env: dict[str, str]) -> object:
-    return _command(argv), {name: value for name, value in env.items() if name not in _OF_ONE_ATTEMPT}
+def _identity(start: WorkerStart) -> object:
+    """A standby can become only a worker that agrees with it in all of this."""
+    variables = {name: value for name, value in start.env.items() if name not in OF_ONE_ATTEMPT}
+    return without_arguments(start.argv), variables, start.cpus

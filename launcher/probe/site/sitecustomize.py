@@ -76,14 +76,16 @@ def _main() -> None:
     preload = os.environ.pop("LAUNCH_PRELOAD", "")
     is_helper = bool(os.environ.pop("LAUNCH_STANDBY", "") or preload)
     if is_helper:
+        first_variables = dict(os.environ)
         try:
+            _load(here, "as_worker").expect_pipes()
             _run_the_users_own()
         finally:  # whatever happens, it must not go on to run the script before it is a worker
             if preload:
                 _load(here, "main")  # once for all workers; each starts its own probe
-                _load(here, "preload").serve(preload.split(","))
+                _load(here, "preload").serve(preload.split(","), first_variables)
             else:
-                _load(here, "standby").serve(_load(here, "import_log").file_of)
+                _load(here, "standby").serve(first_variables)
     if "LAUNCH_PROBE" in os.environ:
         try:  # noqa: SIM105 - the probe imports as little as it can
             _load(here, "main").start()

@@ -1,0 +1,37 @@
+"""The libraries that a standby may import in advance, and what it may assume of them."""
+
+from __future__ import annotations
+
+LIBRARIES = (
+    "accelerate",
+    "deepspeed",
+    "lightning",
+    "numpy",
+    "pytorch_lightning",
+    "torch",
+    "torchmetrics",
+    "transformers",
+)
+"""tests/test_standby_libraries.py shows, for each of these, that importing it a second time disturbs no job."""
+
+OF_ONE_ATTEMPT = (
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "HOROVOD_GLOO_RENDEZVOUS_ADDR",
+    "HOROVOD_GLOO_RENDEZVOUS_PORT",
+    "TORCHELASTIC_RESTART_COUNT",
+    "COLUMNS",
+    "LAUNCH_LOG_IMPORTS",
+)
+"""Variables that may differ between a standby and its worker, since none of those imports depends on them."""
+
+MUST_COME_FIRST = ("comet_ml", "eventlet", "gevent.monkey", "isaacgym", "mpi4py.MPI", "unsloth")
+"""These change how later imports go, so nothing that the script imports after them is imported in advance."""
+
+
+def library_of(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def is_listed(module: str) -> bool:
+    return library_of(module) in LIBRARIES
