@@ -202,6 +202,14 @@ def test_a_variable_that_the_script_sets_too_late_for_a_library_is_named(box):
     assert "the script sets CHOICE" in launch.err and "UNREAD" not in launch.err
 
 
+@pytest.mark.repeat
+def test_the_scripts_own_module_is_not_hidden_by_a_preloaded_one(box):
+    box.write("lib/torch.py", STAND_IN + "import queue")
+    box.write("queue.py", "WHOSE = 'mine'")
+    launch = box.run(*WITH_STAND_IN, "--no-tag", box.write("x.py", "import queue; print(queue.WHOSE)"))
+    assert launch.out.split() == ["mine", "mine"] and "the workers start normally" in launch.err
+
+
 SLOW_TO_STOP = """
 import os, signal, sys, time
 def wait_for(name):

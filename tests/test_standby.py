@@ -174,6 +174,7 @@ def test_an_import_that_draws_a_number_is_done_again_only_for_a_script_that_has_
 SKIPS = {
     "if": "if not is_restart:\n    import lightning\n",
     "own module": "if not is_restart:\n    import fresh\n",
+    "installed module": "import team\nteam.prepare(is_restart)\n",
     "return": "def patch():\n    if is_restart:\n        return\n    import lightning\npatch()\n",
     "by name": "__import__('json' if is_restart else 'lightning')\n",
     "after gevent": "import gevent.monkey\nimport fresh\n",
@@ -185,6 +186,7 @@ SKIPS = {
 def test_an_import_that_the_script_may_skip_is_not_done_in_advance(box, skip):
     files = {
         "site-packages/lightning.py": "import torchmetrics; torchmetrics.CHOICE = 'patched'",
+        "site-packages/team.py": "def prepare(resumes):\n    if not resumes:\n        import lightning",
         "fresh.py": "import lightning",
     }
     middle = IMPORT + "result = torchmetrics.CHOICE\n" + SKIPS[skip]

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
         importer: Place | None
         """The line that asked for it. None: it was preloaded."""
         callers: list[Place]
-        """The job's own lines that led there."""
+        """The lines that led there, and might decide otherwise in another attempt."""
         stamps: dict[str, str]
         """Of the files whose code had run by then."""
         has_joined: bool
@@ -38,6 +38,8 @@ if TYPE_CHECKING:
 _QUIET = 0.5
 _MOST_PENDING = 50_000
 _OF_PYTHON = ("<", os.path.dirname(os.__file__) + os.sep)
+# Many packages import these under a condition, which only asks whether they are installed.
+_IMPORTED_IF_INSTALLED = ("numpy", "torch")
 
 pending: list[Step] = []
 """What the agent has yet to hear of. A worker that began with imports already done adds those here."""
@@ -81,17 +83,20 @@ class ImportLog:
         importer = importer_of(frame)
         if importer is None or name.endswith(".__main__") or _are_imports_altered():
             return
-        callers = [_place(each) for each in outwards(frame) if _is_the_jobs(each)]
+        counts = _is_the_jobs if library_of(name) in _IMPORTED_IF_INSTALLED else _is_unlisted
+        callers = [_place(each) for each in outwards(frame) if counts(each)]
         loaded, self._unlisted = self._unlisted, []
         own_files = [file for file in map(file_of, loaded) if file and is_users(file)]
-        files = [importer[0], *(file for file, _ in callers), *own_files]
+        for file in [importer[0], *(file for file, _ in callers), *own_files]:
+            if file not in self._stamps:
+                self._stamps[file] = stamp_of(file)
         step: Step = {
             "module": name,
             "variables": variables.changes(self._variables, dict(os.environ)),
             "path": [each for each in sys.path if type(each) is str],
             "importer": importer,
             "callers": callers,
-            "stamps": {file: self._stamps.setdefault(file, stamp_of(file)) for file in files},
+            "stamps": dict(self._stamps),
             "has_joined": has_joined(),
         }
         pending.append(step)
@@ -113,14 +118,13 @@ def note_preloaded(modules: list[str]) -> None:
 
 def importer_of(frame: FrameType) -> Place | None:
     """The innermost line outside Python and the listed libraries. None while one of those is being imported."""
+    importer = None
     for each in outwards(frame):
-        file = each.f_code.co_filename
-        if is_listed(str(each.f_globals.get("__name__"))):
-            if each.f_code.co_name == "<module>":
-                return None
-        elif "-packages/" in file or not file.startswith(_OF_PYTHON):
-            return _place(each)
-    return None
+        if each.f_code.co_name == "<module>" and _is_a_listed_librarys(each):
+            return None
+        if importer is None and _is_unlisted(each):
+            importer = _place(each)
+    return importer
 
 
 def has_joined() -> bool:
@@ -154,13 +158,21 @@ def _place(frame: FrameType) -> Place:
     return os.path.abspath(frame.f_code.co_filename), frame.f_lineno or 0
 
 
+def _is_a_listed_librarys(frame: FrameType) -> bool:
+    return is_listed(str(frame.f_globals.get("__name__")))
+
+
+def _is_unlisted(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    is_pythons = file.startswith(_OF_PYTHON) and "-packages/" not in file
+    return not (is_pythons or _is_a_listed_librarys(frame))
+
+
 def _is_the_jobs(frame: FrameType) -> bool:
     """With `-m`, the job's own package may be an installed one."""
     package = getattr(sys.modules.get("__main__"), "__package__", None) or "__main__"
-    module = str(frame.f_globals.get("__name__"))
-    if is_listed(module):
-        return False
-    return is_users(frame.f_code.co_filename) or library_of(module) in ("__main__", library_of(package))
+    is_of_main = library_of(str(frame.f_globals.get("__name__"))) in ("__main__", library_of(package))
+    return _is_unlisted(frame) and (is_of_main or is_users(frame.f_code.co_filename))
 
 
 def _are_imports_altered() -> bool:

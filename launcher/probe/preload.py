@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from . import as_worker, import_log, variables
 from .debuglog import suppress
-from .sources import Sources
+from .sources import Sources, holds_any
 
 _LONGEST_REQUEST = 16 << 20
 # Read at import too, but by compiled code, where it cannot be seen.
@@ -42,7 +42,7 @@ def _serve(modules: list[str], first_variables: dict[str, str]) -> None:
     sources = Sources()
     with sources, variables.Reads() as reads:
         problem = _import(modules)
-    problem = problem or _why_forking_is_unsafe()
+    problem = problem or _why_the_script_would_differ(sources) or _why_forking_is_unsafe()
     set_by_imports = variables.changes(first_variables, os.environ)
     read = {name: os.environ.get(name) for name in reads.names.union(_READ_NATIVELY)}
     _answer(agent, problem)
@@ -68,6 +68,14 @@ def _import(modules: list[str]) -> str:
         return f"importing {name} failed ({type(error).__name__}: {error})"
     gc.freeze()
     gc.enable()
+    return ""
+
+
+def _why_the_script_would_differ(sources: Sources) -> str:
+    """Python puts the script's folder on the path only after we have imported."""
+    folder = os.getcwd() if sys.argv[0] == "-m" else os.path.dirname(os.path.realpath(sys.argv[0]))
+    if folder not in sys.path and holds_any(folder, sources.looked_for.intersection(sys.modules)):
+        return f"{folder} has a module of the same name as one that the libraries import"
     return ""
 
 

@@ -105,7 +105,7 @@ class Standby:
     def _import_a_part(self, number: int, step: Step) -> None:
         """Loads what a library loads when it is first used, as torch does `_dynamo` for an optimizer.
 
-        The worker cannot check such an import when the time comes, so it must not depend on the script's variables or seed.
+        The worker cannot tell when such an import is due, so it must not depend on the script's variables or seed.
         """
         before, latest = dict(os.environ), self._done[-1]
         numbers = random_state.current()
