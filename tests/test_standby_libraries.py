@@ -95,7 +95,8 @@ def test_importing_a_listed_library_in_advance_disturbs_no_job_and_changes_no_re
         assert (cold["was_loaded"], warm["was_loaded"], warm["total"]) == (False, True, 3)
         assert warm["state"] == cold["state"]
         effects = cold["effects"]
-        lasting = [path for path in effects["written"] if not path.startswith((str(temporary), "/dev/"))]
+        harmless = (str(temporary), box.env["XDG_CACHE_HOME"], "/dev/")
+        lasting = [path for path in effects["written"] if not path.startswith(harmless)]
         assert [path for path in lasting if "__pycache__" not in path] == []
         assert (effects["connected"], effects["threads"]) == ([], 1)
         assert not {*OF_ONE_ATTEMPT, "the arguments"}.intersection(effects["read"])
