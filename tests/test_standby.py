@@ -176,7 +176,9 @@ SKIPS = {
     "own module": "if not is_restart:\n    import fresh\n",
     "installed module": "import team\nteam.prepare(is_restart)\n",
     "return": "def patch():\n    if is_restart:\n        return\n    import lightning\npatch()\n",
-    "by name": "__import__('json' if is_restart else 'lightning')\n",
+    "by name": "__import__(['lightning', 'json'][is_restart])\n",
+    "own module by name": "__import__(['fresh', 'json'][is_restart])\n",
+    "chosen function": "def patch():\n    import lightning\nchoices = [patch, int]\nchoices[is_restart]()\n",
     "after gevent": "import gevent.monkey\nimport fresh\n",
 }
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from .debuglog import passed_over
 
@@ -12,13 +12,33 @@ _MAIN_TEST = ast.dump(ast.parse("__name__ == '__main__'", mode="eval").body)
 
 
 def is_import_statement(file: str, line: int) -> bool:
-    return any(isinstance(node, (ast.Import, ast.ImportFrom)) for node in _around(_parse(file), line))
+    return any(isinstance(node, (ast.Import, ast.ImportFrom)) for node in _at((file, line)))
 
 
-def is_unconditional(file: str, line: int) -> bool:
-    """Whether the line runs whenever its module or function does, short of an exception."""
+def is_certain(callers: Sequence[tuple[str, int]]) -> bool:
+    """Whether the outermost of these lines always leads to the innermost, which comes first, short of an exception."""
+    if not all(_is_unconditional(*place) for place in callers):
+        return False
+    return all(_names_its_callee(outer, inner) for inner, outer in zip(callers, callers[1:]))
+
+
+def _is_unconditional(file: str, line: int) -> bool:
     tree = _parse(file)
     return bool(tree.body) and not any(_may_skip(node, line) for node in _around(tree, line))
+
+
+def _names_its_callee(caller: tuple[str, int], callee: tuple[str, int]) -> bool:
+    """A module or a function that is chosen at run time, by a config say, may be another one next time."""
+    functions = [node.name for node in _at(callee) if isinstance(node, ast.FunctionDef)]
+    if not functions:
+        return is_import_statement(*caller)
+    names = [getattr(node, "id", None) or getattr(node, "attr", None) for node in _at(caller)]
+    return functions[-1] in names
+
+
+def _at(place: tuple[str, int]) -> Iterator[ast.AST]:
+    file, line = place
+    return _around(_parse(file), line)
 
 
 def _may_skip(node: ast.AST, line: int) -> bool:

@@ -80,8 +80,7 @@ class Standby:
             return
         importer = step["importer"]
         is_statement = importer is None or branches.is_import_statement(*importer)
-        is_certain = all(branches.is_unconditional(*caller) for caller in step["callers"])
-        if is_statement and not is_certain:
+        if is_statement and not branches.is_certain(step["callers"]):
             return
         if is_statement and not step["has_joined"]:
             self._import_for_the_script(step)
