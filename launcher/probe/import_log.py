@@ -7,12 +7,13 @@ import sys
 
 from . import variables
 from .debuglog import passed_over
-from .frames import is_users, outwards
+from .frames import is_ours, is_users
 from .libraries import MUST_COME_FIRST, is_listed, library_of
 from .system import now
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from types import FrameType
     from typing import Any, TypedDict
 
@@ -66,7 +67,7 @@ class ImportLog:
             return
         try:
             self._note(name, sys._getframe())
-        except OSError:  # the working folder is gone
+        except Exception:  # this costs the standby a step, and must not fail the import
             passed_over()
 
     def take(self) -> list[tuple[int, Step]]:
@@ -84,7 +85,7 @@ class ImportLog:
         if importer is None or name.endswith(".__main__") or _are_imports_altered():
             return
         counts = _is_the_jobs if library_of(name) in _IMPORTED_IF_INSTALLED else _is_unlisted
-        callers = [_place(each) for each in outwards(frame) if counts(each)]
+        callers = [_place(each) for each in _outwards(frame) if counts(each)]
         loaded, self._unlisted = self._unlisted, []
         own_files = [file for file in map(file_of, loaded) if file and is_users(file)]
         for file in [importer[0], *(file for file, _ in callers), *own_files]:
@@ -119,7 +120,7 @@ def note_preloaded(modules: list[str]) -> None:
 def importer_of(frame: FrameType) -> Place | None:
     """The innermost line outside Python and the listed libraries. None while one of those is being imported."""
     importer = None
-    for each in outwards(frame):
+    for each in _outwards(frame):
         if each.f_code.co_name == "<module>" and _is_a_listed_librarys(each):
             return None
         if importer is None and _is_unlisted(each):
@@ -141,6 +142,7 @@ def file_of(name: str) -> str | None:
     try:
         file = object.__getattribute__(sys.modules[name], "__dict__").get("__file__")
     except (KeyError, AttributeError):
+        passed_over()
         return None
     return file if isinstance(file, str) and os.path.isabs(file) else None
 
@@ -150,8 +152,16 @@ def stamp_of(file: str) -> str:
     try:
         status = os.stat(file)
     except OSError:
+        passed_over()
         return ""
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"
+
+
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        if not is_ours(frame.f_code.co_filename):
+            yield frame
+        frame = frame.f_back
 
 
 def _place(frame: FrameType) -> Place:

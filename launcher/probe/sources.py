@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
+from .debuglog import passed_over
 from .import_log import file_of, stamp_of
 
 TYPE_CHECKING = False
@@ -81,5 +82,6 @@ def _is_one_of(modules: set[str], folder: str, entry: str) -> bool:
 def _listing(folder: str) -> set[str]:
     try:
         return set(os.listdir(folder or "."))
-    except OSError:
-        return set()  # Python's own path has entries that do not exist
+    except OSError:  # Python's own path has entries that do not exist
+        passed_over()
+        return set()
