@@ -1,6 +1,8 @@
 """A job in which nothing advances is reported, and one that is at work in any way is left alone."""
 
 import re
+import socket
+import time
 
 import pytest
 from hypothesis import given
@@ -164,6 +166,42 @@ def test_long_work_gets_no_warning(box, kind):
     assert "warning" not in launch.err, str(launch)
 
 
+SERVERS = """
+import http.server, os, selectors, signal, socket, sys, threading, time
+class Handler(http.server.BaseHTTPRequestHandler):
+    def handle(self):
+        self.wfile.write(b"1")
+server = http.server.HTTPServer(("127.0.0.1", 0), Handler)
+print("port", server.server_port)
+def by_hand():
+    selector = selectors.DefaultSelector()
+    selector.register(server, selectors.EVENT_READ)
+    while True:
+        for _ in selector.select(timeout=0.1):
+            server.socket.accept()[0].sendall(b"1")
+def beside(wait):
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    while True:
+        wait()
+{}
+"""
+
+
+@pytest.mark.parametrize(
+    "serve",
+    ["server.serve_forever()", "beside(lambda: time.sleep(1))", "beside(signal.pause)", "by_hand()"],
+)
+@pytest.mark.repeat_after(1)
+def test_a_server_lives_while_it_is_asked_and_is_ended_when_it_is_not(box, serve):
+    launch = box.start("--cpu", "--progress-timeout", "3", box.write("x.py", SERVERS.format(serve)))
+    address = "127.0.0.1", int(launch.wait_for(r"port (\d+)")[1])
+    for _ in range(14):
+        with socket.create_connection(address, timeout=60) as connection:
+            assert connection.recv(1) == b"1", str(launch)
+        time.sleep(0.5)  # the pace of the requests
+    assert "no rank has advanced" in launch.wait(124).report["summary"]
+
+
 SLOW_STEPS = """
 import time, torch
 optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
@@ -202,6 +240,8 @@ def test_what_counts_as_work():
     assert sign_of(Interval(1, "peers", other_threads=spinning)) is Sign.CLEAR
     assert sign_of(Interval(1, "peers-on-gpu", thread=spinning, other_threads=spinning)) is Sign.NONE
     assert sign_of(Interval(1, "peers-on-gpu", other_threads=Usage(bytes=1 << 30))) is Sign.CLEAR
+    assert sign_of(Interval(1, "polling", arrivals=1)) is Sign.FAINT
+    assert sign_of(Interval(1, "peers", arrivals=10)) is Sign.NONE
     assert sign_of(Interval(1, flushed=50 << 20)) is Sign.FAINT
 
 

@@ -10,6 +10,7 @@ from launcher.cli import live, terminal
 from launcher.cli.parser import rank_set, run_parser, whole
 from launcher.common import runtime
 from launcher.errors import Refused
+from launcher.probe.pytorch.trace import NOTE_KEY
 from launcher.record.folder import trace_part
 from launcher.record.runs import Run, find_run
 from launcher.render.stacks import group_by
@@ -17,6 +18,8 @@ from launcher.render.trace import joint_events
 
 _STEPS, _MOST_STEPS = 3, 100
 _POLL_INTERVAL = 0.3
+_PATIENCE, _WITHDRAWAL_PATIENCE = 10.0, 2.0
+_RETURNS_HERE, _RETURNS_THROUGH_SLURM = 5.0, 60.0
 
 
 def main(words: list[str]) -> int:
@@ -37,7 +40,12 @@ def main(words: list[str]) -> int:
     if not os.access(folder := os.path.dirname(parsed.output or "") or ".", os.W_OK):
         raise Refused(f"cannot write to the folder {folder}\n  Choose another with --output FILE.")
     run = find_run(parsed.run)
-    profile = _await_profile(run, parsed.steps, sorted(parsed.ranks))
+    token = os.urandom(8).hex()
+    try:
+        profile = _await_profile(run, token, parsed.steps, sorted(parsed.ranks))
+    except KeyboardInterrupt:
+        live.ask(run, _WITHDRAWAL_PATIENCE, ask="profile", token=token, withdraw=True, steps=0, ranks=[])
+        raise
     for problem, ranks in group_by(dict(profile["problems"])):
         terminal.say(f"no trace of {wording.ranks(ranks)}: {problem}", "warning")
     if not (traces := sorted(profile["traces"], key=lambda each: each["rank"])):
@@ -58,9 +66,18 @@ def main(words: list[str]) -> int:
     return 0
 
 
-def _await_profile(run: Run, steps: int, ranks: list[int]) -> dict[str, Any]:
-    token, has_begun = os.urandom(8).hex(), False
-    while (answer := live.ask(run, ask="profile", token=token, steps=steps, ranks=ranks)) is not None:
+def _await_profile(run: Run, token: str, steps: int, ranks: list[int]) -> dict[str, Any]:
+    # If this command is killed, the launcher ends the profile after that many seconds.
+    returns_within = _RETURNS_HERE if run.launched_here else _RETURNS_THROUGH_SLURM
+    request = {
+        "ask": "profile",
+        "token": token,
+        "steps": steps,
+        "ranks": ranks,
+        "returns_within": returns_within,
+    }
+    has_begun = False
+    while (answer := live.ask(run, _PATIENCE, **request)) is not None:
         if "refusal" in answer:
             raise Refused(answer["refusal"])
         if "token" not in answer:
@@ -84,11 +101,16 @@ def _await_profile(run: Run, steps: int, ranks: list[int]) -> dict[str, Any]:
 
 def _join(run: Run, traces: list[dict[str, Any]], began: float, file: IO[str]) -> None:
     """Only one rank's trace is in memory at a time."""
+    notes: dict[int, str] = {}
     separator = '{"displayTimeUnit": "ms", "traceEvents": [\n'
     for each in traces:
         with open(run.folder.file(trace_part(each["rank"])), encoding="utf-8", errors="replace") as part:
             trace = json.load(part, strict=False)
+        if NOTE_KEY in trace:
+            notes[each["rank"]] = trace[NOTE_KEY]
         for event in joint_events(trace, each["rank"], each["host"], began + each["clock_lead"]):
             file.write(separator + json.dumps(event))
             separator = ",\n"
     file.write("\n]}\n" if separator == ",\n" else separator + "]}\n")
+    for note, ranks in group_by(notes):
+        terminal.say(f"{wording.ranks(ranks)}: {note}", "warning")

@@ -67,7 +67,8 @@ class Posture(TypedDict, total=False):
     waits: str  # for peers, peers-on-gpu, a lock or its device; by polling; or empty
     thread: int  # the one that trains
     receivers: list[int]  # those that read from the network while it waits for other threads
-    event_loops: list[int]  # likewise, those that run asyncio
+    event_loops: list[int]  # likewise, those that run asyncio, or wait for a pool's tasks
+    arrivals: int  # how often any thread's wait in `selectors` has ended with something ready
     own_threads: list[int]  # the probe's and Horovod's
 
 

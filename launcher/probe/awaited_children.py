@@ -8,36 +8,37 @@ from .objects import fields, library_call, pool_workers, receiver, thread_object
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
-    from types import FrameType
     from typing import Any
+
+    from .live import FrameCopy
 
     Children = list[tuple[int, str]]
 
 _MOST_CHILDREN = 256
 
 
-def find(frame: FrameType, others: dict[int, FrameType]) -> Children:
+def find(frame: FrameCopy, others: dict[int, FrameCopy]) -> Children:
     """Each one's pid and name. The name is empty where the command says it best."""
     found = _loader_workers(frame, others) or _joined(frame) or _named("pool worker", _pool_processes(frame))
     return found[:_MOST_CHILDREN]
 
 
-def loader(frame: FrameType) -> dict[str, Any]:
+def loader(frame: FrameCopy) -> dict[str, Any]:
     """The fields of the DataLoader's iterator, if the frame waits for its queue."""
     calls = {each.f_code.co_name: each for each in frames.in_libraries(frame)}
     # By the name alone, since torchdata and others have copied the class. A batch being rebuilt has arrived.
     call = None if "rebuild_storage_fd" in calls else calls.get("_try_get_data")
-    return fields(live.variables(call).get("self")) if call else {}
+    return fields(live.variables(call, "self").get("self")) if call else {}
 
 
-def busy_pinner(iterator: dict[str, Any], others: dict[int, FrameType]) -> int | None:
+def busy_pinner(iterator: dict[str, Any], others: dict[int, FrameCopy]) -> int | None:
     """The thread between the workers and the rank, if it is at work on a batch and does not wait itself."""
     thread: int = fields(iterator.get("_pin_memory_thread")).get("_ident", 0)
     is_busy = any(each.f_code.co_name == "pin_memory" for each in frames.outwards(others.get(thread)))
     return thread if is_busy else None
 
 
-def _loader_workers(frame: FrameType, others: dict[int, FrameType]) -> Children:
+def _loader_workers(frame: FrameCopy, others: dict[int, FrameCopy]) -> Children:
     iterator = loader(frame)
     if not iterator or busy_pinner(iterator, others):
         return []
@@ -49,7 +50,7 @@ def _loader_workers(frame: FrameType, others: dict[int, FrameType]) -> Children:
     return [(pid, f"DataLoader worker {number}") for number in numbers if (pid := _pid(workers[number]))]
 
 
-def _joined(frame: FrameType) -> Children:
+def _joined(frame: FrameCopy) -> Children:
     if popen := receiver(frame, "subprocess", "wait", "communicate"):
         return [(int(fields(popen)["pid"]), "")]
     if process := receiver(frame, "multiprocessing.process", "join"):
@@ -58,7 +59,7 @@ def _joined(frame: FrameType) -> Children:
     return _named("process", fields(context).get("processes", ()))
 
 
-def _pool_processes(frame: FrameType) -> list[Any]:
+def _pool_processes(frame: FrameCopy) -> list[Any]:
     if workers := pool_workers(frame):
         return workers
     is_closing = library_call(frame, "concurrent.futures.process", "shutdown", "_python_exit")

@@ -11,10 +11,11 @@ from .objects import fields, library_call, pool_workers, receiver, thread_object
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType
     from typing import Any
 
-    Threads = dict[int, FrameType]
+    from .live import FrameCopy
+
+    Threads = dict[int, FrameCopy]
 
 _MOST_THREADS = 64
 _MOST_OBJECTS = 2000
@@ -22,7 +23,7 @@ _MOST_OBJECTS = 2000
 _COUNTERPARTS = {"get": {"put", "put_nowait"}, "put": {"get", "get_nowait"}, "join": {"task_done"}}
 
 
-def find(frame: FrameType, others: Threads) -> tuple[list[int], bool]:
+def find(frame: FrameCopy, others: Threads) -> tuple[list[int], bool]:
     """The threads' identifiers, and whether that is a guess."""
     others = dict(list(others.items())[:_MOST_THREADS])
     if iterator := loader(frame):
@@ -33,7 +34,7 @@ def find(frame: FrameType, others: Threads) -> tuple[list[int], bool]:
     return _across_queue(frame, others) or _owning(_likely_locks(frame, others), others), True
 
 
-def _joined(frame: FrameType) -> list[int]:
+def _joined(frame: FrameCopy) -> list[int]:
     if (thread := receiver(frame, "threading", "join")) is not None:
         return [fields(thread)["_ident"]]
     if frame.f_code.co_name == "_shutdown" and library_call(frame, "threading", "_shutdown"):
@@ -41,31 +42,31 @@ def _joined(frame: FrameType) -> list[int]:
     return []
 
 
-def _running_its_work(frame: FrameType, others: Threads) -> list[int]:
+def _running_its_work(frame: FrameCopy, others: Threads) -> list[int]:
     if workers := pool_workers(frame):
         threads = [fields(worker).get("_ident", 0) for worker in workers]
         return [each for each in threads if each in others and not _is_idle_in_pool(others[each])]
     return [each for each in others if waits_for_future(frame, _work_item(others[each]).get("future"))]
 
 
-def _is_idle_in_pool(frame: FrameType) -> bool:
+def _is_idle_in_pool(frame: FrameCopy) -> bool:
     return frame.f_code.co_name == "worker" and frame.f_globals.get("__name__") == "multiprocessing.pool"
 
 
-def _work_item(frame: FrameType) -> dict[str, Any]:
+def _work_item(frame: FrameCopy) -> dict[str, Any]:
     """The fields of the ThreadPoolExecutor's task that the frame belongs to."""
     for each in reversed(list(frames.outwards(frame))):
         if each.f_code.co_name == "run" and each.f_globals.get("__name__") == "concurrent.futures.thread":
-            return fields(live.variables(each).get("self"))
+            return fields(live.variables(each, "self").get("self"))
     return {}
 
 
-def _across_queue(frame: FrameType, others: Threads) -> list[int]:
+def _across_queue(frame: FrameCopy, others: Threads) -> list[int]:
     """Those that can reach the queue, and whose code has the call that would end the wait."""
     call = library_call(frame, "queue", *_COUNTERPARTS)
     if call is None:
         return []
-    queue, wanted = live.variables(call).get("self"), _COUNTERPARTS[call.f_code.co_name]
+    queue, wanted = live.variables(call, "self").get("self"), _COUNTERPARTS[call.f_code.co_name]
     return [
         thread
         for thread, top in others.items()
@@ -74,7 +75,7 @@ def _across_queue(frame: FrameType, others: Threads) -> list[int]:
     ]
 
 
-def _within_reach(thread: int, top: FrameType) -> list[object]:
+def _within_reach(thread: int, top: FrameCopy) -> list[object]:
     """What the thread was started with and the globals that its code names, and what those hold."""
     found: list[Any] = [thread_objects().get(thread), _work_item(top)]
     for frame in frames.outwards(top):
@@ -102,18 +103,18 @@ def _parts(value: Any) -> list[object]:
     return [value.__self__] if kind == "method" else [] if kind else list(fields(value).values())[:64]
 
 
-def _named_locks(frame: FrameType) -> list[object]:
+def _named_locks(frame: FrameCopy) -> list[object]:
     """What the current line takes, if that is a global or belongs to logging, a condition or an import."""
     if (condition := receiver(frame, "threading", "__enter__")) is not None:
         return [fields(condition).get("_lock")]
     if frame.f_code.co_name in ("acquire", "handle") and frame.f_globals.get("__name__") == "logging":
-        return [fields(live.variables(frame).get("self")).get("lock")]
+        return [fields(live.variables(frame, "self").get("self")).get("lock")]
     if frame.f_code.co_name == "acquire" and frame.f_code.co_filename == "<frozen importlib._bootstrap>":
-        return [live.variables(frame).get("self")]
+        return [live.variables(frame, "self").get("self")]
     return _used_on_line(frame, frame.f_globals)
 
 
-def _likely_locks(frame: FrameType, others: Threads) -> list[object]:
+def _likely_locks(frame: FrameCopy, others: Threads) -> list[object]:
     """For `with self.lock`. Our own `self` may not be read, but the lock's owner can reach the same object."""
     if not frames.is_users(frame.f_code.co_filename):
         return []
@@ -121,7 +122,7 @@ def _likely_locks(frame: FrameType, others: Threads) -> list[object]:
     return [lock for holder in holders for lock in _used_on_line(frame, fields(holder))]
 
 
-def _used_on_line(frame: FrameType, names: dict[str, object]) -> list[object]:
+def _used_on_line(frame: FrameCopy, names: dict[str, object]) -> list[object]:
     locks = [name for name in frame.f_code.co_names if type(names.get(name)) is RLock]
     return [names[name] for name in locks if frames.line_uses(frame, name)]
 

@@ -8,18 +8,18 @@ from __future__ import annotations
 import sys
 from os import getpid
 
-from . import awaited_children, awaited_threads, frames, live, yama
+from . import awaited_children, awaited_threads, frames, live
 from .debuglog import passed_over
 from .objects import fields, thread_objects
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType
+    from .live import FrameCopy
 
 _LONGEST_CHAIN = 4
 
 
-def surroundings(thread: int, frame: FrameType | None) -> dict[str, object]:
+def surroundings(thread: int, frame: FrameCopy | None) -> dict[str, object]:
     """The leads that `agent/inspect/chain.py` follows.
 
     `tid` is the kernel's number for the thread, `threads` are those that it waits for, each through the one
@@ -27,7 +27,6 @@ def surroundings(thread: int, frame: FrameType | None) -> dict[str, object]:
     """
     if frame is None:
         return {}
-    yama.allow_agent()
     chain: list[dict[str, object]] = []
     leads: dict[str, object] = {"tid": _tid(thread), "threads": chain}
     others = live.other_threads()
@@ -48,11 +47,6 @@ def surroundings(thread: int, frame: FrameType | None) -> dict[str, object]:
     return leads
 
 
-def allow_reading() -> None:
-    """Arranges that py-spy may read this worker and its forks where the kernel would forbid it."""
-    yama.prepare()
-
-
 def _tid(thread: int) -> int | None:
     known = thread_objects().get(thread)
     if known is None:
@@ -62,7 +56,7 @@ def _tid(thread: int) -> int | None:
     return getpid() if is_main else fields(known).get("_native_id")
 
 
-def _name(thread: int, frame: FrameType) -> str:
+def _name(thread: int, frame: FrameCopy) -> str:
     if any(each.f_code.co_name == "_pin_memory_loop" for each in frames.outwards(frame)):
         return "the DataLoader's pin_memory thread"
     name = fields(thread_objects().get(thread)).get("_name")

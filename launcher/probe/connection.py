@@ -10,7 +10,9 @@ from _thread import allocate_lock
 from marshal import dumps
 from os import dup2, getpid, read
 from select import POLLIN, poll
+from time import sleep
 
+from . import collector
 from .system import Descriptor, now
 
 TYPE_CHECKING = False
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 
 _NO_SIGPIPE = getattr(_socket, "MSG_NOSIGNAL", 0)
 _PATIENCE = 5.0
+_LONGEST_SLEEP = 0.05
 
 
 class Connection:
@@ -42,10 +45,16 @@ class Connection:
                 self._sending.release()
 
     def receive(self, timeout: float) -> bytes:
-        """The agent's requests, or nothing within the timeout. Raises OSError when the agent is gone."""
+        """The agent's requests, or nothing by the timeout at the latest. Raises OSError when the agent is gone."""
         number, requests = self._reports.number, poll()
         requests.register(number, POLLIN)
-        if not requests.poll(timeout * 1000):  # polling takes nothing away, whoever has that number now
+        # Polling takes nothing away, whoever has that number now.
+        if not collector.forbids_polling():
+            is_ready = collector.released_during(requests.poll, timeout * 1000)
+        else:
+            collector.released_during(sleep, min(timeout, _LONGEST_SLEEP))
+            is_ready = requests.poll(0)
+        if not is_ready:
             return b""
         if not self._reports.is_ours:
             with self._sending:

@@ -3,19 +3,29 @@
 from __future__ import annotations
 
 import sys
+from _thread import get_ident
+
+from .interrupts import interruption_in
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import TracebackType
 
+own_threads: set[int] = set()
 _places: set[str] = set()
 _unsent: list[str] = []
 
 
 def passed_over() -> None:
-    """Notes the exception that is being handled, once for each place."""
-    kind, _, trace = sys.exc_info()
-    if kind and trace and (place := _place(trace)) not in _places:
+    """Notes the exception that is being handled, once for each place.
+
+    If that is not ours but the script's, as from one of its signal handlers, it is raised again. So every `except`
+    that can run in a thread of the script's begins with this.
+    """
+    _, error, trace = sys.exc_info()
+    if error and get_ident() not in own_threads and (theirs := interruption_in(error)):
+        raise theirs
+    if trace and (place := _place(trace)) not in _places:
         _places.add(place)
         _unsent.append(f"{place}: passed over {describe()}")
 

@@ -11,13 +11,15 @@ from .hooks import StandIn, wrap
 from .imports import PrivateImports
 from .paths import paths_of
 from .system import now
+from .thread import call_undisturbed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from types import FrameType
 
     from launcher.common.reports import Error, ExitCall
+
+    from .live import FrameCopy
 
 _MOST_EARLIER = 3
 _EXIT_TIME = 0.2
@@ -48,6 +50,11 @@ def describe(error: BaseException, depth: int = _MOST_EARLIER) -> Error:
     }
 
 
+def describe_in_hook(error: BaseException) -> Error | None:
+    """The same, for a script that runs on. `traceback` would swallow what one of its signal handlers raises."""
+    return call_undisturbed(describe, error)
+
+
 def _earlier(error: BaseException, most: int) -> list[BaseException]:
     """Those that were being handled when it was raised, the latest first."""
     chain = [error]
@@ -64,6 +71,14 @@ def being_handled(thread: int) -> BaseException | None:
     """The exception, or failing `sys.exit`, that is passing through the thread's `finally`, `except` or `__exit__`."""
     error = live.exception_in(thread)
     return error if is_failure(error) else None
+
+
+def type_being_handled(thread: int) -> type[BaseException] | None:
+    """The class of that exception. Unlike the exception itself, it keeps nothing of the script's alive."""
+    kind = live.exception_type_in(thread)
+    if kind and issubclass(kind, SystemExit):
+        return kind if live.exit_code_in(thread) not in (None, 0) else None
+    return kind if kind and issubclass(kind, Exception) else None
 
 
 def is_failure(error: object) -> bool:
@@ -111,7 +126,7 @@ class Ending:
 
     def _note_error(self, _: object, error: BaseException, *__: object) -> None:
         """Scripts also call the hook to log errors that they survive, from threads and exit handlers too."""
-        inside_script = any(frame.f_code.co_name == "<module>" for frame in frames.outwards(sys._getframe()))
+        inside_script = any(frame.f_code.co_name == "<module>" for frame in frames.outwards(live.own_frame()))
         left_by_interpreter = error is getattr(sys, "last_value", None)
         if get_ident() == self._main_thread and left_by_interpreter and not (inside_script or self.raised):
             self._report(error)
@@ -120,15 +135,19 @@ class Ending:
         self.raised = describe(error)
         self._on_uncaught(self.raised)
 
-    def forget_a_caught_exit(self, main: FrameType | None) -> None:
+    def forget_a_caught_exit(self, main: FrameCopy | None) -> None:
         """A script that is still running a while after its `sys.exit`, and no longer handles that, has caught it."""
         is_past = self.exit and now() > self._exit_time + _EXIT_TIME and not shutdown.is_over(main)
-        if is_past and live.exception_in(self._main_thread) is None:
+        if is_past and live.exception_type_in(self._main_thread) is None:
             self.exit = None
 
     def note_exit(self, status: object = None, *_: object) -> None:
         if get_ident() == self._main_thread:  # in any other thread it ends only that thread
             handled = sys.exc_info()[1]
-            during = describe(handled) if isinstance(handled, Exception) else None
+            during = describe_in_hook(handled) if isinstance(handled, Exception) else None
             self._exit_time = now()
-            self.exit = {"stack": frames.stack(sys._getframe()), "during": during, "code": _exit_code(status)}
+            self.exit = {
+                "stack": frames.stack(live.own_frame()),
+                "during": during,
+                "code": _exit_code(status),
+            }

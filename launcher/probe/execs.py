@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import posix
 from os import getpid
 
 from .hooks import StandIn, hide_this_frame
@@ -19,7 +20,7 @@ class _Exec(StandIn):
     """Puts into the new program's environment what starts a probe, as the agent did for this one."""
 
     def __init__(self, builtin: Any, variables: Mapping[str, str]) -> None:
-        super().__init__(builtin, lambda *_: None)
+        super().__init__(builtin)
         self._variables, self._pid, self._execve = variables, getpid(), os.execve
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -41,3 +42,5 @@ def watch(variables: Mapping[str, str], before_exit: Callable[..., None]) -> Non
     os.execv, os.execve = _Exec(os.execv, variables), _Exec(os.execve, variables)
     os.supports_fd.add(os.execve)
     os._exit = StandIn(os._exit, before_exit)
+    # That is their home, and where pickle looks them up.
+    posix.execv, posix.execve, posix._exit = os.execv, os.execve, os._exit

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
     from launcher.common.reports import Frame as Frame
 
+    from .live import FrameCopy
+
 MOST_FRAMES = 32
 # In a worker, our modules' code is filed under the first name (see site/sitecustomize.py).
 _OURS = ("<launch probe", os.path.dirname(sys.modules[__name__].__spec__.origin) + os.sep)  # type: ignore
@@ -33,11 +35,11 @@ def is_users(file: str) -> bool:
     return not (file.startswith(_LIBRARY_ROOTS) or "/site-packages/" in file or "/dist-packages/" in file)
 
 
-def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+def outwards(frame: FrameCopy | None) -> Iterator[FrameCopy]:
     return (each for each in live.with_callers(frame) if not is_ours(each.f_code.co_filename))
 
 
-def in_libraries(frame: FrameType | None) -> list[FrameType]:
+def in_libraries(frame: FrameCopy | None) -> list[FrameCopy]:
     """The frames below the user's innermost one, innermost first."""
     found = []
     for each in outwards(frame):
@@ -47,7 +49,7 @@ def in_libraries(frame: FrameType | None) -> list[FrameType]:
     return found
 
 
-def describe(frame: FrameType, line: int | None = None) -> Frame:
+def describe(frame: FrameCopy | FrameType, line: int | None = None) -> Frame:
     file = frame.f_code.co_filename
     return file, line or frame.f_lineno or 0, frame.f_code.co_name, is_users(file)
 
@@ -60,11 +62,11 @@ def shortened(frames: list[Frame]) -> list[Frame]:
     return kept
 
 
-def stack(frame: FrameType | None) -> list[Frame]:
+def stack(frame: FrameCopy | None) -> list[Frame]:
     return shortened([describe(each) for each in outwards(frame)])
 
 
-def location(frame: FrameType | None) -> Frame | None:
+def location(frame: FrameCopy | None) -> Frame | None:
     """The user's innermost frame; for code that is all installed, the innermost outside torch."""
     fallback = None
     for each in outwards(frame):
@@ -73,10 +75,14 @@ def location(frame: FrameType | None) -> Frame | None:
             return describe(each)
         if fallback is None and "-packages/" in file and "/torch/" not in file:
             fallback = each
-    return fallback and describe(fallback)
+    return describe(fallback) if fallback else None
 
 
-def line_uses(frame: FrameType, name: str) -> bool:
+def caller(frame: FrameCopy) -> FrameCopy | None:
+    return next(outwards(frame.f_back), None)
+
+
+def line_uses(frame: FrameCopy, name: str) -> bool:
     """Whether the frame's current line uses that name. Reading its source would open a file in the worker."""
     code = frame.f_code
     if name not in code.co_names:

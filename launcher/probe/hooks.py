@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from .debuglog import passed_over
 
 TYPE_CHECKING = False
@@ -31,9 +33,35 @@ def wrap(
             _attempt(after, result, args)
         return result
 
-    wrapper.__name__, wrapper.__doc__ = name, original.__doc__
-    wrapper.__dict__["__wrapped__"] = original
-    setattr(owner, name, wrapper)
+    replace(owner, name, wrapper)
+
+
+def replace(owner: Any, name: str, function: Any) -> None:
+    """Puts the function in place of the owner's, under names by which pickle finds it there."""
+    original = getattr(owner, name)
+    function.__name__, function.__doc__, function.__wrapped__ = name, original.__doc__, original
+    if isinstance(owner, type):
+        function.__module__, function.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
+    elif isinstance(owner, type(sys)):
+        function.__module__, function.__qualname__ = owner.__name__, name
+    if type(native := vars(owner).get(name)).__name__ == "instancemethod":  # as pybind11 makes them
+        function = _NativeMethod(owner, native, function)
+    setattr(owner, name, function)
+
+
+class _NativeMethod:
+    """Gives our function to instances of the class itself, and the native method to subclasses and all others.
+
+    C++ takes any Python function that it finds under a virtual method's name for an override, and calls it. Ours
+    calls C++ in turn, without end.
+    """
+
+    def __init__(self, owner: type, native: Any, ours: Any) -> None:
+        self._owner, self._native, self._ours = owner, native, ours
+
+    def __get__(self, instance: object, kind: type | None = None) -> Any:
+        method = self._ours if type(instance) is self._owner else self._native
+        return method.__get__(instance, kind)
 
 
 class StandIn:
@@ -42,7 +70,7 @@ class StandIn:
     A Python function would not do: as a class's attribute it binds as a method, which a built-in never does.
     """
 
-    def __init__(self, builtin: Any, before: Callable[..., None]) -> None:
+    def __init__(self, builtin: Any, before: Callable[..., None] = lambda *_: None) -> None:
         self.__wrapped__, self._before = builtin, before
         for name in ("__name__", "__qualname__", "__module__", "__doc__"):
             setattr(self, name, getattr(builtin, name))

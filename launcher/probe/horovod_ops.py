@@ -5,17 +5,18 @@ from __future__ import annotations
 import os
 
 from . import frames, live
-from .hooks import hide_this_frame, wrap
+from .hooks import hide_this_frame, replace, wrap
 from .imports import PrivateImports
 from .system import thread_ids
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from types import FrameType
     from typing import Any
 
     from launcher.common.reports import Operation, Snapshot
+
+    from .live import FrameCopy
 
 _KINDS = ("allreduce", "allgather", "reducescatter", "broadcast", "alltoall")
 _SUBMITTERS = [f"_{grouped}{kind}_async" for kind in _KINDS for grouped in ("", "grouped_")]
@@ -59,7 +60,7 @@ class HorovodOps:
             self.has_joined, self.threads = True, [*self.threads, *thread_ids() - before]
             return result
 
-        setattr(basics, name, connect)
+        replace(basics, name, connect)
 
     def watch_operations(self, module: Any) -> None:
         self._module = module
@@ -90,13 +91,13 @@ class HorovodOps:
     def progress(self) -> object:
         return self._module and (self.has_joined, self.submitted, len(self._module._handle_map))
 
-    def blocking_call(self, frame: FrameType | None) -> FrameType | None:
+    def blocking_call(self, frame: FrameCopy | None) -> FrameCopy | None:
         for each in frames.in_libraries(frame) if self._module else ():
             if each.f_globals is vars(self._module) and each.f_code.co_name in ("synchronize", "init"):
                 return each
         return None
 
-    def add_to(self, snapshot: Snapshot, frame: FrameType | None) -> None:
+    def add_to(self, snapshot: Snapshot, frame: FrameCopy | None) -> None:
         """Adds the operation that the thread is blocked in, ahead of torch's, and all that is submitted."""
         if self._module is None:
             return
@@ -108,10 +109,10 @@ class HorovodOps:
             joins_as = int(os.environ.get("HOROVOD_RANK", -1)), int(os.environ.get("HOROVOD_SIZE", -1))
             join: Operation = {"kind": "join", "op": "hvd.init", "group": "horovod", "seq": 1}
             operations.append({**join, "timeout": timeout, "joins_as": joins_as})
-        elif call and (handle := live.variables(call)["handle"]) in outstanding:
+        elif call and (handle := live.variables(call, "handle").get("handle", -1)) in outstanding:
             op, name, process_set = outstanding[handle]
-            if not process_set and (caller := live.caller(call)):
-                process_set = live.variables(caller).get("process_set")
+            if not process_set and (caller := frames.caller(call)):
+                process_set = live.variables(caller, "process_set").get("process_set")
             ranks = (
                 [int(r) for r in process_set.ranks] if process_set and process_set.process_set_id else None
             )

@@ -15,6 +15,8 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
+from .debuglog import suppress
+
 _ELF64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
 _SECTION = struct.Struct("<4xI16xQQI20x")  # type, offset, size, link
 _RELOCATION = struct.Struct("<Q4xI8x")  # address, symbol
@@ -27,7 +29,7 @@ _callbacks: list[Any] = []  # native code may still be inside one when the conte
 def hostname_seen_as(library: ctypes.CDLL, address: str) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         if address:
-            with contextlib.suppress(OSError, ValueError, IndexError, struct.error):
+            with suppress(OSError, ValueError, IndexError, struct.error):
                 _redirect(library, address.encode() + b"\0", undo)
         yield
 

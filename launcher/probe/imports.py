@@ -36,19 +36,40 @@ class _Finder:
             return None
         spec = self._ask_the_others(name, path, target)
         # Only a loader that serves this one module may be touched.
-        if spec and getattr(spec.loader, "name", None) == name:
-            wrap(spec.loader, "exec_module", after=lambda *_: self.fire(name))
+        if spec and spec.origin == "built-in":
+            spec.loader = _BuiltinLoader(spec.loader, self.callbacks[name])  # type: ignore[assignment]
+        elif spec and getattr(spec.loader, "name", None) == name:
+            wrap(spec.loader, "exec_module", after=lambda *_: self._after_loading(name, spec.loader))
         return spec
+
+    def _after_loading(self, name: str, loader: Any) -> None:
+        del loader.exec_module  # the module keeps its loader, which may be pickled or compared
+        self.fire(name)
 
     def fire(self, name: str) -> None:
         try:
-            self.callbacks.pop(name)(sys.modules[name])
+            # Each import of a built-in module makes a new one.
+            take = self.callbacks.__getitem__ if name in sys.builtin_module_names else self.callbacks.pop
+            take(name)(sys.modules[name])
         except Exception:
             passed_over()  # a version whose private parts differ costs a diagnosis, not the job
 
     def _ask_the_others(self, name: str, path: Any, target: Any) -> ModuleSpec | None:
         others = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
         return next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+
+
+class _BuiltinLoader:
+    """Stands in for the one loader that serves all built-in modules, until this module is loaded."""
+
+    def __init__(self, loader: Any, callback: Callable[[Any], None]) -> None:
+        self._loader, self._callback = loader, callback
+        self.create_module = loader.create_module
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        self._callback(module)
 
 
 _finder = _Finder()

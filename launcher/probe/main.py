@@ -7,7 +7,7 @@ import os
 from _thread import allocate_lock, get_ident
 from os import getpid
 
-from . import awaiting, debuglog, errors, execs, frames, live, terminal, thread
+from . import collector, debuglog, errors, execs, frames, live, terminal, thread, yama
 from .connection import Connection
 from .debuglog import passed_over
 from .imports import after_import
@@ -50,6 +50,8 @@ class Probe:
             from .import_log import ImportLog
 
             self._imports = ImportLog()
+        yama.prepare()
+        collector.start()
         after_import(
             {
                 "torch.distributed.distributed_c10d": sampler.torch.watch_distributed,
@@ -59,20 +61,22 @@ class Probe:
                 "torch.optim.optimizer": sampler.steps.watch,
                 "horovod.common.basics": sampler.horovod.watch_basics,
                 "horovod.torch.mpi_ops": sampler.horovod.watch_operations,
-                "ctypes": self._locate_main_thread,
+                "ctypes": self._allow_reading_from_outside,
+                "gc": collector.watch,
+                "selectors": sampler.arrivals.watch,
                 **sampler.torch.fsdp.callbacks(),
                 **self._profiling.callbacks(),
             }
         )
         terminal.lend_to_debuggers(f"{path}-pdb", self._rank)
-        awaiting.allow_reading()
         execs.watch({"LAUNCH_PROBE": path, "LAUNCH_PROBE_ADDRESS": address}, self._before_bare_exit)
         atexit.register(self._at_exit)  # the first to register is the last to run
         os.register_at_fork(after_in_child=self._after_fork)
         thread.start_hidden(self._run)
 
-    def _locate_main_thread(self, ctypes: Any) -> None:
+    def _allow_reading_from_outside(self, ctypes: Any) -> None:
         """Lets the agent read the stack from outside, when this thread cannot run."""
+        yama.allow_agent()
         if get_ident() == self._sampler.main_thread:
             self._agent.send("thread", {"address": frames.thread_state(ctypes)})
 
@@ -80,7 +84,7 @@ class Probe:
         try:
             while not self._stopped:
                 pause = self._sampler.next_pause()
-                request = self._agent.receive(pause)
+                request = self._await_request(pause)
                 with self._working:
                     if not self._stopped:
                         self._answer(request) if request else self._sample(pause)
@@ -91,6 +95,17 @@ class Probe:
                 )
             except Exception:
                 return  # the agent is gone, which was the first error too
+
+    def _await_request(self, pause: float) -> bytes:
+        """The agent's request, or nothing after the pause. A trace is watched meanwhile, since it can grow fast."""
+        deadline = now() + pause
+        while (left := deadline - now()) > 0:
+            if self._profiling.is_active:
+                self._profiling.check_limits()
+                left = min(left, profiling.CHECK_INTERVAL)
+            if request := self._agent.receive(left):
+                return request
+        return b""
 
     def _answer(self, request: bytes) -> None:
         for order in request.split(b"<")[1:]:
@@ -112,7 +127,7 @@ class Probe:
             self._has_told_error = False
             self._agent.send("handling", {"handling": None})
         if self._ending.exit:
-            self._ending.forget_a_caught_exit(live.other_threads().get(self._sampler.main_thread))
+            self._ending.forget_a_caught_exit(live.frame_of(self._sampler.main_thread))
         if self._imports and (steps := self._imports.take()):
             self._agent.send("imports", {"steps": steps})
         if now() >= self._next_status:
@@ -140,6 +155,8 @@ class Probe:
             self._agent.send("exit", {"exit": self._ending.exit})
 
     def _at_exit(self) -> None:
+        if getpid() == self._pid:
+            self._profiling.at_exit()
         # A thread that is inside torch when the interpreter shuts down aborts the process.
         if getpid() == self._pid and self._working.acquire(timeout=5):
             try:
@@ -156,5 +173,6 @@ class Probe:
         try:
             self._sampler.after_fork()
             self._agent.leave_to_parent()
-        except OSError:
+            self._profiling.after_fork()
+        except Exception:
             passed_over()

@@ -9,8 +9,9 @@ from .debuglog import passed_over
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType
     from typing import Any
+
+    from .live import FrameCopy
 
 
 def fields(value: object) -> dict[str, Any]:
@@ -28,7 +29,7 @@ def thread_objects() -> dict[int, Any]:
     return dict(fields(sys.modules.get("threading")).get("_active", {}))
 
 
-def library_call(frame: FrameType, module: str, *functions: str) -> FrameType | None:
+def library_call(frame: FrameCopy, module: str, *functions: str) -> FrameCopy | None:
     """The innermost call of one of the module's functions, below the user's own code."""
     for each in frames.in_libraries(frame):
         if each.f_code.co_name in functions and each.f_globals.get("__name__") == module:
@@ -36,16 +37,16 @@ def library_call(frame: FrameType, module: str, *functions: str) -> FrameType | 
     return None
 
 
-def receiver(frame: FrameType, module: str, *methods: str) -> Any:
+def receiver(frame: FrameCopy, module: str, *methods: str) -> Any:
     """The `self` of such a call, or None.
 
     Up to Python 3.12, reading a frame's locals keeps them alive until it returns. So it is for short calls only.
     """
     call = library_call(frame, module, *methods)
-    return call and live.variables(call).get("self")
+    return call and live.variables(call, "self").get("self")
 
 
-def waits_for_future(frame: FrameType, future: object) -> bool:
+def waits_for_future(frame: FrameCopy, future: object) -> bool:
     """Whether the frame is in its `result()`, or in a `wait()` or `as_completed()` that includes it."""
     condition, parts = receiver(frame, "threading", "wait"), fields(future)
     events = [fields(waiter).get("event") for waiter in list(parts.get("_waiters", ()))]
@@ -53,7 +54,7 @@ def waits_for_future(frame: FrameType, future: object) -> bool:
     return condition is not None and any(each is condition for each in conditions)
 
 
-def pool_workers(frame: FrameType) -> list[Any]:
+def pool_workers(frame: FrameCopy) -> list[Any]:
     """The processes or threads of the `multiprocessing` pool whose result the frame waits for."""
     result = receiver(frame, "multiprocessing.pool", "wait", "next")
     return list(fields(fields(result).get("_pool")).get("_pool", ()))

@@ -7,7 +7,6 @@ No code of the script's is run for it, and no file system is asked, since that m
 from __future__ import annotations
 
 import os
-import sys
 
 from . import frames, live
 from .debuglog import passed_over
@@ -86,8 +85,8 @@ def _search(error: BaseException, pick: Callable[[Variables, Variables], list[st
         import linecache
 
     running = {
-        id(frame)
-        for top in (sys._getframe(), *live.other_threads().values())
+        frame.f_code
+        for top in (live.own_frame(), *live.other_threads().values())
         for frame in frames.outwards(top)
     }
     places, entry = [], error.__traceback__
@@ -95,7 +94,7 @@ def _search(error: BaseException, pick: Callable[[Variables, Variables], list[st
         places.append((entry.tb_frame, entry.tb_lineno))
         entry = entry.tb_next
     for frame, number in reversed(places[-_MOST_FRAMES:]):
-        file, own = frame.f_code.co_filename, _locals(frame, id(frame) in running)
+        file, own = frame.f_code.co_filename, _locals(frame, frame.f_code in running)
         named = _named_on(linecache.getline(file, number), {**frame.f_globals, **own})
         if found := pick(named, [] if frames.is_users(file) else list(own.items())):
             return found
@@ -106,7 +105,7 @@ def _locals(frame: FrameType, is_running: bool) -> dict[str, Any]:
     """Reading `f_locals` leaves a copy in the frame, so one that runs on would keep whatever it deletes."""
     flags = frame.f_code.co_flags
     is_finished = flags & _CO_OPTIMIZED and not (is_running or flags & _CO_RESUMABLE)
-    return dict(live.variables(frame)) if is_finished else {}
+    return dict(frame.f_locals) if is_finished else {}
 
 
 def _named_on(line: str, scope: dict[str, Any]) -> Variables:

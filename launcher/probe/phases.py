@@ -6,7 +6,7 @@ from . import live
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType
+    from .live import FrameCopy
 
 PHASES = INPUT, COMPUTE, PEERS, CHECKPOINT, GARBAGE = range(5)
 
@@ -17,7 +17,7 @@ _MOST_KNOWN = 4096
 _known: dict[tuple[str, str], int] = {}
 
 
-def phase_of(frame: FrameType | None) -> int:
+def phase_of(frame: FrameCopy | None) -> int:
     """INPUT, CHECKPOINT, or else COMPUTE. The outermost frame that tells decides."""
     phase = COMPUTE
     for each in live.with_callers(frame):

@@ -14,14 +14,15 @@ from .horovod_ops import HorovodOps
 from .pytorch import calls
 from .pytorch.operations import TorchOps
 from .pytorch.steps import StepCounter
+from .serving import Arrivals
 from .split import TimeSplit
 from .system import MainThread, now
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType
-
     from launcher.common.reports import Error, Posture, Snapshot, Status
+
+    from .live import FrameCopy
 
 _BUSY_INTERVAL = 0.055
 _IDLE_INTERVAL = 0.5
@@ -43,6 +44,7 @@ class Sampler:
         self.steps = StepCounter()
         self.torch = TorchOps(self.steps, history_path)
         self.horovod = HorovodOps(address)
+        self.arrivals = Arrivals()
         self.main_thread = get_ident()
         self._kernel = MainThread()
         self._has_peers = os.environ.get("WORLD_SIZE", "1") != "1"
@@ -125,6 +127,7 @@ class Sampler:
             "thread": getpid(),
             "receivers": [],
             "event_loops": [],
+            "arrivals": self.arrivals.count,
         }
         posture["own_threads"] = [get_native_id(), *self.horovod.threads]
         try:
@@ -174,14 +177,15 @@ class Sampler:
 
     def _add_waiting(self, posture: Posture) -> None:
         thread, frame = self._training_frame()
+        posture["still"] = min(posture["still"], now() - self.arrivals.latest_in(thread))
         if self._waiting and now() - self._moved > _WORTH_A_GAP:
             posture["waits"] = "peers-on-gpu" if self.torch.uses_gpu else "peers"
         else:
-            posture["waits"] = waiting.kind_of(frame, errors.being_handled(thread), self.torch.uses_gpu)
+            posture["waits"] = waiting.kind_of(frame, errors.type_being_handled(thread), self.torch.uses_gpu)
         waiting.add_threads(posture, thread, frame)
         self._failures["posture"] = 0
 
-    def _with_stack(self, thread: int, frame: FrameType | None) -> Snapshot:
+    def _with_stack(self, thread: int, frame: FrameCopy | None) -> Snapshot:
         snapshot: Snapshot = {**self.status(), "stack": frames.stack(frame)}  # type: ignore[typeddict-item]
         try:
             snapshot["batches"], snapshot["lock"] = self.steps.batches, waiting.awaited_lock(frame)
@@ -202,12 +206,11 @@ class Sampler:
         # Inside a call that waits, or a loop that polls, it gets nowhere however much it moves.
         if instruction != self._instruction and not (call or (frame and calls.waits_for_work(frame))):
             self._instruction, self._moved = instruction, now()
-        has_error = errors.being_handled(thread) is not None
+        has_error = errors.type_being_handled(thread) is not None
         self.is_unwinding = has_error and calls.is_destroying(frame)
         name = call and call.f_code.co_name
         progress = self.torch.progress_of_thread(frame, call), self.horovod.progress(), name, self.steps.count
         self._waiting = call is not None or self.torch.waits_in_native_code(frame, self._kernel.is_asleep)
-        self.waits_with_error = self.is_unwinding or (has_error and self._waiting)
         self._advance.note_place(now(), self._at)
         if progress != self._progress:
             is_training = self._progress_count and self._call not in _JOINS
@@ -215,6 +218,9 @@ class Sampler:
             self._call = name
             self._progress, self._changed = progress, now()
             self._progress_count += bool(call or self.torch.has_communicated or self.horovod.submitted)
+        # Describing the error keeps it alive for a moment, which a rank that is about to go on could notice.
+        is_held_up = self._waiting and now() - self._changed > _WORTH_A_GAP
+        self.waits_with_error = self.is_unwinding or (has_error and is_held_up)
         self._note_step(*self.steps.latest)
         if (self._steps or self._progress_count) and name not in _JOINS:
             # On a GPU, a wait for peers looks like one for the rank's own device.
@@ -244,17 +250,20 @@ class Sampler:
         if self._failures[task] >= _FAILURES_THAT_BLIND:
             self._blind["failing"] = f"{type(error).__name__}: {error}"[:200]
 
-    def _blocking_call(self, frame: FrameType | None) -> FrameType | None:
+    def _blocking_call(self, frame: FrameCopy | None) -> FrameCopy | None:
         return self.horovod.blocking_call(frame) or self.torch.blocking_call(frame)
 
-    def _training_frame(self) -> tuple[int, FrameType | None]:
+    def _training_frame(self) -> tuple[int, FrameCopy | None]:
         """The main thread's, unless that only waits for another thread that communicates or trains."""
-        threads = live.other_threads()
-        main = self.main_thread, threads.get(self.main_thread)
+        # At the exit it is the main thread itself that looks.
+        frame = None if get_ident() == self.main_thread else live.frame_of(self.main_thread)
+        main = self.main_thread, frame
         trainer = self.steps.thread or self.torch.groups.thread or self.main_thread
-        if main[1] is None or main[1].f_globals.get("__name__") != "threading":
-            is_elsewhere = trainer != self.main_thread and trainer in threads and calls.is_elsewhere(main[1])
-            return (trainer, threads[trainer]) if is_elsewhere else main
+        if frame is None or frame.f_globals.get("__name__") != "threading":
+            if trainer != self.main_thread and calls.is_elsewhere(frame) and (its := live.frame_of(trainer)):
+                return trainer, its
+            return main
+        threads = live.other_threads()
         otherwise = (trainer, threads[trainer]) if trainer in threads else main
         return next((each for each in threads.items() if self._blocking_call(each[1])), otherwise)
 

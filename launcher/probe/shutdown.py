@@ -8,14 +8,14 @@ from . import frames, live
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType
-
     from launcher.common.reports import Holder
+
+    from .live import FrameCopy
 
 _MOST_HOLDERS = 8
 
 
-def is_over(main: FrameType | None) -> bool:
+def is_over(main: FrameCopy | None) -> bool:
     """Whether the script has ended, given the main thread's frame."""
     # Our own frames count here: for `launcher.run`, the script is ours.
     stack = live.with_callers(main)

@@ -21,6 +21,18 @@ def now() -> float:
     return clock_gettime(CLOCK_MONOTONIC)
 
 
+def resident_bytes() -> int:
+    try:
+        file = open_file("/proc/self/statm", O_RDONLY)
+        try:
+            return int(pread(file, 200, 0).split()[1]) * sysconf("SC_PAGE_SIZE")
+        finally:
+            close(file)
+    except OSError:
+        passed_over()
+        return 0
+
+
 def thread_ids() -> set[int]:
     try:
         return set(map(int, listdir("/proc/self/task")))

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
-from . import frames
-from .hooks import wrap
+from . import frames, live
+from .hooks import replace, wrap
 from .imports import PrivateImports, after_import
 
 TYPE_CHECKING = False
@@ -30,11 +30,11 @@ def lend_to_debuggers(path: str, rank: int) -> None:
         with PrivateImports():
             from . import debugger
 
-        file, line, *_ = frames.location(sys._getframe()) or ("?", 0)
+        file, line, *_ = frames.location(live.own_frame()) or ("?", 0)
         debugger.adopt(args[0], path, rank, f"{os.path.basename(file)}:{line}")
 
     def hook(pdb: Any) -> None:
-        pdb.set_trace = set_trace
+        replace(pdb, "set_trace", set_trace)
         wrap(pdb.Pdb, "interaction", before=before_prompt)
 
     after_import({"pdb": hook})
@@ -46,7 +46,7 @@ def _would_find_no_input(debugger: Any) -> bool:
     # Without a terminal it is told to continue, and `python -m pdb` would then rerun the script for ever.
     runs_the_script = any(
         (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("pdb", "main")
-        for frame in frames.outwards(sys._getframe())
+        for frame in frames.outwards(live.own_frame())
     )
     return (
         is_plain

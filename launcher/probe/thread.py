@@ -3,32 +3,76 @@
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
-import _thread
 import _warnings
 import os
 import sys
+from _signal import pthread_sigmask
+from _thread import allocate_lock, get_ident, start_new_thread
 from os import stat
 
-from .debuglog import passed_over
+from . import collector
+from .debuglog import own_threads, passed_over
 from .system import now
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
+    from typing import Any, TypeVar
+
+    A = TypeVar("A")
+    R = TypeVar("R")
 
 _FORK_TIME = 2.0
+_PATIENCE = 5.0
 # Blocked, these would end the process before faulthandler could say where.
 _FAULTS = {_signal.SIGSEGV, _signal.SIGBUS, _signal.SIGFPE, _signal.SIGILL}
+_BLOCKED = _signal.valid_signals() - _FAULTS
 
 
 def start_hidden(run: Callable[[], None]) -> None:
     # The thread inherits this mask. A signal delivered to it would not wake the main thread.
-    mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals() - _FAULTS)
+    mask = pthread_sigmask(_signal.SIG_BLOCK, ())
     try:
-        _thread.start_new_thread(_unprofiled, (run,))
+        pthread_sigmask(_signal.SIG_BLOCK, _BLOCKED)
+        start_new_thread(_unprofiled, (lambda: _as_our_own(run),))
     finally:
-        _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+        pthread_sigmask(_signal.SIG_SETMASK, mask)
+
+
+def call_undisturbed(function: Callable[[A], R], argument: A) -> R | None:
+    """Calls it in a thread of its own, where no signal's handler runs. None if it fails or takes too long."""
+    arguments, done = [argument], allocate_lock()
+    results: list[R] = []
+
+    def run() -> None:
+        try:
+            results.append(function(arguments.pop()))  # so this thread is not the last to hold it
+        except Exception:
+            passed_over()
+        finally:
+            done.release()
+
+    done.acquire()
+    try:
+        collector.hold_back()  # the new thread allocates before it can do this for itself
+        start_hidden(run)
+        done.acquire(timeout=_PATIENCE)
+    except RuntimeError:  # no more threads can be started
+        passed_over()
+        return function(argument)
+    finally:
+        collector.release()
+    return results[0] if results else None
+
+
+def _as_our_own(run: Callable[[], None]) -> None:
+    own_threads.add(get_ident())
+    collector.hold_back()
+    try:
+        run()
+    finally:
+        own_threads.discard(get_ident())
+        collector.release()
 
 
 def _unprofiled(run: Callable[[], None]) -> None:

@@ -26,7 +26,7 @@ def prepare() -> None:
     global _is_needed
     _is_needed = _read(_SCOPE).strip() == b"1"
     if _is_needed:  # a fork does not inherit the permission
-        register_at_fork(before=allow_agent, after_in_child=lambda: _permit and _permit())
+        register_at_fork(after_in_child=lambda: _permit and _permit())
 
 
 def allow_agent() -> None:

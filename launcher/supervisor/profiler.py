@@ -14,6 +14,7 @@ from typing import Any
 
 from launcher import protocol as p
 from launcher import wording
+from launcher.common import runtime
 from launcher.common.threads import in_thread
 from launcher.record.folder import RunFolder, private, trace_part
 from launcher.supervisor.attempt import Attempt
@@ -34,6 +35,7 @@ class Profile:
     token: str
     """Of the command that has asked for it."""
     first_step: int
+    ranks: list[int]
     began: float = field(default_factory=time.time)
     is_over: bool = False
     traces: list[dict[str, Any]] = field(default_factory=list)
@@ -46,11 +48,15 @@ class Profiler:
         self._folder = folder
         self._profile: Profile | None = None
         self._work: asyncio.Task[None] | None = None
+        self._abandoning: asyncio.TimerHandle | None = None
 
     def answer(self, attempt: Attempt | None, request: dict[str, Any]) -> dict[str, Any]:
-        """Begins a profile, or says how far the caller's has got."""
+        """Begins a profile, or says how far the caller's has got. It ends unless the caller asks again in time."""
         if self._profile and self._profile.token == request["token"]:
+            self._renew(self._profile, request)
             return asdict(self._profile)
+        if request.get("withdraw"):
+            return {}
         if self._profile and not self._profile.is_over:
             return {"refusal": "another profile of this run is under way\n  Try again when it is done."}
         ranks = request["ranks"] or list(range(len(attempt.state.ranks) if attempt else 0))
@@ -62,14 +68,35 @@ class Profiler:
         notice = attempt.state.status_interval + _NOTICE  # the steps that we know of are that old
         first_step = (leader.steps or 0) + math.ceil(notice / step_seconds) + 3
         patience = _LEAST_PATIENCE + 5 * step_seconds * (request["steps"] + 4)
-        self._profile = Profile(request["token"], first_step)
+        self._profile = Profile(request["token"], first_step, ranks)
         order = p.Profile(ranks, first_step, request["steps"])
         self._work = asyncio.create_task(self._take(attempt, order, patience, self._profile))
+        self._renew(self._profile, request)
         return asdict(self._profile)
 
     def close(self) -> None:
-        if self._work:
-            self._work.cancel()
+        if self._abandoning:
+            self._abandoning.cancel()
+            self._abandon()
+
+    def _renew(self, profile: Profile, request: dict[str, Any]) -> None:
+        if self._abandoning:
+            self._abandoning.cancel()
+            self._abandoning = None
+        if request.get("withdraw"):
+            self._abandon()
+        elif not profile.is_over:  # or else the caller is being told so, and sees to the files
+            loop = asyncio.get_running_loop()
+            self._abandoning = loop.call_later(request.get("returns_within", _LEAST_PATIENCE), self._abandon)
+
+    def _abandon(self) -> None:
+        """Ends the profile, for which nobody is waiting any more."""
+        assert self._profile and self._work
+        self._work.cancel()
+        runtime.remove(*(self._folder.file(trace_part(rank)) for rank in self._profile.ranks))
+        self._profile.traces = []
+        self._profile.problems = [(rank, "the command stopped asking for it") for rank in self._profile.ranks]
+        self._profile.is_over = True
 
     async def _take(self, attempt: Attempt, order: p.Profile, patience: float, profile: Profile) -> None:
         async def on_host(link: Link, ranks: list[int]) -> None:
@@ -81,6 +108,8 @@ class Profiler:
                     profile.traces.append({"rank": rank, "host": link.host.label, "clock_lead": ahead})
             except (HostError, OSError) as error:
                 outcomes = dict.fromkeys(ranks, error.problem if isinstance(error, HostError) else str(error))
+            finally:  # this stops a trace that is still on, and removes one that was not fetched
+                link.send(p.Profile(ranks, 0, 0))
             fetched = {each["rank"] for each in profile.traces}
             profile.problems += [(rank, outcomes[rank]) for rank in ranks if rank not in fetched]
 

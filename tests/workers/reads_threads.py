@@ -30,9 +30,9 @@ def read():
     for _ in range(READINGS):
         for thread, innermost in live.other_threads().items():
             live.exception_in(thread)
-            for frame in live.with_callers(innermost)[::17]:
-                live.variables(frame).get("depth")
-                live.caller(frame)
+            live.exception_type_in(thread)
+            for frame in live.with_callers(innermost)[::170]:
+                live.variables(frame, "depth")
         time.sleep(0.0001)
     print("read", flush=True)
 

@@ -41,13 +41,18 @@ class ShortageWatch:
         return found
 
 
-def read_supplies(folder: str) -> list[Supply]:
-    """Blocks for ever if the folder is on a dead mount."""
+def memory_supplies() -> list[Supply]:
     meminfo = system.read("/proc/meminfo")
     free, total = (1024 * _field(f"{name}:", meminfo) for name in ("MemAvailable", "MemTotal"))
     supplies = [Supply("memory", "the memory", free, total)]
     if limits := [(room, limit) for room, limit in _cgroup_limits() if limit < total]:
         supplies.append(Supply("memory", "the memory that the job's cgroup allows", *min(limits)))
+    return supplies
+
+
+def read_supplies(folder: str) -> list[Supply]:
+    """Blocks for ever if the folder is on a dead mount."""
+    supplies = memory_supplies()
     for resource, name, path in (
         ("disk", f"the disk of {folder}", folder),
         ("memory", "/dev/shm", "/dev/shm"),

@@ -34,7 +34,9 @@ class Interval(NamedTuple):
     received: int = 0
     """How often threads that it may be waiting for woke up from a transfer over the network."""
     events: int = 0
-    """How often event loops in other threads woke up, as a tracker's does now and then."""
+    """How often event loops and pools in other threads woke up, as a tracker's does now and then."""
+    arrivals: int = 0
+    """How often something came for a thread that waits in `selectors`: a request, or a monitor's question."""
     flushed: int = 0
     """By how much the host's unwritten data changed, if the thread is waiting for a disk."""
 
@@ -43,8 +45,9 @@ def sign_of(interval: Interval) -> Sign:
     waits, thread, others = interval.waits, interval.thread, interval.other_threads
     if waits == "device":  # a real driver spins there, so it could not be told from computing either
         return Sign.CLEAR
+    events = interval.events + interval.arrivals
     if waits in ("peers", "peers-on-gpu", "lock"):
-        thread = Usage()
+        thread, events = Usage(), 0
     if waits == "peers-on-gpu":  # NCCL's threads spin too
         others = others._replace(cpu=0.0)
     if thread.bytes or interval.received or (thread.wakeups and waits not in ("polling", "sleep")):
@@ -53,9 +56,7 @@ def sign_of(interval: Interval) -> Sign:
     cores, rate = used.cpu / interval.seconds, used.bytes / interval.seconds
     if cores >= _BUSY_CORE or rate >= _MANY_BYTES:
         return Sign.CLEAR
-    is_faint = (
-        cores >= _SOME_CORE or rate >= _SOME_BYTES or interval.events or interval.flushed >= _SOME_FLUSHED
-    )
+    is_faint = cores >= _SOME_CORE or rate >= _SOME_BYTES or events or interval.flushed >= _SOME_FLUSHED
     return Sign.FAINT if is_faint else Sign.NONE
 
 

@@ -123,11 +123,11 @@ class Probes:
             if probe.connection:
                 probe.connection.send(b"?" if operations else b".")
 
-    def ask_for_profile(self, probe: Probe, first_step: int, steps: int) -> None:
+    def ask_for_profile(self, probe: Probe, first_step: int, steps: int, memory: int) -> None:
         probe.profile_problem = None
         with debuglog.suppress(OSError):
             if probe.connection:
-                probe.connection.send(b"<%d %d>" % (first_step, steps))
+                probe.connection.send(b"<%d %d %d>" % (first_step, steps, memory))
 
     def catch_up(self) -> None:
         """A worker's last words must be read before its exit is reported."""

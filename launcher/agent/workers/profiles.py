@@ -7,10 +7,12 @@ import time
 import zlib
 
 from launcher import protocol as p
+from launcher.agent.devices.shortage import memory_supplies
 from launcher.agent.workers.probes import Probe, Probes
 from launcher.common import runtime
 from launcher.common.threads import in_thread
 
+_MOST_MEMORY = 2 << 30
 _PIECE_BYTES = 512 << 10  # about a tenth of that travels
 
 
@@ -22,9 +24,12 @@ class Profiles:
     def request(self, order: p.Profile) -> None:
         asked = {rank: self._probes.of(rank) for rank in order.ranks}
         self._asked = asked if order.steps else self._asked
+        # Together the traces may take half of what is free.
+        free = min((each.free for each in memory_supplies() if each.total), default=2 * _MOST_MEMORY)
+        memory = min(_MOST_MEMORY, free // 2 // max(1, len(asked)))
         for probe in filter(None, asked.values()):
             runtime.remove(probe.trace_path)
-            self._probes.ask_for_profile(probe, order.first_step, order.steps)
+            self._probes.ask_for_profile(probe, order.first_step, order.steps, memory)
 
     async def news(self) -> p.Profiled:
         problems = {rank: _problem_of(probe) for rank, probe in self._asked.items()}

@@ -31,6 +31,7 @@ class _Reading(NamedTuple):
     receivers: list[int]
     unwritten: int
     waits: str
+    arrivals: int
 
 
 class WorkMeter:
@@ -99,6 +100,7 @@ class WorkMeter:
             [*posture["receivers"], *(thread for _, thread in receivers)],
             self._unwritten,
             waits,
+            posture["arrivals"],
         )
 
 
@@ -127,5 +129,6 @@ def _between(before: _Reading, after: _Reading, probe: Probe) -> Interval:
         children=usage.total(spent.values()),
         received=of_threads(after.receivers).wakeups,
         events=of_threads(posture["event_loops"]).wakeups,
+        arrivals=after.arrivals - before.arrivals,
         flushed=abs(after.unwritten - before.unwritten) if is_in_kernel else 0,
     )

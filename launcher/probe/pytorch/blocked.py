@@ -7,16 +7,15 @@ from . import calls, entries
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType
-
     from launcher.common.reports import Operation
 
+    from ..live import FrameCopy
     from .groups import Groups
     from .transfers import Transfers
 
 
 def with_the_call(
-    known: list[Operation], call: FrameType, frame: FrameType, groups: Groups, transfers: Transfers
+    known: list[Operation], call: FrameCopy, frame: FrameCopy, groups: Groups, transfers: Transfers
 ) -> list[Operation]:
     """`call` is the outermost call into torch.distributed, or the line of a `work.wait()`."""
     name = call.f_code.co_name
@@ -28,7 +27,7 @@ def with_the_call(
         return known
     if name.startswith(calls.TRANSFERS):
         return [*known, *_transfer(known, call, frame, groups, transfers)]
-    backends = groups.of(live.variables(call).get("group"))
+    backends = groups.of(live.variables(call, "group").get("group"))
     pending = {operation["group"] for operation in known if not operation.get("guessed")}
     is_shown = any(group.key in pending for group in backends)
     # With TORCH_DISTRIBUTED_DEBUG=DETAIL, ranks first meet in a hidden group of the checker's.
@@ -38,7 +37,7 @@ def with_the_call(
 
 
 def _transfer(
-    known: list[Operation], call: FrameType, frame: FrameType, groups: Groups, transfers: Transfers
+    known: list[Operation], call: FrameCopy, frame: FrameCopy, groups: Groups, transfers: Transfers
 ) -> list[Operation]:
     latest, name = transfers.latest, call.f_code.co_name
     if latest is None or not (transfers.is_posting or name.startswith(("send", "recv"))):
@@ -54,8 +53,9 @@ def _transfer(
     return [latest]
 
 
-def _from_stack(call: FrameType, frame: FrameType, groups: Groups) -> Operation:
-    name, variables, default = call.f_code.co_name, live.variables(call), call.f_globals["_world"].default_pg
+def _from_stack(call: FrameCopy, frame: FrameCopy, groups: Groups) -> Operation:
+    name, default = call.f_code.co_name, call.f_globals["_world"].default_pg
+    variables = live.variables(call, "timeout", "ranks", "backend", "parent_pg", "group")
     timeout = variables.get("timeout")
     operation: Operation = {"kind": "call", "op": name, "timeout": timeout and timeout.total_seconds()}
     if name == "init_process_group":

@@ -8,8 +8,9 @@ from .. import frames, live
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType
     from typing import Any
+
+    from ..live import FrameCopy
 
 # No flight recorder has an entry for these.
 UNRECORDED = ("init_process_group", "new_group", "split_group", "monitored_barrier")
@@ -19,27 +20,27 @@ _BLOCKING = (*UNRECORDED, *TRANSFERS, *_COLLECTIVES)
 _BLOCKING_MODULES = ("selectors", "socket", "ssl", "subprocess", "multiprocessing.connection")
 
 
-def is_c10d(frame: FrameType) -> bool:
+def is_c10d(frame: FrameCopy) -> bool:
     return frame.f_globals.get("__name__") == "torch.distributed.distributed_c10d"
 
 
-def is_in_torch(frame: FrameType | None, package: str = "torch.") -> bool:
+def is_in_torch(frame: FrameCopy | None, package: str = "torch.") -> bool:
     innermost = next(frames.outwards(frame), None)
     return innermost is not None and f"{innermost.f_globals.get('__name__')}.".startswith(package)
 
 
-def is_elsewhere(frame: FrameType | None) -> bool:
+def is_elsewhere(frame: FrameCopy | None) -> bool:
     """Whether the thread is known not to be waiting for its GPU, which it may do on almost any line."""
     if frame is None:
         return False
     # Waiting for another thread does not count, since that may be the one that trains. A DataLoader's queue does.
     module = frame.f_globals.get("__name__")
-    if module == "threading" and (caller := live.caller(frame)):
+    if module == "threading" and (caller := frames.caller(frame)):
         return caller.f_globals.get("__name__") == "queue"
     return module in _BLOCKING_MODULES or frames.line_uses(frame, "sleep")
 
 
-def waits_for_work(frame: FrameType) -> bool:
+def waits_for_work(frame: FrameCopy) -> bool:
     """Whether the frame is at a `work.wait()`, or in a loop that polls `work.is_completed()`."""
     if "is_completed" in frame.f_code.co_names and (
         frames.line_uses(frame, "is_completed") or frames.line_uses(frame, "sleep")
@@ -48,7 +49,7 @@ def waits_for_work(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__") not in ("threading", "queue") and frames.line_uses(frame, "wait")
 
 
-def distributed_call(frame: FrameType | None) -> FrameType | None:
+def distributed_call(frame: FrameCopy | None) -> FrameCopy | None:
     """The outermost call into torch.distributed that the thread is inside, of those that wait for peers."""
     for each in reversed(frames.in_libraries(frame)):
         if is_c10d(each) and each.f_code.co_name.startswith(_BLOCKING):
@@ -56,11 +57,11 @@ def distributed_call(frame: FrameType | None) -> FrameType | None:
     return None
 
 
-def is_destroying(frame: FrameType | None) -> bool:
+def is_destroying(frame: FrameCopy | None) -> bool:
     """Whether the thread is inside the `destroy_process_group` that ends all of its groups."""
     for each in frames.in_libraries(frame):
         if is_c10d(each) and each.f_code.co_name == "destroy_process_group":
-            group = live.variables(each).get("group")
+            group = live.variables(each, "group").get("group", "it has returned")
             return group is None or group is each.f_globals["_world"].default_pg
     return False
 
@@ -77,13 +78,13 @@ def hide_from_compiler(trace_rules: Any) -> None:
     trace_rules._recompile_re()
 
 
-def joins_as(frame: FrameType | None) -> tuple[int, int]:
+def joins_as(frame: FrameCopy | None) -> tuple[int, int]:
     """The rank and size that an `init_process_group` under way really uses; -1 where that is not known.
 
     The arguments may be absent, and the variables changed, so the innermost function that has both is asked.
     """
     for each in frames.in_libraries(frame):
-        variables = live.variables(each)
+        variables = live.variables(each, "rank", "world_size")
         rank, size = variables.get("rank"), variables.get("world_size")
         if isinstance(rank, int) and isinstance(size, int) and rank >= 0 and size > 0:
             return int(rank), int(size)

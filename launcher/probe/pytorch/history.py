@@ -11,7 +11,7 @@ from marshal import dumps, loads
 from os import O_CREAT, O_WRONLY, getpid, pwrite
 from os import open as open_file
 
-from .. import errors, frames
+from .. import errors, frames, live
 from ..hooks import wrap
 from ..system import Descriptor
 
@@ -103,7 +103,7 @@ class History:
             if len(self._stacks) >= _MOST_STACKS_KEPT:
                 self._stacks.clear()
             self._stacks[key] = (
-                frames.stack(innermost),
+                frames.stack(live.own_frame()),
                 codes,
             )  # while the codes live, their ids are their own
         return self._stacks[key][0]
@@ -111,7 +111,8 @@ class History:
     def _being_handled(self) -> Error | None:
         error = sys.exc_info()[1]
         if (identity := error and (id(error), type(error), id(error.__traceback__))) != self._handling[0]:
-            self._handling = identity, errors.describe(error) if error and errors.is_failure(error) else None
+            described = errors.describe_in_hook(error) if error and errors.is_failure(error) else None
+            self._handling = identity, described
         return self._handling[1]
 
     def _write(self, calls: list[Call]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from .. import frames
+from .. import frames, live
 from ..hooks import wrap
 
 TYPE_CHECKING = False
@@ -38,7 +38,7 @@ class Joins:
             "size": int(size),
             "planned_address": self._planned[0],
             "planned_port": self._planned[1],
-            "at": frames.location(sys._getframe()),
+            "at": frames.location(live.own_frame()),
         }
 
     def _forget(self) -> None:

@@ -27,11 +27,11 @@ from .transfers import Transfers
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from types import FrameType
     from typing import Any
 
     from launcher.common.reports import Call, Snapshot
 
+    from ..live import FrameCopy
     from .steps import StepCounter
 
 _MOST_OPERATIONS = 64
@@ -95,18 +95,18 @@ class TorchOps:
             self._counts = now(), counts
         return statuses, self._transfers.posted, self._counts[1]
 
-    def progress_of_thread(self, frame: FrameType | None, call: FrameType | None) -> object:
+    def progress_of_thread(self, frame: FrameCopy | None, call: FrameCopy | None) -> object:
         """The same, but of a thread that waits it leaves out other groups, which other threads may keep busy."""
         everything = self.progress()
         if call and calls.is_c10d(call) and not call.f_code.co_name.startswith(calls.UNRECORDED):
-            own = self.groups.of(live.variables(call).get("group"))
+            own = self.groups.of(live.variables(call, "group").get("group"))
             if [group.backend for group in own] == ["gloo"]:
                 return own[0].key, own[0].issued(), sum(own[0].transfers.values())
         if self._is_pending_on_device() and not calls.is_elsewhere(frame):
             return self.groups.recorders["nccl"].positions, self._transfers.posted
         return everything
 
-    def blocking_call(self, frame: FrameType | None) -> FrameType | None:
+    def blocking_call(self, frame: FrameCopy | None) -> FrameCopy | None:
         """The outermost call into torch.distributed that the thread is inside, or its `work.wait()`."""
         if self._c10d is None or frame is None:
             return None
@@ -118,7 +118,7 @@ class TorchOps:
             self.groups.recorder_of("gloo").poll()
         return frame if self._gloo_may_be_behind() or self._transfers.unfinished() else None
 
-    def waits_in_native_code(self, frame: FrameType | None, is_asleep: Callable[[], bool]) -> bool:
+    def waits_in_native_code(self, frame: FrameCopy | None, is_asleep: Callable[[], bool]) -> bool:
         """Whether a collective that C++ started holds the thread up. For NCCL, whether one is on the device."""
         if self._is_pending_on_device():
             return True
@@ -128,7 +128,7 @@ class TorchOps:
     def add_to(
         self,
         snapshot: Snapshot,
-        frame: FrameType | None,
+        frame: FrameCopy | None,
         waiting: bool,
         may_ask_device: bool,
         progress_count: int,

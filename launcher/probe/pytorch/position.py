@@ -7,10 +7,9 @@ from . import calls, entries
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType
-
     from launcher.common.reports import Operation
 
+    from ..live import FrameCopy
     from .groups import Group, Groups
 
 
@@ -41,7 +40,7 @@ class Position:
         if seq := self._groups.oldest_pending(group):
             self.operations.append(self._collective(group, seq))
 
-    def add_gloo_by_number(self, group: Group, call: FrameType | None, waiting: bool) -> None:
+    def add_gloo_by_number(self, group: Group, call: FrameCopy | None, waiting: bool) -> None:
         """`call` is the call into torch.distributed that the thread is inside."""
         issued = group.issued()
         if group.backend in self._recording:
@@ -56,7 +55,7 @@ class Position:
                 self.operations.append(operation)
 
     def add_by_number(
-        self, group: Group, frame: FrameType | None, call: FrameType | None, captured: bool
+        self, group: Group, frame: FrameCopy | None, call: FrameCopy | None, captured: bool
     ) -> None:
         """Adds what NCCL's recorder lacks: everything if it is off, and else a collective that is still starting."""
         issued, recorded = group.issued(), self.issued.get(group.key)
@@ -96,11 +95,11 @@ class Position:
             found.append((entry["time_created_ns"], operation))
         return found
 
-    def _latest(self, group: Group, issued: int, call: FrameType | None) -> Operation:
+    def _latest(self, group: Group, issued: int, call: FrameCopy | None) -> Operation:
         """The group's latest collective. It has a name, and is known to be pending, if the thread is inside it."""
         operation: Operation = {**self._collective(group, issued), "unrecorded": True, "guessed": True}
         if call and not call.f_code.co_name.startswith((*calls.TRANSFERS, *calls.UNRECORDED)):
-            backends = self._groups.of(live.variables(call).get("group"))
+            backends = self._groups.of(live.variables(call, "group").get("group"))
             if group in backends and not group.is_checked:
                 return {
                     **operation,
