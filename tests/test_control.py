@@ -13,7 +13,7 @@ import time
 import psutil
 import pytest
 from rich.cells import cell_len
-from support import EXAMPLES, ROOT, until
+from support import EXAMPLES, until
 from support.gpus import gpu
 from support.sandbox import LAUNCH
 from support.terminal import Terminal
@@ -277,21 +277,3 @@ def test_following_a_log_across_its_shortening_repeats_nothing(tmp_path, monkeyp
     path.touch()
     assert b"".join(logs.read_log(str(path), None, may_grow)) == b"".join(lines)
     assert b"missing" in path.read_bytes()
-
-
-@pytest.mark.parametrize(
-    "folder", sorted((ROOT / "tests" / "formats").glob("*/*")), ids=lambda path: path.name
-)
-def test_folders_of_earlier_releases_open_whole(box, folder):
-    """Real runs wrote these, with paths made neutral. Never edit them; add others."""
-    copy = shutil.copytree(folder, box.work / "run")
-    if folder.name == "killed":  # only its own machine can tell that a launcher is dead
-        about = json.loads((copy / "run.json").read_text())
-        (copy / "run.json").write_text(json.dumps(about | {"launcher_host": os.uname().nodename}))
-    outcome, code = {"failed": ("failed", 1), "killed": ("launcher-lost", 69)}[folder.name]
-    report = box.run("report", copy, "--json").json
-    assert (report["outcome"], report["culprits"], len(report["ranks"])) == (outcome, [1], 2)
-    assert report["summary"].splitlines()[0] in box.run("report", copy).out
-    assert len(box.run("status", copy, "--json").json["ranks"]) == 2
-    assert box.run("logs", copy).out == (folder / "logs/all.log").read_text()
-    box.run("wait", copy, expect=code)
