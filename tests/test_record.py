@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import shutil
 import socket
 import stat
@@ -17,6 +18,7 @@ from launcher.diagnosis import events
 from launcher.errors import Refused
 from launcher.record import logs, recorder, runs, schema
 from launcher.record.folder import RunFolder
+from launcher.record.runs import open_run
 
 OWN_REPORT = "echo '{\"accuracy\": 0.9}' | tee out/report.json > out/run.json"
 
@@ -65,6 +67,21 @@ def test_a_users_file_in_the_folder_of_a_refused_launch_is_kept(box, name, conte
     own = box.write(f"out/{name}", content)
     assert "already holds" in box.run("--run-dir", "out", "--no-python", "true", expect=2).err
     assert own.read_text() == content
+
+
+def test_the_journal_gives_way_to_the_jobs_own_events(box):
+    script = "until [ -s out/events.jsonl ]; do sleep 0.05; done; echo '{}' >out/events.jsonl"
+    box.run("--cpu", "--run-dir", "out", "--no-python", "sh", "-c", script)
+    assert (box.work / "out/events.jsonl").read_text() == "{}\n"
+    assert p.Exited in {type(each.what) for each in open_run(str(box.work / "out")).events()}
+
+
+def test_a_pipe_in_a_run_folder_holds_nothing_up(box):
+    (box.work / "out").mkdir()
+    for name in ("run.json", "report.json"):
+        os.mkfifo(box.work / "out" / name)
+    assert "there is no run" in box.start("report", "out").wait(2, timeout=60).err
+    assert "already holds" in box.start("--run-dir", "out", "--no-python", "true").wait(2, timeout=60).err
 
 
 def test_a_run_folder_keeps_its_mode_and_serves_again_after_a_refusal(box):

@@ -1,5 +1,6 @@
 """Sweeps that survive: lost hosts, retries, timeouts, busy GPUs, leftovers, and tasks that are jobs."""
 
+import fcntl
 import json
 import os
 import re
@@ -228,10 +229,12 @@ def test_the_timeout_ends_a_task_that_is_a_job_and_so_does_a_killed_launcher(box
     box.assert_nothing_left()
 
 
-def test_a_tasks_folder_that_hangs_holds_up_neither_the_others_nor_the_end(box):
+def test_a_tasks_folder_that_hangs_holds_up_neither_the_others_nor_the_end(box, request):
     box.write("tasks", "ends\nhangs")
-    (box.work / "run/tasks/0").mkdir(parents=True)
-    os.mkfifo(box.work / "run/tasks/0/report.json")  # whoever reads it waits for ever
+    held = box.write("run/tasks/0/report.json", "").open("w")
+    request.addfinalizer(held.close)
+    fcntl.fcntl(held, fcntl.F_SETSIG, signal.SIGURG)  # which is ignored, where SIGIO would end the tests
+    fcntl.fcntl(held, fcntl.F_SETLEASE, fcntl.F_WRLCK)  # whoever opens it waits for 45 s
     options = ["--cpu", "--nproc-per-node", 4, "--gpus-per-task", 2, "--each", "tasks", "--run-dir", "run"]
     launch = box.start(*options, box.write("x.py", PRINTS_ITS_PLACE))
     launch.wait_for("place 1", 2)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from launcher.common import debuglog, runtime
@@ -11,6 +12,8 @@ FORMAT = 1
 LAUNCHER_ERRORS = "launcher-errors.txt"
 JOINT_LOG = "logs/all.log"
 EVENTS = "events.jsonl"
+EVENTS_ASIDE = "launch-events.jsonl"
+"""Where the journal goes on if the job writes an events.jsonl of its own."""
 CLEANED = "cleaned.json"
 HISTORY = "launch-history.json"
 # Each document, and the fields besides "format" that tell ours from a file of the job's under the same name.
@@ -81,6 +84,12 @@ class RunFolder(NamedTuple):
     def remove(self, name: str) -> None:
         runtime.remove(*self.own_files(name))
 
+    def journal_lines(self) -> Iterator[bytes]:
+        """Some may be cut short, or be the job's own."""
+        for path in filter(os.path.isfile, map(self.file, (EVENTS, EVENTS_ASIDE))):
+            with debuglog.suppress(OSError), open(path, "rb") as file:
+                yield from file
+
     def is_displaced(self, name: str) -> bool:
         """Whether a file that is not ours has a document's name."""
         return name in DOCUMENTS and os.path.lexists(self.file(name)) and self._read(name, name) is None
@@ -94,6 +103,8 @@ class RunFolder(NamedTuple):
         return False
 
     def _read(self, file_name: str, name: str) -> dict[str, Any] | None:
+        if not os.path.isfile(self.file(file_name)):  # opening a pipe would wait for a writer
+            return None
         document = None
         with debuglog.suppress(OSError, ValueError, RecursionError), open(self.file(file_name), "rb") as file:
             document = json.load(file)

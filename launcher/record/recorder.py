@@ -14,7 +14,7 @@ from launcher.diagnosis.events import Event
 from launcher.errors import Refused
 from launcher.output.writer import BackgroundWriter
 from launcher.record import log_times, logs, refused, schema
-from launcher.record.folder import CLEANED, EVENTS, FORMAT, RunFolder, private, runs_dirs
+from launcher.record.folder import CLEANED, EVENTS, EVENTS_ASIDE, FORMAT, RunFolder, private, runs_dirs
 
 _LOG_BACKLOG = 128 << 20
 _JOURNAL_BACKLOG = 4 << 30  # far more than a run writes: it waits on the local disk
@@ -47,6 +47,9 @@ class Recorder:
         self._documents: dict[str, bytes] = {}
         self._unwritten_documents: set[str] = set()
         self._unwritten_events = b""
+        self._events_file = EVENTS
+        self._events_size: int | None = None
+        """As we left that file; None before it exists."""
         self._second = 0
         self._timed: set[str] = set()
         """The logs whose time has been noted in that second."""
@@ -138,7 +141,11 @@ class Recorder:
         folder.write(_WRITER, self._token.encode())
         if is_this_runs:
             folder.remove(CLEANED)
-            self._unwritten_events = b"" if _ends_with_a_whole_line(folder.file(EVENTS)) else b"\n"
+            if os.path.exists(folder.file(EVENTS_ASIDE)):
+                self._events_file = EVENTS_ASIDE
+            journal = folder.file(self._events_file)
+            self._events_size = _size_of(journal)
+            self._unwritten_events = b"" if _ends_with_a_whole_line(journal) else b"\n"
         os.makedirs(folder.file("logs"), 0o700, exist_ok=True)
 
     def _is_replaced(self) -> bool:
@@ -195,8 +202,13 @@ class Recorder:
 
     def _write_events(self) -> None:
         while self._unwritten_events:
-            with open(self.folder.file(EVENTS), "ab", buffering=0, opener=private) as file:
-                self._unwritten_events = self._unwritten_events[file.write(self._unwritten_events) :]
+            if _size_of(self.folder.file(self._events_file)) not in (None, self._events_size):
+                self._events_file = EVENTS_ASIDE  # the job has written under our name
+            with open(self.folder.file(self._events_file), "ab", buffering=0, opener=private) as file:
+                self._events_size = file.tell()
+                written = file.write(self._unwritten_events)
+                self._events_size += written
+                self._unwritten_events = self._unwritten_events[written:]
 
     def _complain(self, error: OSError) -> None:
         if not self._warned:
@@ -205,6 +217,12 @@ class Recorder:
             self._warn(
                 f"cannot write to {self.folder.path} ({reason}); the job goes on, with gaps in its record"
             )
+
+
+def _size_of(path: str) -> int | None:
+    with debuglog.suppress(FileNotFoundError):
+        return os.path.getsize(path)
+    return None
 
 
 def _ends_with_a_whole_line(path: str) -> bool:

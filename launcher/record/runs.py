@@ -174,19 +174,14 @@ class Run:
         return Plan.from_json(document) if document else None
 
     def events(self) -> Iterator[Event]:
-        try:
-            with open(self.folder.file("events.jsonl"), "rb") as file:
-                for line in file:
-                    try:
-                        event = schema.from_line(json.loads(line))
-                    except (ValueError, KeyError, TypeError):
-                        debuglog.passed_over()
-                        continue  # cut short by a crash or a full disk
-                    if event:
-                        yield event
-        except OSError:
-            debuglog.passed_over()
-            return
+        for line in self.folder.journal_lines():
+            try:
+                event = schema.from_line(json.loads(line))
+            except (ValueError, KeyError, TypeError):
+                debuglog.passed_over()
+                continue  # cut short by a crash or a full disk
+            if event:
+                yield event
 
 
 def all_runs() -> list[Run]:
