@@ -28,6 +28,19 @@ class Unreachable(LaunchError):
     exit_code = EXIT_UNREACHABLE
 
 
+class HostError(Exception):
+    """Why one host cannot take part."""
+
+    def __init__(self, problem: str, remedy: str, *, reached: bool = False, transient: bool = False) -> None:
+        super().__init__(problem)
+        self.problem = problem
+        self.remedy = remedy
+        self.reached = reached
+        """The connection worked; the fault is in what the host has."""
+        self.transient = transient
+        """sshd dropped us before the login, as it does at random under MaxStartups."""
+
+
 class RunFailed(LaunchError):
     """A run that was started from Python did not succeed. Its text is the verdict."""
 

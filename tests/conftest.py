@@ -14,6 +14,7 @@ from support.cluster import Cluster
 from support.gpus import build_nvml, set_gpus
 from support.jobs import FAMILY, Family
 from support.sandbox import Sandbox
+from support.shares import set_apart
 from support.slurm import start_slurm
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=400)
@@ -106,6 +107,12 @@ def make_cluster(box):
 @pytest.fixture
 def cluster(make_cluster):
     return make_cluster(2)
+
+
+@pytest.fixture
+def apart(cluster):
+    """Two hosts without a shared disk: each has a /run/job of its own."""
+    return set_apart(cluster)
 
 
 @pytest.fixture

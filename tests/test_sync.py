@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from launcher.errors import Refused
-from launcher.sync import selection
+from launcher.transfer import selection
 
 # Runs its arguments as shell code, one after another, in the copy.
 SHELL = ["--cpu", "--sync", "--no-python", "sh", "-ec"]
@@ -65,7 +65,6 @@ def test_a_running_jobs_code_stays_and_its_files_are_found_later(box, hidden):
     steps = "echo 1 >early; echo 1 >ckpt; echo up $PWD; until [ -e go ]; do sleep 0.05; done;"
     running = box.start(*options, *SHELL, steps + "cat code gone; echo 2 >new; mv new ckpt; echo late >late")
     old_copy = running.wait_for(r"up (\S+)")[1]
-    assert sync(box, "pwd", *options).out == f"{old_copy}\n"
 
     box.write("code", "new")
     (box.work / "gone").unlink()
@@ -106,22 +105,86 @@ def test_jobs_in_two_copies_cannot_overwrite_each_others_outputs(box):
     assert running.wait(0).out.endswith("\n1\n")
 
 
-def test_only_copies_that_hold_nothing_of_their_own_are_pruned_unasked(box):
-    def prune(*options):
-        return box.run("prune", "--copies", "--older-than", 0, *options).out
+def prune(box, *options):
+    return box.run("prune", "--copies", "--older-than", 0, *options).out
 
+
+def test_only_copies_that_hold_nothing_of_their_own_are_pruned_unasked(box):
     running, old_copy = start_beside(box, "echo late >late")
     new_copy = folder_of(sync(box, "true"))
-    assert f":{old_copy} " not in prune("--force", "--dry-run") and new_copy.exists()
+    assert f":{old_copy} " not in prune(box, "--force", "--dry-run") and new_copy.exists()
     (old_copy / "go").touch()
     running.wait(0)
-    assert "removed 0 old copies\nkept 2" in prune()  # nothing has passed `late` on yet
+    assert "removed 0 old copies\nkept 2" in prune(box)  # nothing has passed `late` on yet
     assert sync(box, "cat late").out == "late\n"
     assert box.run("prune", "--copies").out == "removed 0 old copies\n"
-    assert "removed 1 old copy" in prune() and not old_copy.exists()
+    assert "removed 1 old copy" in prune(box) and not old_copy.exists()
     assert sync(box, "cat late out").out == "late\n1\n"
-    assert "removed 1 old copy" in prune("--force") and not new_copy.exists()
+    assert "removed 1 old copy" in prune(box, "--force") and not new_copy.exists()
     assert sync(box, "cat code; test ! -e late").out == "new"
+
+
+def test_the_result_of_an_overlapping_run_stays_until_it_is_forced_out(box):
+    running, old_copy = start_beside(box, "echo first >result")
+    beside = box.start(*SHELL, "echo up; until [ -e go ]; do sleep 0.05; done; echo second >result")
+    beside.wait_for("up\n")
+    for launch, copy in ((running, old_copy), (beside, old_copy.with_name("2"))):
+        (copy / "go").touch()
+        launch.wait(0)
+    after = sync(box, "cat result")
+    assert after.out == "second\n" and f"{old_copy}/result" in after.err
+    assert f":{old_copy} " in prune(box).partition("kept")[2]
+    box.run("fetch", running.run_id, "result")
+    assert (box.work / "result").read_text() == "first\n"
+    prune(box, "--force")
+    assert not old_copy.exists()
+
+
+def test_a_live_run_has_its_copy_to_itself_even_with_the_same_code(box):
+    running, old_copy = start_beside(box, "cat out")
+    box.write("code", "old")
+    assert folder_of(sync(box, "echo 2 >out")) != old_copy
+    (old_copy / "go").touch()
+    assert running.wait(0).out.endswith("\n1\n")
+
+
+def test_a_new_copy_gets_no_half_written_file_and_no_link_into_the_running_jobs(box):
+    steps = (
+        "mkdir step; ln -s $PWD/step latest; exec 3>half; echo up $PWD; until [ -e go ]; do sleep 0.05; done"
+    )
+    running = box.start(*SHELL, steps)
+    old_copy = Path(running.wait_for(r"up (\S+)")[1])
+    sync(box, "test ! -e half; echo mine >latest/model")
+    assert not os.listdir(old_copy / "step")
+    (old_copy / "go").touch()
+    running.wait(0)
+
+
+@pytest.mark.slow
+def test_a_spare_lands_in_its_own_runs_copy(box, make_cluster):
+    cluster = make_cluster(3)
+    steps = (
+        "if [ $TORCHELASTIC_RESTART_COUNT = 1 ]; then cat ckpt; else echo first >ckpt; echo up; sleep 600; fi"
+    )
+    options = ["--max-restarts", 1, "--peer-timeout", 2, "--grace", 1]
+    first = box.start(*box.hosts("node1", "node2", "node3 spare"), *options, *SHELL, steps)
+    first.wait_for("up\n", 2)
+    sync(box, "echo second >ckpt", *box.hosts("node2"))
+    cluster.cut("node1")
+    cluster["node1"].power_off()
+    assert first.wait(0).out.count("] first\n") == 2
+
+
+def test_each_copy_has_an_environment_of_its_own_and_a_relative_python_means_that(box):
+    setup = f"test -d .venv || {sys.executable} -m venv --without-pip .venv; . .venv/bin/activate"
+    script = box.write("x.py", "import os, sys\nprint(sys.prefix, os.environ['PATH'].split(':')[0])")
+    running = box.start("--setup", setup, *SHELL, "echo up; sleep 600")
+    running.wait_for("up\n")
+    beside = box.run("--cpu", "--sync", "--setup", setup, script)
+    box.run("stop", running.run_id)
+    venv = folder_of(beside) / ".venv"
+    assert beside.out == f"{venv} {venv}/bin\n"
+    assert box.run("--cpu", "--sync", "--python", ".venv/bin/python", script).out == beside.out
 
 
 def test_imports_by_pythonpath_and_from_the_api_find_the_copy(box, hidden):

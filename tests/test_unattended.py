@@ -6,6 +6,7 @@ import signal
 
 import pytest
 from support import EXAMPLES, WORKERS, until
+from support.shares import kept_by
 from support.weights import assert_same_weights
 
 from launcher.cli.parser import duration
@@ -149,7 +150,7 @@ def test_three_hosts_without_a_shared_disk_lose_rank_0s_and_finish_on_two(box, m
     options += ["--share", "checkpoint.pt", "--resume-if", "checkpoint.pt", "--restart-args=--resume"]
     launch = box.start(*options, "--preload", "torch,torch._dynamo", script, "--pause", 0.15)
     launch.wait_for("saved after")
-    until(lambda: (launch.folder / "launch-share/index.json").exists())
+    until(lambda: kept_by(launch))
     cluster.cut("node1")
     cluster["node1"].power_off()
     report = launch.wait(0).report
@@ -159,7 +160,7 @@ def test_three_hosts_without_a_shared_disk_lose_rank_0s_and_finish_on_two(box, m
     ]
     assert len(re.findall(r"starts at step [1-9]0\n", launch.out)) == 2, launch
     assert re.search(r"with 1 restart; \d+% of that went to training", launch.err)
-    assert not (launch.folder / "launch-share").exists()
+    assert len(kept_by(launch)) == 2
     box.run("fetch", launch.run_id, "checkpoint.pt", "--host", "node2")
     whole.wait(0)
     assert_same_weights(box, "undisturbed.pt", "checkpoint.pt")

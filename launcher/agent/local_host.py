@@ -10,6 +10,7 @@ import signal
 import socket
 import time
 from collections.abc import Awaitable, Iterable
+from typing import TYPE_CHECKING
 
 import psutil
 
@@ -42,6 +43,9 @@ from launcher.common.pipe import Pipe
 from launcher.common.threads import in_thread
 from launcher.common.timing import BEAT_INTERVAL, GPU_KILL_WAIT, RunningClock
 from launcher.common.waiting import Wakeup
+
+if TYPE_CHECKING:
+    from launcher.agent.workers.shared_files import SharedFilesWatch
 
 _MOST_FAULTS_REPORTED = 5
 _CALLER_PATIENCE = 10.0
@@ -105,6 +109,7 @@ class LocalHost:
         self._keeper = Pipe(keeper, keeper, self._hear_keeper)
         self._signals = SignalRelay(self._group.forward) if "SLURM_JOB_ID" in os.environ else None
         self._sweep: Sweep | None = None
+        self._shared: SharedFilesWatch | None = None
         self._last_exit = Wakeup()
         self._gpu_poll: asyncio.Future[None] | None = None
         self._supply_watch: asyncio.Future[None] | None = None
@@ -172,7 +177,7 @@ class LocalHost:
         self._sweep = Sweep(self._children.of_the_job, first, stop.grace, stop.finished, self._uses_gpus)
         if stop.hurry:
             self._sweep.skip_gpu_wait()
-        return self._run_sweep(self._sweep)
+        return self._run_sweep(self._sweep, stop.finished)
 
     def hurry(self, stop: p.Stop) -> None:
         if self._sweep and not stop.finished:
@@ -191,6 +196,10 @@ class LocalHost:
             return self._rendezvous.reserve(command)
         if isinstance(command, p.Match):
             return in_thread(lambda: p.Matched(host_info.has_match(command.pattern)))
+        if isinstance(command, p.WatchShared):
+            return self._watch_shared(command)
+        if isinstance(command, p.LookAtShared) and self._shared:
+            return self._shared.answer(command)
         if isinstance(command, p.Survey):
             from launcher.agent.survey import survey
 
@@ -238,6 +247,8 @@ class LocalHost:
 
     def release(self) -> None:
         self._gpus.close()
+        if self._shared:
+            self._shared.close()
         self._group.forks.close()
         self._group.standbys.close()
         self._registration.release_gpus()
@@ -262,6 +273,8 @@ class LocalHost:
     # The rest.
 
     def _note_exit(self) -> None:
+        if self._shared:
+            self._shared.note_exit()
         if not self._group.running:
             self._last_exit.wake()
         self._agent.decide()
@@ -317,8 +330,23 @@ class LocalHost:
         found = await in_thread(lambda: host_info.has_module(request.module, self._request.target, self._env))
         return answer._replace(has_module=found)
 
-    async def _run_sweep(self, sweep: Sweep) -> p.Swept:
+    async def _watch_shared(self, order: p.WatchShared) -> p.Activity:
+        from launcher.agent.workers.shared_files import (
+            SharedFilesWatch,
+        )  # it loads OpenSSL, which most runs do without
+
+        if self._shared:
+            self._shared.close()
+        self._shared = None
+        watch = SharedFilesWatch(order, self._folder, self._group, self._clock.now)
+        activity = await watch.start()
+        self._shared = watch
+        return activity
+
+    async def _run_sweep(self, sweep: Sweep, is_finished: bool) -> p.Swept:
         told = False
+        if self._shared and not is_finished:
+            await self._shared.before_stop()
         while (result := sweep.step()) is None:
             if sweep.lingering and not told:
                 told = True
@@ -336,6 +364,8 @@ class LocalHost:
             )
         self._children.reap()
         self._group.close_output()
+        if self._shared:
+            await self._shared.after_sweep(result, is_finished)
         return result
 
     async def _watch_supplies(self) -> None:

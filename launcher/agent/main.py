@@ -11,6 +11,9 @@ import sys
 from launcher import protocol
 from launcher.common import debuglog, runtime
 
+_FILES_PATIENCE = 300
+_SYNC_PATIENCE = 1000
+
 
 def main() -> None:
     # The agent has no use for TLS, which is a third of asyncio's import time and memory.
@@ -34,18 +37,8 @@ def _answer_once(request: protocol.Message) -> None:
         from launcher.common.control import ask_launcher
 
         return _answer(protocol.LauncherAnswer(ask_launcher(*request)))
-    if isinstance(request, protocol.OpenFiles):
-        from launcher.agent.files.service import serve
-
-        return serve(request, _read, _answer)
-    if isinstance(request, protocol.PruneCopies):
-        from launcher.agent.sync.pruning import prune
-
-        return _answer(prune(request))
-    if isinstance(request, protocol.Sync):
-        from launcher.agent.sync.mirror import receive
-
-        return receive(request, _read, _answer)
+    if isinstance(request, (protocol.OpenFiles, protocol.Sync, protocol.PruneCopies)):
+        return _serve_files(request)
     from launcher.agent.callers import relay
 
     with open(1, "wb", closefd=False) as launcher:  # sys.stdout is unbuffered under PYTHONUNBUFFERED
@@ -55,6 +48,28 @@ def _answer_once(request: protocol.Message) -> None:
             relay.query(request, launcher)
         elif isinstance(request, protocol.Abandon):
             relay.abandon(request, launcher)
+
+
+def _serve_files(request: protocol.Message) -> None:
+    """Answers requests about files until the launcher leaves, or has been silent for too long."""
+    from launcher.agent import system
+    from launcher.transfer.host.service import FileService
+
+    system.disregard(signal.SIGUSR1, signal.SIGUSR2)
+    for signum in (signal.SIGALRM, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(signum, lambda *_: sys.exit(1))
+    # After a sync, the launcher waits for the setup command before it speaks again.
+    patience = _SYNC_PATIENCE if isinstance(request, protocol.Sync) else _FILES_PATIENCE
+    service, payload = FileService(), b""
+    try:
+        while not isinstance(request, protocol.Exit):
+            _answer(*service.answer(request, payload))
+            if isinstance(request, protocol.PruneCopies):
+                return
+            signal.alarm(patience)
+            request, payload = _read()
+    finally:
+        service.close()
 
 
 def _open(request: protocol.Open) -> None:

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from launcher import protocol as p
 from launcher import wording
@@ -16,20 +16,33 @@ from launcher.cli.parser import Parser, add_access_options
 from launcher.common import debuglog
 from launcher.errors import EXIT_UNREACHABLE, LaunchError, Refused
 from launcher.planning.hosts import Host
-from launcher.record.runs import Run, find_run
+from launcher.record.runs import Run, all_runs, find_run
 from launcher.supervisor import cleanup
-from launcher.supervisor.files.destination import Destination
-from launcher.supervisor.files.fetching import Fetch, Tally
-from launcher.supervisor.files.store import Store
+from launcher.supervisor.files.remote import open_files
+from launcher.supervisor.files.syncing import fetched_files
 from launcher.supervisor.hosts import load_hosts, make_dialer
 from launcher.supervisor.pool import hosts_error
+from launcher.transfer.destination import Destination
+from launcher.transfer.fetching import STORE, Fetch, FetchPlan, Wanted, knows_the_newest, plan_fetch
+from launcher.transfer.mover import local_files
+from launcher.transfer.share.store import Store
 from launcher.transport.dialer import Dialer
 from launcher.transport.stream import HostError
 
 _DESCRIPTION = """\
 Bring a job's files from its hosts to this machine: each PATH, or else all that
-was written in the job's folder since it began. A broken transfer is resumed."""
+the run wrote in the job's folder. A broken transfer is resumed."""
 _BAR = 20
+_TRIES = 4
+_HOSTS_AT_ONCE = 16
+
+Failures = list[tuple[Host, HostError]]
+
+
+class _Source(NamedTuple):
+    dialer: Dialer
+    folder: str
+    request: p.ListResults
 
 
 def main(words: list[str]) -> int:
@@ -44,104 +57,174 @@ def main(words: list[str]) -> int:
     run, paths = _run_and_paths(parsed.paths)
     if not parsed.to or (os.path.lexists(parsed.to) and not os.path.isdir(parsed.to)):
         raise Refused(f"--to {parsed.to!r} is not a folder\n  Name one; it is made if it does not exist.")
+    store = Store.of_run(run.folder.path)
+    line = store.load()
+    sources = _sources(run, parsed, paths, may_be_none=bool(store.blobs))
+    results, failures = asyncio.run(_list(sources))
+    is_complete = bool(sources) and not failures
+    if line and is_complete and (parsed.host or not knows_the_newest(line, bool(run.launcher_is_alive))):
+        line = None
+    plan = plan_fetch(run.id, paths, results, line, store, is_complete)
+    if paths == parsed.paths and len(paths) > 1 and paths[0] not in plan.found:
+        raise Refused(
+            f"{paths[0]} is neither a run nor a file of run {run.id}\n  `launch status` lists the runs."
+        )
     destination, progress = Destination(parsed.to, parsed.force), _Progress()
-    fetch = Fetch(destination, progress.show)
+    fetch, was_live = Fetch(destination, progress.show), not run.is_over
     try:
-        failures = asyncio.run(_fetch(fetch, run, _sources(run, parsed), paths))
-        destination.remove_old_parts(fetch.tally.fetched)
+        failures += asyncio.run(_bring(fetch, plan, sources, store))
+        destination.remove_old_parts(list(fetch.fetched))
     except OSError as error:
         raise LaunchError(f"cannot write here: {error}\n  Mend that, and run it again to resume.") from None
     finally:
         progress.clear()
-    return _conclude(fetch.tally, failures, paths, parsed.to)
+        _note_as_fetched([destination.path_of(name) for name in fetch.fetched], run, was_live)
+    return _conclude(fetch, plan, failures, paths, parsed.to)
 
 
 def _run_and_paths(words: list[str]) -> tuple[Run, list[str]]:
     if "" in words:
         raise Refused("RUN or PATH is empty\n  Give it a value, or leave it out.")
-    with debuglog.suppress(Refused):
-        if words:
-            return find_run(words[0]), words[1:]
-    return find_run(words.pop(0) if words and re.fullmatch("[0-9a-f]{10}", words[0]) else None), words
+    if not words:
+        return find_run(None), []
+    try:
+        return find_run(words[0]), words[1:]
+    except Refused as error:
+        if re.fullmatch("[0-9a-f]{10}", words[0]) or not str(error).startswith("there is no run"):
+            raise
+    return find_run(None), words
 
 
-def _sources(run: Run, parsed: argparse.Namespace) -> list[tuple[Dialer, dict[str, Any]]]:
-    """Each host with its entry in run.json, the last attempt's first host first."""
+def _sources(run: Run, parsed: argparse.Namespace, paths: list[str], may_be_none: bool) -> list[_Source]:
+    """The last attempt's first host comes first."""
     options = shared.read_options(parsed, [])
     listed = {host.name: host for host in load_hosts(parsed.resources)} if parsed.resources else {}
     entries = {each["name"]: each for each in run.about["hosts"]}
-    sources = []
+    if parsed.host and parsed.host not in (*entries, run.about["launcher_host"]):
+        raise Refused(f"run {run.id} had no host {parsed.host}\n  Its hosts: {wording.some(list(entries))}")
+    ended = run.last_written
+    later_runs = [each for each in all_runs() if each.about["started"] > ended]
+    order = [host.name for host in plan.hosts] if (plan := run.plan()) else []
+    sources = {}
     for dialer in cleanup.recorded_dialers(run, options):
         host = dialer.host
-        entry = entries.get(host.name) or entries["localhost"]
+        name = host.name if host.name in entries else "localhost"
         if host.name in listed:
             dialer = make_dialer(listed[host.name], cleanup.as_recorded(run, options))
-        if (folder := entry.get("folder") or run.about["synced"].get(host.label)) and parsed.host in (
-            None,
-            host.name,
-        ):
-            sources.append((dialer, {"since": run.about["started"], **entry, "folder": folder}))
-    if not sources and not Store(run.folder).files():
-        names = wording.some(list(entries))
-        if parsed.host and parsed.host not in entries:
-            raise Refused(f"run {run.id} had no host {parsed.host}\n  Its hosts: {names}")
-        if any(each["slurm"] and each.get("folder") for each in entries.values()):
-            remedy = "If you may log in to them, add --transport openssh."
-            raise Refused(f"Slurm job {run.slurm_name} is over, so srun cannot reach its nodes\n  {remedy}")
-        raise Refused(f"no folder on the hosts is on record for run {run.id}\n  Copy its files with scp.")
-    order = [host.name for host in plan.hosts] if (plan := run.plan()) else []
-    return sorted(sources, key=lambda each: [*order, each[1]["name"]].index(each[1]["name"]))
+        folder, since = _tenancy(run, name, host.label)
+        if folder and parsed.host in (None, host.name):
+            later = [_tenancy(each, name, host.label) for each in later_runs]
+            until = min((begin for place, begin in later if place == folder), default=None)
+            sources[[*order, name].index(name), host.label] = _Source(
+                dialer, folder, p.ListResults(paths, run.id, since, until)
+            )
+    if sources or may_be_none:
+        return [sources[key] for key in sorted(sources)]
+    if any(each["slurm"] and each.get("folder") for each in entries.values()):
+        remedy = "If you may log in to them, add --transport openssh."
+        raise Refused(f"Slurm job {run.slurm_name} is over, so srun cannot reach its nodes\n  {remedy}")
+    raise Refused(f"no folder on the hosts is on record for run {run.id}\n  Copy its files with scp.")
 
 
-async def _fetch(
-    fetch: Fetch, run: Run, sources: list[tuple[Dialer, dict[str, Any]]], paths: list[str]
-) -> list[tuple[Host, HostError]]:
-    failures: list[tuple[Host, HostError]] = []
-    if not sources:
-        await _from_the_store(fetch, run, paths)
-    for number, (dialer, entry) in enumerate(sources):
-        request = p.ListFiles(paths) if paths else p.ListFiles(["."], entry["since"])
+def _tenancy(run: Run, name: str, label: str) -> tuple[str | None, float]:
+    """A run's folder on one host, and from when on, by that host's clock, files there may be its own."""
+    entry: dict[str, Any] = next((each for each in run.about["hosts"] if each["name"] == name), {})
+    return entry.get("folder") or run.about["synced"].get(label), entry.get("since", run.about["started"])
+
+
+async def _list(sources: list[_Source]) -> tuple[dict[str, p.Results], Failures]:
+    turns = asyncio.Semaphore(_HOSTS_AT_ONCE)
+
+    async def list_one(source: _Source) -> p.Results | HostError:
         try:
-            await fetch.from_host(dialer, entry["folder"], request)
+            async with turns, open_files(source.dialer, source.folder) as files:
+                return await files.ask(source.request, p.Results)
         except HostError as error:
-            failures.append((dialer.host, error))
-            if number == 0:
-                await _from_the_store(fetch, run, paths)
+            return error
+
+    answers = list(zip(sources, await asyncio.gather(*map(list_one, sources)), strict=True))
+    results = {source.dialer.host.label: each for source, each in answers if isinstance(each, p.Results)}
+    return results, [(source.dialer.host, each) for source, each in answers if isinstance(each, HostError)]
+
+
+async def _bring(fetch: Fetch, plan: FetchPlan, sources: list[_Source], store: Store) -> Failures:
+    failures: Failures = []
+    for source in sources:
+        try:
+            await _from_host(fetch, source, plan.sources.get(source.dialer.host.label, []))
+        except HostError as error:
+            failures.append((source.dialer.host, error))
+    if wanted := plan.sources.get(STORE):
+        terminal.say(
+            f"taking {wording.some([each.name for each in wanted], 3)} from the copy that --share has kept"
+        )
+        try:
+            async with local_files(store.path) as files:
+                await fetch.take(STORE, wanted, files)
+        except HostError as error:
+            raise LaunchError(f"cannot read {store.path}: {error}\n  {error.remedy}") from None
     return failures
 
 
-async def _from_the_store(fetch: Fetch, run: Run, paths: list[str]) -> None:
-    """What --share has kept of rank 0's host."""
+async def _from_host(fetch: Fetch, source: _Source, wanted: list[Wanted]) -> None:
+    """Dials again after a broken connection, for as long as that brings anything. Raises HostError or OSError."""
+    tries_left = _TRIES
+    while wanted and tries_left:
+        received = fetch.received
+        try:
+            async with open_files(source.dialer, source.folder) as files:
+                if await fetch.take(source.dialer.host.label, wanted, files):
+                    return
+            tries_left = min(tries_left - 1, 1)  # a part from an earlier try may have been damaged
+        except HostError as error:
+            tries_left = _TRIES - 1 if fetch.received > received else tries_left - 1
+            if error.reached or not tries_left:
+                raise
+            await asyncio.sleep(1)
 
-    def askers(entry: p.FileEntry) -> list[str]:
-        return [path for path in paths if f"{entry['path']}/".startswith(f"{os.path.normpath(path)}/")]
 
-    store = Store(run.folder)
-    if files := [entry for entry in store.files() if askers(entry) or not paths]:
-        terminal.say("taking the copy that --share has kept of rank 0's host")
-        fetch.tally.found.update(path for entry in files for path in askers(entry))
-        await fetch.take("the launcher's copy", files, store.read)
+def _note_as_fetched(paths: list[str], run: Run, was_live: bool) -> None:
+    """A run that was live may have gone on to write newer versions. Otherwise only later runs can."""
+    if paths:
+        with debuglog.suppress(OSError):  # then --sync takes them for edits, and sets the job's aside
+            fetched_files().add(paths, run.about["started"] + (0 if was_live else 1e-3))
 
 
-def _conclude(tally: Tally, failures: list[tuple[Host, HostError]], paths: list[str], folder: str) -> int:
-    for host, names in tally.other_versions.items():
-        if names:
-            terminal.say(
-                f"{host} has another {wording.some(names)}\n  To get that: --host {host} --to DIR", "warning"
-            )
-    errors = [f"{name} was not fetched: {why}" for name, why in list(tally.problems.items())[:20]]
-    errors += [f"and {len(tally.problems) - 20:,} more"] * (len(tally.problems) > 20)
-    if tally.in_the_way:
-        yours = wording.some(sorted(tally.in_the_way))
+def _conclude(fetch: Fetch, plan: FetchPlan, failures: Failures, paths: list[str], folder: str) -> int:
+    for host, others in plan.other_versions.items():
+        remedy = f"To get that: --host {host} --to DIR"
+        terminal.say(f"{host} has another {wording.some(others)}\n  {remedy}", "warning")
+    errors = [f"{name} was not fetched: {why}" for name, why in list(fetch.problems.items())[:20]]
+    if len(fetch.problems) > 20:
+        errors.append(f"and {len(fetch.problems) - 20:,} more")
+    left_out = [
+        (plan.later, "a later run wrote it", "Fetch it from that run."),
+        (plan.not_whole, "it is no part of a whole save", "To get it as it is, name its host with --host."),
+    ]
+    if asked_for := plan.synced.intersection(map(os.path.normpath, paths)):
+        left_out.append((asked_for, "it is your own, as --sync sent it", "No job has changed it."))
+    for names, reason, remedy in left_out:
+        text = f"left out, since {reason}: {wording.some(sorted(names))}\n  {remedy}"
+        if (names and paths and not (fetch.fetched or fetch.present)) or names.intersection(paths):
+            errors.append(text)
+        elif names:
+            terminal.say(text, "warning")
+    if plan.being_written:
+        busy = wording.some(sorted(plan.being_written))
+        errors.append(
+            f"not fetched, since it is being written: {busy}\n  Try again when the job has closed it."
+        )
+    if fetch.in_the_way:
+        yours = wording.some(sorted(fetch.in_the_way))
         errors.append(f"not fetched, since yours differs: {yours}\n  Pass --force to overwrite, or --to DIR.")
     if failures:
         errors.append(str(hosts_error(failures, "could not be read")))
-    elif missing := [path for path in paths if path not in tally.found]:
+    elif missing := [path for path in paths if path not in plan.found]:
         errors.append(f"no host has {wording.some(missing)}\n  Paths begin at the job's folder.")
-    size = wording.size(sum(each["size"] for each in tally.fetched))
-    fetched = f"fetched {wording.count(len(tally.fetched), 'file')} ({size}) into {os.path.abspath(folder)}"
-    present = f"; {wording.count(len(tally.present), 'file')} here already" if tally.present else ""
-    terminal.say((fetched if tally.fetched else "fetched nothing") + present)
+    size = wording.size(sum(fetch.fetched.values()))
+    fetched = f"fetched {wording.count(len(fetch.fetched), 'file')} ({size}) into {os.path.abspath(folder)}"
+    present = f"; {wording.count(len(fetch.present), 'file')} here already" if fetch.present else ""
+    terminal.say((fetched if fetch.fetched else "fetched nothing") + present)
     for error in errors:
         terminal.say(error, "error")
     return EXIT_UNREACHABLE if any(not error.reached for _, error in failures) else int(bool(errors))

@@ -10,6 +10,7 @@ from launcher.cli import terminal
 from launcher.cli.hosts import listed_dialers
 from launcher.errors import Refused
 from launcher.supervisor import oneshot
+from launcher.supervisor.files.syncing import live_runs
 from launcher.supervisor.pool import hosts_error
 from launcher.transport.stream import HostError
 
@@ -20,7 +21,7 @@ def prune_copies(parsed: argparse.Namespace) -> int:
     root, parsed.sync_dir = parsed.sync_dir, None
     if root is not None and not root.startswith(("/", "~")):
         raise Refused("--sync-dir is a place on the hosts\n  Begin it with / or ~.")
-    request = p.PruneCopies(root, parsed.older_than, parsed.force, parsed.dry_run)
+    request = p.PruneCopies(root, parsed.older_than, parsed.force, parsed.dry_run, live_runs())
     dialers = listed_dialers(parsed, shared.read_options(parsed, []))
 
     async def ask_all() -> list[p.Message | BaseException]:

@@ -181,7 +181,7 @@ def _dry_run(options: Options, defaults: Defaults, resources: str | None, as_jso
         {*forwarded(os.environ), *options.env, *shared.read_variables(withheld.env_file, withheld.env)}
     )
     if options.sync:
-        from launcher.supervisor.syncing import select_files
+        from launcher.supervisor.files.syncing import select_files
 
         terminal.say(select_files(options).describe())
     plan = asyncio.run(preflight.dry_run(options, hosts, terminal.say))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from launcher.common.records import NamedTuple
-from launcher.protocol.facts import AgentAddress, SyncEntry, WorkerSpec
+from launcher.protocol.facts import AgentAddress, WorkerSpec
 from launcher.protocol.tags import tagged
 
 SWEEP_VARIABLE = "LAUNCH_SWEEP_RUN_ID"
@@ -84,31 +84,7 @@ class Cleanup(NamedTuple):
     address: AgentAddress | None = None  # only this agent is stopped: the machine may have several names
 
 
-@tagged("sync")
-class Sync(NamedTuple):
-    """Begins a copy of the working folder. Answered by `Wanted`."""
-
-    root: str | None
-    name: str
-    entries: list[SyncEntry]
-
-
-@tagged("prune-copies")
-class PruneCopies(NamedTuple):
-    """Removes the old copies that syncs have made. Answered by `Pruned`."""
-
-    root: str | None
-    age: float
-    force: bool
-    dry_run: bool
-
-
 # The rest follow on an open connection.
-
-
-@tagged("commit")
-class Commit(NamedTuple):
-    """Follows the chunks of a sync."""
 
 
 @tagged("ack")
@@ -230,7 +206,7 @@ class Survey(NamedTuple):
 
 @tagged("chunk")
 class Chunk(NamedTuple):
-    """A piece of the pickled function for `launcher.run`, or of the files for a sync."""
+    """A piece of the pickled function for `launcher.run`."""
 
     offset: int
 

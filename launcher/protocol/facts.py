@@ -74,13 +74,6 @@ class WorkerSpec(TypedDict):
     cpus: str  # to which it is pinned, if any
 
 
-class SyncEntry(TypedDict):
-    path: str
-    kind: str  # file, program, link or folder
-    content: str  # a file's digest, or where a link leads
-    size: int
-
-
 class AgentAddress(TypedDict):
     """How a launcher names one of its agents to a new connection on that host."""
 

@@ -1,7 +1,7 @@
-"""Reading and writing a host's files, for `--share` and `launch fetch`.
+"""Reading and writing a host's files, for `--sync`, `--share` and `launch fetch`.
 
 This has a connection of its own, so no heartbeat waits behind it. Requests are answered in order, each by the
-message that it names or by `Failed`.
+message that it names or by `Failed`. Only `WatchShared` and `LookAtShared` go to the agent.
 """
 
 from __future__ import annotations
@@ -11,67 +11,245 @@ from launcher.protocol.tags import tagged
 
 FILE_PIECE_BYTES = 256 << 10
 MOST_FILES = 50_000
+REST_SECONDS = 2.0
+"""Several files are a whole set when they have been closed and unchanged for this long."""
 PART_PREFIX = ".launch-part-"
-"""Of a file that has not arrived whole."""
+"""Begins the name of a file that has not arrived whole."""
+ASIDE_FOLDER = ".launch-aside"
+"""Holds the files that `--share` has moved out of a job's way."""
 
 
 class FileEntry(TypedDict):
-    path: str  # on the host, from the job's folder unless it is absolute
-    name: str  # the same, but from the last part of what was asked for if that lies outside the folder
+    """A file, symbolic link or folder, as one host lists it."""
+
+    path: str  # from the job's folder, unless it is absolute
+    kind: str  # file, link or folder
     size: int
     mtime_ns: int
     mode: int
-    link: str | None  # where it leads, if it is a symbolic link
+    link: str | None  # where it leads; a folder has one if it was reached through a link of its own name
+    stamp: str  # changes whenever the entry does, and is the same on hosts that share its disk
+
+
+class ResultFile(TypedDict):
+    """A file or link that `launch fetch` may bring."""
+
+    entry: FileEntry
+    name: str  # its path on the launcher's machine, below --to
+    writer: str  # "this", "earlier" or "later" for a run, or "sync"
+    is_open: bool  # for writing
+
+
+class Removal(TypedDict):
+    """An entry that must make way for a whole set."""
+
+    path: str
+    stamp: str
+    may_go: bool  # if it still has that stamp. Otherwise it is set aside.
+
+
+class SyncEntry(TypedDict):
+    """An entry of the working folder."""
+
+    path: str
+    kind: str  # file, program, link or folder
+    content: str  # a file's digest, or where a link leads
+    size: int
+    yields_to: float | None  # for a file that fetch brought: runs started at this time or later know better
 
 
 @tagged("open-files")
 class OpenFiles(NamedTuple):
-    """Begins such a connection. Answered by `Done`."""
+    """Begins such a connection. Relative paths start at `folder`. Answered by `Done`."""
 
     folder: str
 
 
-@tagged("list-files")
-class ListFiles(NamedTuple):
-    """Answered by `FileList`."""
+@tagged("list-shared")
+class ListShared(NamedTuple):
+    """Answered by `SharedFiles`."""
 
-    paths: list[str]
-    since: float | None = None  # only what was written after this Unix time
+    patterns: list[str]
+    logs: list[str]  # to be left out, besides those that are known by their names
 
 
-@tagged("file-list")
-class FileList(NamedTuple):
-    files: list[FileEntry]
+@tagged("shared-files")
+class SharedFiles(NamedTuple):
+    entries: list[FileEntry]
+    pinned: list[str]  # never to be removed: folders that were named, and what only a link leads to
+    logs: list[str]  # left out
+    missing: list[str]  # of the patterns
+    signature: str  # of all the entries' stamps
+    folder_id: str  # changes when the job's folder is made anew
+
+
+@tagged("list-results")
+class ListResults(NamedTuple):
+    """Answered by `Results`. The times are on the host's clock, and serve where no writer is on record."""
+
+    paths: list[str]  # empty for all that the run wrote
+    run_id: str
+    since: float
+    until: float | None
+
+
+@tagged("results")
+class Results(NamedTuple):
+    files: list[ResultFile]
     missing: list[str]  # of the paths
-    age: float = 0.0  # of the newest file
-
-
-@tagged("find-writers")
-class FindWriters(NamedTuple):
-    """Asks whether a process has any file of the latest list open for writing. Answered by `Matched`."""
 
 
 @tagged("read-file")
 class ReadFile(NamedTuple):
-    """Answered by `Done` with a piece, as long as the file is as it was listed."""
+    """Answered by `Content` with a piece, as long as the file is as it was listed."""
 
     entry: FileEntry
     offset: int
+
+
+@tagged("digest-file")
+class DigestFile(NamedTuple):
+    """Answered by `Content` without a piece."""
+
+    entry: FileEntry
+
+
+@tagged("content")
+class Content(NamedTuple):
+    digest: str  # of the whole file; empty before its last piece
+
+
+@tagged("reserve-room")
+class ReserveRoom(NamedTuple):
+    """Says what will be written. Answered by `Done` if the disks can take that, and keep `spare` bytes free."""
+
+    sizes: dict[str, int]
+    spare: int = 0
 
 
 @tagged("write-file")
 class WriteFile(NamedTuple):
-    """A piece follows. It is written beside the file. Answered by `Done`."""
+    """A piece follows. It is written under another name until `PlaceFiles` or `Commit`. Answered by `Done`."""
 
     entry: FileEntry
     offset: int
+    digest: str  # with the last piece
+    is_compressed: bool = False
 
 
 @tagged("place-files")
 class PlaceFiles(NamedTuple):
-    """Gives all that was written its real names. Answered by `Done`."""
+    """Removes entries, and gives all that was written its real names. Answered by `Placed`."""
+
+    removals: list[Removal]
+    additions: list[FileEntry]
+    patterns: list[str]  # what is set aside goes beside one of these, if the job's folder is on another disk
 
 
-def stamp_of(entry: FileEntry) -> tuple[object, ...]:
-    """Equal for two entries with the same content, as far as that can be told without reading them."""
-    return (entry["link"],) if entry["link"] is not None else (entry["size"], entry["mtime_ns"])
+@tagged("placed")
+class Placed(NamedTuple):
+    stamps: dict[str, str]  # of the additions
+    set_aside: dict[str, list[str]]  # for each folder, what has been moved into it
+
+
+@tagged("sync")
+class Sync(NamedTuple):
+    """Begins a copy of the working folder. Answered by `Wanted`."""
+
+    root: str | None
+    name: str
+    entries: list[SyncEntry]
+    run_id: str
+    started: float  # on the launcher's clock
+    snapshot: str  # the same for all hosts that one launcher serves
+    shared: list[str]  # what --share names
+    live_runs: list[str]  # they keep their copies, even while they have no agent there
+    is_late: bool  # the run is under way, and later ones may have used this host
+
+
+@tagged("wanted")
+class Wanted(NamedTuple):
+    entries: list[int]
+
+
+@tagged("commit")
+class Commit(NamedTuple):
+    """Follows the wanted files of a sync. Answered by `Synced`."""
+
+
+@tagged("synced")
+class Synced(NamedTuple):
+    """Each list of paths is cut short."""
+
+    folder: str
+    lease: str
+    kept: list[str]  # synced files that a job rewrote
+    outdated: list[str]  # fetched files that were not used, since a job has gone on since
+    displaced: list[str]  # a job's files that were moved to the attic
+    attic: str
+    rivals: list[str]  # an overlapping run's files that stay in its copy, as whole paths
+
+
+@tagged("prune-copies")
+class PruneCopies(NamedTuple):
+    """Removes the old copies that syncs have made. Answered by `Pruned`."""
+
+    root: str | None
+    age: float
+    force: bool
+    dry_run: bool
+    live_runs: list[str]
+
+
+@tagged("pruned")
+class Pruned(NamedTuple):
+    removed: list[tuple[str, int]]  # folder, bytes
+    kept: list[tuple[str, int]]  # old, but they may hold a job's only copy of a file
+    errors: list[str]
+
+
+@tagged("watch-shared")
+class WatchShared(NamedTuple):
+    """Has the agent watch these files through the next attempt. Answered by `Activity`."""
+
+    patterns: list[str]
+    logs: list[str]
+    attempt: int
+    key: str  # under which its last `Activity` is left on the host, if no launcher has asked for that
+
+
+@tagged("look-at-shared")
+class LookAtShared(NamedTuple):
+    """Answered by `Activity`."""
+
+    is_ending: bool = False  # the attempt has failed, perhaps on another host
+    wants_baseline: bool = False
+
+
+@tagged("read-activity")
+class ReadActivity(NamedTuple):
+    """Answered by the `Activity` that an agent has left, or by `Done`."""
+
+    key: str
+
+
+@tagged("activity")
+class Activity(NamedTuple):
+    """What an agent has seen happen to the shared files on its host during one attempt."""
+
+    attempt: int
+    signature: str
+    is_live: bool  # nothing has failed, and the workers have not been asked to stop
+    is_over: bool  # they have been swept
+    is_closed: bool  # each file was closed by its writer, and not by that writer's death
+    is_rested: bool  # nothing was open or changed for REST_SECONDS, while a worker could have gone on
+    is_saved: bool  # the last change came from a worker that then finished, or left within its grace
+    has_shrunk: bool  # a file was rewritten in place, and is smaller than it was
+    has_failed: bool
+    was_killed: bool  # a signal ended a worker
+    rests: int  # how often the files have come to rest after a change
+    has_rewritten: bool  # some file was saved more than once since the last rest
+    is_restless: bool  # more than one save seems to have passed since the last rest
+    busy: list[str]  # some files that are open or keep changing
+    logs: list[str]  # left out of the signature
+    baseline: dict[str, str] | None = None  # each path's stamp before the workers started

@@ -13,9 +13,8 @@ from typing import Any
 from launcher.common.records import NamedTuple
 from launcher.protocol.tags import KINDS, TAGS, Message
 
-VERSION = 3
+VERSION = 4
 MAX_FRAME_BYTES = 32 << 20
-CHUNK_BYTES = 1 << 20  # of a sync, which has a connection of its own
 _LENGTHS = struct.Struct("!II")
 _HEADER = struct.Struct("!IIQQd")  # two lengths, sequence, request, time
 _SEQUENCE = slice(8, 16)

@@ -102,28 +102,6 @@ class Cleaned(NamedTuple):
     is_certain: bool = True  # False if the agent's processes may be out of sight
 
 
-@tagged("wanted")
-class Wanted(NamedTuple):
-    entries: list[int]
-
-
-@tagged("synced")
-class Synced(NamedTuple):
-    folder: str = ""
-    lease: str = ""
-    kept: list[str] = []  # noqa: RUF012 - synced files that a job rewrote
-    displaced: list[str] = []  # noqa: RUF012 - a job's files that were moved to the attic
-    attic: str = ""
-    error: str = ""
-
-
-@tagged("pruned")
-class Pruned(NamedTuple):
-    removed: list[tuple[str, int]]  # folder, bytes
-    kept: list[tuple[str, int]]  # old, but they may hold a job's only copy of a file
-    errors: list[str]
-
-
 @tagged("beat")
 class Beat(NamedTuple):
     """The agent's heartbeat. It is not numbered, and never sent again."""

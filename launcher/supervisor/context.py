@@ -72,6 +72,7 @@ def open_context(
     recorder = Recorder(spec.run_id, folder, options.listed, warn, resumes=is_reopened)
     announcer = Announcer(console, recorder)
     pool = HostPool(spec.run_id, spec.options, announcer.say)
+    pool.started = spec.started
     pool.when_short = notifier.tell
     pool.began -= earlier[-1]["ended"] if earlier else 0  # the time in the queue does not count
     pool.epoch = job.restarts if job else 0  # so that no agent's number is used again

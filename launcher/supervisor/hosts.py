@@ -4,7 +4,7 @@ import os
 import sys
 from typing import Any
 
-from launcher.common import identity
+from launcher.common import debuglog, identity
 from launcher.planning.environment import forwarded
 from launcher.planning.hosts import Host, merge_entries
 from launcher.spec.inline import InlineHosts
@@ -59,9 +59,15 @@ def make_dialer(host: Host, options: Options) -> Dialer:
 
 def pinned(options: Options) -> Options:
     """The same options, with all that depends on this folder and this environment spelt out."""
+    here = ""
+    with debuglog.suppress(OSError):  # with --workdir, the job can do without this folder
+        here = os.getcwd()
+    workdir = None if options.sync else _anchored(options.workdir or ".")
+    is_here = workdir is None or os.path.normpath(options.workdir or ".") in (".", here)
     return options._replace(
-        python=options.python and _anchored(options.python, is_program=True),
-        workdir=None if options.sync else _anchored(options.workdir or "."),
+        python=_named_python(options),
+        workdir=workdir,
+        origin=here if is_here else f"{here}, in {workdir}",
         default_python=_fallback_python(options),
         exports=forwarded(os.environ) if options.exports is None else options.exports,
     )
@@ -91,6 +97,7 @@ def describe_run(
         "words": options.words,
         "tasks": len(options.tasks or ()),
         "synced": synced,
+        "origin": options.origin,
         "transport": access.transport,
         "ssh_config": access.ssh_config,
         "wrap": access.wrap,
@@ -123,7 +130,15 @@ def in_the_copy(path: str) -> str:
 
 
 def _chosen_python(host: Host, options: Options) -> str | None:
-    return host.settings.get("python") or (options.python and _anchored(options.python, is_program=True))
+    return host.settings.get("python") or _named_python(options)
+
+
+def _named_python(options: Options) -> str | None:
+    """With --sync, a relative path inside the working folder means the copy's."""
+    python = options.python
+    if not python or (options.sync and not os.path.normpath(python).startswith("..")):
+        return python
+    return _anchored(python, is_program=True)
 
 
 def _fallback_python(options: Options) -> str:

@@ -88,6 +88,8 @@ class Options(NamedTuple):
     tag: bool = True
     show_ranks: Container[int] | None = None
     verbose: bool = False
+    origin: str = ""
+    """Names the working folder. Successive runs that have the same origin are one line, for --share."""
     default_python: str | None = None
     exports: dict[str, str] | None = None
     """After a takeover, these two are the first launcher's interpreter and the variables that it forwarded."""

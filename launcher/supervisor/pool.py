@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
@@ -23,7 +24,7 @@ from launcher.transport.dialer import Dialer
 from launcher.transport.stream import HostError
 
 if TYPE_CHECKING:
-    from launcher.supervisor.syncing import SyncSender
+    from launcher.supervisor.files.syncing import SyncSender
 
 T = TypeVar("T")
 Say = Callable[[str, str], None]
@@ -56,6 +57,8 @@ class HostPool:
         self.say = say
         self.clock = clock or RunningClock()
         self.began = self.clock.real()
+        self.started = time.time()
+        """When the run was launched, as run.json has it."""
         self.links: list[Link] = []
         """One for each place in the plan."""
         self.listener: Listener | None = None
@@ -118,14 +121,16 @@ class HostPool:
         """Reads the working folder, for --sync."""
         if not self.options.sync:
             return
-        from launcher.supervisor.syncing import SyncSender, select_files  # few launches need it
+        from launcher.supervisor.files.syncing import SyncSender, select_files  # few launches need it
 
         if fixed := [link.host.label for link in self.links if "workdir" in link.host.settings]:
             remedy = "Drop workdir=. To choose where the copies are kept, use --sync-dir."
             raise Refused(f"--sync runs in a copy of this folder, but {fixed[0]} has workdir=\n  {remedy}")
         selection = await in_thread(lambda: select_files(self.options))
         self.say(selection.describe(), "")
-        self.sync_sender = await in_thread(lambda: SyncSender(selection, self.options))
+        self.sync_sender = await in_thread(
+            lambda: SyncSender(selection, self.options, self.run_id, self.started)
+        )
 
     async def open_link(self, link: Link) -> None:
         if self.sync_sender is None:
@@ -188,6 +193,8 @@ class HostPool:
 
         progress = asyncio.create_task(show_progress())
         try:
+            if self.sync_sender:
+                await in_thread(self.sync_sender.refresh)
             await self.on_each(open_one, links)
         finally:
             progress.cancel()

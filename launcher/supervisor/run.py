@@ -36,12 +36,11 @@ from launcher.supervisor.link import Link
 from launcher.supervisor.phases import Action, RunPhase, Trigger
 from launcher.supervisor.prompts import Prompts
 from launcher.supervisor.recovery import Recovery
-from launcher.supervisor.slurm_watch import EARLY_SIGNAL
 from launcher.supervisor.takeover import Takeover
 from launcher.transport.stream import HostError
 
 if TYPE_CHECKING:
-    from launcher.supervisor.files.sharing import Sharing
+    from launcher.supervisor.files.sharing import RunSharing
 
 
 class Supervisor:
@@ -94,7 +93,7 @@ class Supervisor:
             RunPhase.CONNECTING: self._connect,
             RunPhase.PREPARING: self._prepare,
             RunPhase.RUNNING: lambda: self._current.watch(),
-            RunPhase.EXAMINING: lambda: self._current.examine(self._rendezvous.master_port),
+            RunPhase.EXAMINING: self._examine,
             RunPhase.STOPPING: self._tear_down,
             RunPhase.PAUSING: lambda: asyncio.sleep(restarts.pause(self._history)),
             RunPhase.RECOVERING: self._recover,
@@ -116,13 +115,15 @@ class Supervisor:
                 await asyncio.gather(self._source.connecting, return_exceptions=True)
             await self._absent.close()
             if self._sharing:
-                await self._sharing.close(is_still_needed=not self._verdict or self._verdict.exit_code != 0)
+                await self._sharing.close()
             await self._pool.close()
         assert self._verdict
         return self._verdict
 
     def interrupt(self, cause: Interrupted, hurry: bool) -> None:
         self.stop, self._interruption = self.stop or cause, (cause, hurry)
+        if self._sharing and (hurry or cause.signum == signal.SIGINT):
+            self._sharing.hurry()
         if self.phase not in (*phases.WITH_WORKERS, RunPhase.OVER):
             summary = f"stopped by {cause.by or wording.signal_name(cause.signum)} with no worker running"
             self._verdict = Verdict("stopped", cause.code, summary)
@@ -213,7 +214,7 @@ class Supervisor:
             self._note_hosts([link.host for link in pool.links])
             await self._make_plan()
         if self._sharing:
-            await self._sharing.spread()
+            await self._sharing.prepare(len(self.earlier) + bool(self.attempt))
         self._resumes = await self._should_resume()
         self._rendezvous = await preflight.reserve_ports(pool, self._plan, self._network)
         if self.attempt:  # an agent that left meanwhile must not cost a restart
@@ -292,6 +293,8 @@ class Supervisor:
             earlier=self.earlier,
         )
         self._make_attempt(current, mesh_token=os.urandom(16).hex()).begin()
+        if self._sharing:
+            self._sharing.follow()
         if self._options.max_restarts:  # while the workers start, so that a restart does not wait for it
             explanations.compile_patterns()
             checked.prepare(ExitEvidence, RankSnapshot)
@@ -324,6 +327,8 @@ class Supervisor:
         attempt.note(None, TakenOver(os.uname().nodename))
         for link, entry in zip(pool.links, current.agents, strict=True):
             link.adopt(entry.hello, current.attempt, takeover.sightings.get(entry.agent))
+        if self._sharing:
+            self._sharing.follow(adopted_attempt=current.attempt)
         self.on_started()
 
     def _make_attempt(self, current: Handover, mesh_token: str) -> Attempt:
@@ -334,15 +339,19 @@ class Supervisor:
         )
         self.attempt = assemble_attempt(self._context, current, mesh_token, prompts, self._blind_spots)
         self.attempt.on_started = self.on_started
-        if self._sharing:
-            self._sharing.keep_a_copy()
         return self.attempt
+
+    async def _examine(self) -> None:
+        if self._sharing and self._current.state.causes:
+            await self._sharing.note_failure()
+        await self._current.examine(self._rendezvous.master_port)
 
     async def _tear_down(self) -> Trigger:
         attempt, budget = self._current, self._options.max_restarts
         await attempt.tear_down()
-        if self._sharing and self._options.requeue and self.stop == EARLY_SIGNAL:
-            await self._sharing.copy_once_more()
+        if self._sharing:
+            was_stopped = any(isinstance(cause.what, Interrupted) for cause in attempt.state.causes[:1])
+            await self._sharing.end_attempt(was_stopped, is_hurried=self._interruption[1])
         verdict = self._verdict = judge(attempt.state)
         self._history.append(restarts.Ended.of(attempt.state, verdict))
         if self.stop or not restarts.may_restart(self._history, budget):
@@ -384,12 +393,12 @@ class Supervisor:
             self._planned_for = []
 
 
-def _sharing_for(context: RunContext) -> "Sharing | None":
+def _sharing_for(context: RunContext) -> "RunSharing | None":
     if not context.spec.options.share:
         return None
-    from launcher.supervisor.files import sharing, store  # they load OpenSSL, which most runs do without
+    from launcher.supervisor.files.sharing import RunSharing  # it loads OpenSSL, which most runs do without
 
-    return sharing.Sharing(context.spec.options.share, store.Store(context.recorder.folder), context.pool)
+    return RunSharing(context.recorder.folder.path, context.pool)
 
 
 async def _confirm_presence(link: Link) -> None:

@@ -16,15 +16,13 @@ _HOST_SIDE = (
             "",
             "/callers",
             "/devices",
-            "/files",
             "/inspect",
             "/network",
             "/processes",
-            "/sync",
             "/workers",
         )
     ),
-    *("common", "probe", "probe/pytorch", "probe/site", "protocol"),
+    *("common", "probe", "probe/pytorch", "probe/site", "protocol", "transfer/host"),
 )
 
 
@@ -37,7 +35,8 @@ def _files() -> dict[str, bytes]:
     for target, folder in folders.items():
         names = sorted(name for name in os.listdir(folder) if name.endswith((".py", ".so")))
         paths.update({f"{target}/{name}": os.path.join(folder, name) for name in names})
-    return {"launcher/__init__.py": b""} | {name: _read(path) for name, path in paths.items()}
+    packages = {"launcher/__init__.py": b"", "launcher/transfer/__init__.py": b""}
+    return packages | {name: _read(path) for name, path in paths.items()}
 
 
 @functools.cache

@@ -13,7 +13,7 @@ _FAULTS = {
     "no-folder": ("there is no folder {}", "Create it there, or choose another with --workdir or workdir=."),
     "no-python": (
         "there is no interpreter {}",
-        "Name one with --python or python=, or activate one with --setup.",
+        "Name one with --python or python=, or make or activate one with --setup.",
     ),
     "setup-failed": ("the setup command ended with status {}", "Mend --setup or setup=."),
     "no-psutil": (

@@ -82,6 +82,8 @@ def startup_script(startup: Startup, marker: str) -> bytes:
         lines.append(
             f'cd -- "$launch_folder" 2>/dev/null || {{ {say("no-folder $launch_folder")}; launch_ok=; }}'
         )
+        if "/" in startup.python and not startup.python.startswith(("/", "~")):
+            lines.append("launch_python=$launch_folder/$launch_python")
     extend_path = 'case $launch_python in /*) export PATH="${launch_python%/*}:$PATH";; esac'
     if startup.setup:
         lines += [extend_path, *_setup_lines(startup, say("setup-failed $launch_status"))]

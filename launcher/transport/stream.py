@@ -5,21 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from launcher.common.pipe import Pipe
+from launcher.errors import HostError as HostError
 
 _STDERR_KEPT = 4096
-
-
-class HostError(Exception):
-    """Why one host cannot take part."""
-
-    def __init__(self, problem: str, remedy: str, *, reached: bool = False, transient: bool = False) -> None:
-        super().__init__(problem)
-        self.problem = problem
-        self.remedy = remedy
-        self.reached = reached
-        """The connection worked; the fault is in what the host has."""
-        self.transient = transient
-        """sshd dropped us before the login, as it does at random under MaxStartups."""
 
 
 class Stream(ABC):

@@ -19,8 +19,8 @@ from launcher.protocol import VERSION
 AGENT_SOCKET, UNDELIVERED = f"agent{VERSION}", f"undelivered{VERSION}"
 CONFIRMED = "confirmed"
 _SOCKETS = (AGENT_SOCKET, "probe", "probe-pdb")
-# These outlast their agent. The last two are the undelivered reports of earlier protocols.
-_KEPT_KINDS = (UNDELIVERED, CONFIRMED, "lease", "undelivered2", "remains")
+# These outlast their agent. The last three are the undelivered reports of earlier protocols.
+_KEPT_KINDS = (UNDELIVERED, CONFIRMED, "lease", "activity", "undelivered3", "undelivered2", "remains")
 _KEPT_SECONDS = 7 * 86400
 _REFRESH_INTERVAL = 10.0
 

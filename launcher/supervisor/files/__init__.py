@@ -1,1 +1,1 @@
-"""Moving a job's files between its hosts and this machine: `--share` and `launch fetch`."""
+"""How a run and its commands use `transfer`: over the hosts' connections, and with what is on record of other runs."""

@@ -1,177 +1,254 @@
-"""`--share`: rank 0's host has the true files. The launcher keeps a copy, and the other hosts get one."""
+"""`--share` in a run: when the files are looked at and copied, and what is known of the folder's other runs."""
 
 import asyncio
+import contextlib
 import os
-from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager
+import time
+from collections.abc import Iterator
+from typing import Any
 
 from launcher import protocol as p
 from launcher import wording
 from launcher.common import debuglog
 from launcher.common.threads import in_thread
+from launcher.common.waiting import within
 from launcher.errors import Refused
-from launcher.supervisor.files.remote import RemoteFiles, open_files
-from launcher.supervisor.files.store import Store
+from launcher.record.runs import Run, all_runs
+from launcher.supervisor.files.remote import open_files
+from launcher.supervisor.host_state import HostState
 from launcher.supervisor.link import Link
-from launcher.supervisor.pool import HostPool
+from launcher.supervisor.pool import HostPool, hosts_error
+from launcher.transfer.host.listing import folder_id
+from launcher.transfer.host.patterns import covers
+from launcher.transfer.mover import Files
+from launcher.transfer.share.hosts import HostFailures
+from launcher.transfer.share.sharing import Sharing
+from launcher.transfer.share.store import Store
+from launcher.transfer.share.succession import Launch, Relative, synced_among
 from launcher.transport.stream import HostError
 
-_LOOK_INTERVAL = 1.0
-_QUIET = 2.0  # a checkpoint of several files has gaps between them
+_LOOK_INTERVAL = 0.5
 _LONGEST_PAUSE = 60.0
-_NEVER_AT_REST = 600.0
-_TRIES = 3
+_AGENT_PATIENCE = 60.0
+_NEVER_AT_REST = 60.0
+_UNMATCHED_AFTER = 3600.0
+_ANNOUNCED_BYTES = 64 << 20
 
 
-def to_send(
-    ours: Sequence[p.FileEntry], theirs: Sequence[p.FileEntry], keep_newer: bool
-) -> list[p.FileEntry]:
-    """Those of our files that a host lacks, or has in another state."""
-    present = {each["path"]: each for each in theirs}
+class RunSharing:
+    """Drives a `Sharing` through the run's phases. Its methods raise LaunchError."""
 
-    def is_needed(entry: p.FileEntry) -> bool:
-        other = present.get(entry["path"])
-        is_kept = other and keep_newer and other["mtime_ns"] > entry["mtime_ns"]
-        return not other or not (is_kept or p.stamp_of(other) == p.stamp_of(entry))
-
-    return list(filter(is_needed, ours))
-
-
-class Sharing:
-    def __init__(self, paths: Sequence[str], store: Store, pool: HostPool) -> None:
-        self._paths = list(paths)
-        self._names = wording.some(paths)
-        self._store = store
+    def __init__(self, folder: str, pool: HostPool) -> None:
+        self._store = Store.of_run(folder)
         self._pool = pool
-        self._source: Link | None = None
+        self._sharing: Sharing | None = None
+        self._hosts: dict[Link, _Host] = {}
+        self._following: asyncio.Task[None] | None = None
         self._keeping: asyncio.Task[None] | None = None
-        self._said: set[str] = set()
+        self._ending: asyncio.Task[None] | None = None
 
-    async def spread(self) -> None:
+    async def prepare(self, attempt: int) -> None:
         """Gives every host the files, before an attempt."""
-        await self.stop()
-        pool, (first, *others) = self._pool, self._pool.links
-        self._refuse_a_copy_of_itself(first)
-        try:
-            if first is not self._source and (stored := await in_thread(self._store.files)):
-                # On a disk that the hosts do share, the lost host's last checkpoint is there already.
-                await self._send(stored, [first], "the launcher's copy", keep_newer=True)
-            self._source = first
-            (files,) = await pool.on_each(self._list, [first])
-            lists = await pool.on_each(self._list, others) if files else []
-            if lacking := [
-                link for link, theirs in zip(others, lists, strict=False) if to_send(files, theirs, False)
-            ]:
-                (files,) = await pool.on_each(self._copy_now, [first])
-                await self._send(files, lacking, first.host.label, keep_newer=False)
-        except OSError as error:
-            raise Refused(
-                f"{self._cannot_keep(error)}\n  Put the run's folder elsewhere with --run-dir."
-            ) from None
+        await self._stop()
+        self._refuse_a_copy_of_itself()
+        sharing = await self._open()
+        with self._as_launch_errors():
+            await sharing.prepare(self._present_hosts(), attempt)
 
-    def keep_a_copy(self) -> None:
-        """Follows rank 0's host in the background, until `stop`."""
-        self._source = self._pool.links[0]
-        self._keeping = asyncio.create_task(self._follow(self._source))
+    def follow(self, adopted_attempt: int | None = None) -> None:
+        """Notes and copies each whole set in the background, until the attempt ends."""
+        self._following = asyncio.create_task(self._follow(adopted_attempt))
 
-    async def copy_once_more(self) -> None:
-        """For the next allocation, whose nodes may be others."""
-        await self.stop()
-        try:
-            await self._copy_now(self._pool.links[0])
-        except (HostError, OSError) as error:
-            self._warn(f"the last state of {self._names} could not be copied: {error}")
-
-    async def stop(self) -> None:
-        if self._keeping:
-            self._keeping.cancel()
-            await asyncio.wait([self._keeping])
-
-    async def close(self, is_still_needed: bool) -> None:
-        await self.stop()
-        if not is_still_needed:
+    async def note_failure(self) -> None:
+        await _cancel(self._following)
+        if self._sharing:
             with debuglog.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(in_thread(self._store.remove), _LONGEST_PAUSE)
+                await within(1, self._sharing.note_failure())
 
-    def _refuse_a_copy_of_itself(self, first: Link) -> None:
-        for path in self._paths:
-            folder = os.path.join(first.hello.workdir, os.path.expanduser(path))
-            if self._store.path.startswith(os.path.join(os.path.normpath(folder), "")):
-                raise Refused(f"--share {path} holds the run's own folder\n  Name only the checkpoints.")
+    async def end_attempt(self, was_stopped: bool, is_hurried: bool) -> None:
+        """Judges what the workers have left, and copies it unless the user will not wait."""
+        await _cancel(self._following)
+        self._ending = asyncio.create_task(self._end(was_stopped, is_hurried))
+        await asyncio.wait([self._ending])
+        if not self._ending.cancelled():
+            self._ending.result()
 
-    def _open(self, link: Link) -> AbstractAsyncContextManager[RemoteFiles]:
-        return open_files(link.dialer, link.hello.workdir, link.hello.python)
+    def hurry(self) -> None:
+        """Gives up the copy at an attempt's end. The files stay on their hosts."""
+        if self._ending:
+            self._ending.cancel()
 
-    async def _list(self, link: Link) -> list[p.FileEntry]:
-        async with self._open(link) as remote:
-            return (await remote.ask(p.ListFiles(self._paths), p.FileList)).files
+    async def close(self) -> None:
+        await self._stop()
+        if self._sharing:
+            await self._sharing.close()
 
-    async def _copy_now(self, link: Link) -> list[p.FileEntry]:
-        async with self._open(link) as remote:
-            for _ in range(_TRIES):
-                files = (await remote.ask(p.ListFiles(self._paths), p.FileList)).files
-                if not files or await self._store.take(files, remote.read):
-                    return files
-        raise HostError(
-            f"{self._names} cannot be read, or keeps changing", "Is another job writing there?", reached=True
+    async def _end(self, was_stopped: bool, is_hurried: bool) -> None:
+        if not (sharing := self._sharing):
+            return
+        try:
+            await sharing.end_attempt(was_stopped)
+        except HostFailures:  # the next attempt or launch judges it
+            debuglog.passed_over()
+        if is_hurried:
+            return
+        if (size := sharing.unkept_bytes or 0) > _ANNOUNCED_BYTES:
+            self._say(f"share: keeping a copy of the last save ({wording.size(size)}); Ctrl-C skips that", "")
+        await _cancel(self._keeping)
+        await sharing.keep()
+
+    async def _follow(self, adopted_attempt: int | None) -> None:
+        sharing, clock, pause = await self._open(), self._pool.clock, _LOOK_INTERVAL
+        began = rested = clock.now()
+        while True:
+            asked = clock.now()
+            try:
+                if adopted_attempt is not None:
+                    await sharing.adopt(self._present_hosts(), adopted_attempt)
+                    adopted_attempt = None
+                await sharing.look()
+                pause = max(_LOOK_INTERVAL, clock.now() - asked)  # looking takes at most half of the time
+            except HostFailures as error:  # whether a host is lost is for others to find out
+                debuglog.passed_over()
+                pause *= 2
+                if all(each.reached for _, each in error.failures):
+                    sharing.warn_once(f"no copy of the shared files can be kept: {error}")
+            if sharing.unkept_bytes is not None and (self._keeping is None or self._keeping.done()):
+                self._keeping = asyncio.create_task(self._keep(sharing))
+            if not sharing.busy:
+                rested = clock.now()
+            elif clock.now() > rested + _NEVER_AT_REST:
+                sharing.warn_once(
+                    f"the shared files never come to rest, since {wording.some(sharing.busy)} keeps changing\n"
+                    "  No recent copy is kept, and a restart may be refused. Name only the checkpoints with --share."
+                )
+                rested = float("inf")
+            if clock.now() > began + _UNMATCHED_AFTER:
+                sharing.warn_of_unmatched()
+            await asyncio.sleep(pause := min(pause, _LONGEST_PAUSE))
+
+    async def _keep(self, sharing: Sharing) -> None:
+        began = self._pool.clock.now()
+        await sharing.keep()
+        await asyncio.sleep(min(_LONGEST_PAUSE, self._pool.clock.now() - began))  # as for looking
+
+    async def _stop(self) -> None:
+        for task in (self._following, self._keeping, self._ending):
+            await _cancel(task)
+
+    async def _open(self) -> Sharing:
+        if self._sharing is None:
+            line = await in_thread(self._store.load)
+            launch = await in_thread(self._describe_launch)
+            self._sharing = self._sharing or Sharing(launch, self._store, line, self._say)
+        return self._sharing
+
+    def _describe_launch(self) -> Launch:
+        pool, options = self._pool, self._pool.options
+        origin, patterns = options.origin, sorted(set(map(os.path.normpath, options.share)))
+        unattended = {run for link in pool.links for run in link.hello.unattended}
+        runs = [run for run in all_runs() if run.about.get("origin") == origin and run.id != pool.run_id]
+        synced = synced_among(pool.sync_sender.entries, patterns) if pool.sync_sender else None
+        own_folder = ""
+        with debuglog.suppress(OSError):
+            own_folder = folder_id(os.getcwd())
+        return Launch(
+            pool.run_id,
+            origin,
+            patterns,
+            options.share_from,
+            _relatives(runs, unattended),
+            synced,
+            own_folder,
         )
 
-    async def _send(self, files: list[p.FileEntry], links: list[Link], source: str, keep_newer: bool) -> None:
-        async def send(link: Link) -> None:
-            async with self._open(link) as remote:
-                theirs = (await remote.ask(p.ListFiles(self._paths), p.FileList)).files
-                if needed := to_send(files, theirs, keep_newer):
-                    size = wording.size(sum(each["size"] for each in needed))
-                    self._pool.say(
-                        f"share: copying {self._names} ({size}) from {source} to {link.host.label}", ""
+    def _present_hosts(self) -> list["_Host"]:
+        self._hosts = {link: self._hosts.get(link) or _Host(link) for link in self._pool.links}
+        return list(self._hosts.values())
+
+    def _refuse_a_copy_of_itself(self) -> None:
+        folder = self._pool.links[0].hello.workdir
+        for pattern in self._pool.options.share:
+            for store in (self._store.path, os.path.realpath(self._store.path)):
+                if covers([os.path.expanduser(pattern)], store) or covers(
+                    [pattern], os.path.relpath(store, folder)
+                ):
+                    raise Refused(
+                        f"--share {pattern} holds the run's own folder\n  Name only the checkpoints."
                     )
-                    await remote.write(self._store.read([(each, 0) for each in needed]))
 
-        await self._pool.on_each(send, links)
+    def _say(self, text: str, level: str) -> None:
+        self._pool.say(text, "warning" if level else "")
+        if level == "disk":
+            self._pool.when_short("disk", text)
 
-    async def _follow(self, link: Link) -> None:
-        pause = _LOOK_INTERVAL
-        while True:
-            try:
-                async with self._open(link) as remote:
-                    await self._copy_each_change(remote)
-            except HostError as error:  # whether the host is lost is for others to find out
-                debuglog.passed_over()
-                if error.reached:
-                    self._warn(f"no copy of {self._names} can be kept: {link.host.label}: {error}")
-            except OSError as error:
-                self._warn(text := self._cannot_keep(error))
-                self._pool.when_short("disk", text)
-            await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
+    @contextlib.contextmanager
+    def _as_launch_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except HostFailures as error:
+            hosts = {link.host.label: link.host for link in self._hosts}
+            raise hosts_error([(hosts[host.label], each) for host, each in error.failures]) from None
 
-    async def _copy_each_change(self, remote: RemoteFiles) -> None:
-        clock, kept = self._pool.clock, await in_thread(self._store.files)
-        current_at, seen, seen_at = clock.now(), None, 0.0
-        while True:
-            began = clock.now()
-            found = await remote.ask(p.ListFiles(self._paths), p.FileList)
-            seen, seen_at = found.files, seen_at if found.files == seen else began
-            is_one_file = len(self._paths) == 1 and [each["path"] for each in seen] == [
-                os.path.normpath(*self._paths)
-            ]
-            is_at_rest = is_one_file or max(found.age, began - seen_at) >= _QUIET
-            if seen and seen != kept and is_at_rest:
-                if (await remote.ask(p.FindWriters(), p.Matched)).found:
-                    debuglog.debug(f"{self._names} is being written, so it is not copied now")
-                elif await self._store.take(seen, remote.read):
-                    kept = seen
-            if not seen or seen == kept:
-                current_at = clock.now()
-            elif clock.now() > current_at + _NEVER_AT_REST:
-                remedy = "Keep logs, and other files that are always being written, out of it."
-                self._warn(f"{self._names} is never at rest, so no recent copy of it is kept\n  {remedy}")
-            # Looking and copying take at most half of the time.
-            await asyncio.sleep(min(_LONGEST_PAUSE, max(_LOOK_INTERVAL, clock.now() - began)))
 
-    def _cannot_keep(self, error: OSError) -> str:
-        return f"cannot keep a copy of {self._names} in {self._store.path}: {error.strerror or error}"
+class _Host:
+    """A link as a `ShareHost`."""
 
-    def _warn(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            self._pool.say(text, "warning")
+    def __init__(self, link: Link) -> None:
+        self.label = link.host.label
+        self.folder = link.hello.workdir
+        self._link = link
+
+    @property
+    def is_heard(self) -> bool:
+        return self._link.state is HostState.HEARD
+
+    @property
+    def is_reachable(self) -> bool:
+        return self._link.state not in (HostState.SILENT, HostState.LOST)
+
+    def open_files(self) -> contextlib.AbstractAsyncContextManager[Files]:
+        return open_files(self._link.dialer, self.folder, self._link.hello.python)
+
+    async def ask_agent(self, request: p.Message) -> p.Activity:
+        answer = await self._link.submit(request, timeout=_AGENT_PATIENCE)
+        if isinstance(answer, p.Activity):
+            return answer
+        if isinstance(answer, p.Failed):
+            raise HostError(answer.error, "Check the shared paths and their permissions.", reached=True)
+        raise HostError("its agent does not answer", "Check the host and its disk.")
+
+
+def _relatives(runs: list[Run], unattended: set[str]) -> list[Relative]:
+    """`runs` are the other runs from this working folder, the oldest first."""
+    relatives: list[Relative] = []
+    has_later_failure = False
+    for run in reversed(runs):
+        store = Store.of_run(run.folder.path)
+        if (line := store.load()) and line.run == run.id:
+            began = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.about["started"]))
+            name = run.about.get("name")
+            about = f"{name or 'a run'} of {began} ({run.outcome})"
+            is_live = not run.is_over or run.id in unattended
+            relatives.append(
+                Relative(
+                    run.id,
+                    name,
+                    about,
+                    store.path,
+                    store.blobs,
+                    line,
+                    is_live,
+                    not run.is_over,
+                    has_later_failure,
+                )
+            )
+        elif run.outcome not in ("succeeded", "refused"):
+            has_later_failure = True
+    return relatives
+
+
+async def _cancel(task: "asyncio.Task[Any] | None") -> None:
+    if task:
+        task.cancel()
+        await asyncio.wait([task])

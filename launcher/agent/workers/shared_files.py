@@ -1,0 +1,164 @@
+"""Watching the files that `--share` names, for as long as an attempt lasts."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import Callable
+
+from launcher import protocol as p
+from launcher.agent.processes import procs
+from launcher.agent.workers.group import WorkerGroup, WorkerProcess
+from launcher.common import debuglog, runtime
+from launcher.common.threads import in_thread
+from launcher.transfer.host import witness
+from launcher.transfer.host.changes import Changes
+from launcher.transfer.host.witness import Exit, Witness
+
+_LOOK_INTERVAL = 0.25
+_PAUSE_PER_CPU_SECOND = (
+    20  # so that looking takes at most a twentieth of a core, however many files there are
+)
+_WAIT_BEFORE_STOP = 0.5
+_WAIT_AFTER_SWEEP = 3.0
+
+
+class SharedFilesWatch:
+    """Tells a `Witness` how the workers fare. Each look is taken in a thread, since the disk may hang."""
+
+    def __init__(
+        self, order: p.WatchShared, folder: str, group: WorkerGroup, now: Callable[[], float]
+    ) -> None:
+        self._order = order
+        self._folder = folder
+        self._group = group
+        self._now = now
+        self._changes = Changes(folder)
+        self._witness: Witness
+        self._turn = asyncio.Lock()
+        self._counted = set(group.workers.values())
+        """The workers whose exits need no more attention, beginning with those of the last attempt."""
+        self._handling: set[WorkerProcess] = set()
+        self._exits: list[Exit] = []
+        self._tasks: set[asyncio.Future[float]] = set()
+        self._looking: asyncio.Future[None] | None = None
+        self._finishing: asyncio.Future[None] | None = None
+        self._is_collected = False
+
+    async def start(self) -> p.Activity:
+        self._witness = await in_thread(lambda: Witness(self._folder, self._order, self._now()))
+        await in_thread(self._watch_folders)
+        self._looking = asyncio.ensure_future(self._keep_looking())
+        return self._witness.activity()
+
+    def note_exit(self) -> None:
+        for worker in self._group.workers.values():
+            if worker.code is not None and worker not in self._counted:
+                self._counted.add(worker)
+                self._exits.append(self._exit_of(worker, worker.code))
+        self._look_soon()
+
+    async def before_stop(self) -> None:
+        """Takes a look just before the signal, to tell what the workers save in their grace."""
+        table = procs.Table()
+        for worker in self._group.running:
+            if any(procs.handles(each, signal.SIGTERM) for each in self._group.trainers(worker, table)):
+                self._handling.add(worker)
+        await asyncio.wait([self._look_soon(self._witness.note_stop)], timeout=_WAIT_BEFORE_STOP)
+
+    async def after_sweep(self, swept: p.Swept, is_finished: bool) -> None:
+        """Takes the last look. The agent may leave at once afterwards."""
+        self._finishing = self._finishing or asyncio.ensure_future(self._finish(swept, is_finished))
+        await asyncio.wait([self._finishing], timeout=_WAIT_AFTER_SWEEP)
+
+    async def answer(self, request: p.LookAtShared) -> p.Activity:
+        if self._finishing:
+            await self._finishing
+            self._is_collected = True
+        elif request.is_ending:
+            await self._look_soon(self._witness.end_life)
+        async with self._turn:
+            return self._witness.activity(request.wants_baseline)
+
+    def close(self) -> None:
+        if self._looking:
+            self._looking.cancel()
+        if self._is_collected:
+            with debuglog.suppress(OSError):
+                runtime.remove(witness.activity_file(self._order.key))
+
+    def _exit_of(self, worker: WorkerProcess, code: int) -> Exit:
+        signum = -code if code < 0 else max(0, code - 128)  # a wrapper script adds 128
+        if code == 0 or (worker in self._handling and signum in (0, signal.SIGTERM)):
+            return Exit.ORDERLY
+        if signum == signal.SIGTERM and self._handling:
+            return Exit.TERMINATED
+        return Exit.KILLED if 0 < signum < signal.NSIG else Exit.FAILED
+
+    async def _finish(self, swept: p.Swept, is_finished: bool) -> None:
+        await self._look_soon()
+        if swept.forced or swept.leftovers or swept.survivors:
+            self._exits.append(Exit.KILLED)
+        elif is_finished:  # what the workers left behind has finished too
+            self._exits.append(Exit.ORDERLY)
+        await self._look_soon(self._witness.finish)
+        self.close()
+        await in_thread(lambda: witness.leave_activity(self._order.key, self._witness.activity()))
+
+    async def _keep_looking(self) -> None:
+        loop, fd = asyncio.get_running_loop(), self._changes.fd
+        has_news = asyncio.Event()
+        try:
+            while True:
+                has_news.clear()
+                if fd is not None:
+                    loop.add_reader(fd, has_news.set)
+                waiting = asyncio.ensure_future(has_news.wait())
+                try:
+                    await asyncio.wait([waiting], timeout=_LOOK_INTERVAL)
+                finally:
+                    waiting.cancel()
+                    if fd is not None:
+                        loop.remove_reader(fd)
+                cost = await asyncio.shield(self._look_soon())
+                await asyncio.sleep(cost * _PAUSE_PER_CPU_SECOND)
+        finally:
+            async with self._turn:
+                self._changes.close()
+
+    def _look_soon(self, then: Callable[[], None] = lambda: None) -> asyncio.Future[float]:
+        task = asyncio.ensure_future(self._look(then))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _look(self, then: Callable[[], None]) -> float:
+        """Returns the CPU time that it took."""
+        async with self._turn:
+            exits, self._exits = self._exits, []
+            running = self._group.running
+            pids = [worker.process.pid for worker in running if worker.process]
+            pids += [each.pid for worker in running for each in self._group.probes.processes_of(worker.rank)]
+
+            def is_sound() -> bool:
+                return not any(map(witness.is_dying, pids)) and not self._exits
+
+            def look() -> float:
+                self._witness.look(self._now(), self._changes.renamed, is_sound, exits)
+                self._watch_folders()
+                return time.thread_time()
+
+            try:
+                cost = await in_thread(look)
+            except OSError:  # the launcher's own listing will fail too, and it tells the user
+                debuglog.passed_over()
+                self._exits += exits
+                cost = _LOOK_INTERVAL
+            then()
+            return cost
+
+    def _watch_folders(self) -> None:
+        named = [os.path.normpath(os.path.expanduser(each)) for each in self._order.patterns]
+        self._changes.watch_above([*named, *self._witness.paths])

@@ -1,1 +1,0 @@
-"""The launcher's side of --sync: which files travel, and sending them."""

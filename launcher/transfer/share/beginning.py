@@ -1,0 +1,108 @@
+"""The start of a run with `--share`: finding the set that it begins with, or asking the user to choose."""
+
+from collections.abc import Sequence
+
+from launcher import wording
+from launcher.common.threads import in_thread
+from launcher.errors import Refused
+from launcher.transfer.share import choices, succession, writes
+from launcher.transfer.share.copying import Copier
+from launcher.transfer.share.following import Follower
+from launcher.transfer.share.hosts import Say
+from launcher.transfer.share.line import Line, WholeSet
+from launcher.transfer.share.store import Store
+from launcher.transfer.share.succession import Launch, Relative
+
+
+class Beginning:
+    """Changes nothing on the hosts, and nothing in the records of other runs."""
+
+    def __init__(self, launch: Launch, store: Store, copier: Copier, say: Say) -> None:
+        self._launch = launch
+        self._store = store
+        self._copier = copier
+        self._say = say
+        self._relatives = succession.relatives_of(launch)
+        self._heads = succession.heads_of(self._relatives)
+        self._chosen = succession.chosen_set(launch.choice, self._relatives) if launch.choice else None
+        latest = max(self._heads, key=lambda each: each.line.generation, default=None)
+        self._parent: Relative | None = self._chosen[0] if self._chosen else latest
+        self.line = succession.go_on_from(self._parent, launch)
+        """The new run's record."""
+
+    async def decide(self) -> None:
+        """Makes the set to begin with the newest of `line`. The copier must have listed the hosts.
+
+        Raises Refused, HostFailures, or OSError if the store cannot take the earlier runs' copies over.
+        """
+        launch, line, copier = self._launch, self.line, self._copier
+        succession.refuse_a_folder_in_use(self._relatives, copier.seen)
+        await copier.identify(line, launch.synced or {})
+        if launch.choice:
+            self._take_choice(launch.choice)
+        elif len(self._heads) > 1:
+            runs = wording.some([each.run for each in self._heads])
+            raise self._refusal([f"runs {runs} overlapped, and each has saved"])
+        else:
+            doubts = succession.unseen_saves(line, self._parent, copier.seen)
+            if doubts := doubts or await Follower(line, copier, self._say).settle(was_watched=False):
+                raise self._refusal(doubts)
+            self._take_edits()
+        if launch.synced is not None:
+            line.synced = dict(launch.synced)
+        await in_thread(self._take_copies_over)
+        if missing := copier.unavailable(line, line.sets[-1]):
+            raise self._refusal([f"{choices.whereabouts(missing)}, and the launcher has no copy"])
+
+    def _take_choice(self, choice: str) -> None:
+        line, run, seen = self.line, self._launch.run, self._copier.seen
+        if named := [each for each in seen if each.host == choice]:
+            versions = succession.as_on_the_hosts(Line(run, line.origin, line.patterns), run, named)
+        elif choice == choices.HOSTS:
+            versions = succession.as_on_the_hosts(line, run, seen)
+        elif choice == choices.NONE:
+            versions = {}
+        elif self._chosen:
+            versions = succession.narrowed(self._chosen[1], line.patterns).versions
+        else:
+            raise self._refusal([f"--share-from {choice} is none of the choices"])
+        line.leave_attempt()
+        succession.supersede(line, self._relatives)
+        succession.start_from(line, run, versions)
+
+    def _take_edits(self) -> None:
+        line, parent = self.line, self._parent
+        changes = succession.changes_since(line, self._launch, parent, self._copier.seen)
+        if changes.doubts:
+            raise self._refusal(changes.doubts)
+        versions = writes.apply(line.newest, changes.written, changes.deleted)
+        edited = [
+            path
+            for path, version in (line.newest | versions).items()
+            if versions.get(path) is not line.newest.get(path) and version.entry["kind"] != "folder"
+        ]
+        if edited and parent:
+            self._say(
+                f"share: {wording.some(edited)} has changed since run {parent.run}, and is taken as it is", ""
+            )
+        if edited or not line.sets:
+            return succession.start_from(line, self._launch.run, versions)
+        newest = line.sets[-1] = line.sets[-1]._replace(versions=versions)
+        if newest.files:
+            self._say(f"share: going on from run {newest.run}: {choices.describe(newest)}", "")
+
+    def _take_copies_over(self) -> None:
+        versions = [version for each in self.line.sets for version in each.files]
+        self._store.take_over(versions, [each.store for each in reversed(self._relatives)])
+        self.line.elders = self._store.holding(self.line.elders)
+
+    def _refusal(self, reasons: Sequence[str]) -> Refused:
+        """Offers the sets of the line's latest runs, as far as they can be had."""
+        stored = {blob for each in self._relatives for blob in each.blobs}
+        offers: dict[str, tuple[WholeSet, str]] = {}
+        for head in self._heads:
+            for whole in reversed(head.line.sets):
+                if all(each.blob in stored for each in self._copier.unavailable(head.line, whole)):
+                    writer = next((each.about for each in self._relatives if each.run == whole.run), "")
+                    offers.setdefault(whole.name, (whole, writer))
+        return choices.refusal(self._launch.patterns, reasons, [*offers.values()], self._copier.seen)

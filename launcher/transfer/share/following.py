@@ -1,0 +1,181 @@
+"""Following one attempt: noting each whole set that it saves, and judging what it leaves at its end."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+
+from launcher import protocol as p
+from launcher import wording
+from launcher.transfer.share import wholeness, writes
+from launcher.transfer.share.copying import Copier
+from launcher.transfer.share.hosts import Say, ShareHost, on_each
+from launcher.transfer.share.line import Line, OpenAttempt, Place, Seen, Version, place_of
+from launcher.transfer.share.wholeness import Ending
+
+
+class Follower:
+    """Changes the line's record, and leaves it to its caller to save that. It may raise HostFailures."""
+
+    def __init__(self, line: Line, copier: Copier, say: Say) -> None:
+        self.busy: list[str] = []
+        """The files that have kept a set from ever being whole."""
+        self._line = line
+        self._copier = copier
+        self._say = say
+        self._compared: dict[str, str] = {}
+        """For each place, the signature of the listing that was last compared with the record."""
+
+    @property
+    def _hosts(self) -> dict[str, ShareHost]:
+        return {place_of(host.label, host.folder): host for host in self._copier.hosts}
+
+    async def begin(self, run: str, number: int) -> None:
+        """Has the agents watch. The hosts' files must be as the copier has last listed them."""
+        line, listings = self._line, self._copier.listings
+
+        async def watch(host: ShareHost) -> p.Activity:
+            return await host.ask_agent(p.WatchShared(line.patterns, line.logs, number, _key(run, host)))
+
+        await on_each([*self._hosts.values()], watch)
+        for place, host in self._hosts.items():
+            line.account_for(listings[host])
+            self._compared[place] = listings[host].listed.signature
+        line.attempt = OpenAttempt(run, number, {place: host.label for place, host in self._hosts.items()})
+
+    async def adopt(self, run: str, number: int) -> None:
+        """Follows an attempt that another launcher has begun. Without its record, the agents say what was there."""
+        line, hosts = self._line, [*self._hosts.values()]
+        if line.attempt and line.attempt.number == number and list(line.attempt.places) == list(self._hosts):
+            return
+        answers = await on_each(hosts, lambda host: host.ask_agent(p.LookAtShared(wants_baseline=True)))
+        unchanged: dict[str, Version] = {}
+        deleted: set[str] = set()
+        line.leave_attempt()
+        await self._copier.look_at(line, hosts)
+        for host, seen in zip(hosts, self._copier.seen, strict=True):
+            baseline = answers[host].baseline or {}
+            line.places[seen.place] = Place(seen.listed.folder_id, baseline)
+            deleted |= baseline.keys() - seen.entries.keys()
+            for path, entry in seen.entries.items():
+                if baseline.get(path) == entry["stamp"]:
+                    unchanged.setdefault(path, Version.of(entry, run, None, seen.host))
+        line.add_set(run, writes.apply(unchanged, {}, deleted), [])
+        line.attempt = OpenAttempt(run, number, {place: host.label for place, host in self._hosts.items()})
+
+    async def look(self) -> bool:
+        """Asks the agents of a live attempt. Returns whether there is a new whole set."""
+        line, attempt = self._line, self._line.attempt
+        assert attempt
+        activities = await self._ask_agents(p.LookAtShared())
+        self.busy = sorted({path for each in activities.values() if each.is_restless for path in each.busy})
+        for place, each in activities.items():
+            if (
+                each.is_rested
+                and each.rests == attempt.rests.get(place, 0) + 1
+                and len(activities) == len(attempt.places)
+            ):
+                attempt.rests[place] = each.rests
+        changed = [place for place, each in activities.items() if each.signature != self._compared.get(place)]
+        is_at_rest = wholeness.is_at_rest(attempt, activities)
+        if not (changed and (is_at_rest or wholeness.may_be_one_whole_file(line, attempt, activities))):
+            return False
+        hosts = self._hosts
+        await self._copier.look_at(line, [hosts[place] for place in changed])
+        listings = [self._copier.listings[hosts[place]] for place in activities]
+        if any(seen.listed.signature != activities[seen.place].signature for seen in listings):
+            return False  # the job has written again meanwhile
+        written = writes.compare(line, attempt, listings)
+        if not (is_at_rest or wholeness.is_one_file(line, attempt, written, activities.values())):
+            return False
+        self.busy = []
+        self._compared |= {place: each.signature for place, each in activities.items()}
+        attempt.rests |= {place: each.rests for place, each in activities.items()}
+        return self._record(attempt, written, listings)
+
+    async def note_failure(self) -> None:
+        """Tells the agents that files which lie still from now on are not at rest."""
+        await self._ask_agents(p.LookAtShared(is_ending=True))
+
+    async def collect_endings(self) -> None:
+        """Asks the agents, whose workers have been swept, what they have seen."""
+        assert self._line.attempt
+        activities = await self._ask_agents(p.LookAtShared())
+        self._line.attempt.endings |= {place: each for place, each in activities.items() if each.is_over}
+
+    async def settle(self, was_watched: bool, awaits_other_hosts: bool = False) -> list[str]:
+        """Judges what the open attempt has left in the copier's listings, and closes it unless that is in doubt.
+
+        Returns the reasons for doubt. `was_watched` says that a launcher of that run has seen the attempt end.
+        """
+        line, attempt = self._line, self._line.attempt
+        if attempt is None:
+            return []
+        await self._read_left_endings(attempt)
+        by_place = {seen.place: seen for seen in self._copier.seen if line.place_seen(seen)}
+        listings = [
+            line.as_the_attempt_left(by_place[place]) for place in attempt.places if place in by_place
+        ]
+        written = writes.compare(line, attempt, listings)
+        ending = Ending.WHOLE
+        if not written.is_empty:
+            ending = wholeness.judge_ending(line, attempt, listings, written, was_watched)
+        paths = wording.some([*written.saved, *written.removed], 3)
+        if ending is Ending.IN_DOUBT:
+            busy = sorted(
+                {path for each in attempt.endings.values() if each.is_restless for path in each.busy}
+            )
+            why = f"; {wording.some(busy)} never came to rest" if busy else ""
+            return [f"run {attempt.run} has changed {paths} since its last whole set{why}"]
+        if ending is Ending.WHOLE:
+            self._record(attempt, written, listings)
+        if awaits_other_hosts and len(listings) < len(attempt.places):
+            return []
+        if ending is Ending.CUT_OFF:
+            sequel = "The next attempt or launch gets the whole set before it."
+            self._say(f"a save of run {attempt.run} was cut off, with {paths}\n  {sequel}", "warning")
+        line.leave_attempt()
+        for seen in listings:
+            line.account_for(seen)
+        if line.logs:  # one host's are now left out on all
+            await self._copier.look_at(line, list(self._copier.listings))
+        return []
+
+    async def _read_left_endings(self, attempt: OpenAttempt) -> None:
+        """Asks the hosts for the last word of agents that are gone."""
+
+        async def read(host: ShareHost) -> None:
+            async with self._copier.connections.to(host) as files:
+                answer = await files.ask_anything(p.ReadActivity(_key(attempt.run, host)))
+            if isinstance(answer, p.Activity) and answer.attempt == attempt.number:
+                place = self._copier.listings[host].place
+                attempt.endings[place], attempt.logs[place] = answer, answer.logs
+                if answer.logs:
+                    await self._copier.look_at(self._line, [host])
+
+        unknown = attempt.places.keys() - attempt.endings.keys()
+        await on_each([host for host, seen in self._copier.listings.items() if seen.place in unknown], read)
+
+    def _record(self, attempt: OpenAttempt, written: writes.Writes, listings: Sequence[Seen]) -> bool:
+        if written.is_empty:
+            return False
+        self._line.add_set(attempt.run, written.versions, written.saved, len(attempt.places))
+        self._line.replaced.update(written.replaced)
+        for seen in listings:
+            self._line.account_for(seen)
+        return True
+
+    async def _ask_agents(self, request: p.LookAtShared) -> Mapping[str, p.Activity]:
+        assert self._line.attempt
+        number, heard = self._line.attempt.number, [host for host in self._hosts.values() if host.is_heard]
+        answers = await on_each(heard, lambda host: host.ask_agent(request), may_fail=True)
+        activities = {
+            place_of(host.label, host.folder): each
+            for host, each in answers.items()
+            if each.attempt == number
+        }
+        self._line.attempt.logs |= {place: each.logs for place, each in activities.items()}
+        return activities
+
+
+def _key(run: str, host: ShareHost) -> str:
+    """One machine may take part under two names."""
+    return f"{run}.{hashlib.sha256(host.label.encode()).hexdigest()[:8]}"

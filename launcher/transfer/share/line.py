@@ -1,0 +1,239 @@
+"""The record of a line: the successive runs from one working folder, and who wrote which version of each shared file.
+
+Each run has its own record, which begins as a copy of its predecessor's. Nothing in it is ordered by a time of change.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from launcher import protocol as p
+from launcher.transfer.host.listing import signature_of
+
+FORMAT = 2
+
+
+class Version(NamedTuple):
+    """One state of one entry, and who wrote it."""
+
+    entry: p.FileEntry
+    run: str
+    attempt: int | None
+    """None if the run found it at its launch."""
+    host: str
+    blob: str
+    """Its name in the launcher's store."""
+
+    @staticmethod
+    def of(entry: p.FileEntry, run: str, attempt: int | None, host: str) -> "Version":
+        blob = hashlib.sha256(entry["stamp"].encode(errors="surrogateescape")).hexdigest()[:32]
+        return Version(entry, run, attempt, host, blob)
+
+    @property
+    def is_file(self) -> bool:
+        return self.entry["kind"] == "file"
+
+
+class WholeSet(NamedTuple):
+    """A state of all the shared entries that belongs together."""
+
+    run: str
+    number: int
+    versions: dict[str, Version]
+    saved: list[str]
+    """The files and links that are new since the set before."""
+    hosts: int = 0
+    """How many the attempt had that saved it; 0 if it was found at a launch."""
+
+    @property
+    def files(self) -> list[Version]:
+        return [each for each in self.versions.values() if each.is_file]
+
+    @property
+    def name(self) -> str:
+        return f"{self.run}:{self.number}"
+
+
+class Seen:
+    """One host's listing of the shared entries."""
+
+    def __init__(self, host: str, folder: str, listed: p.SharedFiles) -> None:
+        self.host = host
+        self.folder = folder
+        self.place = place_of(host, folder)
+        self.listed = listed
+        self.entries = {each["path"]: each for each in listed.entries}
+        self.stamps = {each["path"]: each["stamp"] for each in listed.entries}
+
+
+class Place(NamedTuple):
+    """What one folder on one host held when all of it was last accounted for."""
+
+    folder_id: str
+    stamps: dict[str, str]
+    is_left_open: bool = False
+    """Its workers may have written more, but the line has gone on without them."""
+
+
+class Synced(NamedTuple):
+    """A shared entry of the working folder, as `--sync` sent it."""
+
+    content: str
+    size: int
+    is_fetched: bool
+
+
+@dataclass
+class OpenAttempt:
+    """An attempt whose last writes have yet to be judged."""
+
+    run: str
+    number: int
+    places: dict[str, str]
+    """Each place with its host, in the order of the ranks."""
+    rests: dict[str, int] = field(default_factory=dict)
+    """For each place, how many rests the launcher has heard of in time."""
+    logs: dict[str, list[str]] = field(default_factory=dict)
+    """For each place, the logs that its agent leaves out."""
+    endings: dict[str, p.Activity] = field(default_factory=dict)
+    was_stopped: bool = False
+    """By the user or Slurm, before anything had failed."""
+
+
+@dataclass
+class Line:
+    """One run's record."""
+
+    run: str
+    origin: str
+    patterns: list[str]
+    generation: int = 0
+    """Higher than that of every run of the line that was launched before."""
+    sets: list[WholeSet] = field(default_factory=list)
+    """The newest last."""
+    ancestors: dict[str, int] = field(default_factory=dict)
+    """For each run, the number of its last set that the newest one descends from, or was chosen over."""
+    places: dict[str, Place] = field(default_factory=dict)
+    digests: dict[str, str] = field(default_factory=dict)
+    """By stamp, for the files that have been read."""
+    replaced: set[str] = field(default_factory=set)
+    """The stamps of the versions that the line's own jobs have overwritten or deleted."""
+    synced: dict[str, Synced] | None = None
+    logs: list[str] = field(default_factory=list)
+    """Files among the shared ones that have turned out to be logs, whatever their names."""
+    attempt: OpenAttempt | None = None
+    elders: list[str] = field(default_factory=list)
+    """The stores of earlier runs from which this one has taken files over."""
+
+    @property
+    def newest(self) -> dict[str, Version]:
+        return self.sets[-1].versions if self.sets else {}
+
+    def content(self, stamp: str) -> str:
+        """Equal for two entries that are known to hold the same."""
+        return self.digests.get(stamp, stamp)
+
+    def logs_in(self, place: str) -> list[str]:
+        return self.attempt.logs.get(place, self.logs) if self.attempt else self.logs
+
+    def is_newest(self, path: str, stamp: str | None) -> bool:
+        version = self.newest.get(path)
+        return bool(stamp and version and self.content(stamp) == self.content(version.entry["stamp"]))
+
+    def place_seen(self, seen: Seen) -> Place | None:
+        """None also if the folder has been made anew, as on a host whose disk was wiped."""
+        place = self.places.get(seen.place)
+        return place if place and place.folder_id == seen.listed.folder_id else None
+
+    def as_the_attempt_left(self, seen: Seen) -> Seen:
+        """Without later changes, such as a sync's, if the agent saw nothing written there since the last set."""
+        stamps, ending = self.places[seen.place].stamps, self.attempt and self.attempt.endings.get(seen.place)
+        if not ending or ending.signature != signature_of(stamps):
+            return seen
+        earlier = Seen(seen.host, seen.folder, seen.listed._replace(entries=[], signature=ending.signature))
+        earlier.stamps = stamps
+        return earlier
+
+    def account_for(self, seen: Seen) -> None:
+        self.places[seen.place] = Place(seen.listed.folder_id, seen.stamps)
+
+    def leave_attempt(self) -> None:
+        """Goes on without knowing what else the open attempt has written."""
+        if self.attempt:
+            for key in self.attempt.places:
+                self.places[key] = self.places[key]._replace(is_left_open=True)
+            self.logs = sorted(set(self.logs).union(*self.attempt.logs.values()))
+            self.attempt = None
+
+    def add_set(self, run: str, versions: dict[str, Version], saved: list[str], hosts: int = 0) -> None:
+        self.ancestors[run] = self.ancestors.get(run, 0) + 1
+        self.sets.append(WholeSet(run, self.ancestors[run], versions, saved, hosts))
+
+    def forget_the_vanished(self, listed: Iterable[str]) -> None:
+        """Drops what is known about versions that no place, no set and none of these listed stamps has any more."""
+        present = {*listed, *(stamp for place in self.places.values() for stamp in place.stamps.values())}
+        present |= {version.entry["stamp"] for each in self.sets for version in each.versions.values()}
+        gone = set(map(self.content, self.replaced))
+        self.replaced = {stamp for stamp in present if self.content(stamp) in gone}
+        self.digests = {stamp: digest for stamp, digest in self.digests.items() if stamp in present}
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {
+            "format": FORMAT,
+            "sets": [each._asdict() | {"versions": _as_dicts(each.versions)} for each in self.sets],
+            "places": _as_dicts(self.places),
+            "replaced": sorted(self.replaced),
+            "synced": None if self.synced is None else _as_dicts(self.synced),
+            "attempt": self.attempt and vars(self.attempt) | {"endings": _as_dicts(self.attempt.endings)},
+        }
+
+    @staticmethod
+    def from_json(document: dict[str, Any]) -> "Line":
+        if document["format"] == 1:
+            return _from_format_1(document["files"])
+        line = Line(**{name: value for name, value in document.items() if name != "format"})
+        line.sets = [
+            WholeSet(**each | {"versions": _from_dicts(Version, each["versions"])})
+            for each in document["sets"]
+        ]
+        line.places = _from_dicts(Place, document["places"])
+        line.replaced = set(document["replaced"])
+        if document["synced"] is not None:
+            line.synced = _from_dicts(Synced, document["synced"])
+        if attempt := document["attempt"]:
+            line.attempt = OpenAttempt(**attempt | {"endings": _from_dicts(p.Activity, attempt["endings"])})
+        return line
+
+
+def place_of(host: str, folder: str) -> str:
+    return f"{host}:{folder}"
+
+
+def _as_dicts(records: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    return {key: record._asdict() for key, record in records.items()}
+
+
+def _from_dicts(kind: Any, records: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    return {key: kind(**fields) for key, fields in records.items()}
+
+
+def _from_format_1(files: list[dict[str, Any]]) -> Line:
+    """That format held one copy of rank 0's host's files, each under a digest of its path, size and time."""
+    versions = {}
+    for each in files:
+        path, link = each["path"], each["link"]
+        blob = hashlib.sha256(json.dumps([path, each["size"], each["mtime_ns"]]).encode()).hexdigest()[:32]
+        kind, stamp = ("file", blob) if link is None else ("link", f"link:{link}")
+        entry = p.FileEntry(
+            path=path,
+            kind=kind,
+            size=each["size"],
+            mtime_ns=each["mtime_ns"],
+            mode=each["mode"],
+            link=link,
+            stamp=stamp,
+        )
+        versions[path] = Version(entry, "", None, "rank 0's host", blob)
+    return Line("", "", [], sets=[WholeSet("", 1, versions, list(versions))])

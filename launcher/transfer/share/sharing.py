@@ -1,0 +1,267 @@
+"""One run's `--share`: choosing the set for each attempt, noting the sets that it saves, and keeping copies of them."""
+
+from collections.abc import Sequence
+
+from launcher import wording
+from launcher.common import debuglog
+from launcher.errors import Refused
+from launcher.transfer.mover import Unreadable
+from launcher.transfer.share import choices, installing
+from launcher.transfer.share.beginning import Beginning
+from launcher.transfer.share.copying import CannotKeep, Copier
+from launcher.transfer.share.following import Follower
+from launcher.transfer.share.hosts import Connections, HostFailures, Say, ShareHost, on_each
+from launcher.transfer.share.line import Line, WholeSet
+from launcher.transfer.share.store import Store
+from launcher.transfer.share.succession import Launch
+
+_TRIES = 3
+
+
+class Sharing:
+    """Its methods may raise HostFailures and Refused. `look` and `keep` may run at the same time."""
+
+    def __init__(self, launch: Launch, store: Store, line: Line | None, say: Say) -> None:
+        """`line` is what the store holds. It counts if an earlier launcher of this very run has left it."""
+        line = line if line and line.run in ("", launch.run) else None
+        self._launch = launch
+        self._store = store
+        self._line = line or Line(launch.run, launch.origin, launch.patterns)
+        self._line.run, self._line.origin, self._line.patterns = launch.run, launch.origin, launch.patterns
+        self._has_begun = line is not None
+        self._say = say
+        self._synced = launch.synced or {}
+        self._names = wording.some(launch.patterns)
+        self._copier = Copier(store, Connections(), launch.patterns)
+        self._follower = Follower(self._line, self._copier, self.warn_once)
+        self._being_kept: WholeSet | None = None
+        self._is_short_of_room = False
+        self._unmatched = list(launch.patterns)
+        self._said: set[str] = set()
+
+    async def prepare(self, hosts: Sequence[ShareHost], attempt: int) -> None:
+        """Gives every host the newest whole set, and has its agent watch the files."""
+        await self._copier.use(hosts)
+        is_launch = not self._has_begun
+        if is_launch:
+            await self._begin_line()
+        else:
+            await self._copier.look_at(self._line, hosts)
+            await self._copier.identify(self._line, self._synced)
+            if doubts := await self._follower.settle(was_watched=True):
+                raise self._refusal(doubts)
+        self._note_listings()
+        for tries_left in reversed(range(_TRIES)):
+            try:
+                await self._distribute(is_launch)
+                break
+            except Unreadable as error:
+                if not tries_left:
+                    raise Refused(f"--share cannot copy {error}\n  Is another job writing there?") from None
+                await self._copier.look_at(self._line, hosts)
+        await self._follower.begin(self._launch.run, attempt)
+        await self._save()
+
+    async def adopt(self, hosts: Sequence[ShareHost], attempt: int) -> None:
+        """Goes on with an attempt that another launcher has begun."""
+        self._has_begun = True
+        await self._copier.use(hosts)
+        await self._follower.adopt(self._launch.run, attempt)
+        await self._copier.identify(self._line, {})
+        await self._save()
+
+    async def look(self) -> None:
+        """Notes a new whole set, if the live attempt has saved one."""
+        if await self._follower.look():
+            debuglog.debug(f"{self._names} is whole: {self._line.sets[-1].name}")
+            await self._save()
+        self._note_listings()
+
+    @property
+    def busy(self) -> list[str]:
+        """The files that, at the last look, kept the shared ones from coming to rest."""
+        return self._follower.busy
+
+    @property
+    def unkept_bytes(self) -> int | None:
+        """How much of the newest set has yet to be copied to the launcher; None if nothing."""
+        lacking = self._copier.unkept(self._line.sets[-1]) if self._line.sets else []
+        return sum(each.entry["size"] for each in lacking) if lacking else None
+
+    async def keep(self) -> bool:
+        """Copies the newest set to the launcher. Returns whether that worked."""
+        try:
+            await self._keep_newest()
+        except CannotKeep as error:
+            self.warn_once(
+                f"{self._cannot_keep(error)}\n  If a host is lost, its latest saves are lost too.", "disk"
+            )
+        except (Unreadable, HostFailures):  # a newer set follows, or others find out that the host is lost
+            debuglog.passed_over()
+        return self.unkept_bytes is None
+
+    async def note_failure(self) -> None:
+        if self._line.attempt:
+            await self._follower.note_failure()
+
+    async def end_attempt(self, was_stopped: bool) -> None:
+        """Judges what the workers have left, on the hosts that can be asked."""
+        if not (attempt := self._line.attempt):
+            return
+        attempt.was_stopped = was_stopped
+        await self._follower.collect_endings()
+        await self._save()
+        copier = self._copier
+        copier.listings = {}
+        await copier.look_at(self._line, [host for host in copier.hosts if host.is_reachable], may_fail=True)
+        self._note_listings()
+        doubts = await self._follower.settle(was_watched=True, awaits_other_hosts=True)
+        await self._save()
+        if doubts:
+            self.warn_once("\n  ".join(doubts))
+        self.warn_of_unmatched()
+
+    def warn_of_unmatched(self) -> None:
+        for pattern in self._unmatched if self._copier.listings else ():
+            first = self._copier.hosts[0]
+            self.warn_once(
+                f"--share {pattern} has matched nothing on any host\n"
+                f"  Paths begin at the job's folder, which on {first.label} is {first.folder}"
+            )
+
+    async def close(self) -> None:
+        await self._copier.connections.close()
+
+    async def _begin_line(self) -> None:
+        beginning = Beginning(self._launch, self._store, self._copier, self._say)
+        await self._copier.look_at(beginning.line, self._copier.hosts)
+        try:
+            await beginning.decide()
+        except OSError as error:
+            raise self._no_room_to_start(error) from None
+        self._line = beginning.line
+        self._follower = Follower(self._line, self._copier, self.warn_once)
+
+    def _refusal(self, reasons: Sequence[str]) -> Refused:
+        line = self._line
+        offers = [(whole, "") for whole in reversed(line.sets) if not self._copier.unavailable(line, whole)]
+        return choices.refusal(self._launch.patterns, reasons, offers, self._copier.seen)
+
+    async def _distribute(self, is_launch: bool) -> None:
+        line = self._line
+        self._fall_back()
+        try:
+            await self._keep_newest()
+        except CannotKeep as error:
+            if is_launch:
+                raise self._no_room_to_start(error) from None
+            self.warn_once(self._cannot_keep(error), "disk")
+        self._has_begun = True
+        await self._save()
+        # Hosts that share rank 0's disk need nothing once it has been served.
+        first, *others = self._copier.hosts
+        if await self._install(first):
+            await self._copier.look_at(line, others)
+            await self._copier.identify(line, self._synced)
+        await on_each(others, self._install)
+        debuglog.debug(f"every host has {line.sets[-1].name} of {self._names}")
+
+    def _fall_back(self) -> None:
+        """Goes back to the newest set that can be had, if a lost host has taken a part of a newer one with it."""
+        line = self._line
+        if not line.sets:  # a launcher that took the run over never reached all hosts
+            raise self._refusal(["no whole set is on this launcher's record"])
+        if not (missing := self._copier.unavailable(line, line.sets[-1])):
+            return
+        fact = choices.whereabouts(missing)
+        available = [each for each in line.sets if not self._copier.unavailable(line, each)]
+        if not available or self._is_short_of_room:
+            raise self._refusal([fact])
+        *line.sets, newest = available
+        # The step back is a step of the line, so that no later launch takes the lost set for the newer one.
+        line.add_set(self._launch.run, newest.versions, newest.saved, newest.hosts)
+        self._say(
+            f"{fact}, so the job goes on from the set before: {choices.describe(line.sets[-1])}", "warning"
+        )
+
+    async def _install(self, host: ShareHost) -> bool:
+        """Returns whether anything had to change."""
+        line = self._line
+        expendable = installing.expendable(line, self._store.blobs, self._synced)
+        plan = installing.plan(line, self._copier.listings[host], expendable)
+        if not (plan.removals or plan.additions):
+            return False
+        if files := [each for each in plan.additions if each.is_file]:
+            size = sum(each.entry["size"] for each in files)
+            writers = sorted(
+                {each.host if each.host != host.label else "the launcher's copy" for each in files}
+            )
+            self._say(
+                f"share: copying {self._names} ({wording.size(size)}) from {wording.some(writers)} to {host.label}",
+                "",
+            )
+        placed = await self._copier.install(line, host, plan)
+        for folder, paths in placed.set_aside.items():
+            self._say(
+                f"on {host.label}, {wording.some(paths)} is no part of the newest whole set, and went to\n  {folder}",
+                "warning",
+            )
+        await self._copier.look_at(line, [host])
+        return True
+
+    async def _keep_newest(self) -> None:
+        line, store = self._line, self._store
+        if not line.sets or store.has(whole := line.sets[-1]):
+            return
+        self._being_kept = whole
+        try:
+            try:
+                await self._copier.keep(line, whole)
+            except CannotKeep:
+                kept = [each for each in line.sets if store.has(each) and each.files]
+                if len(kept) < 2:
+                    raise
+                line.sets.remove(kept[0])  # with the new one, it is no longer among the last two
+                await self._save()
+                await self._copier.keep(line, whole)
+            self._is_short_of_room = False
+        except CannotKeep:
+            self._is_short_of_room = True
+            raise
+        finally:
+            self._being_kept = None
+        await self._save()
+
+    def _note_listings(self) -> None:
+        for seen in self._copier.seen:
+            self._unmatched = [each for each in self._unmatched if each in seen.listed.missing]
+            if seen.listed.logs and "logs" not in self._said:
+                self._said.add("logs")
+                self._say(f"share: logs stay on their hosts, such as {wording.some(seen.listed.logs, 2)}", "")
+
+    async def _save(self) -> None:
+        """Forgets all but the last two sets, and the last two of which the launcher has a copy."""
+        line = self._line
+        needed = [
+            *line.sets[-2:],
+            *[each for each in line.sets if self._store.has(each)][-2:],
+            self._being_kept,
+        ]
+        line.sets = [each for each in line.sets if any(each is other for other in needed)]
+        line.forget_the_vanished([stamp for seen in self._copier.seen for stamp in seen.stamps.values()])
+        try:
+            await self._store.save(line)
+        except OSError as error:
+            self.warn_once(self._cannot_keep(error), "disk")
+
+    def _cannot_keep(self, error: Exception) -> str:
+        problem = str(getattr(error, "strerror", None) or error).rpartition(": ")[2]
+        return f"cannot keep a copy of {self._names} in {self._store.path}: {problem}"
+
+    def _no_room_to_start(self, error: Exception) -> Refused:
+        return Refused(f"{self._cannot_keep(error)}\n  Put the run's folder elsewhere with --run-dir.")
+
+    def warn_once(self, text: str, level: str = "warning") -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._say(text, level)

@@ -1,0 +1,103 @@
+"""The launcher's own copies of a line's last whole sets, beside the line's record, in a run's folder."""
+
+import itertools
+import json
+import os
+import re
+import threading
+from collections.abc import Collection, Iterable
+
+from launcher import protocol as p
+from launcher.common import debuglog, runtime
+from launcher.common.threads import in_thread
+from launcher.errors import Refused
+from launcher.transfer.host.aside import copy_durably
+from launcher.transfer.host.listing import STORE_FOLDER
+from launcher.transfer.host.pieces import replace_durably
+from launcher.transfer.share.line import FORMAT, Line, Version, WholeSet
+
+_INDEX = "index.json"
+_BLOB = re.compile("[0-9a-f]{32}")
+
+
+class Store:
+    """A file is kept under its version's `blob`, and gets that name only when it is whole and on the disk."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.blobs: set[str] = set()
+        """As of `load`, and kept up to date by whoever writes here."""
+        self._saves = itertools.count(1)
+        self._last_saved = 0
+        self._saving = threading.Lock()
+
+    @staticmethod
+    def of_run(folder: str) -> "Store":
+        return Store(os.path.join(folder, STORE_FOLDER))
+
+    def load(self) -> Line | None:
+        """The record; None if there is none that can be read. Blocks."""
+        with debuglog.suppress(OSError):
+            self.blobs = set(filter(_BLOB.fullmatch, os.listdir(self.path)))
+        with debuglog.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            with open(os.path.join(self.path, _INDEX), "rb") as file:
+                document = json.load(file)
+            if document["format"] > FORMAT:
+                raise Refused(
+                    f"{self.path} is in a format that this version does not know\n  Upgrade launch."
+                )
+            line = Line.from_json(document)
+            if all(_BLOB.fullmatch(version.blob) for each in line.sets for version in each.versions.values()):
+                return line
+        return None
+
+    def has(self, whole: WholeSet) -> bool:
+        return all(each.blob in self.blobs for each in whole.files)
+
+    def entry_of(self, version: Version) -> p.FileEntry:
+        """How a version's copy is read or written here."""
+        return {**version.entry, "path": version.blob, "stamp": "", "mode": 0o600}
+
+    async def save(self, line: Line) -> None:
+        """Writes the record, and then removes the copies that it no longer names. Raises OSError."""
+        needed = {version.blob for each in line.sets for version in each.files}
+        dropped, number = self.blobs - needed, next(self._saves)
+        self.blobs &= needed
+        content, elders = json.dumps(line.to_json()).encode(), list(line.elders)
+
+        def write() -> None:
+            with self._saving:
+                if number > self._last_saved:  # the thread of a save that was cancelled may come late
+                    os.makedirs(self.path, 0o700, exist_ok=True)
+                    replace_durably(os.path.join(self.path, _INDEX), content)
+                    self._last_saved = number
+                for folder in (self.path, *elders):
+                    runtime.remove(*(os.path.join(folder, blob) for blob in dropped))
+
+        await in_thread(write)
+
+    def take_over(self, versions: Iterable[Version], stores: Collection[str]) -> None:
+        """Gets these versions from the other stores that have them. On one disk that takes no room. Blocks."""
+        os.makedirs(self.path, 0o700, exist_ok=True)
+        for blob, store in itertools.product({each.blob for each in versions}, stores):
+            source, target = os.path.join(store, blob), os.path.join(self.path, blob)
+            if blob in self.blobs or not os.path.exists(source):
+                continue
+            try:
+                os.link(source, target)
+            except OSError:
+                debuglog.passed_over()
+                copy_durably(source, part := os.path.join(self.path, p.PART_PREFIX + blob))
+                os.rename(part, target)
+            self.blobs.add(blob)
+
+    def holding(self, stores: Iterable[str]) -> list[str]:
+        """Those of these stores that have any of our copies too. Blocks."""
+        return [
+            each for each in stores if any(os.path.exists(os.path.join(each, blob)) for blob in self.blobs)
+        ]
+
+    def discard(self, blob: str) -> None:
+        """Removes a damaged copy."""
+        self.blobs.discard(blob)
+        runtime.remove(os.path.join(self.path, blob))

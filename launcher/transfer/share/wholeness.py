@@ -1,0 +1,166 @@
+"""Whether what an attempt has written is a whole set. Without I/O, and without knowing any checkpoint's format."""
+
+import enum
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+
+from launcher import protocol as p
+from launcher.transfer.share.line import Line, OpenAttempt, Seen, Version
+from launcher.transfer.share.writes import Writes
+
+
+class Ending(enum.Enum):
+    WHOLE = enum.auto()
+    CUT_OFF = enum.auto()  # one save was under way, so the set before it is the newest
+    IN_DOUBT = enum.auto()  # it is not whole, but going back might give up more than one save
+
+
+def is_at_rest(attempt: OpenAttempt, activities: Mapping[str, p.Activity]) -> bool:
+    """Whether the files have been closed and unchanged on every host for long enough, in a live attempt."""
+    is_everywhere = activities.keys() == attempt.places.keys()
+    return is_everywhere and all(each.is_live and each.is_rested for each in activities.values())
+
+
+def may_be_one_whole_file(line: Line, attempt: OpenAttempt, activities: Mapping[str, p.Activity]) -> bool:
+    """Whether a listing could show that a single file is shared, which is whole as soon as it is closed."""
+    if len(_contents(line.newest)) > 1 or _shares_a_disk(line, attempt, activities.keys()):
+        return False
+    return all(each.is_live and each.is_closed and not each.has_shrunk for each in activities.values())
+
+
+def is_one_file(line: Line, attempt: OpenAttempt, writes: Writes, activities: Collection[p.Activity]) -> bool:
+    """The first file to appear in a shared folder may be one shard of many, so it counts once it is saved again."""
+    paths = _contents(writes.versions)
+    return len(paths) == 1 and (
+        _lone_file(line, attempt) == paths[0] or any(each.has_rewritten for each in activities)
+    )
+
+
+def judge_ending(
+    line: Line, attempt: OpenAttempt, listings: Sequence[Seen], writes: Writes, was_watched: bool
+) -> Ending:
+    """Judges the state that an attempt has left. `was_watched` says that its launcher saw it end."""
+    accounts = [_account_of(seen, listings, attempt) for seen in listings if _has_changed(line, seen)]
+    known = [each for each in accounts if each]
+    if len(known) < len(accounts):
+        return Ending.CUT_OFF if was_watched else Ending.IN_DOUBT
+    activities = [activity for account in known for activity in account.values()]
+    observed = {seen.place for seen in listings}
+    if _is_whole(line, attempt, observed, writes, activities):
+        return Ending.WHOLE
+    if not was_watched and _shares_a_disk(line, attempt, observed):
+        return Ending.IN_DOUBT
+    is_broken = any(each.has_shrunk or not each.is_closed for each in activities)
+    if is_broken and _lone_file(line, attempt) in _contents(writes.versions | line.newest):
+        return Ending.CUT_OFF  # whatever came between has been overwritten
+    unheard = [
+        each.rests - attempt.rests.get(place, 0) for account in known for place, each in account.items()
+    ]
+    has_missed_a_set = min(unheard) > 0 or max(unheard) > 1
+    return (
+        Ending.IN_DOUBT
+        if has_missed_a_set or any(each.is_restless for each in activities)
+        else Ending.CUT_OFF
+    )
+
+
+def _account_of(seen: Seen, listings: Sequence[Seen], attempt: OpenAttempt) -> dict[str, p.Activity]:
+    """The last activities that tell of this very listing. On a shared disk, a host that saved it knows best."""
+    signature = seen.listed.signature
+    places = [each.place for each in listings if each.listed.signature == signature]
+    found = {
+        place: each
+        for place, each in attempt.endings.items()
+        if place in places and each.signature == signature
+    }
+    return {place: each for place, each in found.items() if each.is_saved and each.is_closed} or found
+
+
+def _is_whole(
+    line: Line, attempt: OpenAttempt, observed: set[str], writes: Writes, activities: list[p.Activity]
+) -> bool:
+    if not all(each.is_closed for each in activities):
+        return False
+    has_failed = (
+        any(each.has_failed for each in attempt.endings.values()) or observed != attempt.places.keys()
+    )
+    has_finished = not (has_failed or attempt.was_stopped or any(each.was_killed for each in activities))
+    if has_finished and all(each.is_saved for each in activities):
+        return True
+    if any(each.has_shrunk for each in activities):
+        return False
+    if _repeats_the_last_save(line, attempt, writes) and not any(each.has_rewritten for each in activities):
+        return True
+    if _shares_a_disk(line, attempt, observed) and not all(each.is_saved for each in activities):
+        return False
+    if is_one_file(line, attempt, writes, activities):
+        return True
+    was_killed = any(each.was_killed for each in attempt.endings.values())
+    if (has_failed or was_killed) and _lacks_a_part(line, writes):
+        return False
+    if attempt.was_stopped and not was_killed:  # as after Slurm's early signal, which comes before ours
+        return True
+    # A host that is gone may have had a part to write, unless an earlier save shows that it had none.
+    may_rest = observed == attempt.places.keys() or _is_last_save_without(line, attempt, observed)
+    return all(each.is_saved or (each.is_rested and may_rest) for each in activities)
+
+
+def _has_changed(line: Line, seen: Seen) -> bool:
+    return line.places[seen.place].stamps != seen.stamps
+
+
+def _shares_a_disk(line: Line, attempt: OpenAttempt, observed: Collection[str]) -> bool:
+    """Whether a host that cannot be asked may have been writing on the disk of one that can."""
+    folders = {line.places[place].folder_id for place in observed}
+    return any(line.places[place].folder_id in folders for place in attempt.places if place not in observed)
+
+
+def _lone_file(line: Line, attempt: OpenAttempt) -> str | None:
+    """The path that is shared, if it is named, or is all that a job on as many hosts has saved."""
+    paths = _contents(line.newest)
+    if len(line.patterns) == 1 and paths in ([], line.patterns):
+        return line.patterns[0]
+    return paths[0] if len(paths) == 1 and line.sets[-1].hosts == len(attempt.places) else None
+
+
+def _last_save(line: Line) -> list[Version]:
+    return [line.newest[path] for path in line.sets[-1].saved] if line.sets else []
+
+
+def _repeats_the_last_save(line: Line, attempt: OpenAttempt, writes: Writes) -> bool:
+    """Whether these are the files of the last save again, but for the numbers in their names, and none is smaller."""
+    has_each_host_written = len({writes.versions[path].host for path in writes.saved}) == len(attempt.places)
+    if not (line.sets and (line.sets[-1].hosts == len(attempt.places) or has_each_host_written)):
+        return False
+    before = sorted((_shape(each.entry["path"]), each.entry["size"]) for each in _last_save(line))
+    now = sorted((_shape(path), writes.versions[path].entry["size"]) for path in writes.saved)
+    return len(now) == len(before) > 0 and all(
+        shape == old_shape and size >= 0.99 * old_size
+        for (shape, size), (old_shape, old_size) in zip(now, before, strict=True)
+    )
+
+
+def _lacks_a_part(line: Line, writes: Writes) -> bool:
+    """Whether this save is like the last one, but lacks a shard, or all that one host wrote then."""
+    before = Counter(_shape(each.entry["path"]) for each in _last_save(line))
+    now = Counter(map(_shape, writes.saved))
+    writers = {writes.versions[path].host for path in writes.saved}
+    is_host_missing = any(each.attempt is not None and each.host not in writers for each in _last_save(line))
+    is_shard_missing = any(now[shape] < before[shape] for shape in now)
+    return is_shard_missing or (is_host_missing and not before.keys().isdisjoint(now))
+
+
+def _is_last_save_without(line: Line, attempt: OpenAttempt, observed: set[str]) -> bool:
+    """Whether a job has saved before, and only on the hosts that can still be asked."""
+    present = {attempt.places[place] for place in observed}
+    saved = _last_save(line)
+    return bool(saved) and all(each.attempt is not None and each.host in present for each in saved)
+
+
+def _shape(path: str) -> str:
+    return re.sub(r"\d+", "0", path)
+
+
+def _contents(versions: dict[str, Version]) -> list[str]:
+    return [path for path, each in versions.items() if each.entry["kind"] != "folder"]
