@@ -55,6 +55,7 @@ soak: $(VENV)/.horovod
 	$(BIN)/python benchmarks/compound.py
 	$(BIN)/python benchmarks/lifecycle.py
 	$(BIN)/python benchmarks/programs.py
+	$(BIN)/python benchmarks/files.py
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info
