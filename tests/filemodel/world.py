@@ -268,6 +268,8 @@ class World:
             except Refused:
                 self._close(run)
                 raise
+        for each in self.runs:  # the new run has settled what they left, or was told to pass it over
+            each.has_unseen_end &= each.is_live
         self.runs.append(run)
         self.edits = {}
         return run
