@@ -340,3 +340,22 @@ def test_a_sharded_checkpoint_survives_a_lost_host(box, make_cluster, library, f
     assert launch.wait(0).out.count("starts after step 3") == 2
     losses = [sorted(re.findall(r"rank \d ends .*", each.wait(0).out)) for each in (launch, undisturbed)]
     assert len(losses[0]) == 2 and losses[0] == losses[1]
+
+
+@pytest.mark.slow
+@pytest.mark.repeat
+def test_a_launcher_that_was_away_does_not_restart_from_its_old_copy(box, make_cluster):
+    cluster = set_apart(make_cluster(3))
+    steps = "rank or (put('out/a', 'old'), wait_for('go'), put('out/a', 'new'))\ntime.sleep(600)"
+    options = [*box.hosts("node1", "node2", "node3 spare"), *APART, *QUICK, "--survive", "--max-restarts", 1]
+    launch = start(box, steps, *options)
+    await_kept(launch, "old")
+    run = launch.run_id
+    launch.signal(signal.SIGKILL)
+    allow(box)
+    until(lambda: cluster["node1"].sh("cat /run/job/out/a") == "new")
+    cluster.firewall("node1", "tcp dport 22 reject with tcp reset")
+    second = box.start("attach", run)
+    second.wait_for("taken over")
+    lose(cluster, "node1")
+    assert f"no launcher saw run {run} end" in second.wait(69).err and not found(second)

@@ -342,8 +342,8 @@ class Supervisor:
         return self.attempt
 
     async def _examine(self) -> None:
-        if self._sharing and self._current.state.causes:
-            await self._sharing.note_failure()
+        if self._sharing:
+            await self._sharing.note_end(has_failed=bool(self._current.state.causes))
         await self._current.examine(self._rendezvous.master_port)
 
     async def _tear_down(self) -> Trigger:

@@ -44,7 +44,7 @@ class FetchPlan:
 
 def knows_the_newest(line: Line, has_launcher: bool) -> bool:
     """Whether the record of `--share` is a better guide than the hosts. It is not if its launcher died early."""
-    has_seen_the_end = line.attempt is None or bool(line.attempt.endings)
+    has_seen_the_end = line.attempt is None or not line.attempt.is_unseen
     return bool(line.origin) and (has_seen_the_end or has_launcher)
 
 

@@ -383,7 +383,7 @@ class World:
             agent.finish()
         if run.has_launcher:
             with self._harming_nothing():
-                self._wait(run.sharing.end_attempt(was_stopped))
+                self._wait(run.sharing.end_attempt(was_stopped, was_watched=True))
                 self._wait(run.sharing.keep())
 
     def _shared_state(self, run):

@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from typing import Any
 
 from launcher import protocol as p
 from launcher import wording
 from launcher.common import debuglog
 from launcher.common.threads import in_thread
+from launcher.common.timing import silence_limit
 from launcher.common.waiting import within
 from launcher.errors import Refused
 from launcher.record.runs import Run, all_runs
@@ -30,6 +31,7 @@ from launcher.transport.stream import HostError
 _LOOK_INTERVAL = 0.5
 _LONGEST_PAUSE = 60.0
 _AGENT_PATIENCE = 60.0
+_WATCH_MARGIN = 15.0
 _NEVER_AT_REST = 60.0
 _UNMATCHED_AFTER = 3600.0
 _ANNOUNCED_BYTES = 64 << 20
@@ -46,6 +48,10 @@ class RunSharing:
         self._following: asyncio.Task[None] | None = None
         self._keeping: asyncio.Task[None] | None = None
         self._ending: asyncio.Task[None] | None = None
+        self._keep_after = 0.0
+        self._heard_all_at = float("-inf")
+        """On the clock that goes on while this machine sleeps."""
+        self._was_watched = True
 
     async def prepare(self, attempt: int) -> None:
         """Gives every host the files, before an attempt."""
@@ -57,21 +63,23 @@ class RunSharing:
 
     def follow(self, adopted_attempt: int | None = None) -> None:
         """Notes and copies each whole set in the background, until the attempt ends."""
-        self._following = asyncio.create_task(self._follow(adopted_attempt))
+        if adopted_attempt is None:
+            self._heard_all_at = self._pool.clock.real()
+        self._following = self._in_background(self._follow(adopted_attempt))
 
-    async def note_failure(self) -> None:
+    async def note_end(self, has_failed: bool) -> None:
+        """Stops following, as soon as the attempt is decided."""
+        unheard_for = self._pool.clock.real() - self._heard_all_at
+        self._was_watched = unheard_for < silence_limit(self._pool.options.peer_timeout) + _WATCH_MARGIN
         await _cancel(self._following)
-        if self._sharing:
+        if self._sharing and has_failed:
             with debuglog.suppress(asyncio.TimeoutError):
                 await within(1, self._sharing.note_failure())
 
     async def end_attempt(self, was_stopped: bool, is_hurried: bool) -> None:
         """Judges what the workers have left, and copies it unless the user will not wait."""
-        await _cancel(self._following)
-        self._ending = asyncio.create_task(self._end(was_stopped, is_hurried))
+        self._ending = self._in_background(self._end(was_stopped, is_hurried))
         await asyncio.wait([self._ending])
-        if not self._ending.cancelled():
-            self._ending.result()
 
     def hurry(self) -> None:
         """Gives up the copy at an attempt's end. The files stay on their hosts."""
@@ -86,14 +94,14 @@ class RunSharing:
     async def _end(self, was_stopped: bool, is_hurried: bool) -> None:
         if not (sharing := self._sharing):
             return
-        try:
-            await sharing.end_attempt(was_stopped)
-        except HostFailures:  # the next attempt or launch judges it
-            debuglog.passed_over()
+        with debuglog.suppress(HostFailures):  # the next attempt or launch judges it
+            await sharing.end_attempt(was_stopped, self._was_watched)
         if is_hurried:
             return
         if (size := sharing.unkept_bytes or 0) > _ANNOUNCED_BYTES:
             self._say(f"share: keeping a copy of the last save ({wording.size(size)}); Ctrl-C skips that", "")
+        if self._keeping and sharing.is_keeping_the_newest:
+            await asyncio.wait([self._keeping])
         await _cancel(self._keeping)
         await sharing.keep()
 
@@ -106,31 +114,43 @@ class RunSharing:
                 if adopted_attempt is not None:
                     await sharing.adopt(self._present_hosts(), adopted_attempt)
                     adopted_attempt = None
-                await sharing.look()
+                if await sharing.look():
+                    self._heard_all_at = clock.real()
                 pause = max(_LOOK_INTERVAL, clock.now() - asked)  # looking takes at most half of the time
             except HostFailures as error:  # whether a host is lost is for others to find out
                 debuglog.passed_over()
                 pause *= 2
                 if all(each.reached for _, each in error.failures):
                     sharing.warn_once(f"no copy of the shared files can be kept: {error}")
-            if sharing.unkept_bytes is not None and (self._keeping is None or self._keeping.done()):
-                self._keeping = asyncio.create_task(self._keep(sharing))
+            is_free = (self._keeping is None or self._keeping.done()) and clock.now() >= self._keep_after
+            if is_free and sharing.unkept_bytes is not None:
+                self._keeping = self._in_background(self._keep(sharing))
             if not sharing.busy:
                 rested = clock.now()
             elif clock.now() > rested + _NEVER_AT_REST:
-                sharing.warn_once(
-                    f"the shared files never come to rest, since {wording.some(sharing.busy)} keeps changing\n"
-                    "  No recent copy is kept, and a restart may be refused. Name only the checkpoints with --share."
-                )
+                sharing.warn_of_unrest()
                 rested = float("inf")
             if clock.now() > began + _UNMATCHED_AFTER:
                 sharing.warn_of_unmatched()
             await asyncio.sleep(pause := min(pause, _LONGEST_PAUSE))
 
     async def _keep(self, sharing: Sharing) -> None:
-        began = self._pool.clock.now()
+        clock = self._pool.clock
+        began = clock.now()
         await sharing.keep()
-        await asyncio.sleep(min(_LONGEST_PAUSE, self._pool.clock.now() - began))  # as for looking
+        self._keep_after = clock.now() + min(_LONGEST_PAUSE, clock.now() - began)  # as for looking
+
+    def _in_background(self, work: Coroutine[None, None, None]) -> "asyncio.Task[None]":
+        """A fault in it costs the copies, and never the job."""
+
+        def tell(task: "asyncio.Task[None]") -> None:
+            if not task.cancelled() and (error := task.exception()):
+                problem = f"internal error in --share ({type(error).__name__}: {error})"
+                self._say(f"{problem}\n  The job goes on, but its latest saves may have no copy.", "warning")
+
+        task = asyncio.create_task(work)
+        task.add_done_callback(tell)
+        return task
 
     async def _stop(self) -> None:
         for task in (self._following, self._keeping, self._ending):

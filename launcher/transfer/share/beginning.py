@@ -43,8 +43,12 @@ class Beginning:
         elif len(self._heads) > 1:
             runs = wording.some([each.run for each in self._heads])
             raise self._refusal([f"runs {runs} overlapped, and each has saved"])
+        elif (parent := self._parent) and parent.is_live and not parent.has_launcher:
+            raise self._refusal(
+                [f"run {parent.run} goes on without a launcher, so its saves are not on record"]
+            )
         else:
-            doubts = succession.unseen_saves(line, self._parent, copier.seen)
+            doubts = succession.unseen_saves(line, copier.seen)
             if doubts := doubts or await Follower(line, copier, self._say).settle(was_watched=False):
                 raise self._refusal(doubts)
             self._take_edits()

@@ -18,6 +18,8 @@ class Follower:
     def __init__(self, line: Line, copier: Copier, say: Say) -> None:
         self.busy: list[str] = []
         """The files that have kept a set from ever being whole."""
+        self.has_heard_all = False
+        """At the last look."""
         self._line = line
         self._copier = copier
         self._say = say
@@ -66,13 +68,10 @@ class Follower:
         line, attempt = self._line, self._line.attempt
         assert attempt
         activities = await self._ask_agents(p.LookAtShared())
+        self.has_heard_all = len(activities) == len(attempt.places)
         self.busy = sorted({path for each in activities.values() if each.is_restless for path in each.busy})
         for place, each in activities.items():
-            if (
-                each.is_rested
-                and each.rests == attempt.rests.get(place, 0) + 1
-                and len(activities) == len(attempt.places)
-            ):
+            if each.is_rested and each.rests == attempt.rests.get(place, 0) + 1 and self.has_heard_all:
                 attempt.rests[place] = each.rests
         changed = [place for place, each in activities.items() if each.signature != self._compared.get(place)]
         is_at_rest = wholeness.is_at_rest(attempt, activities)

@@ -100,6 +100,13 @@ class OpenAttempt:
     endings: dict[str, p.Activity] = field(default_factory=dict)
     was_stopped: bool = False
     """By the user or Slurm, before anything had failed."""
+    has_gap: bool = False
+    """The launcher was away, or did not hear every host, until after the end."""
+
+    @property
+    def is_unseen(self) -> bool:
+        """Whether it may have saved whole sets of which no launcher has heard."""
+        return self.has_gap or not self.endings
 
 
 @dataclass

@@ -6,7 +6,7 @@ from launcher import wording
 from launcher.common import debuglog
 from launcher.errors import Refused
 from launcher.transfer.mover import Unreadable
-from launcher.transfer.share import choices, installing
+from launcher.transfer.share import choices, installing, succession
 from launcher.transfer.share.beginning import Beginning
 from launcher.transfer.share.copying import CannotKeep, Copier
 from launcher.transfer.share.following import Follower
@@ -48,7 +48,9 @@ class Sharing:
         else:
             await self._copier.look_at(self._line, hosts)
             await self._copier.identify(self._line, self._synced)
-            if doubts := await self._follower.settle(was_watched=True):
+            has_gap = bool(self._line.attempt and self._line.attempt.has_gap)
+            doubts = succession.unseen_saves(self._line, self._copier.seen) if has_gap else []
+            if doubts := doubts or await self._follower.settle(was_watched=not has_gap):
                 raise self._refusal(doubts)
         self._note_listings()
         for tries_left in reversed(range(_TRIES)):
@@ -70,12 +72,19 @@ class Sharing:
         await self._copier.identify(self._line, {})
         await self._save()
 
-    async def look(self) -> None:
-        """Notes a new whole set, if the live attempt has saved one."""
+    async def look(self) -> bool:
+        """Notes a new whole set, if the live attempt has saved one. Returns whether every agent has answered."""
         if await self._follower.look():
             debuglog.debug(f"{self._names} is whole: {self._line.sets[-1].name}")
             await self._save()
         self._note_listings()
+        return self._follower.has_heard_all
+
+    @property
+    def is_keeping_the_newest(self) -> bool:
+        """Whether a copy of the newest set is under way, and all hosts are still there to finish it."""
+        is_newest = any(each is self._being_kept for each in self._line.sets[-1:])
+        return is_newest and all(host.is_reachable for host in self._copier.hosts)
 
     @property
     def busy(self) -> list[str]:
@@ -104,22 +113,31 @@ class Sharing:
         if self._line.attempt:
             await self._follower.note_failure()
 
-    async def end_attempt(self, was_stopped: bool) -> None:
-        """Judges what the workers have left, on the hosts that can be asked."""
+    async def end_attempt(self, was_stopped: bool, was_watched: bool) -> None:
+        """Judges what the workers have left, on the hosts that can be asked.
+
+        `was_watched` says that the launcher has heard all hosts until the attempt was decided.
+        """
         if not (attempt := self._line.attempt):
             return
-        attempt.was_stopped = was_stopped
+        attempt.was_stopped, attempt.has_gap = was_stopped, not was_watched
         await self._follower.collect_endings()
         await self._save()
         copier = self._copier
         copier.listings = {}
         await copier.look_at(self._line, [host for host in copier.hosts if host.is_reachable], may_fail=True)
         self._note_listings()
-        doubts = await self._follower.settle(was_watched=True, awaits_other_hosts=True)
+        doubts = await self._follower.settle(was_watched, awaits_other_hosts=True)
         await self._save()
         if doubts:
             self.warn_once("\n  ".join(doubts))
         self.warn_of_unmatched()
+
+    def warn_of_unrest(self) -> None:
+        self.warn_once(
+            f"{self._names} never comes to rest, since {wording.some(self.busy)} keeps changing\n"
+            "  No recent copy is kept, and a restart may be refused. Name only the checkpoints with --share."
+        )
 
     def warn_of_unmatched(self) -> None:
         for pattern in self._unmatched if self._copier.listings else ():

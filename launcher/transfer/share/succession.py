@@ -31,7 +31,7 @@ class Relative(NamedTuple):
     def ancestors(self) -> dict[str, int]:
         """As in its line. What it may have saved while no launcher was listening counts as one more set."""
         attempt = self.line.attempt
-        if attempt and not (attempt.endings or self.has_launcher):
+        if attempt and attempt.is_unseen and not self.has_launcher:
             return self.line.ancestors | {f"{self.run} unseen": 1}
         return self.line.ancestors
 
@@ -117,11 +117,9 @@ def go_on_from(parent: Relative | None, launch: Launch) -> Line:
     return line
 
 
-def unseen_saves(line: Line, parent: Relative | None, listings: Sequence[Seen]) -> list[str]:
-    """Reasons to think that the predecessor has saved more than these hosts and its record show."""
-    if parent and parent.is_live and not parent.has_launcher:
-        return [f"run {parent.run} goes on without a launcher, so its latest saves are not on record"]
-    if not line.attempt or line.attempt.endings:
+def unseen_saves(line: Line, listings: Sequence[Seen]) -> list[str]:
+    """Reasons to think that the open attempt has saved more than these hosts and the record show."""
+    if not (line.attempt and line.attempt.is_unseen):
         return []
     present = {seen.place for seen in listings if line.place_seen(seen)}
     folders = {line.places[place].folder_id for place in line.attempt.places.keys() & present}
