@@ -246,3 +246,11 @@ def test_a_restarts_first_worker_is_forked_during_the_teardown(box, killed):
     launch.wait(0)
     assert (f"rank 0 is {spare.pid} True" in launch.out) == (not killed)
     assert len(re.findall(r"rank . is", launch.out)) == 2 and "--preload" not in launch.err
+
+
+def test_a_forked_worker_flushes_what_the_script_leaves_open(box):
+    script = (
+        "import sys\ndef loss(): pass\nfile = open('results', 'w')\nfile.write(str('numpy' in sys.modules))"
+    )
+    box.run("--cpu", "--preload", "numpy", box.write("x.py", script))
+    assert (box.work / "results").read_text() == "True"

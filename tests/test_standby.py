@@ -296,3 +296,20 @@ def test_a_standby_that_does_not_take_its_arguments_gives_way_to_a_normal_start(
     box.write("crash", "")
     assert sorted(each["library"][2] for each in launch.wait(0).records()) == ["0", "0", "0", "1"]
     box.assert_nothing_left()
+
+
+LEAVES_A_FILE_OPEN = """
+class Noisy:
+    def __del__(self, write=os.write):
+        write(1, b"finalised\\n")
+noisy, results = Noisy(), open("results", "w")
+results.write("loss 0.5")
+"""
+
+
+def test_a_restarted_worker_flushes_what_the_script_leaves_open(box):
+    launch = start(box, script=BEGINNING + CHOICE + END + LEAVES_A_FILE_OPEN, workers=1)
+    launch.wait_for("standby of rank . is ready")
+    box.write("crash", "")
+    assert '"is_warm": true' in launch.wait(0).out
+    assert (box.work / "results").read_text() == "loss 0.5" and "finalised" in launch.out

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
+import gc
 import io
 import os
 import struct
@@ -33,6 +35,15 @@ def expect_pipes() -> None:
         os.close(original)
     os.close(reader)
     os.close(writer)
+
+
+def freeze_until_exit() -> None:
+    """Keeps the garbage collector off all that exists now, for as long as the script runs.
+
+    That includes the script's globals. Left frozen, they would never be freed, nor a file among them flushed.
+    """
+    gc.freeze()
+    atexit.register(gc.unfreeze)
 
 
 def take_outputs(fds: list[int]) -> None:

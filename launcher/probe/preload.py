@@ -66,7 +66,7 @@ def _import(modules: list[str]) -> str:
             __import__(name)
     except Exception as error:
         return f"importing {name} failed ({type(error).__name__}: {error})"
-    gc.freeze()
+    as_worker.freeze_until_exit()
     gc.enable()
     return ""
 

@@ -8,7 +8,6 @@ It answers the agent with one line: `ready`, `paused`, `discard WHY`, `refuse WH
 
 from __future__ import annotations
 
-import gc
 import json
 import os
 import posix
@@ -164,7 +163,7 @@ class Standby:
                 patience = 0
 
     def _become_the_worker(self) -> None:
-        gc.freeze()  # or the next crash would wait for Python to look for garbage among the libraries
+        as_worker.freeze_until_exit()
         if self._start_cuda:
             vars(sys.modules["torch._C"])["_cuda_init"] = self._start_cuda
         self._leave_the_agent()
