@@ -176,6 +176,22 @@ def _comparison(operands: bytes) -> str:
     return ""
 
 
+def _describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _failure_behind(lost_peer: BaseException) -> BaseException | None:
+    """The test's own failure, if one was on its way up when a collective failed, as in a `finally`."""
+    chain = [lost_peer]
+    for error in chain:
+        is_failure = isinstance(error, (Exception, pytest.fail.Exception))
+        is_early_end = isinstance(error, (unittest.SkipTest, pytest.xfail.Exception))
+        if is_failure and not is_early_end and not CONSEQUENCE.search(_describe(error)):
+            return error
+        chain += [each for each in (error.__cause__, error.__context__) if each and each not in chain]
+    return None
+
+
 def _in_worker(function: Any, arguments: Any, backend: str, folder: str) -> None:
     import torch
     import torch.distributed as dist
@@ -207,12 +223,13 @@ def _in_worker(function: Any, arguments: Any, backend: str, folder: str) -> None
         leave_word(_Ending("assertion", str(error)))
         raise
     except (Exception, pytest.fail.Exception) as error:
-        text = f"{type(error).__name__}: {error}"
-        if not (
-            CONSEQUENCE.search(text) and any(each.kind in _EARLY for each in _read_endings(folder).values())
-        ):
-            leave_word(_Ending("error", text))
+        has_a_rank_left = any(each.kind in _EARLY for each in _read_endings(folder).values())
+        if not (has_a_rank_left and CONSEQUENCE.search(_describe(error))):
+            leave_word(_Ending("error", _describe(error)))
             raise
+        if failure := _failure_behind(error):
+            leave_word(_Ending("error", _describe(failure)))
+            raise failure from None
         # If this rank failed, the job would be ended before the others could show a failure of their own.
         leave_word(_Ending("abandoned"))
     else:

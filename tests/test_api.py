@@ -292,6 +292,16 @@ async def test_awaits():
 @distributed_test(world_size=3, backend="gloo")
 def test_only_misses_the_skipper():
     after_the_skip()
+
+@distributed_test(backend="gloo")
+def test_finally():
+    import torch.distributed as dist
+    if dist.get_rank() == 0:
+        pytest.skip("not here")
+    try:
+        assert 1 == 2
+    finally:
+        dist.barrier()
 """
 
 
@@ -301,6 +311,7 @@ def test_only_misses_the_skipper():
     [
         ("raises", "failed", "ValueError: a real failure"),
         ("only_misses_the_skipper", "skipped", "not here"),
+        ("finally", "failed", "assert 1 == 2"),
         ("crashes", "failed", "SIGKILL"),
         ("third_rank", "failed", "rank 2 of 3"),
         ("later_size", "failed", "with world size 2"),
