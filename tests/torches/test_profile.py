@@ -132,6 +132,16 @@ def test_validation_ends_a_trace_and_the_next_one_is_taken(box, build, script):
     launch.wait(0)
 
 
+@pytest.mark.gloo
+@pytest.mark.repeat
+def test_a_trace_gives_way_to_the_legacy_profiler(box, build):
+    script = "train_until_traced()\nwith torch.autograd.profiler_legacy.profile():\n    step()\n"
+    launch = start_training(box, build, script + "train_until_traced()")
+    assert "a profiler of its own" in box.run("profile", expect=2).err
+    box.write("finish", "")
+    launch.wait(0)
+
+
 WAITS_FOR_THE_END = """
 train_until_traced()
 print("traced")

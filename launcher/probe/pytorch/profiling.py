@@ -31,6 +31,7 @@ _THREAD_HAS_ENDED = "the thread that took its steps has ended, and torch's profi
 _PATIENCE, _LONGEST_STOP = 2.0, 30.0
 _PROFILERS = {
     "torch.autograd.profiler": ("profile", "emit_nvtx", "emit_itt"),
+    "torch.autograd.profiler_legacy": ("profile",),
     "torch.profiler.profiler": ("_KinetoProfile",),
 }
 
