@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -123,7 +124,8 @@ def test_an_exception_in_the_middle_of_a_single_file_is_no_whole_save(box):
 put("out/a", "w" * 9000), wait_for("go")
 with open("out/a", "w") as file:
     file.write("h" * 4000)
-    raise OSError("no space")
+time.sleep(3)  # as a `finally` that uploads the logs
+raise OSError("no space")
 """
     launch = start(box, steps, "--cpu", "--max-restarts", 1, shared="out/a")
     await_kept(launch, "w" * 9000)
@@ -162,7 +164,7 @@ put(f"out/{rank}", f"first{rank}"), time.sleep(600)
     launch.signal(signal.SIGKILL)
     box.assert_nothing_left()
     refusal = look(box, *box.hosts("node1"), *APART, expect=2).err
-    assert f"no launcher saw run {launch.run_id} end" in refusal and "node2:/run/job" in refusal
+    assert f"run {launch.run_id} may have saved more" in refusal and "node2:/run/job" in refusal
     assert found(look(box, *hosts)) == ["0=last 1=last"] * 2
 
 
@@ -358,4 +360,64 @@ def test_a_launcher_that_was_away_does_not_restart_from_its_old_copy(box, make_c
     second = box.start("attach", run)
     second.wait_for("taken over")
     lose(cluster, "node1")
-    assert f"no launcher saw run {run} end" in second.wait(69).err and not found(second)
+    assert f"run {run} may have saved more" in second.wait(69).err and not found(second)
+
+
+@pytest.mark.parametrize("wrapper", ["{}; sleep 3; exit 1", "{} | cat; exit 1"])
+@pytest.mark.repeat_after(1)
+def test_a_kill_behind_a_wrapper_script_cuts_the_save_off(box, wrapper):
+    steps = f"put('out/a', 'first'), wait_for('go')\n{WHOLE['half'][0]}"
+    python = f"{sys.executable} {box.write('x.py', START + steps)}"
+    options = ["--cpu", "--env", f"SIGNALS={box.root}", "--share", "out/a", "--no-python", "sh", "-c"]
+    launch = box.start(*options, wrapper.format(python))
+    await_kept(launch, "first")
+    allow(box)
+    launch.wait(1)
+    assert found(look(box, "--cpu", shared="out/a")) == ["a=first"]
+
+
+def test_a_handler_that_exits_in_the_middle_of_a_save_cuts_it_off(box):
+    steps = """
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+put("out/1", "w" * 500_000), wait_for("go")
+with open("out/2", "w") as file:
+    file.write("half"), print("saving"), time.sleep(600)
+"""
+    launch = start(box, steps, "--cpu")
+    await_kept(launch, "w" * 500_000)
+    allow(box)
+    launch.wait_for("saving\n")
+    box.run("stop")
+    assert found(look(box, "--cpu")) == ["1=" + "w" * 500_000]
+
+
+def test_saves_that_were_cut_short_never_evict_the_last_full_one(box):
+    steps = (
+        "put('out/a', 'w' * 9000)\nfor n in '12':\n    wait_for(n), put('new', n), os.replace('new', 'out/a')"
+    )
+    launch = start(box, steps, "--cpu", shared="out/a")
+    for name, text in (("1", "w" * 9000), ("2", "1")):
+        await_kept(launch, text)
+        allow(box, name)
+    assert sorted(kept_by(launch.wait(0))) == [b"1", b"2", b"w" * 9000]
+
+
+@pytest.mark.slow
+def test_a_shard_that_a_survivor_saves_alone_does_not_stop_the_restart(box, make_cluster):
+    cluster = set_apart(make_cluster(3))
+    steps = "put(f'out/{rank}', f'old{rank}'), wait_for('go'), put(f'out/{rank}', 'alone'), time.sleep(600)"
+    options = [*box.hosts("node1", "node2", "node3 spare"), *APART, "--peer-timeout", 5, "--grace", 1]
+    launch = start(box, steps, *options, "--max-restarts", 1)
+    await_kept(launch, "old0", "old1")
+    lose(cluster, "node2")
+    allow(box)
+    assert found(launch.wait(0)) == ["0=old0 1=old1"] * 2 and set_aside(cluster["node1"]) == ["alone"]
+
+
+@pytest.mark.slow
+@pytest.mark.repeat
+def test_a_folder_that_never_rests_is_asked_about_and_never_rolled_back(box):
+    steps = "put('out/ckpt', 'whole')\nfor n in range(12):\n    put(f'out/sample-{n}', ''), time.sleep(0.8)\n1 / 0"
+    launch = start(box, steps, "--cpu", "--max-restarts", 1).wait(1)
+    assert "--share-from localhost" in launch.err and (box.work / "out/ckpt").read_text() == "whole"
+    assert found(look(box, "--cpu", "--share-from", "localhost"))[0].startswith("ckpt=whole")

@@ -244,9 +244,10 @@ class Activity(NamedTuple):
     is_closed: bool  # each file was closed by its writer, and not by that writer's death
     is_rested: bool  # nothing was open or changed for REST_SECONDS, while a worker could have gone on
     is_saved: bool  # the last change came from a worker that then finished, or left within its grace
-    has_shrunk: bool  # a file was rewritten in place, and is smaller than it was
+    has_shrunk: bool  # a file that was written in place is smaller than its last version
     has_failed: bool
     was_killed: bool  # a signal ended a worker
+    was_saving_at_stop: bool  # the files were not at rest when the workers were asked to stop
     rests: int  # how often the files have come to rest after a change
     has_rewritten: bool  # some file was saved more than once since the last rest
     is_restless: bool  # more than one save seems to have passed since the last rest

@@ -45,7 +45,8 @@ class FetchPlan:
 def knows_the_newest(line: Line, has_launcher: bool) -> bool:
     """Whether the record of `--share` is a better guide than the hosts. It is not if its launcher died early."""
     has_seen_the_end = line.attempt is None or not line.attempt.is_unseen
-    return bool(line.origin) and (has_seen_the_end or has_launcher)
+    has_gap = bool(line.attempt and line.attempt.has_gap)
+    return bool(line.origin) and (has_seen_the_end or (has_launcher and not has_gap))
 
 
 def plan_fetch(

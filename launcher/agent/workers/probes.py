@@ -118,6 +118,13 @@ class Probes:
     def processes_of(self, rank: int) -> list[psutil.Process]:
         return [p.process for p in self._by_rank.get(rank, []) if p.process and procs.is_alive(p.process)]
 
+    def killed_of(self, rank: int) -> list[Probe]:
+        """Those of a rank whose processes have died without last words."""
+        dead = [p for p in self._by_rank.get(rank, []) if p.process and not procs.is_alive(p.process)]
+        if any(probe.connection for probe in dead):
+            self.catch_up()
+        return [probe for probe in dead if "stack" not in probe.last]
+
     def ask_for_snapshot(self, probe: Probe, operations: bool) -> None:
         with debuglog.suppress(OSError):
             if probe.connection:

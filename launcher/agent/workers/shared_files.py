@@ -11,6 +11,7 @@ from collections.abc import Callable
 from launcher import protocol as p
 from launcher.agent.processes import procs
 from launcher.agent.workers.group import WorkerGroup, WorkerProcess
+from launcher.agent.workers.probes import Probe
 from launcher.common import debuglog, runtime
 from launcher.common.threads import in_thread
 from launcher.transfer.host import witness
@@ -42,6 +43,7 @@ class SharedFilesWatch:
         """The workers whose exits need no more attention, beginning with those of the last attempt."""
         self._handling: set[WorkerProcess] = set()
         self._exits: list[Exit] = []
+        self._killed: set[Probe] = set()
         self._tasks: set[asyncio.Future[float]] = set()
         self._looking: asyncio.Future[None] | None = None
         self._finishing: asyncio.Future[None] | None = None
@@ -90,12 +92,29 @@ class SharedFilesWatch:
                 runtime.remove(witness.activity_file(self._order.key))
 
     def _exit_of(self, worker: WorkerProcess, code: int) -> Exit:
+        if self._has_lost_its_trainer(worker):  # a wrapper script's exit code may not say so
+            code = -signal.SIGTERM if worker.asked else -signal.SIGKILL
         signum = -code if code < 0 else max(0, code - 128)  # a wrapper script adds 128
         if code == 0 or (worker in self._handling and signum in (0, signal.SIGTERM)):
             return Exit.ORDERLY
         if signum == signal.SIGTERM and self._handling:
             return Exit.TERMINATED
         return Exit.KILLED if 0 < signum < signal.NSIG else Exit.FAILED
+
+    def _has_lost_its_trainer(self, worker: WorkerProcess) -> bool:
+        """Whether Python was killed behind this worker's wrapper script, and has not been started again."""
+        probes = self._group.probes
+        killed = [
+            each
+            for each in probes.killed_of(worker.rank)
+            if worker.process and each.pid != worker.process.pid
+        ]
+        if not killed or worker in self._handling:
+            return False
+        if not self._killed.issuperset(killed):
+            self._killed.update(killed)
+            self._exits.append(Exit.VANISHED)
+        return probes.of(worker.rank) in killed
 
     async def _finish(self, swept: p.Swept, is_finished: bool) -> None:
         await self._look_soon()
@@ -137,13 +156,14 @@ class SharedFilesWatch:
     async def _look(self, then: Callable[[], None]) -> float:
         """Returns the CPU time that it took."""
         async with self._turn:
-            exits, self._exits = self._exits, []
             running = self._group.running
+            has_lost_any = any([*map(self._has_lost_its_trainer, running)])
+            exits, self._exits = self._exits, []
             pids = [worker.process.pid for worker in running if worker.process]
             pids += [each.pid for worker in running for each in self._group.probes.processes_of(worker.rank)]
 
             def is_sound() -> bool:
-                return not any(map(witness.is_dying, pids)) and not self._exits
+                return not (has_lost_any or any(map(witness.is_dying, pids)) or self._exits)
 
             def look() -> float:
                 self._witness.look(self._now(), self._changes.renamed, is_sound, exits)

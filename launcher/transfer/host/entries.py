@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 import stat
 from collections.abc import Collection
 
@@ -77,6 +78,11 @@ def parents_of(path: str) -> list[str]:
     """The folders above a normalised path, the outermost first."""
     parts = path.split("/")
     return list(filter(None, ("/".join(parts[:count]) for count in range(1, len(parts)))))
+
+
+def shape_of(path: str) -> str:
+    """Equal for paths that differ only in their numbers, as those of shards and of successive saves do."""
+    return re.sub(r"\d+", "0", path)
 
 
 def matches_of(pattern: str, folder: str) -> list[str]:

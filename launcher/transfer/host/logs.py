@@ -14,6 +14,7 @@ from launcher.common.records import NamedTuple
 _NAMES = (
     *("*.log", "*.out", "*.err", "*.wandb", "*.tfevents.*", "log.*", "logs.*", "log_*.txt", "log-*.txt"),
     *("*_log.txt", "*_log.csv", "*_log.jsonl", "logging.jsonl", "metrics.csv", "metrics.jsonl"),
+    *("history.csv", "history.jsonl", "*.lock", "*.pid"),
 )
 _NAME = re.compile("|".join(map(fnmatch.translate, _NAMES)))
 _LEAST_SECONDS = 30.0

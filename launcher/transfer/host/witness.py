@@ -21,6 +21,8 @@ from launcher.transfer.host.pieces import replace_durably
 
 _RESTLESS_REPEATS = 3
 _RESTLESS_SECONDS = 600.0
+_RESTLESS_IDLE_SECONDS = 6.0
+_SHRUNKEN_REST_SECONDS = 60.0
 _LARGEST_LOG = 16 << 20
 _PF_EXITING = 0x4
 
@@ -32,6 +34,7 @@ class Exit(enum.Enum):
     FAILED = enum.auto()  # by itself, with another code
     TERMINATED = enum.auto()  # at once by SIGTERM, while other workers here handle that and may be saving
     KILLED = enum.auto()
+    VANISHED = enum.auto()  # a Python process behind a wrapper script was killed, and the wrapper goes on
 
 
 class Witness:
@@ -52,15 +55,20 @@ class Witness:
         """Each file's last state that its writer is known to have closed."""
         self._cut: dict[str, str] = {}
         self._sizes = {path: each["size"] for path, each in self._files.items()}
+        self._usual_sizes = _smallest_by_shape(self._sizes)
         self._writers: dict[str, int] = {}
         """For each file that has been seen open and is not known to be closed, its writer's pid."""
         self._repeats: Counter[str] = Counter()
         """Since the last rest: how often a file was rewritten, or stayed open like a log while others were saved."""
         self._changed_at = self._unrest_began = now
+        self._was_any_open = False
+        self._idle_seconds = 0.0
+        """Since the last rest: for how long no file was open. One save has little of that."""
+        self._last_changed: list[str] = []
         self._closed_at = float("-inf")
         self._rests = 0
         self._is_live = self._was_sound = True
-        self._is_over = self._has_failed = self._was_killed = False
+        self._is_over = self._has_failed = self._was_killed = self._was_saving_at_stop = False
 
     def look(
         self,
@@ -89,14 +97,18 @@ class Witness:
         if signature != self._signature or still_open:
             if self._signature == self._rested_signature:
                 self._unrest_began = now
+            elif not self._was_any_open:
+                self._idle_seconds += min(now - self._changed_at, p.REST_SECONDS)
+            self._last_changed = list(changed)[:3] or self._last_changed
             self._signature, self._changed_at = signature, now
+        self._was_any_open = bool(still_open)
         by_rename, is_sound_now = renamed(), is_sound()
         for path in unsure:
             if path not in still_open:
                 self._judge(path, path in by_rename, is_sound_now, exits)
         if len(self._unclosed()) < len(unsure):
             self._note_save(now, still_open)
-        if (self._was_sound if exits else is_sound_now) and now - self._changed_at >= p.REST_SECONDS:
+        if (self._was_sound if exits else is_sound_now) and self._has_rested(now):
             self._note_rest()
         self._was_sound = is_sound_now
         self._note_exits(exits)
@@ -108,7 +120,9 @@ class Witness:
     def note_stop(self) -> None:
         """The workers are about to be asked to stop, and a look has just been taken."""
         self._is_live = False
-        self._signature_at_stop = self._signature_at_stop or self._signature
+        if not self._signature_at_stop:
+            self._signature_at_stop = self._signature
+            self._was_saving_at_stop = self._signature != self._rested_signature
 
     def finish(self) -> None:
         self._is_live, self._is_over = False, True
@@ -118,6 +132,8 @@ class Witness:
         is_rested = self._signature == self._rested_signature and not unclosed
         churning = [path for path, count in self._repeats.items() if count >= _RESTLESS_REPEATS]
         unrest = self._changed_at - self._unrest_began
+        is_restless = unrest > (p.REST_SECONDS if churning else _RESTLESS_SECONDS)
+        is_restless |= self._idle_seconds > _RESTLESS_IDLE_SECONDS
         return p.Activity(
             attempt=self._order.attempt,
             signature=self._signature,
@@ -131,8 +147,9 @@ class Witness:
             was_killed=self._was_killed,
             rests=self._rests,
             has_rewritten=max(self._repeats.values(), default=0) > 1,
-            is_restless=not is_rested and unrest > (p.REST_SECONDS if churning else _RESTLESS_SECONDS),
-            busy=sorted({*unclosed, *churning})[:10],
+            was_saving_at_stop=self._was_saving_at_stop,
+            is_restless=is_restless and not is_rested,
+            busy=sorted({*unclosed, *self._last_changed})[:10],
             logs=sorted(self._logs),
             baseline=self._baseline if with_baseline else None,
         )
@@ -155,7 +172,11 @@ class Witness:
         if is_renamed:
             self._sizes[path] = self._files[path]["size"]
             self._note_closed(path)
-        elif Exit.KILLED in exits or (is_orphan and exits and Exit.ORDERLY not in exits):
+        elif (
+            Exit.KILLED in exits
+            or Exit.VANISHED in exits
+            or (is_orphan and exits and Exit.ORDERLY not in exits)
+        ):
             self._cut[path] = stamp
         elif is_sound and (exits or not is_orphan):
             self._note_closed(path)
@@ -174,31 +195,48 @@ class Witness:
                     self._repeats[path] += 2  # so that outlasting two saves is enough
         self._closed_at = now
 
+    def _has_rested(self, now: float) -> bool:
+        """A job that an exception has stopped in the middle of a save may take a while to end."""
+        quiet = now - self._changed_at
+        if quiet < p.REST_SECONDS or self._signature == self._rested_signature:
+            return quiet >= p.REST_SECONDS
+        return quiet >= _SHRUNKEN_REST_SECONDS or not any(map(self._has_shrunk, self._files))
+
     def _note_rest(self) -> None:
         is_saving_in_grace = self._signature_at_stop not in ("", self._signature)
         is_any_cut = any(self._cut.get(path) == each["stamp"] for path, each in self._files.items())
         if is_any_cut or not (self._is_live or is_saving_in_grace):
             return
-        if self._signature != self._rested_signature:
-            self._rests += 1
+        self._cut, self._writers, self._repeats, self._idle_seconds = {}, {}, Counter(), 0.0
+        self._log_finder.forget()
+        if self._signature == self._rested_signature and not self._unclosed():
+            return
+        self._rests += 1
         self._rested_signature = self._signature
         self._closed = {path: each["stamp"] for path, each in self._files.items()}
         self._sizes = {path: each["size"] for path, each in self._files.items()}
-        self._cut, self._writers, self._repeats = {}, {}, Counter()
-        self._log_finder.forget()
+        self._usual_sizes = _smallest_by_shape(self._sizes)
 
     def _note_exits(self, exits: Collection[Exit]) -> None:
         if Exit.ORDERLY in exits and self._signature != self._signature_at_stop:
             self._saved_signature = self._signature
-        if set(exits) - {Exit.ORDERLY}:
+        if set(exits) - {Exit.ORDERLY, Exit.VANISHED}:
             self._is_live = False
             self._has_failed |= not self._signature_at_stop
             self._was_killed |= Exit.KILLED in exits or Exit.TERMINATED in exits
 
     def _has_shrunk(self, path: str) -> bool:
         """An exception in the middle of a save closes the file too, and leaves it shorter than the last one."""
-        before = self._sizes.get(path, 0)
-        return before - self._files[path]["size"] > max(1024, before // 100)
+        size = self._files[path]["size"]
+        if path in self._sizes:
+            return self._sizes[path] - size > max(1024, self._sizes[path] // 100)
+        usual = self._usual_sizes.get(entries.shape_of(path), 0)  # of the files that it is numbered after
+        return usual - size > max(256 << 10, usual // 10)
+
+
+def _smallest_by_shape(sizes: dict[str, int]) -> dict[str, int]:
+    largest_first = sorted(sizes, key=sizes.__getitem__, reverse=True)
+    return {entries.shape_of(path): sizes[path] for path in largest_first}
 
 
 def is_dying(pid: int) -> bool:

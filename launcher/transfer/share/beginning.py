@@ -53,7 +53,9 @@ class Beginning:
                 raise self._refusal(doubts)
             self._take_edits()
         if launch.synced is not None:
-            line.synced = dict(launch.synced)
+            # What has left the working folder for a while, as through .gitignore, is no edit when it returns.
+            earlier = {path: each for path, each in (line.synced or {}).items() if path in line.newest}
+            line.synced = earlier | dict(launch.synced)
         await in_thread(self._take_copies_over)
         if missing := copier.unavailable(line, line.sets[-1]):
             raise self._refusal([f"{choices.whereabouts(missing)}, and the launcher has no copy"])
@@ -66,7 +68,7 @@ class Beginning:
             versions = succession.as_on_the_hosts(line, run, seen)
         elif choice == choices.NONE:
             versions = {}
-        elif self._chosen:
+        elif self._chosen and self._chosen[1].files:
             versions = succession.narrowed(self._chosen[1], line.patterns).versions
         else:
             raise self._refusal([f"--share-from {choice} is none of the choices"])
@@ -102,6 +104,15 @@ class Beginning:
 
     def _refusal(self, reasons: Sequence[str]) -> Refused:
         """Offers the sets of the line's latest runs, as far as they can be had."""
+        unseen = [
+            each
+            for each in self._heads
+            if each.line.attempt and not (each.line.attempt.endings or each.has_launcher)
+        ]
+        reasons = [
+            *reasons,
+            *(f"If it had --survive, `launch attach {each.run}` can tell." for each in unseen),
+        ]
         stored = {blob for each in self._relatives for blob in each.blobs}
         offers: dict[str, tuple[WholeSet, str]] = {}
         for head in self._heads:

@@ -20,6 +20,7 @@ class Follower:
         """The files that have kept a set from ever being whole."""
         self.has_heard_all = False
         """At the last look."""
+        self._is_one_file = False
         self._line = line
         self._copier = copier
         self._say = say
@@ -38,6 +39,7 @@ class Follower:
             return await host.ask_agent(p.WatchShared(line.patterns, line.logs, number, _key(run, host)))
 
         await on_each([*self._hosts.values()], watch)
+        self.busy = []
         for place, host in self._hosts.items():
             line.account_for(listings[host])
             self._compared[place] = listings[host].listed.signature
@@ -69,7 +71,9 @@ class Follower:
         assert attempt
         activities = await self._ask_agents(p.LookAtShared())
         self.has_heard_all = len(activities) == len(attempt.places)
-        self.busy = sorted({path for each in activities.values() if each.is_restless for path in each.busy})
+        restless = [each for each in activities.values() if each.is_restless and not self._is_one_file]
+        if restless or self.has_heard_all:  # a silent host may be the one that never rests
+            self.busy = sorted({path for each in restless for path in each.busy})
         for place, each in activities.items():
             if each.is_rested and each.rests == attempt.rests.get(place, 0) + 1 and self.has_heard_all:
                 attempt.rests[place] = each.rests
@@ -83,7 +87,8 @@ class Follower:
         if any(seen.listed.signature != activities[seen.place].signature for seen in listings):
             return False  # the job has written again meanwhile
         written = writes.compare(line, attempt, listings)
-        if not (is_at_rest or wholeness.is_one_file(line, attempt, written, activities.values())):
+        self._is_one_file = wholeness.is_one_file(line, attempt, written, activities.values())
+        if not (is_at_rest or self._is_one_file):
             return False
         self.busy = []
         self._compared |= {place: each.signature for place, each in activities.items()}
@@ -130,7 +135,12 @@ class Follower:
             return []
         if ending is Ending.CUT_OFF:
             sequel = "The next attempt or launch gets the whole set before it."
-            self._say(f"a save of run {attempt.run} was cut off, with {paths}\n  {sequel}", "warning")
+            if not any(each.is_file for each in line.newest.values()):
+                sequel = "There is no whole set before it, so the next attempt or launch starts without one."
+            self._say(
+                f"a save of run {attempt.run} was cut off, or had not rested for 2 s: {paths}\n  {sequel}",
+                "warning",
+            )
         line.leave_attempt()
         for seen in listings:
             line.account_for(seen)

@@ -101,7 +101,7 @@ class OpenAttempt:
     was_stopped: bool = False
     """By the user or Slurm, before anything had failed."""
     has_gap: bool = False
-    """The launcher was away, or did not hear every host, until after the end."""
+    """The record lags behind the job: the launcher was away, or the files never came to rest."""
 
     @property
     def is_unseen(self) -> bool:

@@ -77,6 +77,9 @@ class Sharing:
         if await self._follower.look():
             debuglog.debug(f"{self._names} is whole: {self._line.sets[-1].name}")
             await self._save()
+        if (attempt := self._line.attempt) and attempt.has_gap != bool(self.busy):
+            attempt.has_gap = bool(self.busy)  # so that `launch fetch` goes by the hosts
+            await self._save()
         self._note_listings()
         return self._follower.has_heard_all
 
@@ -120,14 +123,14 @@ class Sharing:
         """
         if not (attempt := self._line.attempt):
             return
-        attempt.was_stopped, attempt.has_gap = was_stopped, not was_watched
+        attempt.was_stopped, attempt.has_gap = was_stopped, bool(self.busy) or not was_watched
         await self._follower.collect_endings()
         await self._save()
         copier = self._copier
         copier.listings = {}
         await copier.look_at(self._line, [host for host in copier.hosts if host.is_reachable], may_fail=True)
         self._note_listings()
-        doubts = await self._follower.settle(was_watched, awaits_other_hosts=True)
+        doubts = await self._follower.settle(not attempt.has_gap, awaits_other_hosts=True)
         await self._save()
         if doubts:
             self.warn_once("\n  ".join(doubts))
@@ -211,9 +214,8 @@ class Sharing:
             return False
         if files := [each for each in plan.additions if each.is_file]:
             size = sum(each.entry["size"] for each in files)
-            writers = sorted(
-                {each.host if each.host != host.label else "the launcher's copy" for each in files}
-            )
+            present = {each.label for each in self._copier.hosts} - {host.label}
+            writers = sorted({each.host if each.host in present else "the launcher's copy" for each in files})
             self._say(
                 f"share: copying {self._names} ({wording.size(size)}) from {wording.some(writers)} to {host.label}",
                 "",
@@ -237,7 +239,7 @@ class Sharing:
                 await self._copier.keep(line, whole)
             except CannotKeep:
                 kept = [each for each in line.sets if store.has(each) and each.files]
-                if len(kept) < 2:
+                if len(kept) < 2 or kept[0] is _last_before_shrinking([*kept, whole]):
                     raise
                 line.sets.remove(kept[0])  # with the new one, it is no longer among the last two
                 await self._save()
@@ -258,13 +260,10 @@ class Sharing:
                 self._say(f"share: logs stay on their hosts, such as {wording.some(seen.listed.logs, 2)}", "")
 
     async def _save(self) -> None:
-        """Forgets all but the last two sets, and the last two of which the launcher has a copy."""
+        """Forgets all but the last two sets, and those of which the launcher must keep its copy."""
         line = self._line
-        needed = [
-            *line.sets[-2:],
-            *[each for each in line.sets if self._store.has(each)][-2:],
-            self._being_kept,
-        ]
+        kept = [each for each in line.sets if self._store.has(each)]
+        needed = [*line.sets[-2:], *kept[-2:], self._being_kept, _last_before_shrinking(kept)]
         line.sets = [each for each in line.sets if any(each is other for other in needed)]
         line.forget_the_vanished([stamp for seen in self._copier.seen for stamp in seen.stamps.values()])
         try:
@@ -283,3 +282,14 @@ class Sharing:
         if text not in self._said:
             self._said.add(text)
             self._say(text, level)
+
+
+def _last_before_shrinking(sets: Sequence[WholeSet]) -> WholeSet | None:
+    """The last set with a far larger file than the newest has. Saves that were cut short must not evict it."""
+
+    def largest(whole: WholeSet) -> int:
+        return max((each.entry["size"] for each in whole.files), default=0)
+
+    fullest = max(map(largest, sets), default=0)
+    full = [each for each in sets if largest(each) >= 0.9 * fullest]
+    return full[-1] if full and full[-1] is not sets[-1] and sets[-1].files else None

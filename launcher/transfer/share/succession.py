@@ -125,9 +125,7 @@ def unseen_saves(line: Line, listings: Sequence[Seen]) -> list[str]:
     folders = {line.places[place].folder_id for place in line.attempt.places.keys() & present}
     absent = [place for place in line.attempt.places if line.places[place].folder_id not in folders]
     if absent:
-        return [
-            f"no launcher saw run {line.attempt.run} end, and it may have saved more in {wording.some(absent, 3)}"
-        ]
+        return [f"run {line.attempt.run} may have saved more than is on record, in {wording.some(absent, 3)}"]
     return []
 
 

@@ -1,11 +1,11 @@
 """Whether what an attempt has written is a whole set. Without I/O, and without knowing any checkpoint's format."""
 
 import enum
-import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from launcher import protocol as p
+from launcher.transfer.host.entries import shape_of
 from launcher.transfer.share.line import Line, OpenAttempt, Seen, Version
 from launcher.transfer.share.writes import Writes
 
@@ -57,7 +57,7 @@ def judge_ending(
     unheard = [
         each.rests - attempt.rests.get(place, 0) for account in known for place, each in account.items()
     ]
-    has_missed_a_set = min(unheard) > 0 or max(unheard) > 1
+    has_missed_a_set = not was_watched and (min(unheard) > 0 or max(unheard) > 1)
     return (
         Ending.IN_DOUBT
         if has_missed_a_set or any(each.is_restless for each in activities)
@@ -99,6 +99,8 @@ def _is_whole(
     was_killed = any(each.was_killed for each in attempt.endings.values())
     if (has_failed or was_killed) and _lacks_a_part(line, writes):
         return False
+    if any(each.was_saving_at_stop for each in activities) and _is_part_of_the_last_save(line, writes):
+        return False  # a handler may have left from the middle of it
     if attempt.was_stopped and not was_killed:  # as after Slurm's early signal, which comes before ours
         return True
     # A host that is gone may have had a part to write, unless an earlier save shows that it had none.
@@ -133,8 +135,8 @@ def _repeats_the_last_save(line: Line, attempt: OpenAttempt, writes: Writes) -> 
     has_each_host_written = len({writes.versions[path].host for path in writes.saved}) == len(attempt.places)
     if not (line.sets and (line.sets[-1].hosts == len(attempt.places) or has_each_host_written)):
         return False
-    before = sorted((_shape(each.entry["path"]), each.entry["size"]) for each in _last_save(line))
-    now = sorted((_shape(path), writes.versions[path].entry["size"]) for path in writes.saved)
+    before = sorted((shape_of(each.entry["path"]), each.entry["size"]) for each in _last_save(line))
+    now = sorted((shape_of(path), writes.versions[path].entry["size"]) for path in writes.saved)
     return len(now) == len(before) > 0 and all(
         shape == old_shape and size >= 0.99 * old_size
         for (shape, size), (old_shape, old_size) in zip(now, before, strict=True)
@@ -143,12 +145,16 @@ def _repeats_the_last_save(line: Line, attempt: OpenAttempt, writes: Writes) -> 
 
 def _lacks_a_part(line: Line, writes: Writes) -> bool:
     """Whether this save is like the last one, but lacks a shard, or all that one host wrote then."""
-    before = Counter(_shape(each.entry["path"]) for each in _last_save(line))
-    now = Counter(map(_shape, writes.saved))
+    before = Counter(shape_of(each.entry["path"]) for each in _last_save(line))
+    now = Counter(map(shape_of, writes.saved))
     writers = {writes.versions[path].host for path in writes.saved}
     is_host_missing = any(each.attempt is not None and each.host not in writers for each in _last_save(line))
     is_shard_missing = any(now[shape] < before[shape] for shape in now)
     return is_shard_missing or (is_host_missing and not before.keys().isdisjoint(now))
+
+
+def _is_part_of_the_last_save(line: Line, writes: Writes) -> bool:
+    return set(map(shape_of, writes.saved)) < {shape_of(each.entry["path"]) for each in _last_save(line)}
 
 
 def _is_last_save_without(line: Line, attempt: OpenAttempt, observed: set[str]) -> bool:
@@ -156,10 +162,6 @@ def _is_last_save_without(line: Line, attempt: OpenAttempt, observed: set[str]) 
     present = {attempt.places[place] for place in observed}
     saved = _last_save(line)
     return bool(saved) and all(each.attempt is not None and each.host in present for each in saved)
-
-
-def _shape(path: str) -> str:
-    return re.sub(r"\d+", "0", path)
 
 
 def _contents(versions: dict[str, Version]) -> list[str]:
