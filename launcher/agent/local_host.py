@@ -165,7 +165,7 @@ class LocalHost:
         if not self._uses_gpus and any(is_gpu_worker(worker["env"]) for worker in order.workers):
             self._uses_gpus = True
             self._keeper.write(GPU_WORKERS_STARTED)
-        self._group.start(order)
+        self._group.start(order._replace(workers=self._gpus.with_safe_masks(order.workers)))
         for task in self._withdrawn.intersection(spec["task"] for spec in order.workers):
             self._group.end_task(task)  # an outage held its `Start` up, and `EndTask` passed that
         self._started = self._next_census = self._clock.now()
@@ -331,9 +331,8 @@ class LocalHost:
         return answer._replace(has_module=found)
 
     async def _watch_shared(self, order: p.WatchShared) -> p.Activity:
-        from launcher.agent.workers.shared_files import (
-            SharedFilesWatch,
-        )  # it loads OpenSSL, which most runs do without
+        # It loads OpenSSL, which most runs do without.
+        from launcher.agent.workers.shared_files import SharedFilesWatch
 
         if self._shared:
             self._shared.close()
