@@ -313,3 +313,42 @@ def test_a_restarted_worker_flushes_what_the_script_leaves_open(box):
     box.write("crash", "")
     assert '"is_warm": true' in launch.wait(0).out
     assert (box.work / "results").read_text() == "loss 0.5" and "finalised" in launch.out
+
+
+@pytest.mark.parametrize(("name", "is_warm"), [("WANDB_NAME", True), ("OMP_PLACES", False)])
+@pytest.mark.repeat_after(1)
+def test_a_new_value_costs_the_standby_only_if_an_import_may_read_it(box, name, is_warm):
+    assert restart(box, f"os.environ['{name}'] = str(time.time())\n{CHOICE}") == (None, is_warm)
+    assert (box.work / "beginnings").read_text() == ("xx" if is_warm else "xxx")
+
+
+KEEPS_ITS_SURROUNDINGS = """
+import os, sys
+SEEN = [os.getcwd(), sys.stderr is sys.__stderr__, len(os.sched_getaffinity(0))]
+"""
+SURROUNDINGS = {
+    "stream": "sys.stderr = open('log', 'w')",
+    "folder": "os.chdir('site-packages')",
+    "affinity": "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])",
+}
+
+
+@pytest.mark.parametrize("only_at_the_restart", [False, True])
+@pytest.mark.parametrize("change", SURROUNDINGS)
+@pytest.mark.repeat_after(1)
+def test_an_import_has_the_surroundings_that_the_script_gave_it(box, change, only_at_the_restart):
+    middle = (
+        f"{IMPORT}home = os.getcwd()\n"
+        f"if is_restart or not {only_at_the_restart}: {SURROUNDINGS[change]}\n"
+        f"import lightning\n{KEEPS_ITS_SURROUNDINGS}"
+        "os.chdir(home)\nsys.stderr = sys.__stderr__\n"
+        "import accelerate\nresult = lightning.SEEN == SEEN"
+    )
+    files = {
+        "site-packages/lightning.py": KEEPS_ITS_SURROUNDINGS,
+        "site-packages/accelerate.py": "import lightning",
+    }
+    result, is_warm = restart(box, middle, files)
+    assert result
+    if not only_at_the_restart:
+        assert is_warm and (box.work / "beginnings").read_text() == "xx"

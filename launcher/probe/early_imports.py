@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import import_log, random_state, variables
 from .hooks import StandIn
-from .libraries import is_listed, library_of
+from .libraries import READ_UNSEEN, is_listed, library_of
 from .sources import holds_any
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ class EarlyImport:
         self.steps = [step]
         """The statement's own, and then the parts that its libraries went on to load when they were used."""
         self.variables_seen = dict(os.environ)
+        self.variables_read: set[str] = set()
         self.read_by_parts: dict[str, str | None] = {}
         self.variables_set: variables.Changes = {}
         self.folders_added: list[str] = []
@@ -36,7 +37,8 @@ class EarlyImport:
     def first_difference(self) -> str | None:
         """What would make this import go otherwise, if it were done now."""
         for name in variables.changes(self.variables_seen, os.environ):
-            return f"the variable {name}"
+            if name in self.variables_read or name in self.read_by_parts or name.startswith(READ_UNSEEN):
+                return f"the variable {name}"
         for folder in {each for each in sys.path if type(each) is str}.symmetric_difference(
             self.steps[0]["path"]
         ):
@@ -62,6 +64,7 @@ class EarlyImports:
         self._ahead = done
         self._on_difference = on_difference
         self._read_by_parts: dict[str, str | None] = {}
+        self._surroundings = import_log.Surroundings()
         self._import = builtins.__import__
         self._watching_import = StandIn(self._import, self._before_import)
 
@@ -89,7 +92,7 @@ class EarlyImports:
         reached, self._ahead = self._ahead[:count], self._ahead[count:]
         for early in reached:
             step = early.steps[0]
-            if step["importer"] and (difference := early.first_difference()):
+            if step["importer"] and (difference := self._surroundings.change() or early.first_difference()):
                 self._on_difference(
                     f"{difference} has changed since {step['module']} was imported in advance"
                 )

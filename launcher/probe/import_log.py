@@ -6,7 +6,7 @@ import os
 import sys
 
 from . import variables
-from .debuglog import passed_over
+from .debuglog import passed_over, suppress
 from .frames import is_ours, is_users
 from .libraries import MUST_COME_FIRST, is_listed, library_of
 from .system import now
@@ -46,11 +46,36 @@ pending: list[Step] = []
 """What the agent has yet to hear of. A worker that began with imports already done adds those here."""
 
 
+class Surroundings:
+    """What a library may keep from the time of its import, and a standby cannot copy from the script."""
+
+    def __init__(self) -> None:
+        self._at_first = self._look()
+
+    def change(self) -> str | None:
+        """The name of something that is no longer as it was."""
+        return next((name for name, value in self._look().items() if value != self._at_first[name]), None)
+
+    @staticmethod
+    def _look() -> dict[str, object]:
+        folder = None
+        with suppress(OSError):  # it has been removed
+            folder = os.getcwd()
+        return {
+            "sys.stdout": id(sys.stdout),
+            "sys.stderr": id(sys.stderr),
+            "the CPU affinity": own_cpus(),
+            "the working folder": folder,
+        }
+
+
 class ImportLog:
     """A finder that finds nothing."""
 
     def __init__(self) -> None:
         self._variables = dict(os.environ)
+        self._surroundings = Surroundings()
+        self._has_stopped = False
         self._unlisted: list[str] = []
         script = os.path.abspath(sys.argv[0])
         self._stamps = {script: stamp_of(script)}  # before Python reads it
@@ -60,7 +85,7 @@ class ImportLog:
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
         self._latest = now()
-        if len(pending) + len(self._unlisted) > _MOST_PENDING:
+        if self._has_stopped or len(pending) + len(self._unlisted) > _MOST_PENDING:
             return
         if not is_listed(name):
             self._unlisted.append(name)
@@ -83,6 +108,9 @@ class ImportLog:
     def _note(self, name: str, frame: FrameType) -> None:
         importer = importer_of(frame)
         if importer is None or name.endswith(".__main__") or _are_imports_altered():
+            return
+        if self._surroundings.change():
+            self._has_stopped = True  # for good, since a later import could bring this library with it
             return
         counts = _is_the_jobs if library_of(name) in _IMPORTED_IF_INSTALLED else _is_unlisted
         callers = [_place(each) for each in _outwards(frame) if counts(each)]
@@ -135,6 +163,12 @@ def has_joined() -> bool:
     if is_initialized and is_initialized():
         return True
     return "horovod.common.basics" in sys.modules or "mpi4py.MPI" in sys.modules
+
+
+def own_cpus() -> set[int]:
+    if sys.platform == "linux":
+        return os.sched_getaffinity(0)
+    return set()
 
 
 def file_of(name: str) -> str | None:

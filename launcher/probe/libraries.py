@@ -25,6 +25,17 @@ OF_ONE_ATTEMPT = (
 )
 """Variables that may differ between a standby and its worker, since none of those imports depends on them."""
 
+READ_UNSEEN = (
+    *("CUBLAS", "CUDA", "CUDNN", "CUFILE", "CUPTI", "NCCL_", "NVIDIA_", "NVTE_", "TRITON_"),
+    *("AMD_", "GPU_", "HIP", "HSA_", "MIOPEN_", "RCCL_", "ROC"),
+    *("BLIS_", "DNNL_", "GOMP_", "GOTO", "KMP_", "MKL", "NPY_", "NUMEXPR_", "OMP_", "ONEDNN_", "OPENBLAS_"),
+    *("ATEN_", "C10_", "CAFFE2_", "FBGEMM_", "GLOG_", "GLOO_", "KINETO_", "PYTORCH_", "TORCH", "TP_"),
+    *("ARROW_", "GRPC_", "HF_", "JAX_", "PJRT_", "RAYON_", "RUST_", "TF_", "TOKENIZERS_", "XLA_"),
+    *("FI_", "I_MPI_", "OMPI_", "PMI", "UCX_", "OPENSSL_", "SSL_"),
+    *("GLIBC_", "HOME", "LANG", "LC_", "LD_", "MALLOC_", "PATH", "PYTHON", "TMP", "TZ"),
+)
+"""How the names begin of the variables that an import may read unseen, in compiled code or in a child process."""
+
 MUST_COME_FIRST = ("comet_ml", "eventlet", "gevent.monkey", "isaacgym", "mpi4py.MPI", "unsloth")
 """These change how later imports go, so nothing that the script imports after them is imported in advance."""
 

@@ -20,7 +20,7 @@ from . import as_worker, branches, random_state, variables
 from .debuglog import describe, suppress
 from .early_imports import EarlyImport, EarlyImports
 from .frames import is_users
-from .import_log import has_joined
+from .import_log import has_joined, own_cpus
 from .libraries import LIBRARIES, OF_ONE_ATTEMPT, library_of
 from .sources import Sources
 
@@ -49,6 +49,7 @@ class Standby:
         self._start: dict[str, Any] = {}
         self._done: list[EarlyImport] = []
         self._pid, self._folder = os.getpid(), os.getcwd()
+        self._cpus = own_cpus()
         self._variables, self._path = dict(os.environ), list(sys.path)
         self._set_at_startup = variables.changes(first_variables, os.environ)
         self._path_of_step: list[str] = []
@@ -94,7 +95,7 @@ class Standby:
         self._done.append(early)
         looked_for, missing = set(self._sources.looked_for), set(LIBRARIES).difference(sys.modules)
         numbers = random_state.current()
-        self._import(step)
+        early.variables_read = self._import(step)
         if random_state.has_drawn(numbers):
             early.random_state = random_state.current()
         early.looked_for = self._sources.looked_for - looked_for
@@ -199,6 +200,9 @@ class Standby:
     def _start_afresh(self, why: str) -> NoReturn:
         as_worker.tell_user(f"this worker starts without its standby, since {why}")
         os.chdir(self._folder)
+        if sys.platform == "linux":
+            with suppress(OSError):
+                os.sched_setaffinity(0, self._cpus)
         posix.execve(
             sys.executable, self._start["argv"], self._start["fresh_env"]
         )  # the probe wraps os.execve
