@@ -124,7 +124,9 @@ def test_retry_does_not_start_a_task_that_may_still_be_running(box):
     launch.signal(signal.SIGKILL)
     launch.wait()
     assert "may still be running on localhost: 0" in box.run("retry", expect=2).err
+    assert "launch attach" in box.run("stop", "--task", 0, expect=2).err
     box.run("stop")
+    assert "is over" in box.run("stop", "--task", 0, expect=2).err
     box.write("go", "")
     assert column(box.run("retry"), "exit_code") == [0, 0]
 

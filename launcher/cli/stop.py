@@ -41,6 +41,11 @@ def _stop_task(run: Run, parsed: argparse.Namespace) -> int:
     if parsed.now:
         raise Refused("--now cannot go with --task, which gives the task its grace\n  Drop it.")
     if (answer := live.ask(run, ask="stop-task", task=parsed.task)) is None:
+        if not run.launcher_is_alive and run.about.get("survive") and live.lacks_a_verdict(run):
+            raise Refused(
+                f"run {run.id} has lost its launcher, and stopping one task needs one\n"
+                f"  First run `launch attach --detach {run.id}`."
+            )
         state = "is over" if run.is_over else "has no launcher that answers"
         raise Refused(f"run {run.id} {state}\n  See `launch status {run.id}`.")
     if refusal := answer.get("refusal", "its launcher is too old to stop one task\n  Stop the whole run."):
