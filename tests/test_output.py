@@ -30,6 +30,8 @@ def test_streams_tags_and_filters(box):
     filtered = box.run(*workers(box, 3, code, "--show-ranks", "1", "--no-tag"))
     assert filtered.out == "out 1\n" and "err 2" not in filtered.err
     assert sorted((filtered.folder / "logs/rank-2.log").read_text().splitlines()) == ["err 2", "out 2"]
+    assert "--show-ranks" not in filtered.err
+    assert "--show-ranks names no rank" in box.run(*workers(box, 1, code, "--show-ranks", "7")).err
 
 
 def test_lines_are_whole_however_they_are_written(box):

@@ -105,6 +105,18 @@ def _gpus_of_each_node(job: str) -> dict[str, int]:
     return allocated_gpus(job_details(job))  # which dialling has asked for already
 
 
+def warn_about_shown_ranks(pool: HostPool, plan: Plan) -> None:
+    """In a sweep, --show-ranks chooses among the tasks."""
+    shown, tasks = pool.options.show_ranks, pool.options.tasks
+    kind, count = ("rank", plan.world_size) if tasks is None else ("task", len(tasks))
+    if shown and not any(each in shown for each in range(count)):
+        pool.say(
+            f"--show-ranks names no {kind} of this run, so the workers' output goes only to the logs\n"
+            f"  The highest {kind} is {count - 1}.",
+            "warning",
+        )
+
+
 def warn_about_hosts(pool: HostPool) -> None:
     ours = str(zlib.crc32(os.fsencode(os.environ.get("LD_LIBRARY_PATH", ""))))
     differing = [

@@ -255,6 +255,7 @@ class Supervisor:
         self._recorder.document("plan.json", plan.to_json())
         for warning in (*plan.warnings, *await preflight.variable_warnings(pool)):
             self._say(warning, "warning")
+        preflight.warn_about_shown_ranks(pool, plan)
         network = await preflight.find_network(pool, plan)
         for warning in network.warnings:
             self._say(warning, "warning")
