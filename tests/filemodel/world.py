@@ -354,7 +354,9 @@ class World:
             run.agents[0].link(name, target)
             whole[name] = f"-> {target}"
         for name in removed:
-            run.agents[0].remove(name)
+            # A folder that comes and goes while no launcher listens would leave the other hosts' shards in the set.
+            for agent in run.agents[:1] if run.has_launcher else run.agents:
+                agent.remove(name)
         self.replaced |= set(run.sets[-1].values()) - set(whole.values())
         run.sets.append(whole)
         run.lineage.add(next(self._numbers))
