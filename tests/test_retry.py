@@ -1,10 +1,12 @@
 """No task runs twice at once, again after it has succeeded, or after it was stopped."""
 
+import contextlib
 import json
 import shutil
 import signal
 import sys
 
+import psutil
 import pytest
 from support import until
 from support.gpus import gpu
@@ -217,7 +219,11 @@ def test_a_fault_of_ours_in_one_job_fails_that_task_and_leaves_nothing_of_it(box
     words = ["--grace", 1, "--run-dir", "run", *JOBS, *sweep(box, "ab", hold_a="", hold_b="")]
     launch = with_a_fault(box, module, function, trigger, *words)
     launch.wait_for("task b is up", timeout=60)
-    assert {each.environ()["LAUNCH_TASK"] for each in box.processes(having="LAUNCH_TASK")} == {"1"}
+    tasks = set()
+    for process in box.processes(having="LAUNCH_TASK"):
+        with contextlib.suppress(psutil.NoSuchProcess, KeyError):  # a short-lived child of the task
+            tasks.add(process.environ()["LAUNCH_TASK"])
+    assert tasks == {"1"}
     remove(box, "hold-b")
     assert column(launch.wait(1), "exit_code") == [1, 0]
     assert "KeyError: 'a planted fault'" in launch.report["summary"] and launch.report["clean"]
