@@ -66,6 +66,8 @@ def main(words: list[str]) -> int:
         line = None
     plan = plan_fetch(run.id, paths, results, line, store, is_complete)
     if paths == parsed.paths and len(paths) > 1 and paths[0] not in plan.found:
+        if failures:  # it may be a file on one of those, or a mistyped run
+            raise hosts_error(failures, "could not be read")
         raise Refused(
             f"{paths[0]} is neither a run nor a file of run {run.id}\n  `launch status` lists the runs."
         )
