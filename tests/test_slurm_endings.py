@@ -170,6 +170,8 @@ def test_a_requeued_job_ends_with_the_right_weights(box, slurm):
     assert_same_weights(box, "undisturbed.pt", "checkpoint.pt")
     box.assert_nothing_left()
     events = [json.loads(line) for line in (box.work / "events").read_text().splitlines()]
+    # Beside other tests the ranks take turns on the cores, and then do wait for each other.
+    events = [each for each in events if each["event"] not in ("slow-job", "slow-rank")]
     assert [(each["event"], each.get("outcome")) for each in events] == [
         ("restart", "requeued"),
         ("end", "succeeded"),
