@@ -109,7 +109,7 @@ class _Walk:
 
 
 def _enclosing(path: str, names: Sequence[str]) -> str:
-    return next((name for name in names if f"{path}/".startswith(name.rstrip("/") + "/")), "")
+    return next((name for name in names if entries.is_inside(path, name)), "")
 
 
 def _leads_out(link: Path, root: Path) -> bool:

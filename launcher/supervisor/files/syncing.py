@@ -12,6 +12,7 @@ from launcher.record.runs import all_runs
 from launcher.supervisor.files.remote import connect
 from launcher.supervisor.options import Options
 from launcher.transfer.fetched import FetchedFiles
+from launcher.transfer.host.entries import is_inside
 from launcher.transfer.mover import Files
 from launcher.transfer.selection import Selection, select
 from launcher.transfer.snapshot import Snapshot
@@ -30,7 +31,7 @@ def select_files(options: Options) -> Selection:
     command = options.command
     if command and command.kind in ("script", "program"):
         target = os.path.normpath(command.target)
-        if left_out := [n for n in selection.ignored if f"{target}/".startswith(n.rstrip("/") + "/")]:
+        if left_out := [name for name in selection.ignored if is_inside(target, name)]:
             remedy = f"Add --sync-include {left_out[0]}"
             raise Refused(f"--sync would leave out {command.target}, since .gitignore lists it\n  {remedy}")
     return selection

@@ -20,11 +20,11 @@ class CannotKeep(Exception):
 class Copier:
     """Does the I/O on files for one run. `listings` has the latest of each host that can be asked."""
 
-    def __init__(self, store: Store, connections: Connections, patterns: list[str]) -> None:
+    def __init__(self, store: Store, patterns: list[str]) -> None:
         self.hosts: list[ShareHost] = []
         self.listings: dict[ShareHost, Seen] = {}
         self._store = store
-        self.connections = connections
+        self.connections = Connections()
         self._patterns = patterns
 
     async def use(self, hosts: Sequence[ShareHost]) -> None:

@@ -10,7 +10,7 @@ from launcher.transfer.share import choices, installing, succession
 from launcher.transfer.share.beginning import Beginning
 from launcher.transfer.share.copying import CannotKeep, Copier
 from launcher.transfer.share.following import Follower
-from launcher.transfer.share.hosts import Connections, HostFailures, Say, ShareHost, on_each
+from launcher.transfer.share.hosts import HostFailures, Say, ShareHost, on_each
 from launcher.transfer.share.line import Line, WholeSet
 from launcher.transfer.share.store import Store
 from launcher.transfer.share.succession import Launch
@@ -32,7 +32,7 @@ class Sharing:
         self._say = say
         self._synced = launch.synced or {}
         self._names = wording.some(launch.patterns)
-        self._copier = Copier(store, Connections(), launch.patterns)
+        self._copier = Copier(store, launch.patterns)
         self._follower = Follower(self._line, self._copier, self.warn_once)
         self._being_kept: WholeSet | None = None
         self._is_short_of_room = False
