@@ -89,6 +89,15 @@ class Operation(TypedDict, total=False):
     guessed: bool
 
 
+class CpuOnly(TypedDict):
+    torch: str
+    is_cpu_build: bool
+    built_for: str
+    driver: int
+    complaint: str
+    has_started_cuda: bool
+
+
 class Status(TypedDict, total=False):
     rank: int
     progress_count: int
@@ -109,6 +118,7 @@ class Status(TypedDict, total=False):
     usual_gap: float
     uses_lightning: bool
     ungrouped: str
+    cpu_only: CpuOnly
     spent: list[float]
     spent_lately: list[float]
     places: list[tuple[str, int, str, int, float, float]]

@@ -162,6 +162,21 @@ class BlindSpot(NamedTuple):
     detail: str = ""
 
 
+class CpuOnly(NamedTuple):
+    """What is known of a GPU worker whose torch has put nothing on a device so far."""
+
+    torch: str = ""
+    is_cpu_build: bool = False
+    built_for: str = ""
+    """The build's CUDA version, such as "13.2"."""
+    driver: int = 0
+    """The newest CUDA that the driver supports, such as 12040 for 12.4; 0 where that is not known."""
+    complaint: str = ""
+    """torch's warning that CUDA did not start."""
+    has_started_cuda: bool = False
+    """If so, only the worker's current GPU is known to have had no tensor."""
+
+
 class RankStatus(NamedTuple):
     """What a probe says about once a second. The fields from `lines` on come less often."""
 
@@ -184,6 +199,7 @@ class RankStatus(NamedTuple):
     ungrouped: str = ""
     """If it takes optimizer steps without ever having joined a group: "lightning" or "torch".
     If it has called torch's `mp.spawn` without having joined one: "spawn"."""
+    cpu_only: CpuOnly | None = None
     spent: tuple[float, ...] = ()
     """The seconds in each phase, since the first step."""
     stepped_for: float = 0.0

@@ -15,6 +15,7 @@ from ..system import now
 from . import calls, entries, recent, recorder
 from .blocked import with_the_call
 from .captures import Captures
+from .cpu_only import CpuOnlyWatch
 from .device import Device, uses_gpu
 from .fsdp import FsdpTimer
 from .groups import Group, Groups
@@ -47,6 +48,8 @@ class TorchOps:
         self._steps = steps
         self.captures = Captures()
         self.device = Device(self.captures)
+        self.cpu_only = CpuOnlyWatch(self.device)
+        steps.on_optimizer = self.cpu_only.after_step
         self.timings = Timings()
         self.fsdp = FsdpTimer(self.timings, self.captures)
         steps.listeners += [self.device.after_step, self.fsdp.after_step]

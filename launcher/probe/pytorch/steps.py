@@ -28,6 +28,8 @@ class StepCounter:
         """The count, and when it was reached."""
         self.listeners: list[Callable[[int], None]] = []
         """Each gets the new count, in the training thread. One that raises is dropped."""
+        self.on_optimizer: Callable[[Any], None] = lambda _: None
+        """Gets each optimizer that has taken a step, in the training thread. It must not raise."""
         self._by_optimizer: dict[int, int] = {}
 
     def watch(self, module: Any) -> None:
@@ -45,6 +47,7 @@ class StepCounter:
                     self._by_optimizer.clear()
                 count = self._by_optimizer[id(optimizer)] = self._by_optimizer.get(id(optimizer), 0) + 1
                 self.thread = get_ident()
+                self.on_optimizer(optimizer)
                 if count > self.count:
                     self._advance(count)
 

@@ -1,0 +1,95 @@
+"""Noticing that torch has left the worker's GPU unused, and what may be the reason.
+
+Nothing here starts CUDA or waits for it. It reads what the script's own calls have left behind.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from ..debuglog import passed_over
+from .device import uses_gpu
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from launcher.common.reports import CpuOnly
+
+    from .device import Device
+
+_COMPLAINT = "CUDA initialization: "
+_MODULES_THAT_COMPLAIN = ("torch.cuda", "torch.accelerator")
+_LONGEST_COMPLAINT = 300
+
+
+class CpuOnlyWatch:
+    """Follows a GPU worker until it shows any use of a device, and costs nothing from then on."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._is_over = os.environ.get("CUDA_VISIBLE_DEVICES") == ""  # it was given no GPU
+        self._complaint = ""
+        self._driver: int | None = None
+
+    def after_step(self, optimizer: Any) -> None:
+        """In the training thread. Parameters on any other device, of whatever make, settle the matter."""
+        if self._is_over:
+            return
+        try:
+            # Or the script's tensor subclasses and function modes would see the question.
+            with sys.modules["torch"]._C.DisableTorchFunction():
+                self._is_over = not all(
+                    group["params"][0].is_cpu for group in optimizer.param_groups if group["params"]
+                )
+            if self._driver is None and not self._is_over:
+                self._driver = _cuda_version_of_the_driver()
+        except Exception:
+            passed_over()
+            self._is_over = True
+
+    def report(self) -> CpuOnly | None:
+        """None if the worker uses a device, or may do so."""
+        version = sys.modules.get("torch.version")
+        if self._is_over or version is None:
+            return None
+        has_started_cuda = uses_gpu()
+        if has_started_cuda:
+            if self._device.memory is None:
+                return None
+            _, peak, _ = self._device.memory
+            if peak:
+                self._is_over = True
+                return None
+        self._complaint = self._complaint or _torchs_complaint()
+        return {
+            "torch": str(getattr(version, "__version__", "")),
+            "is_cpu_build": not any(getattr(version, kind, None) for kind in ("cuda", "hip", "xpu")),
+            "built_for": str(getattr(version, "cuda", None) or ""),
+            "driver": self._driver or 0,
+            "complaint": self._complaint,
+            "has_started_cuda": has_started_cuda,
+        }
+
+
+def _torchs_complaint() -> str:
+    """Why CUDA did not start. torch warns of that once, and Python notes each warning in the module that gave it."""
+    for name in _MODULES_THAT_COMPLAIN:
+        for key in list(getattr(sys.modules.get(name), "__dict__", {}).get("__warningregistry__", ())):
+            if isinstance(key, tuple) and str(key[0]).startswith(_COMPLAINT):
+                said = str(key[0]).removeprefix(_COMPLAINT).partition(" (Triggered internally")[0]
+                return said[:_LONGEST_COMPLAINT]
+    return ""
+
+
+def _cuda_version_of_the_driver() -> int:
+    """For scripts that silence warnings. It is 0 unless they have loaded the driver's library themselves."""
+    ctypes = sys.modules["ctypes"]
+    version = ctypes.c_int()
+    try:
+        # The call only returns a constant, and needs no `cuInit`.
+        ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD).cuDriverGetVersion(ctypes.byref(version))
+    except (OSError, AttributeError):
+        passed_over()
+    return int(version.value)
