@@ -1,12 +1,16 @@
 """What NVML says of a card's health, and `--bind numa`, on stand-in GPUs."""
 
 import os
+import re
+from pathlib import Path
 
 import pytest
 from support import WORKERS
-from support.gpus import GPU_IS_LOST, NOT_SUPPORTED, gpu, set_gpus
+from support.gpus import GPU_IS_LOST, NOT_SUPPORTED, gpu, set_gpus, show_hardware
 
-HEAT, IDLE_OR_POWER_CAP = 0x40, 0x5
+from launcher.agent.devices import pcie
+
+HEAT, IDLE_OR_POWER_CAP = 0x48, 0x5
 # At the first attempt it waits, and the last rank fails when told to.
 FAILS_WHEN_TOLD = """
 import os, time
@@ -25,21 +29,26 @@ print(json.dumps({"rank": int(os.environ["RANK"]), "cpus": sorted(os.sched_getaf
 def test_check_warns_of_each_trouble_and_of_nothing_else(box, gpus, bare_python):
     gpus(
         gpu("GPU-unknown"),
-        gpu("GPU-sound", ecc=0, remap=0, retired=10, throttle=IDLE_OR_POWER_CAP, width=16),
+        gpu("GPU-sound", ecc=0, remap=0, retired=40, throttle=IDLE_OR_POWER_CAP, width=16),
         gpu("GPU-2", ecc=2),
         gpu("GPU-3", remap=1),
         gpu("GPU-4", remap=2),
-        gpu("GPU-5", retired=11),
+        gpu("GPU-5", retired=1, retiring=1),
         gpu("GPU-6", throttle=HEAT, width=4),
+        gpu("GPU-7", throttle=0x20),
+        gpu("GPU-8", throttle=0x8),
+        gpu("GPU-idle-and-warm", throttle=0x21),
     )
     problems = box.run("check", "--python", bare_python, "--json", expect=2).json["problems"]
     assert [each["problem"] for each in problems if each["problem"].startswith("GPU ")] == [
         "GPU 2 has had 2 uncorrected memory errors (ECC)",
         "GPU 3 has faulty memory that is remapped only at its next reset",
         "GPU 4 has faulty memory that could not be remapped",
-        "GPU 5 has retired 11 pages of faulty memory",
+        "GPU 5 has faulty memory that is remapped only at its next reset",
         "GPU 6 was throttled for heat",
         "GPU 6 has a PCIe link of x4, and not x16",
+        "GPU 7 was throttled for heat",
+        "GPU 8 was throttled by its hardware",
     ]
 
 
@@ -52,9 +61,55 @@ def test_a_fault_is_a_warning_then_evidence_and_the_restart_moves_off_its_gpu(bo
     launch.wait_for(r"warning: GPU 1 on localhost \(rank 1\) reported Xid 48")
     assert "Xid 48" in box.run("status", launch.run_id).out and launch.code is None
     box.write("fail", "")
-    assert "attempt 1 on GPU-a,GPU-c." in launch.wait(0).out and "Xid 31" not in launch.err
+    assert "attempt 1 on 0,2." in launch.wait(0).out and "Xid 31" not in launch.err
     assert "Xid 48 (an uncorrectable memory error), which may be" in launch.report["attempts"][0]["summary"]
     assert [(each["gpu_uuid"], each["kind"]) for each in launch.report["hardware"]] == [("GPU-b", "xid-48")]
+
+
+def test_xids_that_need_no_reset_leave_the_restart_on_its_gpus(box, gpus):
+    gpus(*(gpu(f"GPU-{n}") for n in range(6)))
+    script = box.write("x.py", FAILS_WHEN_TOLD)
+    launch = box.start(*box.hosts("localhost slots=4"), "--max-restarts", 1, script)
+    launch.wait_for("attempt 0", 4)
+    ignored, unheard_of, restart_the_application = (63, 92), 999, 94
+    xids = [*ignored, unheard_of, restart_the_application, 0, 0]
+    gpus(*(gpu(f"GPU-{n}", xid=xid) for n, xid in enumerate(xids)))
+    launch.wait_for(r"\(rank 3\) reported Xid 94 .*\n +That alone needs no reset")
+    box.write("fail", "")
+    assert "attempt 1 on 0,1,2,3." in launch.wait(0).out
+    assert re.findall(r"warning: GPU .* Xid (\d+)", launch.err) in (["999", "94"], ["94", "999"])
+    summary = launch.report["attempts"][0]["summary"]
+    assert "Xid 94 (a contained memory error), which may be" in summary and "Xid 999" not in summary
+
+
+@pytest.mark.parametrize(
+    ("widths", "slot", "narrow"),
+    [
+        ([8], 16, []),  # a virtual machine's slot claims what it likes
+        ([8, 8, 8, 8], 0, []),
+        ([16, 8], 0, []),
+        ([16, 16, 16, 8], 0, [3]),
+        ([16, 16, 16, 8], 8, []),
+        ([4], 0, []),
+        ([4], 16, [0]),
+        ([16, 4], 0, [1]),
+    ],
+)
+def test_a_narrow_link_counts_only_if_it_is_not_by_design(widths, slot, narrow):
+    links = [pcie.Link(width, 16, slot) for width in widths]
+    assert [n for n, link in enumerate(links) if pcie.troubles_of(link, links[:n] + links[n + 1 :])] == narrow
+
+
+def test_a_slots_lanes_are_read_from_the_kernel(box, gpus):
+    gpus(gpu("GPU-a", width=16), gpu("GPU-b", width=4), gpu("GPU-c", width=4))
+    files = {}
+    for bus, lanes in ((2, 4), (3, 16)):
+        card = Path(f"/sys/devices/slot{bus}/card")
+        files |= {f"{card}/vendor": "0x10de", f"{card.parent}/max_link_width": lanes}
+        files[f"/sys/bus/pci/devices/0000:0{bus}:00.0"] = card
+    show_hardware(box, files)
+    (host,) = box.run("gpus", "--json").json["hosts"]
+    assert [[each["kind"] for each in card["troubles"]] for card in host["gpus"]] == [[], [], ["pcie"]]
 
 
 def test_without_another_gpu_the_restart_uses_the_faulty_one_and_says_so(box, gpus):

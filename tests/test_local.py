@@ -141,9 +141,7 @@ def test_mig_instances_and_denied_gpus(box, gpus):
     assert [record["CUDA_VISIBLE_DEVICES"] for record in box.run(REPORT).records()] == ["GPU-b"]
 
 
-@pytest.mark.parametrize(
-    ("state", "words"), [("fail 18", "mismatch"), ("fail 9", "Not Loaded"), ("hang", "no answer")]
-)
+@pytest.mark.parametrize(("state", "words"), [("fail 18", "mismatch"), ("hang", "no answer")])
 @pytest.mark.repeat_after(1)
 def test_a_sick_driver_is_never_taken_for_no_gpu(box, gpus, state, words):
     gpus(state)

@@ -166,6 +166,8 @@ class LocalHost:
             self._uses_gpus = True
             self._keeper.write(GPU_WORKERS_STARTED)
         self._group.start(order._replace(workers=self._gpus.with_safe_masks(order.workers)))
+        for trouble in self._observer.troubles.known_at_start(order.workers):
+            self._uplink.send(trouble)
         for task in self._withdrawn.intersection(spec["task"] for spec in order.workers):
             self._group.end_task(task)  # an outage held its `Start` up, and `EndTask` passed that
         self._started = self._next_census = self._clock.now()

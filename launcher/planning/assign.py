@@ -1,6 +1,7 @@
 """Hosts and their inventories to a plan, or to a refusal that lists all that is wrong."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from launcher import wording
 from launcher.errors import Refused
@@ -9,7 +10,7 @@ from launcher.planning.devices import LOST_GPU_REMEDY, DeviceChooser
 from launcher.planning.dialects import dialect_warnings, launch_node_note
 from launcher.planning.hosts import Host, assigned_twice
 from launcher.planning.model import Device, Plan, PlanOptions, Worker
-from launcher.protocol import Inventory
+from launcher.protocol import APPLE_GPU, Inventory
 from launcher.spec.entry import MAX_WORKERS
 from launcher.spec.text import Mistake, refuse_if_any
 
@@ -42,6 +43,8 @@ def make_plan(
     _check_limit(sum(rules.workers_per_gpu if d.is_gpu else 1 for devices in chosen for d in devices))
 
     chosen, unbound = bind(hosts, inventories, chosen) if rules.bind == "numa" else (chosen, [])
+    if not rules.independent:
+        chosen = _on_one_kind_of_device(chosen)
 
     workers: list[Worker] = []
     for index, (host, devices) in enumerate(zip(hosts, chosen, strict=True)):
@@ -72,6 +75,15 @@ def shortage(host: Host, workers: Sequence[Worker], inventory: Inventory, rules:
         f"{host.label} has lost GPU {wording.some(missing_gpus(workers, inventory))}, and has no other for the job\n"
         f"  Launch again on the healthy GPUs. {LOST_GPU_REMEDY}"
     )
+
+
+def _on_one_kind_of_device(chosen: list[list[Device]]) -> list[list[Device]]:
+    """Keeps a group on the CPU, unless all of its workers can use the same other maker's device."""
+    kinds = {devices[0].other_accelerator for devices in chosen}
+    has_no_backend = APPLE_GPU in kinds and sum(map(len, chosen)) > 1
+    if len(kinds) == 1 and not has_no_backend:
+        return chosen
+    return [[replace(device, other_accelerator="") for device in devices] for devices in chosen]
 
 
 def _check_limit(workers: int) -> None:

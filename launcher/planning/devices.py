@@ -47,7 +47,12 @@ class DeviceChooser:
         if not visible:
             if inventory.gpus and not inventory.in_slurm:
                 self.warnings.append(f"{host.label}: CUDA_VISIBLE_DEVICES hides every GPU; using the CPU")
-            return [Device()] * (slots or host.cpu_workers)
+            if inventory.other_accelerator and not slots:
+                self.warnings.append(
+                    f"{host.label} has {inventory.other_accelerator}, but launch counts only NVIDIA's GPUs\n"
+                    "  Give the number of workers with slots=N or --nproc-per-node N, or use --cpu."
+                )
+            return [Device(other_accelerator=inventory.other_accelerator)] * (slots or host.cpu_workers)
         if slots:
             return self._counted(host, slots, inventory, visible, taken)
         if len(host.places) > 1:
@@ -226,12 +231,19 @@ def _id(gpu: Gpu) -> GpuId:
     return gpu["uuid"] if gpu["parent"] else gpu["index"]
 
 
+def _cuda_numbers_alike(index: int, inventory: Inventory) -> bool:
+    """Whether CUDA gives this card the index that NVML does."""
+    if inventory.mps or any(card["error"] for card in inventory.lost):
+        return False
+    # CUDA numbers only the cards that it can open. One that we avoid for a fault is still among them.
+    opened = {gpu["index"] for gpu in inventory.gpus} | {card["index"] for card in inventory.lost}
+    return opened >= set(range(index))
+
+
 def _devices(gpus: Sequence[Gpu], inventory: Inventory, named_by_uuid: Sequence[bool] = ()) -> list[Device]:
     ids = [gpu["uuid"] if named_by_uuid and named_by_uuid[i] else _id(gpu) for i, gpu in enumerate(gpus)]
-    # CUDA numbers only the GPUs that it can open, MPS renumbers them, and a mask cannot mix indices with UUIDs.
-    indices = [gpu["index"] for gpu in inventory.gpus if not gpu["parent"]]
-    same_numbers = indices == list(range(len(indices))) and not (inventory.lost or inventory.mps)
-    by_index = same_numbers and all(isinstance(id, int) for id in ids)
+    # A mask cannot mix indices with UUIDs. Some libraries crash on UUIDs, so indices are used wherever they are right.
+    by_index = all(isinstance(id, int) and _cuda_numbers_alike(id, inventory) for id in ids)
     return [
         Device(True, id, gpu["uuid"], str(id) if by_index else gpu["uuid"], gpu["name"], gpu["total"])
         for id, gpu in zip(ids, gpus, strict=True)

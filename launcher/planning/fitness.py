@@ -56,7 +56,8 @@ def _on_one_host(host: HostFacts, uses_gpus: bool) -> Iterator[tuple[str, str, s
         yield "warning", describe_lost(host["lost_gpus"]), LOST_GPU_REMEDY
     for gpu in host["gpus"]:
         for trouble in gpu["troubles"]:
-            yield "warning", f"GPU {gpu['index']} {trouble['text']}", remedy_for(trouble["kind"])
+            remedy = remedy_for(trouble["kind"], trouble["is_fault"])
+            yield "warning", f"GPU {gpu['index']} {trouble['text']}", remedy
         for holder in gpu["holders"]:
             yield (
                 "warning",

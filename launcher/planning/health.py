@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from launcher.protocol import Inventory, LostGpu, Trouble
 
 _RESET = "See `nvidia-smi -q` there. Leave that GPU out until it has been reset or replaced."
+_PASSING_XID = "That alone needs no reset of the GPU. If it keeps coming, see `dmesg` there."
 _REMEDIES = {
     "throttled": "Check its cooling and its power supply: `nvidia-smi -q -d PERFORMANCE,TEMPERATURE`.",
-    "pcie": "If it stays so under load, have the card reseated. It slows down transfers.",
+    "pcie": "That slows down transfers. If it stays so under load, and its slot has more lanes, reseat the card.",
 }
 
 
-def remedy_for(kind: str) -> str:
-    return _REMEDIES.get(kind, _RESET)
+def remedy_for(kind: str, is_fault: bool) -> str:
+    return _RESET if is_fault else _REMEDIES.get(kind, _PASSING_XID)
 
 
 def without(inventory: Inventory, faults: Mapping[str, Trouble]) -> Inventory:

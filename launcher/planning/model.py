@@ -33,6 +33,8 @@ class Device:
     """In bytes; None where it is unknown."""
     cpus: str = ""
     """Those to which its workers are pinned, as in "0-7,16"."""
+    other_accelerator: str = ""
+    """For a worker without a GPU, another maker's device on its host, which the script may choose to use."""
 
     @property
     def is_mig(self) -> bool:

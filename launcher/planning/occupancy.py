@@ -6,7 +6,7 @@ from launcher import wording
 from launcher.planning.busy import describe_holder
 from launcher.protocol import Gpu, Inventory
 
-# In a container NVML may list no process, so memory in use counts too. A desktop takes less than this.
+# In a container NVML may list no process, so memory in use counts too. The driver itself takes less than this.
 _MOST_USED = 0.25
 
 
@@ -26,6 +26,12 @@ def _obstacle(gpu: Gpu, inventory: Inventory, own_run: str, is_in_own_use: bool)
         may_be_own = holder["run"] == own_run or (is_in_own_use and (holder["user"] is None or holder["run"]))
         if not may_be_own:
             return f"is in use by {describe_holder(holder)}"
-    if not (gpu["holders"] or is_in_own_use) and (gpu["used"] or 0) > _MOST_USED * (gpu["total"] or 0):
-        return f"has {wording.size(gpu['used'] or 0)} in use by a process that cannot be seen"
+    if not (gpu["holders"] or is_in_own_use) and (hidden := hidden_memory(gpu)):
+        return f"has {wording.size(hidden)} in use by a process that cannot be seen"
     return ""
+
+
+def hidden_memory(gpu: Gpu) -> int:
+    """For a GPU without holders, the memory in use that a desktop does not explain; 0 if that is little."""
+    unexplained = (gpu["used"] or 0) - gpu.get("desktop_memory", 0)
+    return unexplained if unexplained > _MOST_USED * (gpu["total"] or 0) else 0

@@ -8,6 +8,9 @@ from launcher.common.records import TypedDict
 LIVE = "its run is live; name the run to end it"
 """One of the reasons for which cleanup spares a process."""
 
+AMD_GPU, APPLE_GPU = "an AMD GPU", "an Apple GPU"
+"""Two values of `Inventory.other_accelerator`."""
+
 
 class Holder(TypedDict):
     pid: int
@@ -16,12 +19,13 @@ class Holder(TypedDict):
     memory: int | None
     run: str | None
     rank: int | None
+    is_of_this_run: bool  # older run folders lack it
 
 
 class Trouble(TypedDict):
     kind: str  # xid-N, ecc, remap, throttled or pcie
     text: str  # what follows "GPU 1" in a sentence
-    is_fault: bool  # it can end a job, and not only slow it down
+    is_fault: bool  # the card needs a reset or a repair
 
 
 class Gpu(TypedDict):
@@ -31,10 +35,11 @@ class Gpu(TypedDict):
     total: int | None  # None where NVML cannot report memory
     used: int | None
     busy: int | None  # percent
-    holders: list[Holder]
+    holders: list[Holder]  # without a desktop's own programs
     parent: str | None  # for a MIG instance, its GPU's UUID
     troubles: list[Trouble]
     cpus: str | None  # those near it that the job may use, as in "0-7,16"; None where NVML cannot tell
+    desktop_memory: int  # the part of `used` that a desktop's programs hold; older run folders lack it
 
 
 class LostGpu(TypedDict):

@@ -129,6 +129,7 @@ class Inventory(NamedTuple):
     lost: list[LostGpu] = []  # noqa: RUF012 - cards that do not answer, and are not among `gpus`
     mps: bool = False
     is_unnamed: bool = False  # Slurm hands out this host's GPUs, but has set no mask; ours is then empty
+    other_accelerator: str = ""  # on a host without NVIDIA's GPUs, another maker's device, as "an Intel GPU"
 
 
 @tagged("claimed")

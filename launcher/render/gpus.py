@@ -73,7 +73,8 @@ class GpuTable:
 
     def _gpu_row(self, label: str, gpu: Document) -> str:
         use = "-" if gpu["busy"] is None else f"{gpu['busy']}%"
-        health = gpu["troubles"][0]["kind"].replace("throttled", "slowed") if gpu["troubles"] else "-"
+        troubles = sorted(gpu["troubles"], key=lambda each: not each["is_fault"])
+        health = troubles[0]["kind"].replace("throttled", "slowed") if troubles else "-"
         model = re.sub(r"^(NVIDIA |Tesla |GeForce )+", "", gpu["name"])
         return self._row(
             label,

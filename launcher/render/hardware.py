@@ -17,7 +17,7 @@ def describe_trouble(trouble: p.GpuTrouble, plan: Plan) -> str:
 
 
 def trouble_warning(trouble: p.GpuTrouble, plan: Plan) -> str:
-    return f"{describe_trouble(trouble, plan)}\n  {remedy_for(trouble.kind)}"
+    return f"{describe_trouble(trouble, plan)}\n  {remedy_for(trouble.kind, trouble.is_fault)}"
 
 
 def evidence_for(ranks: Iterable[int], state: AttemptState, kinds: Container[str] | None = None) -> list[str]:
@@ -30,9 +30,16 @@ def evidence_for(ranks: Iterable[int], state: AttemptState, kinds: Container[str
 
 
 def evidence_in_a_verdict(culprits: Iterable[int], state: AttemptState) -> list[str]:
-    """Faults that came during the attempt, on any GPU, and older ones of the culprits'. Throttling ends no job."""
+    """Faults that came during the attempt, on any GPU, and the culprits' older faults and lesser Xids."""
     blamed = set(culprits)
-    faults = [each for each in state.troubles if each.is_fault and (each.is_new or blamed & set(each.ranks))]
+
+    def may_have_ended_it(trouble: p.GpuTrouble) -> bool:
+        is_culprits = bool(blamed & set(trouble.ranks))
+        if trouble.is_fault:
+            return trouble.is_new or is_culprits
+        return trouble.kind.startswith("xid-") and is_culprits
+
+    faults = sorted(filter(may_have_ended_it, state.troubles), key=lambda each: not each.is_fault)
     return [
         f"{describe_trouble(each, state.plan)}{', which may be the cause' if each.is_new else ', as before the job'}."
         for each in faults[:_MOST_LINES]

@@ -3,16 +3,29 @@
  * The file named by STANDIN_GPUS is read at each nvmlInit. It holds "hang", or "fail CODE", or a line for each
  * device: KIND UUID TOTAL_MIB USED_MIB PID, where KIND is gpu, denied, or mig (an instance of the GPU above).
  * Settings may follow. CALL=CODE makes a call fail, where CALL is handle, uuid, name, memory, rates, mig or
- * processes. client=PID adds an MPS client. A device whose memory fails cannot tell its processes' either.
+ * processes. In place of a code, -1 makes the call hang and -2 makes it crash. client=PID adds an MPS client, and
+ * graphics=PID a process that draws. Each process holds all the memory in use, or else held=MIB. second=PID adds a
+ * compute process that holds the rest. A device whose memory fails cannot tell its processes' either.
+ * With a line "wait", nvmlInit returns once that line is gone.
  *
  * Health is "not supported" unless one of these is set: ecc=COUNT, remap=1 (pending) or 2 (failed), retired=PAGES,
- * throttle=BITS, width=LANES (of 16), and cpus=BITS for the CPUs that are near. xid=N is an event, which comes once,
- * when that setting appears after the device has been registered.
+ * retiring=1 (a page is pending), throttle=BITS, width=LANES (of 16), and cpus=BITS for the CPUs that are near.
+ * xid=N is an event, which comes once, when that setting appears after the device has been registered.
+ * The device on line N, counted from 1, has the PCI address 0000:0N:00.0.
+ *
+ * Built with -DDRIVER_470, it lists processes only with the _v2 functions, as that driver does.
  */
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+#ifdef DRIVER_470
+#define PROCESSES(kind) nvmlDeviceGet##kind##RunningProcesses_v2
+#else
+#define PROCESSES(kind) nvmlDeviceGet##kind##RunningProcesses_v3
+#endif
 
 typedef unsigned long long bytes;
 struct device { char kind[16], uuid[96], line[256]; bytes total, used; unsigned pid; };
@@ -27,23 +40,29 @@ static int setting(const struct device *d, const char *name) {
   char key[32];
   snprintf(key, sizeof key, " %s=", name);
   const char *found = strstr(d->line, key);
-  return found ? atoi(found + strlen(key)) : 0;
+  int value = found ? atoi(found + strlen(key)) : 0;
+  while (value == -1) pause();
+  if (value == -2) raise(SIGKILL);
+  return value;
 }
 
 int nvmlInitWithFlags(unsigned flags) {
   const char *path = getenv("STANDIN_GPUS");
   FILE *file = path ? fopen(path, "r") : NULL;
   char line[256];
-  int error = 0;
+  int error = 0, waits = 0;
   for (listed = 0; file && listed < 64 && fgets(line, sizeof line, file);) {
     struct device *d = &devices[listed];
     while (!strncmp(line, "hang", 4)) pause();
+    waits |= !strncmp(line, "wait", 4);
     strcpy(d->line, line);
     sscanf(line, "fail %d", &error);
     listed += sscanf(line, "%15s %95s %llu %llu %u", d->kind, d->uuid, &d->total, &d->used, &d->pid) == 5;
   }
   if (file) fclose(file);
-  return error;
+  if (!waits) return error;
+  usleep(50000);
+  return nvmlInitWithFlags(flags);
 }
 
 int nvmlDeviceGetCount_v2(unsigned *count) {
@@ -93,20 +112,26 @@ int nvmlDeviceGetUtilizationRates(struct device *d, unsigned *rates) {
   return setting(d, "rates");
 }
 
-static int list_holder(struct device *d, unsigned pid, unsigned *count, struct holder *holders) {
-  int fits = holders && *count > 0;
-  *count = pid > 0;
-  if (pid && !fits) return 7;
-  if (pid) *holders = (struct holder){.pid = pid, .memory = setting(d, "memory") ? -1ULL : d->used << 20};
+static int list_holders(struct device *d, unsigned pid, unsigned second, unsigned *count, struct holder *holders) {
+  unsigned room = holders ? *count : 0;
+  bytes held = setting(d, "held") ?: d->used;
+  *count = (pid > 0) + (second > 0);
+  if (*count > room) return 7;
+  if (pid) *holders++ = (struct holder){.pid = pid, .memory = setting(d, "memory") ? -1ULL : held << 20};
+  if (second) *holders = (struct holder){.pid = second, .memory = (d->used - held) << 20};
   return setting(d, "processes");
 }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(struct device *d, unsigned *count, struct holder *holders) {
-  return list_holder(d, d->pid, count, holders);
+int PROCESSES(Compute)(struct device *d, unsigned *count, struct holder *holders) {
+  return list_holders(d, d->pid, setting(d, "second"), count, holders);
 }
 
-int nvmlDeviceGetMPSComputeRunningProcesses_v3(struct device *d, unsigned *count, struct holder *holders) {
-  return list_holder(d, setting(d, "client"), count, holders);
+int PROCESSES(MPSCompute)(struct device *d, unsigned *count, struct holder *holders) {
+  return list_holders(d, setting(d, "client"), 0, count, holders);
+}
+
+int PROCESSES(Graphics)(struct device *d, unsigned *count, struct holder *holders) {
+  return list_holders(d, setting(d, "graphics"), 0, count, holders);
 }
 
 enum { NOT_SUPPORTED = 3, TOO_SMALL = 7, TIMEOUT = 10 };
@@ -135,6 +160,11 @@ int nvmlDeviceGetRetiredPages(struct device *d, int cause, unsigned *count, byte
   return supported(d, "retired") ?: room < *count ? TOO_SMALL : 0;
 }
 
+int nvmlDeviceGetRetiredPagesPendingStatus(struct device *d, unsigned *is_pending) {
+  *is_pending = setting(d, "retiring");
+  return supported(d, "retired");
+}
+
 int nvmlDeviceGetCurrentClocksThrottleReasons(struct device *d, bytes *reasons) {
   *reasons = setting(d, "throttle");
   return supported(d, "throttle");
@@ -146,6 +176,13 @@ int nvmlDeviceGetCurrPcieLinkWidth(struct device *d, unsigned *lanes) {
 }
 
 int nvmlDeviceGetMaxPcieLinkWidth(struct device *d, unsigned *lanes) { *lanes = 16; return 0; }
+
+struct pci { char legacy_id[16]; unsigned domain, bus, device; };
+
+int nvmlDeviceGetPciInfo_v3(struct device *d, struct pci *pci) {
+  *pci = (struct pci){.bus = d - devices + 1};
+  return 0;
+}
 
 int nvmlDeviceGetCpuAffinity(struct device *d, unsigned words, unsigned long *cpus) {
   memset(cpus, 0, words * sizeof *cpus);

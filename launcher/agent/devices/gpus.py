@@ -1,29 +1,22 @@
-"""The host's GPUs and who holds them, read under a deadline."""
+"""The host's GPUs and who holds them."""
 
 from __future__ import annotations
 
 import asyncio
-import ctypes
-import json
 import os
 import signal
-import sys
 from collections.abc import Callable
-from typing import Any
 
 import psutil
 
 from launcher.agent import system
-from launcher.agent.devices import mps
+from launcher.agent.devices import desktop, mps, presence
+from launcher.agent.devices.nvml_client import NvmlClient, NvmlFailure
 from launcher.agent.processes import procs, registry
-from launcher.agent.processes.children import Children, Helper
+from launcher.agent.processes.children import Children
 from launcher.common import debuglog
 from launcher.common.threads import in_thread
-from launcher.protocol import Gpu, Holder, Inventory, LostGpu, WorkerSpec
-
-_DRIVER_REMEDY = (
-    "Check `nvidia-smi` there; a reboot cures most driver faults. Or use --cpu or --no-gpu-check."
-)
+from launcher.protocol import AMD_GPU, Gpu, Holder, Inventory, LostGpu, WorkerSpec
 
 
 class GpuReader:
@@ -34,16 +27,14 @@ class GpuReader:
     ) -> None:
         self._warn = warn
         self._seen: dict[str, int] = {}  # the first index of every card that has ever answered
-        self._gone: set[str] = set()
+        self._gone: set[str] = set()  # those of them that did not answer the last time
+        self._told_of: set[str] = set()
+        self._own: dict[int, Holder] = {}  # this run's holders in the last inventory, by pid
         self._children = children
         self._run_id = run_id
         self._env = env
-        self._helper: Helper | None = None
+        self._nvml = NvmlClient(children, env, warn)
         self._slurm_has_the_say: bool | None = None
-        self._turn = asyncio.Lock()
-        self._deadline = 30.0
-        with debuglog.suppress(KeyError, ValueError):
-            self._deadline = float(env["LAUNCH_NVML_TIMEOUT"])
 
     async def inventory(self) -> Inventory:
         empty = Inventory(
@@ -52,17 +43,15 @@ class GpuReader:
             mask=self._env.get("CUDA_VISIBLE_DEVICES"),
             in_slurm="SLURM_JOB_ID" in self._env,
         )
-        async with self._turn:
-            try:
-                answer = await asyncio.wait_for(self._read(), self._deadline)
-            except asyncio.TimeoutError:
-                self.close()
-                answer = {"error": f"NVML gave no answer in {self._deadline:g} s"}
-        if "error" in answer:
-            return empty._replace(error=f"the NVIDIA driver fails: {answer['error']}", remedy=_DRIVER_REMEDY)
-        gpus, lost = answer["gpus"], answer.get("lost", [])
+        try:
+            answer = await self._nvml.read()
+        except NvmlFailure as failure:
+            return empty._replace(error=failure.problem, remedy=failure.remedy)
+        gpus, lost = answer.get("gpus", []), answer.get("lost", [])
         self._note_losses(gpus, lost)
-        if not (gpus or lost) and os.path.exists("/dev/kfd"):
+        if not (gpus or lost):
+            empty = empty._replace(other_accelerator=await in_thread(presence.other_accelerator))
+        if empty.other_accelerator == AMD_GPU:  # CPU workers would have it hidden from them
             remedy = "List ids or slots= and pass --no-gpu-check, or use --cpu."
             return empty._replace(error="it has an AMD GPU (/dev/kfd), which NVML cannot see", remedy=remedy)
         if (gpus or lost) and empty.in_slurm and empty.mask is None:
@@ -74,9 +63,9 @@ class GpuReader:
         for gpu in gpus:
             users = [holder for holder in gpu["holders"] if not _is_mps_server(holder)]
             under_mps |= len(users) < len(gpu["holders"])
-            gpu["holders"] = users
-            for holder in users:
-                _identify(holder)
+            gpu["holders"] = [self._identified(holder) for holder in users]
+            desktop.set_aside(gpu, dict(answer["graphics"].get(gpu["uuid"], ())))
+        self._own = {each["pid"]: each for gpu in gpus for each in gpu["holders"] if each["is_of_this_run"]}
         claims = registry.claims(excluding=self._run_id)
         return empty._replace(gpus=gpus, claims=claims, lost=lost, mps=under_mps)
 
@@ -95,13 +84,25 @@ class GpuReader:
 
         return [{**each, "env": by_uuid(each["env"])} for each in workers]
 
+    def _identified(self, holder: Holder) -> Holder:
+        process = procs.find(holder["pid"])
+        if process is None:  # NVML lists a worker that has ended until the driver has freed its memory
+            return {**self._own.get(holder["pid"], holder), "memory": holder["memory"]}
+        info = procs.describe(process)
+        holder["run"], holder["rank"], holder["command"] = info["run"], info["rank"], info["command"]
+        holder["is_of_this_run"] = info["run"] == self._run_id
+        with debuglog.suppress(psutil.Error):
+            holder["user"] = process.username()
+        return holder
+
     def _note_losses(self, gpus: list[Gpu], lost: list[LostGpu]) -> None:
         """Warns about each card that answered earlier, and now fails or is no longer listed."""
         present = {gpu["uuid"]: gpu["index"] for gpu in gpus if not gpu["parent"]}
         errors = {card["index"]: card["error"] for card in lost}
+        self._gone = self._seen.keys() - present.keys()
         for uuid, index in self._seen.items():
-            if uuid not in present and uuid not in self._gone:
-                self._gone.add(uuid)
+            if uuid in self._gone - self._told_of:
+                self._told_of.add(uuid)
                 why = errors.get(index, "NVML no longer lists it")
                 self._warn(f"GPU {index} ({uuid}) has stopped answering: {why}")
         self._seen = {**present, **self._seen}
@@ -113,51 +114,16 @@ class GpuReader:
             show = ["scontrol", "--oneliner", "show", "node", node]
             helper = self._children.start_helper(show, self._env, with_stdout=True)
             try:
-                line = await asyncio.wait_for(helper.read_line(), self._deadline)
+                line = await asyncio.wait_for(helper.read_line(), self._nvml.timeout)
             finally:
                 helper.end(signal.SIGKILL)
             return b" Gres=" not in line or b"gpu" in line.partition(b" Gres=")[2].partition(b" ")[0]
         return True
 
     def close(self) -> None:
-        if self._helper:
-            self._helper.end(signal.SIGKILL)
-            self._helper = None
-
-    async def _read(self) -> dict[str, Any]:
-        if self._helper is None:
-            if not await in_thread(_has_library):
-                has_driver = os.path.exists("/dev/nvidiactl")
-                return (
-                    {"error": "its library libnvidia-ml.so.1 does not load"} if has_driver else {"gpus": []}
-                )
-            code = f"import sys; sys.path[:] = {sys.path!r}; from launcher.agent.devices.nvml import serve; serve()"
-            self._helper = self._children.start_helper([sys.executable, "-c", code], dict(os.environ))
-        line = await self._helper.read_line(after=b"\n")
-        if not line:
-            self.close()
-            return {"error": "NVML crashed"}
-        answer: dict[str, Any] = json.loads(line)
-        return answer
+        self._nvml.close()
 
 
 def _is_mps_server(holder: Holder) -> bool:
     process = procs.find(holder["pid"])
     return process is not None and mps.is_server(process)
-
-
-def _has_library() -> bool:
-    try:
-        ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
-        debuglog.passed_over()
-        return False
-    return True
-
-
-def _identify(holder: Holder) -> None:
-    if process := procs.find(holder["pid"]):
-        info = procs.describe(process)
-        holder["run"], holder["rank"], holder["command"] = info["run"], info["rank"], info["command"]
-        with debuglog.suppress(psutil.Error):
-            holder["user"] = process.username()

@@ -1,99 +1,49 @@
-"""What NVML says against a card. A question that it does not answer counts neither for nor against."""
+"""What NVML says against a card's memory and clocks. A question without an answer counts neither for nor against."""
 
 from __future__ import annotations
 
-import ctypes
 from typing import Any
 
-import pynvml
-
-from launcher.common import debuglog
+from launcher.agent.devices.queries import Queries
 from launcher.protocol import Trouble
 
-_XID_EVENTS = 0x8
-_CAUSED_BY_APPLICATIONS = (13, 31, 43, 45, 68, 109)
-_XIDS = {
-    48: "an uncorrectable memory error",
-    63: "a memory row must be remapped",
-    64: "a memory row could not be remapped",
-    74: "an NVLink error",
-    79: "it has fallen off the bus",
-    94: "a contained memory error",
-    95: "an uncontained memory error",
-    119: "its firmware does not answer",
-}
-_THROTTLES = ((0x40, "for heat"), (0x80, "by its power supply"), (0x8, "by its hardware"))
 _UNCORRECTED, _SINCE_THE_DRIVER_LOADED = 1, 0
-_MOST_RETIRED_PAGES = 10
-_MOST_EVENTS = 256
+# The function was renamed, and drivers may have either.
+_CLOCK_REASONS = ("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons")
+_IDLE = 0x1
+_HARDWARE_SLOWDOWN = 0x8
+_OVERHEATING = 0x20
+_HEAT_EMERGENCY = 0x40
+_POWER_BRAKE = 0x80
 
 
-class XidLog:
-    """The Xid events of each card, from when it was first read. Earlier ones are only in the kernel's log."""
-
-    def __init__(self) -> None:
-        self._events: Any = None
-        self._indices: dict[int | None, int] = {}
-        self._xids: dict[int, list[int]] = {}
-
-    def follow(self, handle: Any, index: int) -> None:
-        if _address(handle) not in self._indices:
-            self._indices[_address(handle)] = index
-            self._events = self._events or _ask("nvmlEventSetCreate")
-            if self._events:
-                _ask("nvmlDeviceRegisterEvents", handle, _XID_EVENTS, self._events)
-
-    def catch_up(self) -> None:
-        for _ in range(_MOST_EVENTS if self._events else 0):
-            if not (event := _ask("nvmlEventSetWait", self._events, 0)):
-                return
-            known = self._xids.setdefault(self._indices.get(_address(event.device), -1), [])
-            if event.eventType == _XID_EVENTS and event.eventData not in (*_CAUSED_BY_APPLICATIONS, *known):
-                known.append(event.eventData)
-
-    def of(self, index: int) -> list[Trouble]:
-        return [
-            _fault(f"xid-{xid}", f"reported Xid {xid}" + (f" ({_XIDS[xid]})" if xid in _XIDS else ""))
-            for xid in self._xids.get(index, ())
-        ]
-
-
-def troubles_of(handle: Any) -> list[Trouble]:
+def troubles_of(nvml: Queries, handle: Any) -> list[Trouble]:
     found = []
-    if errors := _ask("nvmlDeviceGetTotalEccErrors", handle, _UNCORRECTED, _SINCE_THE_DRIVER_LOADED):
+    if errors := nvml.ask("nvmlDeviceGetTotalEccErrors", handle, _UNCORRECTED, _SINCE_THE_DRIVER_LOADED):
         found.append(_fault("ecc", f"has had {errors} uncorrected memory error{'s' * (errors > 1)} (ECC)"))
-    _, _, is_pending, has_failed = _ask("nvmlDeviceGetRemappedRows", handle) or (0, 0, 0, 0)
+    # Rows and pages that are out of use already stay so for life, and do no harm.
+    _, _, is_pending, has_failed = nvml.ask("nvmlDeviceGetRemappedRows", handle) or (0, 0, 0, 0)
     if has_failed:
         found.append(_fault("remap", "has faulty memory that could not be remapped"))
-    elif is_pending or _ask("nvmlDeviceGetRetiredPagesPendingStatus", handle):
+    elif is_pending or nvml.ask("nvmlDeviceGetRetiredPagesPendingStatus", handle):
         found.append(_fault("remap", "has faulty memory that is remapped only at its next reset"))
-    elif (
-        pages := sum(len(_ask("nvmlDeviceGetRetiredPages", handle, why) or ()) for why in (0, 1))
-    ) > _MOST_RETIRED_PAGES:
-        found.append(_fault("remap", f"has retired {pages} pages of faulty memory"))
-    # The call was renamed, and drivers may have either.
-    names = (f"nvmlDeviceGetCurrentClocks{word}Reasons" for word in ("Event", "Throttle"))
-    reasons = next(filter(None, (_ask(name, handle) for name in names)), 0)
-    if why := next((words for bit, words in _THROTTLES if reasons & bit), ""):
-        found.append(Trouble(kind="throttled", text=f"was throttled {why}", is_fault=False))
-    width, widest = (_ask(f"nvmlDeviceGet{which}PcieLinkWidth", handle) for which in ("Curr", "Max"))
-    if width and widest and width < widest:
-        found.append(
-            Trouble(kind="pcie", text=f"has a PCIe link of x{width}, and not x{widest}", is_fault=False)
-        )
+    if causes := _throttling_causes(nvml.ask_first(_CLOCK_REASONS, handle) or 0):
+        found.append(Trouble(kind="throttled", text=f"was throttled {' and '.join(causes)}", is_fault=False))
     return found
+
+
+def _throttling_causes(reasons: int) -> list[str]:
+    """Takes NVML's mask of clock events. A power cap is ordinary, and is not among the causes."""
+    causes = []
+    # A card that is idle has lowered its clocks for that reason, and loses nothing to a mild limit.
+    if reasons & _HEAT_EMERGENCY or (reasons & _OVERHEATING and not reasons & _IDLE):
+        causes.append("for heat")
+    if reasons & _POWER_BRAKE:
+        causes.append("by its power supply")
+    if reasons & _HARDWARE_SLOWDOWN and not reasons & (_HEAT_EMERGENCY | _POWER_BRAKE):  # which both set it
+        causes.append("by its hardware")
+    return causes
 
 
 def _fault(kind: str, text: str) -> Trouble:
     return Trouble(kind=kind, text=text, is_fault=True)
-
-
-def _address(handle: Any) -> int | None:
-    return ctypes.cast(handle, ctypes.c_void_p).value
-
-
-def _ask(function: str, *arguments: Any) -> Any:
-    """None where the binding, the driver or the card lacks it."""
-    with debuglog.suppress(pynvml.NVMLError, AttributeError):
-        return getattr(pynvml, function)(*arguments)
-    return None
