@@ -118,7 +118,7 @@ class Status(TypedDict, total=False):
     usual_gap: float
     uses_lightning: bool
     ungrouped: str
-    cpu_only: CpuOnly
+    cpu_only: CpuOnly | None
     spent: list[float]
     spent_lately: list[float]
     places: list[tuple[str, int, str, int, float, float]]

@@ -21,6 +21,8 @@ class Began(NamedTuple):
     """The tasks that `launch retry` leaves out."""
     final_codes: list[int] = []  # noqa: RUF012
     """The exit codes after which a task is not tried again."""
+    addresses: list[list[str]] = []  # noqa: RUF012
+    """Each host's names and addresses, by which an error may speak of it."""
 
 
 class Assigned(NamedTuple):

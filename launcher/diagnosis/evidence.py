@@ -174,7 +174,7 @@ class CpuOnly(NamedTuple):
     complaint: str = ""
     """torch's warning that CUDA did not start."""
     has_started_cuda: bool = False
-    """If so, only the worker's current GPU is known to have had no tensor."""
+    """If so, no GPU had had a tensor by the latest optimizer step."""
 
 
 class RankStatus(NamedTuple):

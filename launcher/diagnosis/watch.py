@@ -1,6 +1,7 @@
 """The watch over any workers: it records their progress, and follows their speed. `Watchdog` adds stalls."""
 
 from launcher.diagnosis.attempt_state import AttemptState
+from launcher.diagnosis.cpu_only import CpuWatch
 from launcher.diagnosis.events import Examined, Progress
 from launcher.diagnosis.evidence import RankStatus
 from launcher.diagnosis.speed.watch import SpeedWatch
@@ -18,11 +19,12 @@ class Watch:
     def __init__(self, state: AttemptState) -> None:
         self._state = state
         self.speed = SpeedWatch(state)
+        self._cpu = CpuWatch(state)
         self._shortest_pause = _FIRST_PROGRESS_RECORD * state.status_interval
         self._record_at = state.began + self._shortest_pause
 
     def tick(self, now: float) -> list[Message]:
-        findings: list[Message] = [*self.speed.tick(now)]
+        findings: list[Message] = [*self._cpu.tick(now), *self.speed.tick(now)]
         if now >= self._record_at and self._state.statuses:
             self._record_at = now + max(self._shortest_pause, (now - self._state.began) / 5)
             findings.append(Progress([[rank, _figures(each)] for rank, each in self._state.statuses.items()]))
@@ -40,6 +42,10 @@ class Watch:
     def close(self, now: float) -> list[Message]:
         """What is left to say when every rank has finished."""
         return []
+
+    def last_findings(self) -> list[Message]:
+        """What is left to say however the attempt has ended."""
+        return [*self._cpu.close(), *self.speed.close()]
 
 
 def _figures(status: RankStatus) -> dict[str, object]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Container
 from launcher import wording
 from launcher.output.console import STDERR, Console
 from launcher.output.lines import LineAssembler
+from launcher.output.lost_store import LostStoreFilter
 from launcher.output.tracebacks import TracebackFilter
 
 _FIRST_PROGRESS_LINE = 1.0
@@ -37,8 +38,10 @@ class Relay:
         tag: bool,
         shown: Container[int] | None,
         tracebacks: TracebackFilter | None = None,
+        lost_store: LostStoreFilter | None = None,
     ) -> None:
         self._tracebacks = tracebacks
+        self._lost_store = lost_store
         self._last_lines: dict[int, bytes] = {}
         self._console = console
         self._log = log
@@ -63,6 +66,8 @@ class Relay:
 
     def tick(self, now: float) -> None:
         """Where a bar cannot be redrawn, as in a file, its state becomes a line now and then."""
+        for rank, lines in self._lost_store.due(now) if self._lost_store else ():
+            self._show((rank, STDERR), lines)
         for rank, lines in self._tracebacks.due(now) if self._tracebacks else ():
             self._write((rank, STDERR), lines)
         if now >= self._settles_at:
@@ -104,6 +109,8 @@ class Relay:
     def finish(self) -> None:
         for source in list(self._unfinished):
             self.feed(*source, b"")
+        for rank, lines in self._lost_store.finish() if self._lost_store else ():
+            self._show((rank, STDERR), lines)
         for rank, lines in self._tracebacks.finish() if self._tracebacks else ():
             self._write((rank, STDERR), lines)
 
@@ -119,6 +126,12 @@ class Relay:
         self._last_lines[rank] = lines[-300:].rstrip().rpartition(b"\n")[2] or self._last_lines.get(rank, b"")
         if not to_console or not self._is_shown(rank):
             return
+        if self._lost_store and stream == STDERR:
+            lines = self._lost_store.take(rank, lines)
+        self._show(source, lines)
+
+    def _show(self, source: Source, lines: bytes) -> None:
+        rank, stream = source
         if self._tracebacks and stream == STDERR:
             lines = self._tracebacks.take(rank, lines)
         elif self._tracebacks and self._console.is_terminal[stream]:

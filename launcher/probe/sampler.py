@@ -110,8 +110,10 @@ class Sampler:
         if self.torch.uses_gpu:
             status["device_waits"] = self.torch.timings.waiting_share
             status["tensor_memory"] = self.torch.device.memory
-        if (self.steps.count or self.torch.has_communicated) and (cpu_only := self.torch.cpu_only.report()):
-            status["cpu_only"] = cpu_only
+        if self.steps.count or self.torch.has_communicated:
+            status["cpu_only"] = (
+                self.torch.cpu_only.report()
+            )  # None too, to replace an earlier one at the exit
         if status["idle_seconds"] >= _WORTH_A_GAP:
             status["usual_gap"] = round(self._advance.usual_gap, 2)
         if any(name in sys.modules for name in _LIGHTNING):

@@ -12,7 +12,7 @@ Line = dict[str, Any]
 _EVENTS: dict[str, tuple[Any, str]] = {
     "Began": (
         e.Began,
-        "attempt stall_warning stall_timeout tasks plan progress_timeout retries skipped final_codes",
+        "attempt stall_warning stall_timeout tasks plan progress_timeout retries skipped final_codes addresses",
     ),
     "TakenOver": (e.TakenOver, "launcher_host"),
     "Assigned": (e.Assigned, "task rank tries partners"),

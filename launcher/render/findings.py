@@ -3,6 +3,7 @@
 from launcher import wording
 from launcher.diagnosis import support
 from launcher.diagnosis.attempt_state import AttemptState
+from launcher.diagnosis.cpu_only import OnCpu
 from launcher.diagnosis.events import Blind, Drag, Recovered, Slow, Stalled, Ungrouped
 from launcher.diagnosis.frames import Frame
 from launcher.diagnosis.speed.findings import SpeedFinding
@@ -10,6 +11,7 @@ from launcher.diagnosis.standstill import Standstill
 from launcher.diagnosis.watchdog import StallFinding
 from launcher.protocol import GpuTrouble, Message
 from launcher.render import stacks, standstill
+from launcher.render.cpu_only import cpu_finding
 from launcher.render.hardware import evidence_for, trouble_warning
 from launcher.render.joining import describe_ungrouped
 from launcher.render.speed import as_drag
@@ -39,6 +41,8 @@ def as_event(finding: Message, state: AttemptState) -> Message:
     """A finding as it is recorded. A stall goes into the record in words, which later releases can still show."""
     if isinstance(finding, SpeedFinding):
         return as_drag(finding, state)
+    if isinstance(finding, OnCpu):
+        return cpu_finding(finding, state)
     if not isinstance(finding, StallFinding):
         return finding
     stall, snapshots, is_news, ending = finding

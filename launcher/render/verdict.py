@@ -8,10 +8,13 @@ from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Event, HostLost, Interrupted, Overheard, Stalled, Unwinding
 from launcher.diagnosis.failure.causes import failures
 from launcher.diagnosis.failure.decision import outside_cause
+from launcher.diagnosis.failure.fabric import failed_transfers, is_explained_by
 from launcher.diagnosis.outcome import Verdict, shell_code
 from launcher.diagnosis.workload_states import TasksState
 from launcher.errors import EXIT_STALLED, EXIT_TIME_LIMIT, EXIT_UNREACHABLE
+from launcher.render.cpu_only import closing_remark
 from launcher.render.exceptions import also_handling
+from launcher.render.fabric import blame_the_fabric
 from launcher.render.failure import blame
 from launcher.render.findings import stall_until
 from launcher.render.hardware import evidence_in_a_verdict
@@ -47,23 +50,38 @@ def _bare_verdict(state: AttemptState, fault: str) -> Verdict:
 
 def _judge(state: AttemptState) -> Verdict:
     if state.causes:
-        found = failures(state)
-        cause = outside_cause(state, found)
-        verdict = _from_cause(state, cause) if cause else blame(state, found)
+        verdict = _judge_an_early_end(state)
         hardware = evidence_in_a_verdict(verdict.culprits, state) if verdict.outcome != "stopped" else []
         return verdict._replace(summary="\n  ".join([verdict.summary, *hardware]))
     if state.all_exited and not any(
         facts.exit and facts.exit.asked and not facts.cut for facts in state.ranks
     ):
-        if isinstance(state, TasksState):
-            return judge_tasks(state)
-        return Verdict(
-            "succeeded",
-            0,
-            f"{wording.count(len(state.ranks), 'worker')} finished in {wording.duration(state.took)}",
-        )
+        verdict = _judge_a_full_run(state)
+        if verdict.outcome != "succeeded":
+            return verdict
+        return verdict._replace(summary=verdict.summary + closing_remark(state))
     silent = sorted(state.unchecked) or list(range(len(state.plan.hosts)))
     return _hosts_lost(state, silent, "the job ended while the launcher could not hear it")
+
+
+def _judge_a_full_run(state: AttemptState) -> Verdict:
+    if isinstance(state, TasksState):
+        return judge_tasks(state)
+    workers = wording.count(len(state.ranks), "worker")
+    return Verdict("succeeded", 0, f"{workers} finished in {wording.duration(state.took)}")
+
+
+def _judge_an_early_end(state: AttemptState) -> Verdict:
+    found = failures(state)
+    transfers = failed_transfers(state, found)
+    # A rank that reports a failed transfer yields to a lost host, and to a peer that has died.
+    reporters = {each.failure.rank: each.failure for each in transfers}
+    others = [each for each in found if each.rank not in reporters]
+    if cause := outside_cause(state, others):
+        return _from_cause(state, cause)
+    if transfers and not any(is_explained_by(each, transfers, state) for each in others):
+        return blame_the_fabric(state, transfers, found)
+    return blame(state, [*others, *reporters.values()])
 
 
 def _from_cause(state: AttemptState, cause: Event) -> Verdict:

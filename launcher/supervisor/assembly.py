@@ -8,6 +8,7 @@ from launcher.diagnosis.evidence import BlindSpot
 from launcher.diagnosis.failure.mentions import tells_of_a_peer
 from launcher.diagnosis.hosts import neighbours
 from launcher.output.console import STDERR
+from launcher.output.lost_store import LostStoreFilter
 from launcher.output.relay import Relay, without_colours
 from launcher.output.tracebacks import TracebackFilter
 from launcher.planning.environment import job_variables
@@ -52,7 +53,10 @@ def assemble_attempt(
     # Tasks fail each for itself, and a file or a pipe gets everything.
     is_filtered = console.is_terminal[STDERR] and workload.fails_as_one
     tracebacks = TracebackFilter(may_leave_out_tracebacks, tells_of_a_peer) if is_filtered else None
-    relay = Relay(console, log, workload.sources, options.tag, options.show_ranks, tracebacks)
+    lost_store = None
+    if workload.fails_as_one and plan.world_size > 1:
+        lost_store = LostStoreFilter(lambda: attempt.has_rank_0_ended_well(), announcer.say)
+    relay = Relay(console, log, workload.sources, options.tag, options.show_ranks, tracebacks, lost_store)
     if console.has_live_line:  # workers write to pipes, so progress bars learn their width from these
         terminal |= {"COLUMNS": str(console.width() - len(relay.tag(0))), "LINES": "24"}
     if poses_as_a_terminal:
@@ -64,10 +68,18 @@ def assemble_attempt(
     began = began._replace(
         retries=options.retries, skipped=list(options.skipped_tasks), final_codes=list(options.no_restart_on)
     )
+    began = began._replace(addresses=_addresses(current))
     event = Event(pool.clock.now(), None, began, current.elapsed)
     attempt = Attempt(event, plan, workload, context, relay, prompts, told)
     attempt.begin_on = _begin_sender(pool, current, mesh_token, attempt.state.status_interval)
     return attempt
+
+
+def _addresses(current: Handover) -> list[list[str]]:
+    return [
+        [host.name, agent.hello.hostname, *(each["address"] for each in agent.hello.interfaces)]
+        for host, agent in zip(current.plan.hosts, current.agents, strict=False)
+    ]
 
 
 def _may_restart(current: Handover) -> bool:

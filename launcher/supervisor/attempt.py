@@ -115,7 +115,7 @@ class Attempt:
         """Ends the workers, and waits until each host is swept or given up on."""
         with self._diagnosing():
             self._history.close(self._pool.elapsed, self.state)
-            self._announce([*self.watchdog.speed.close()])
+            self._announce(self.watchdog.last_findings())
         if self._is_on_notice:
             await self._let_workers_save()
         self.note(None, Stopping())
@@ -167,6 +167,12 @@ class Attempt:
         """Whether a worker's failure is ending the attempt."""
         causes = self.state.causes
         return bool(causes) and isinstance(causes[0].what, p.Exited | p.Raised | Unwinding)
+
+    def has_rank_0_ended_well(self) -> bool | None:
+        """None while it runs, in an attempt that nothing is ending."""
+        if exit := self.state.ranks[0].exit:
+            return exit.code == 0 and not exit.asked
+        return False if self.state.causes else None
 
     async def step(self) -> None:
         """Waits for the next event, and draws what follows from it for the hosts."""

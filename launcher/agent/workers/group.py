@@ -299,7 +299,9 @@ class WorkerGroup:
             evidence["last"] = probe.last_words()
             evidence["crash"] = probe.crash.decode(errors="replace")
             if worker.task is not None and not code:  # it would be kept for as long as the sweep lasts
-                del evidence["last"]
+                last = evidence.pop("last")
+                if last.get("cpu_only") or probe.status.get("cpu_only"):
+                    evidence["last"] = {key: last.get(key) for key in ("progress_count", "steps", "cpu_only")}
         self._uplink.send(Exited(worker.rank, code, worker.asked, stderr, peak_memory, evidence))
         self._on_exit()
 

@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 
     from launcher.common.reports import CpuOnly
 
-    from .device import Device
-
 _COMPLAINT = "CUDA initialization: "
 _MODULES_THAT_COMPLAIN = ("torch.cuda", "torch.accelerator")
 _LONGEST_COMPLAINT = 300
@@ -27,9 +25,9 @@ _LONGEST_COMPLAINT = 300
 class CpuOnlyWatch:
     """Follows a GPU worker until it shows any use of a device, and costs nothing from then on."""
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self) -> None:
         self._is_over = os.environ.get("CUDA_VISIBLE_DEVICES") == ""  # it was given no GPU
+        self._stepped_with_cuda = False
         self._complaint = ""
         self._driver: int | None = None
 
@@ -43,7 +41,12 @@ class CpuOnlyWatch:
                 self._is_over = not all(
                     group["params"][0].is_cpu for group in optimizer.param_groups if group["params"]
                 )
-            if self._driver is None and not self._is_over:
+            if self._is_over:
+                return
+            if uses_gpu():
+                self._is_over = _has_had_tensors()
+                self._stepped_with_cuda = True
+            elif self._driver is None:
                 self._driver = _cuda_version_of_the_driver()
         except Exception:
             passed_over()
@@ -51,17 +54,9 @@ class CpuOnlyWatch:
 
     def report(self) -> CpuOnly | None:
         """None if the worker uses a device, or may do so."""
-        version = sys.modules.get("torch.version")
-        if self._is_over or version is None:
+        version, has_started_cuda = sys.modules.get("torch.version"), uses_gpu()
+        if (has_started_cuda and not self._stepped_with_cuda) or self._is_over or version is None:
             return None
-        has_started_cuda = uses_gpu()
-        if has_started_cuda:
-            if self._device.memory is None:
-                return None
-            _, peak, _ = self._device.memory
-            if peak:
-                self._is_over = True
-                return None
         self._complaint = self._complaint or _torchs_complaint()
         return {
             "torch": str(getattr(version, "__version__", "")),
@@ -71,6 +66,13 @@ class CpuOnlyWatch:
             "complaint": self._complaint,
             "has_started_cuda": has_started_cuda,
         }
+
+
+def _has_had_tensors() -> bool:
+    """On any GPU, as when only the optimizer is offloaded. These are torch's own counts, and not the driver's."""
+    cuda = sys.modules["torch.cuda"]
+    counts = map(cuda.memory_stats_as_nested_dict, range(cuda.device_count()))
+    return any(each["reserved_bytes"]["all"]["peak"] for each in counts)
 
 
 def _torchs_complaint() -> str:

@@ -48,7 +48,7 @@ class TorchOps:
         self._steps = steps
         self.captures = Captures()
         self.device = Device(self.captures)
-        self.cpu_only = CpuOnlyWatch(self.device)
+        self.cpu_only = CpuOnlyWatch()
         steps.on_optimizer = self.cpu_only.after_step
         self.timings = Timings()
         self.fsdp = FsdpTimer(self.timings, self.captures)

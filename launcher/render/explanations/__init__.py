@@ -7,7 +7,7 @@ from launcher import wording
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.failure import mentions
 from launcher.diagnosis.failure.causes import Failure
-from launcher.render.explanations import ddp, disks, files, gpus, ports, signals, startup
+from launcher.render.explanations import cuda_setup, ddp, disks, files, gpus, ports, signals, startup
 from launcher.render.explanations.case import Case
 
 
@@ -30,6 +30,9 @@ def compile_patterns() -> None:
 
 _TABLE: list[tuple[str, Callable[[Case], list[str]]]] = [
     (r"uncorrectable (ECC|NVLink) error", gpus.hardware_fault),
+    (cuda_setup.FAILED_START, cuda_setup.failed_start),
+    (cuda_setup.NO_KERNEL, cuda_setup.no_kernel_image),
+    (cuda_setup.NEWER_COMPILER, cuda_setup.newer_compiler),
     (r"Cuda failure (\d+ )?'out of memory'|Failed to CUDA calloc", gpus.nccl_out_of_memory),
     (r"(shared memory segment|failed to extend|[Ee]rror).*/dev/shm/nccl-", gpus.nccl_shared_memory),
     (r"busy or unavailable", gpus.busy_device),
@@ -64,4 +67,5 @@ _TABLE: list[tuple[str, Callable[[Case], list[str]]]] = [
     (mentions.MISSING_FILE, files.missing_file),
     (r"No module named", files.module_left_out),
     (r"ModuleNotFoundError: No module named '(\w+)'", startup.missing_module),
+    (cuda_setup.ABOUT_GPUS, cuda_setup.after_failed_start),
 ]
