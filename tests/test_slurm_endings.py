@@ -62,6 +62,11 @@ def written_report(box):
         ("JobState=RUNNING Reason=None Restarts=2", Ending.REQUEUED, True),
         ("JobState=TIMEOUT Reason=TimeLimit Restarts=1", Ending.TIME_LIMIT, True),
         ("JobState=NODE_FAIL Reason=NodeDown Restarts=1", Ending.NODE_FAILURE, True),
+        ("JobState=EXPEDITING Reason=None Restarts=2", Ending.REQUEUED, True),
+        ("JobState=STAGE_OUT Reason=None Restarts=1", Ending.UNKNOWN, True),
+        ("JobState=BOOT_FAIL Reason=None Restarts=1", Ending.UNKNOWN, True),
+        ("JobState=NEVER_SEEN Reason=None Restarts=1", None, False),
+        ("JobState=NEVER_SEEN Reason=None Restarts=2", Ending.REQUEUED, False),
         ("JobState=FAILED Reason=NonZeroExitCode Restarts=1", Ending.UNKNOWN, True),
     ],
 )

@@ -8,7 +8,7 @@ from launcher.cli import live, terminal
 from launcher.errors import Refused, Unreachable
 from launcher.record.runs import Run, all_runs, open_run
 from launcher.slurm import controller, listing
-from launcher.slurm.job_state import FORGOTTEN
+from launcher.slurm.job_state import FORGOTTEN, JobState
 from launcher.slurm.listing import ListedJob
 from launcher.spec.slurm import read_job
 
@@ -74,19 +74,31 @@ def _wait_without_slurm(name: str) -> int | None:
 def _await_jobs(name: str) -> list[ListedJob]:
     """Returns the jobs once they are over. They are noted all along, since Slurm forgets those that end early."""
     seen: dict[str, ListedJob] = {}
-    pause, has_told = _FIRST_PAUSE, False
+    told: set[str] = set()
+    pause = _FIRST_PAUSE
     while True:
         listed = [job for job in _ask_patiently(name) if not _is_this_job(job.name)]
-        seen = {job.name: job if job.is_over else ListedJob(job.name) for job in seen.values()}
+        seen = {job.name: job if job.may_be_over else ListedJob(job.name) for job in seen.values()}
         seen |= {job.name: job for job in listed}
         awaited = [job for job in listed if _is_awaited(job)]
         if not awaited:
             return list(seen.values())
-        if not has_told and all(job.state == "PENDING" for job in awaited):
-            has_told = True
-            terminal.say(f"Slurm job {name} is waiting in the queue")
+        if (remark := _remark_on(awaited)) and remark not in told:
+            told.add(remark)
+            terminal.say(f"Slurm job {name} {remark}")
         time.sleep(pause)
         pause = min(_LONGEST_PAUSE, pause * 1.2)
+
+
+def _remark_on(awaited: list[ListedJob]) -> str:
+    states = [JobState(job.state) for job in awaited]
+    if unknown := [each.state for each in states if not each.is_known]:
+        return (
+            f"is {unknown[0]}, a state that this launcher does not know; waiting until Slurm ends or drops it"
+        )
+    if all(each.is_waiting for each in states):
+        return "is waiting in the queue"
+    return ""
 
 
 def _is_awaited(job: ListedJob) -> bool:

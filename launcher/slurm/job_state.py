@@ -4,17 +4,30 @@ import enum
 import re
 from typing import NamedTuple
 
-_NOT_OVER = (
+_ON_ITS_NODES = ("RUNNING", "SUSPENDED", "COMPLETING", "CONFIGURING", "RESIZING", "SIGNALING", "STOPPED")
+_WAITING = (
     "PENDING",
-    "RUNNING",
-    "SUSPENDED",
-    "COMPLETING",
-    "CONFIGURING",
-    "RESIZING",
-    "SIGNALING",
-    "STOPPED",
+    "EXPEDITING",  # requeued, and first in line
+    "REQUEUED",
+    "REQUEUE_HOLD",
+    "REQUEUE_FED",
+    "SPECIAL_EXIT",
+    "RESV_DEL_HOLD",
 )
-_WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT", "RESV_DEL_HOLD")
+_STAGING_OUT = "STAGE_OUT"  # its processes have ended, and its burst buffer is being copied
+_OVER = (
+    "COMPLETED",
+    "FAILED",
+    "CANCELLED",
+    "TIMEOUT",
+    "DEADLINE",
+    "PREEMPTED",
+    "NODE_FAIL",
+    "BOOT_FAIL",
+    "OUT_OF_MEMORY",
+    "REVOKED",  # another cluster of the federation runs it
+    "FORGOTTEN",
+)
 
 
 class Ending(enum.Enum):
@@ -48,25 +61,34 @@ class JobState(NamedTuple):
     can_requeue: bool = False
 
     @property
+    def is_known(self) -> bool:
+        """False for a state that a later Slurm has added. Such a job is not taken to have ended."""
+        return self.state in (*_ON_ITS_NODES, *_WAITING, _STAGING_OUT, *_OVER)
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.state in _WAITING
+
+    @property
     def is_over(self) -> bool:
-        return self.state not in (*_NOT_OVER, *_WAITING)
+        return self.state in _OVER
 
     def has_left(self, restarts: int) -> bool:
         """Whether no process remains of the allocation that began after so many requeues."""
-        return (
-            self.is_over
-            or self.state in _WAITING
-            or (self.restarts > restarts and self.state != "COMPLETING")
-        )
+        if self.state in _ON_ITS_NODES:
+            return self.restarts > restarts and self.state != "COMPLETING"
+        return self.is_known
 
     def ending(self, restarts: int) -> Ending | None:
         """Why that allocation ends; None if it goes on."""
         if self.is_over:
             return _ENDINGS.get(self.state, Ending.UNKNOWN)
-        if self.restarts > restarts or self.state in _WAITING:
+        if self.restarts > restarts or self.is_waiting:
             return Ending.REQUEUED
         if self.is_preempted:
             return Ending.PREEMPTED
+        if self.state == _STAGING_OUT:
+            return Ending.UNKNOWN
         if self.state != "COMPLETING":
             return None
         # COMPLETING hides the state that is to come, and only some causes leave a reason.

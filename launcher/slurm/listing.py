@@ -13,6 +13,8 @@ from launcher.slurm.job_state import FORGOTTEN, JobState
 
 JOB_NAME = re.compile(r"[1-9][0-9]*(_[0-9]+)?")
 _QUEUE_COLUMNS = "JobArrayID:40,State:20,exit_code:10,BatchFlag:5,UserID:15"
+# A job that has no exit code may have none printed.
+_QUEUE_LINE = re.compile(r"(\S+) +(\S+) +(?:(\d+(?::\d+)?) +)?(\d+) +(\d+) *")
 _TERMINATED = ("CANCELLED", "TIMEOUT", "DEADLINE", "PREEMPTED")
 
 
@@ -29,6 +31,11 @@ class ListedJob(NamedTuple):
     @property
     def is_over(self) -> bool:
         return JobState(self.state).is_over
+
+    @property
+    def may_be_over(self) -> bool:
+        """True also in a state that we do not know. If that was the job's last, it tells how the job ended."""
+        return self.is_over or not JobState(self.state).is_known
 
     @property
     def exit_code(self) -> int:
@@ -62,13 +69,23 @@ def in_the_accounts(name: str) -> list[ListedJob]:
 
 
 def read_queue(shown: str, user: int) -> list[ListedJob]:
-    """From squeue, whose exit codes are statuses as `wait` gives them."""
+    """From squeue. Raises SlurmError for a line that cannot be read, which must not pass for no job at all."""
     jobs = []
-    for name, state, status, batch, owner in re.findall(r"(?m)^(\S+) +(\S+) +(\d+) +(\d+) +(\d+) *$", shown):
+    for line in filter(str.strip, shown.splitlines()):
+        if not (found := _QUEUE_LINE.fullmatch(line)):
+            raise controller.SlurmError(f"cannot read this line of squeue: {' '.join(line.split())}")
+        name, state, status, batch, owner = found.groups(default="0")
         if int(owner) == user:
-            code = _as_in_a_shell(int(status) >> 8 & 0xFF, int(status) & 0x7F)
-            jobs.append(ListedJob(name, state, code, is_batch=batch != "0"))
+            jobs.append(ListedJob(name, state, _read_status(status), is_batch=batch != "0"))
     return jobs
+
+
+def _read_status(status: str) -> int:
+    """Newer releases print CODE:SIGNAL, and older ones a status as `wait` gives it."""
+    code, colon, signum = status.partition(":")
+    if colon:
+        return _as_in_a_shell(int(code), int(signum))
+    return _as_in_a_shell(int(status) >> 8 & 0xFF, int(status) & 0x7F)
 
 
 def read_accounts(shown: str, user: int) -> list[ListedJob]:
@@ -77,8 +94,9 @@ def read_accounts(shown: str, user: int) -> list[ListedJob]:
     for name, state, code, signum, owner in re.findall(
         r"(?m)^(\S+?)\|(\w+)[^|]*\|(\d+):(\d+)\|(\d+)$", shown
     ):
-        if int(owner) == user and JobState(state).is_over:
-            jobs.append(ListedJob(name, state, _as_in_a_shell(int(code), int(signum))))
+        job = ListedJob(name, state, _as_in_a_shell(int(code), int(signum)))
+        if int(owner) == user and job.may_be_over:
+            jobs.append(job)
     return jobs
 
 
