@@ -150,21 +150,6 @@ def group_variables(plan: Plan) -> list[dict[str, str]]:
     return result
 
 
-def slurm_variables(position: Mapping[str, str], plan: Plan, outer: Mapping[str, str]) -> dict[str, str]:
-    """As if srun had started each worker as a task of one step, and not an agent in a step for each node."""
-    kept = ("SLURM_CPUS_PER_TASK", "SLURM_JOB_NUM_NODES", "SLURM_NODELIST", "SLURM_JOB_NODELIST")
-    return {name: outer[name] for name in kept if name in outer} | {
-        "SLURM_PROCID": position["RANK"],
-        "SLURM_LOCALID": position["LOCAL_RANK"],
-        "SLURM_NODEID": position["GROUP_RANK"],
-        "SLURM_NTASKS": str(plan.world_size),
-        "SLURM_NPROCS": str(plan.world_size),
-        "SLURM_NNODES": position["GROUP_WORLD_SIZE"],
-        "SLURM_NTASKS_PER_NODE": position["LOCAL_WORLD_SIZE"],
-        "SLURM_STEP_NODELIST": plan.node_list,
-    }
-
-
 def horovod_scopes(plan: Plan) -> dict[str, int]:
     """How many ranks meet in each scope of Horovod's rendezvous."""
     scopes = Counter({"global": plan.world_size})

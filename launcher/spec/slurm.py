@@ -65,6 +65,8 @@ def read_allocation(env: Mapping[str, str]) -> Allocation | None:
 def refuse_one_launcher_per_task(env: Mapping[str, str]) -> None:
     """In an `srun --pty` shell, only the first task has the terminal."""
     is_interactive = "SLURM_PTY_PORT" in env and env.get("SLURM_PROCID") == "0"
+    if "LAUNCH_RANK" in env:  # a worker's tasks are its fellow workers, which srun did not start
+        return
     if "SLURM_PROCID" in env and env.get("SLURM_STEP_NUM_TASKS", "1") != "1" and not is_interactive:
         raise Refused(
             f"srun has started {env['SLURM_STEP_NUM_TASKS']} launchers, and each would start every worker\n"

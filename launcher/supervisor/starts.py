@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from launcher import protocol as p
 from launcher.diagnosis.events import Assigned
-from launcher.planning import environment
+from launcher.planning import environment, slurm_variables
 from launcher.planning.model import Plan, Worker
 from launcher.planning.network import Route
 from launcher.supervisor.link import Link
@@ -36,16 +36,17 @@ class StartBuilder:
 
     def for_group(self, link: Link) -> p.Start:
         options, on_host, route = self._options, self._plan.by_host[link.index], self.routes[link.index]
+        allocation = link.dialer.access.allocation
+        slurm: dict[str, str] = {}
+        if allocation and link.dialer.via == "slurm":
+            slurm = slurm_variables.of_the_group(self._plan, allocation, os.environ)
         workers = []
         for worker in on_host:
             position = self._positions[worker.rank]
-            slurm = (
-                environment.slurm_variables(position, self._plan, os.environ)
-                if link.dialer.via == "slurm"
-                else {}
-            )
+            if slurm:
+                position = position | slurm | slurm_variables.of_the_rank(position)
             lead = [f"--local_rank={position['LOCAL_RANK']}"] if options.local_rank_arg else []
-            workers.append(self._spec(link, worker, position | slurm, lead, self._extra_args, None))
+            workers.append(self._spec(link, worker, position, lead, self._extra_args, None))
         # An interface that was asked for by name beats a variable that the host's profile happens to set.
         asked = options.interface or link.host.settings.keys() & {"interface", "address"}
         forced = {
@@ -74,6 +75,9 @@ class StartBuilder:
         assert self._options.command
         argv = [*self._options.command.start(link.hello), *lead, *self._options.command.args, *args]
         env = env | environment.own_variables(self._plan, worker)
+        if link.dialer.via == "slurm":
+            request = slurm_variables.of_the_request(worker, os.environ)
+            env |= {name: value for name, value in request.items() if name not in self._options.env}
         return p.WorkerSpec(
             rank=worker.rank, argv=argv, env=env, gpu=worker.device.uuid, task=task, cpus=worker.device.cpus
         )
