@@ -12,7 +12,6 @@ from launcher import protocol
 from launcher.common import debuglog, runtime
 
 _FILES_PATIENCE = 300
-_SYNC_PATIENCE = 1000
 
 
 def main() -> None:
@@ -58,15 +57,14 @@ def _serve_files(request: protocol.Message) -> None:
     system.disregard(signal.SIGUSR1, signal.SIGUSR2)
     for signum in (signal.SIGALRM, signal.SIGTERM, signal.SIGHUP):
         signal.signal(signum, lambda *_: sys.exit(1))
-    # After a sync, the launcher waits for the setup command before it speaks again.
-    patience = _SYNC_PATIENCE if isinstance(request, protocol.Sync) else _FILES_PATIENCE
     service, payload = FileService(), b""
     try:
         while not isinstance(request, protocol.Exit):
-            _answer(*service.answer(request, payload))
+            if not isinstance(request, protocol.Ping):  # which only shows that the launcher is there
+                _answer(*service.answer(request, payload))
             if isinstance(request, protocol.PruneCopies):
                 return
-            signal.alarm(patience)
+            signal.alarm(_FILES_PATIENCE)
             request, payload = _read()
     finally:
         service.close()

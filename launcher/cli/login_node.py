@@ -11,6 +11,7 @@ from launcher.spec.slurm import Allocation
 from launcher.supervisor import oneshot
 from launcher.transport.dialer import ConnectOptions, Dialer
 from launcher.transport.script import Startup
+from launcher.transport.srun import without_container
 from launcher.transport.stream import HostError
 
 
@@ -18,7 +19,8 @@ def ask_through_slurm(run: Run, request: dict[str, Any], patience: float) -> dic
     """The launcher's answer; None if it gives none."""
     about, node = run.about, run.about["slurm_node"]
     allocation = Allocation(about["slurm_job"], {node: 1})
-    access = ConnectOptions("slurm", srun_args=tuple(about["srun_args"]), allocation=allocation)
+    # The launcher runs outside its workers' container, which may also take minutes to start.
+    access = ConnectOptions("slurm", srun_args=without_container(about["srun_args"]), allocation=allocation)
     dialer = Dialer(access, Host(node), Startup(about["launcher_python"]))
     with debuglog.suppress(HostError):
         answer = asyncio.run(oneshot.ask(dialer, p.AskLauncher(run.id, request, patience), patience + 5))

@@ -20,6 +20,7 @@ from launcher.supervisor.hosts import make_dialer
 from launcher.supervisor.link import Link
 from launcher.supervisor.oneshot import Sighting
 from launcher.supervisor.options import Options, for_looking
+from launcher.supervisor.start_output import StartOutput
 from launcher.transport.dialer import Dialer
 from launcher.transport.stream import HostError
 
@@ -33,6 +34,7 @@ Say = Callable[[str, str], None]
 _TICK = 0.25
 _MOST_LOGINS_AT_ONCE = 128
 _FIRST_PROGRESS_NOTE = 2.0
+_WAIT_FOR_MORE_FAILURES = 3.0
 _AGENTS_PER_EPOCH = 1 << 20
 
 
@@ -79,6 +81,7 @@ class HostPool:
         self._every_link: list[Link] = []
         self._agent_numbers = itertools.count()
         self._logins = asyncio.Semaphore(_MOST_LOGINS_AT_ONCE)
+        self._start_output = StartOutput(lambda text, level: self.say(text, level))
         self._timer: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
 
@@ -162,44 +165,78 @@ class HostPool:
             verbose=self.options.verbose,
             lease=lease,
         )
-        link = Link(self.dialer_for(host, self.options), index, request, self.clock, self)
+        dialer = self.dialer_for(host, self.options)
+        dialer.show_output = lambda lines: self._start_output.add(host.label, lines)
+        link = Link(dialer, index, request, self.clock, self)
         self._every_link.append(link)
         if self._timer is None:
             self._tick()
         return link
 
     async def open(self, links: Sequence[Link]) -> None:
-        waiting = {link: link.host.label for link in links}
+        """Starts an agent for each link, or raises one error for all the hosts that fail."""
+        has_failed = asyncio.Event()
+        waiting: dict[Link, asyncio.Task[None]] = {}
+        given_up: set[Link] = set()
 
-        async def open_one(link: Link) -> None:
-            try:
-                async with self._logins:
-                    await self.open_link(link)
-            finally:
-                del waiting[link]
+        async def log_in(link: Link) -> None:
+            async with self._logins:
+                await self.open_link(link)
             if problems := link.hello.problems:
                 raise HostError(
                     "\n".join(what for what, _ in problems), " ".join(r for _, r in problems), reached=True
                 )
+
+        async def open_one(link: Link) -> None:
+            waiting[link] = asyncio.create_task(log_in(link))
+            try:
+                await waiting[link]
+            except HostError:
+                has_failed.set()
+                raise
+            except asyncio.CancelledError:
+                if link not in given_up:
+                    raise
+            finally:
+                del waiting[link]
+
+        async def give_up_slow_starts() -> None:
+            """One host's failure must not wait for minutes to be told, until another's container is up."""
+            await has_failed.wait()
+            while True:
+                await asyncio.sleep(_WAIT_FOR_MORE_FAILURES)
+                for link in waiting.keys() - given_up:
+                    if link.dialer.awaited:
+                        given_up.add(link)
+                        waiting[link].cancel()
 
         async def show_progress() -> None:
             pause = _FIRST_PROGRESS_NOTE
             while True:
                 await asyncio.sleep(pause)
                 pause = min(pause * 2.5, 60)
-                done = f"{len(links) - len(waiting)} of {len(links)} ready"
-                doing = "connecting or copying" if self.sync_sender else "connecting"
-                self.say(f"still {doing} to {wording.some(list(waiting.values()))} ({done})", "")
+                self.say(self._progress_note(list(waiting), len(links)), "")
 
-        progress = asyncio.create_task(show_progress())
+        self._start_output.forget()
+        watches = [asyncio.create_task(each) for each in (show_progress(), give_up_slow_starts())]
         try:
             if self.sync_sender:
                 await in_thread(self.sync_sender.refresh)
             await self.on_each(open_one, links)
         finally:
-            progress.cancel()
+            for watch in watches:
+                watch.cancel()
+            self._start_output.show()
             for text, level in self.sync_sender.take_news() if self.sync_sender else ():
                 self.say(text, level)
+
+    def _progress_note(self, waiting: list[Link], total: int) -> str:
+        doing = "connecting or copying" if self.sync_sender else "connecting"
+        hosts = wording.some([link.host.label for link in waiting])
+        note = f"still {doing} to {hosts} ({total - len(waiting)} of {total} ready)"
+        if awaited := sorted({link.dialer.awaited for link in waiting} - {""}):
+            note += f": waiting for {' and '.join(awaited)}"
+        return note
 
     async def on_each(
         self, action: Callable[[Link], Awaitable[T]], links: Sequence[Link] | None = None

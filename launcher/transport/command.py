@@ -13,6 +13,7 @@ from launcher.transport.child import Child, start_child
 from launcher.transport.stream import HostError, Stream
 
 _SSH_FAILED = 255
+_CALL_OFF_TIMEOUT = 3.0
 
 
 async def start_command(argv: Sequence[str], env: Mapping[str, str] | None) -> Child:
@@ -60,6 +61,18 @@ class CommandStream(Stream):
                 os.killpg(self._process.pid, signal.SIGKILL)
             with debuglog.suppress(subprocess.TimeoutExpired):
                 self._process.wait(1)
+
+    async def call_off(self) -> None:
+        """SIGTERM comes first, on which srun ends its step and a container's client its container."""
+        try:
+            if self._process.poll() is None:
+                with debuglog.suppress(OSError):
+                    os.killpg(self._process.pid, signal.SIGTERM)
+                await asyncio.wait([asyncio.ensure_future(self.ended())], timeout=_CALL_OFF_TIMEOUT)
+                with debuglog.suppress(OSError):  # for children that have outlived it
+                    os.killpg(self._process.pid, signal.SIGKILL)
+        finally:
+            self.abort(agent_started=False)
 
     def _read_stderr(self) -> None:
         with debuglog.suppress(OSError):

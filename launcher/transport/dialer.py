@@ -7,20 +7,30 @@ import shlex
 from collections.abc import Callable
 from typing import NamedTuple
 
+from launcher import wording
 from launcher.common.threads import in_thread
+from launcher.common.timing import RunningClock
+from launcher.common.waiting import within
 from launcher.planning.hosts import Host
 from launcher.spec.slurm import Allocation
 from launcher.transport import head_start, openssh, srun
 from launcher.transport.child import Child
 from launcher.transport.command import CommandStream, start_command
-from launcher.transport.handshake import await_agent
+from launcher.transport.handshake import ENTERING_WRAP, Handshake
 from launcher.transport.script import Startup, new_marker, shell_command, startup_script
 from launcher.transport.stream import HostError, Stream
 
 _TRIES = 8
-_WRAPPED = "launch-entering-wrap"
 _LOGIN_TIMEOUT = 90.0
 _SETUP_TIMEOUT = 900.0
+_SLOW_START_TIMEOUT = 3600.0
+_TICK = 0.5
+_LOOK_INTERVAL = 2.0  # a start that is quicker shows none of its output
+_STEP, _WRAP = "the Slurm step", "the --wrap command"
+_REMEDIES = {
+    _STEP: "Check that `srun --overlap hostname` works in this job, with your --srun-args.",
+    _WRAP: "Check that it runs the command that follows it, and that it does not wait for input.",
+}
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 
 
@@ -51,12 +61,18 @@ class ConnectOptions(NamedTuple):
 
 
 class Dialer:
+    """Starts our code on one host, as often as it is asked to."""
+
     def __init__(self, access: ConnectOptions, host: Host, startup: Startup) -> None:
         self.access = access
         self.host = host
         self.startup = startup
         self.is_local = access.is_local(host)
         self.via = ""
+        self.awaited = ""
+        """Names the Slurm step or the --wrap command while that is being waited for."""
+        self.show_output: Callable[[list[str]], None] | None = None
+        """Gets the last lines that those have printed. Without it, they have only as long as a login."""
 
     async def dial(self, startup: Startup | None = None) -> Stream:
         """Returns a stream on which the agent awaits its first message."""
@@ -73,24 +89,53 @@ class Dialer:
     async def _dial_once(self, startup: Startup) -> Stream:
         limit = _SETUP_TIMEOUT if startup.setup else _LOGIN_TIMEOUT
         try:
-            return await asyncio.wait_for(self._start(startup), limit)
+            return await self._start(startup, limit)
         except asyncio.TimeoutError:
             remedy = "Check that neither the login nor --setup waits for input, and that its disks respond."
             raise HostError(f"the agent had not started after {limit:.0f} s", remedy) from None
 
-    async def _start(self, startup: Startup) -> Stream:
+    async def _start(self, startup: Startup, limit: float) -> Stream:
+        """`limit` holds for each of the connection, the login and the startup script."""
         ahead = head_start.take(startup) if self.is_local and not self.access.wrap else None
         head_start.dismiss()
         marker = ahead.marker if ahead else new_marker()
-        stream, explain = await self._open_shell(startup, ahead.child if ahead else None)
+        stream, explain = await within(limit, self._open_shell(startup, ahead.child if ahead else None))
         try:
             if not ahead:
                 stream.pipe.write(startup_script(startup, marker))
-            await await_agent(stream, marker, lambda said: _explain_wrap(said) or explain(said))
+            handshake = Handshake(stream, marker)
+            await self._await_shell(handshake, limit)
+            await within(limit, handshake.await_agent(explain))
         except BaseException:
-            stream.abort(agent_started=False)
+            await stream.call_off()
             raise
         return stream
+
+    async def _await_shell(self, handshake: Handshake, login_limit: float) -> None:
+        """Waits until the startup script runs or the stream ends. A prolog or a container may take minutes."""
+        clock = RunningClock()  # a job that Slurm suspends loses none of its time
+        next_look = _LOOK_INTERVAL
+        earlier: list[str] = []
+        try:
+            while not (await asyncio.wait([handshake.shell], timeout=_TICK))[0]:
+                waited = clock.now()
+                if handshake.has_entered_wrap:
+                    self.awaited = _WRAP
+                elif self.via == "slurm":
+                    self.awaited = _STEP
+                limit = _SLOW_START_TIMEOUT if self.awaited and self.show_output else login_limit
+                if waited > limit and self.awaited:
+                    problem = f"{self.awaited} had not started after {wording.duration(limit)}"
+                    raise HostError("\n".join([problem, *handshake.printed()[-8:]]), _REMEDIES[self.awaited])
+                if waited > limit:
+                    raise asyncio.TimeoutError
+                if self.awaited and self.show_output and waited > next_look:
+                    printed = handshake.printed()
+                    # A line that has no end yet is shown once nothing more is added to it.
+                    self.show_output(handshake.printed(with_unfinished=printed == earlier))
+                    next_look, earlier = waited + _LOOK_INTERVAL, printed
+        finally:
+            self.awaited = ""
 
     async def _open_shell(
         self, startup: Startup, started: Child | None
@@ -99,7 +144,9 @@ class Dialer:
         allocated = access.is_allocated(self.host)
         command = shell_command(startup, login=not (self.is_local or allocated or access.wrap))
         if access.wrap:
-            command = f"echo {_WRAPPED} >&2; {access.wrap} sh -c {shlex.quote(command)}"
+            command = (
+                f"echo {ENTERING_WRAP}; echo {ENTERING_WRAP} >&2; {access.wrap} sh -c {shlex.quote(command)}"
+            )
         if access.allocation and allocated:
             self.via = "slurm"
             job = access.allocation.job
@@ -141,14 +188,3 @@ class Dialer:
         self.via = "openssh"
         argv = openssh.ssh_argv(self.host, self.access.ssh_config, command, settings.connect_timeout)
         return CommandStream(await start_command(argv, openssh.ssh_environment()), is_ssh=True)
-
-
-def _explain_wrap(said: str) -> HostError | None:
-    _, entered, complaint = said.partition(_WRAPPED)
-    problem = "\n".join(
-        ["the --wrap command ended before the agent started", *complaint.strip().splitlines()[-5:]]
-    )
-    remedy = (
-        "It must run the command that follows it, and pass stdin and stdout on (docker needs -i, and no -t)."
-    )
-    return HostError(problem, remedy, reached=True) if entered else None

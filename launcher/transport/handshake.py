@@ -6,8 +6,10 @@ from collections.abc import Callable
 
 from launcher import wording
 from launcher.transport import bundle
-from launcher.transport.stream import HostError, Stream
+from launcher.transport.stream import HostError, Stream, last_lines
 
+ENTERING_WRAP = "launch-entering-wrap"
+"""Printed on stdout and on stderr, just before the --wrap command runs."""
 _NOISE_KEPT = 8192
 _FAULTS = {
     "no-folder": ("there is no folder {}", "Create it there, or choose another with --workdir or workdir=."),
@@ -24,62 +26,89 @@ _FAULTS = {
 }
 
 
-async def await_agent(stream: Stream, marker: str, explain: Callable[[str], HostError]) -> None:
-    """Follows the startup script that was sent with this marker.
+class Handshake:
+    """Follows the startup script that was sent with this marker."""
 
-    `explain` words a failure from before the shell was reached, which only the transport understands.
-    """
-    handshake = _Handshake(stream, marker.encode())
-    stream.listen(handshake.feed)
-    if await handshake.ready:
-        return
-    await asyncio.wait([asyncio.ensure_future(stream.ended())], timeout=2)
-    said = stream.stderr.decode(errors="replace")
-    if not handshake.reached_shell:
-        raise explain(said or handshake.noise.decode(errors="replace"))
-    faults = [
-        (problem.format(detail), remedy.format(detail)) for (problem, remedy), detail in handshake.faults
-    ]
-    if not faults:
-        faults = [
-            (
-                "the agent did not start",
-                "Check --python and --setup, and that the login stays quiet on stdin.",
-            )
-        ]
-    lines = [problem for problem, _ in faults]
-    if not handshake.faults or handshake.faults[0][0] is _FAULTS["setup-failed"]:
-        lines += [wording.clip(line, 200) for line in said.strip().splitlines()[-8:]]
-    raise HostError("\n".join(lines), " ".join(remedy for _, remedy in faults), reached=True)
-
-
-class _Handshake:
-    def __init__(self, stream: Stream, marker: bytes) -> None:
-        self.ready: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        self.reached_shell = False
-        self.faults: list[tuple[tuple[str, str], str]] = []
-        self.noise = b""
-        self._stream = stream
-        self._marker = marker + b" "
+    def __init__(self, stream: Stream, marker: str) -> None:
+        self.shell: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        """True once the script runs; False if the stream ends before that."""
+        self.has_entered_wrap = False
+        self._ready: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._faults: list[tuple[tuple[str, str], str]] = []
+        self._noise = b""
         self._partial = b""
+        self._stream = stream
+        self._marker = marker.encode() + b" "
+        self._is_echoed = False
+        """A terminal on the way echoes the script, whose variables must not be shown."""
+        stream.listen(self._feed)
 
-    def feed(self, data: bytes) -> None:
-        if self.ready.done():
+    def printed(self, with_unfinished: bool = True) -> list[str]:
+        """The last lines of stdout and stderr, fit to be shown."""
+        lines = []
+        for output in (b"" if self._is_echoed else self._noise + self._partial, self._stream.stderr):
+            *finished, unfinished = output.split(b"\n")
+            for line in [*finished, unfinished] if with_unfinished else finished:
+                visible = line.strip().rpartition(b"\r")[2]  # of a progress bar, its last state
+                if visible and visible != ENTERING_WRAP.encode():
+                    lines.append(wording.clip(wording.printable(visible.decode(errors="replace")), 300))
+        return lines
+
+    async def await_agent(self, explain: Callable[[str], HostError]) -> None:
+        """`explain` words a failure from before the shell was reached, which only the transport understands."""
+        if await self._ready:
+            return
+        await asyncio.wait([asyncio.ensure_future(self._stream.ended())], timeout=2)
+        said = self._stream.stderr.decode(errors="replace")
+        if not self.shell.result():
+            raise self._explain_wrap(said) or explain("\n".join(self.printed()))
+        faults = [
+            (problem.format(detail), remedy.format(detail)) for (problem, remedy), detail in self._faults
+        ]
+        if not faults:
+            faults = [
+                (
+                    "the agent did not start",
+                    "Check --python and --setup, and that the login stays quiet on stdin.",
+                )
+            ]
+        lines = [problem for problem, _ in faults]
+        if not self._faults or self._faults[0][0] is _FAULTS["setup-failed"]:
+            lines += [wording.clip(line, 200) for line in said.strip().splitlines()[-8:]]
+        raise HostError("\n".join(lines), " ".join(remedy for _, remedy in faults), reached=True)
+
+    def _explain_wrap(self, said: str) -> HostError | None:
+        if not self.has_entered_wrap:
+            return None
+        complaint = said.rpartition(ENTERING_WRAP)[2].strip().splitlines()[-5:]
+        problem = "\n".join(["the --wrap command ended before the agent started", *complaint])
+        remedy = "It must run the command that follows it, and pass stdin and stdout on (docker needs -i, and no -t)."
+        return HostError(problem, remedy, reached=True)
+
+    def _feed(self, data: bytes) -> None:
+        if self._ready.done():
             return
         if not data:
-            return self.ready.set_result(False)
+            self._note_shell(False)
+            return self._ready.set_result(False)
         *lines, partial = (self._partial + data).split(b"\n")
         self._partial = partial[-_NOISE_KEPT:]
         for line in lines:
             if not line.startswith(self._marker):
-                self.noise = (self.noise + line + b"\n")[-_NOISE_KEPT:]
+                self.has_entered_wrap |= line.endswith(ENTERING_WRAP.encode())
+                self._is_echoed |= self._marker in line
+                self._noise = last_lines(self._noise + line + b"\n", _NOISE_KEPT)
                 continue
             word, _, detail = os.fsdecode(line.removeprefix(self._marker)).partition(" ")
-            self.reached_shell = True
+            self._note_shell(True)
             if word == "need":
                 self._stream.pipe.write(bundle.packed())
             elif word == "ready":
                 self._stream.pause()  # the agent says nothing until it is spoken to
-                return self.ready.set_result(True)
+                return self._ready.set_result(True)
             elif word in _FAULTS:
-                self.faults.append((_FAULTS[word], detail))
+                self._faults.append((_FAULTS[word], detail))
+
+    def _note_shell(self, is_reached: bool) -> None:
+        if not self.shell.done():
+            self.shell.set_result(is_reached)

@@ -13,7 +13,8 @@ from launcher.transport.stream import HostError
 # srun reads these as options. They describe the user's tasks, and would shrink or break the agent's one task.
 _TASK_OPTIONS = re.compile(
     r"SLURM_(NTASKS.*|NPROCS|NNODES|TASKS_PER_NODE|GPUS(?!_ON_NODE).*|CPUS_PER_.*|TRES_.*|.*_BIND.*|DISTRIBUTION|HINT"
-    r"|THREADS_PER_CORE|EXACT|EXCLUSIVE|LABELIO|UNBUFFEREDIO|STD.*MODE|PTY_.*|EXPORT_ENV)|SRUN_CPUS_PER_TASK"
+    r"|THREADS_PER_CORE|EXACT|EXCLUSIVE|LABELIO|UNBUFFEREDIO|STD.*MODE|PTY_.*|EXPORT_ENV)"
+    r"|SRUN_(CPUS_PER_TASK|INPUT|OUTPUT|ERROR)"
 )
 _MASKS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
 _asking = threading.Lock()  # all nodes are dialled at once, and the controller should hear one question
@@ -23,8 +24,10 @@ def srun_argv(job: str, node: str, extra: Sequence[str], command: str) -> list[s
     """Blocks, the first time."""
     gpus = gpus_to_ask_for(job_details(job)).get(node)
     step = ["--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={node}", "--cpu-bind=none", "--mpi=none"]
-    step += ["--export=ALL", "--chdir=/", "--quiet"]
+    step += ["--export=ALL", "--chdir=/"]
     step += [] if gpus is None else [f"--gpus={gpus}" if gpus else "--gres=none"]
+    if gpus:  # newer releases export the step's --gpus, which scripts would take for the whole job's
+        command = f"unset SLURM_GPUS; {command}"
     return ["srun", f"--jobid={job}", *step, *extra, "sh", "-c", command]
 
 
@@ -32,10 +35,16 @@ def job_details(job: str) -> str:
     """What `scontrol --details show job` says; nothing if it cannot say. Blocks, the first time."""
     with _asking:
         details, error = _ask_once(job)
-    if error and os.environ.keys() & {"SLURM_GPUS_PER_TASK", "SLURM_GPUS_PER_SOCKET"}:  # some would lie idle
+    if error and _has_gpus_by_task_or_socket():  # some would lie idle
         remedy = "Ask for them with --gpus-per-node or --gres."
         raise HostError(f"scontrol did not tell which GPUs the job has: {error}", remedy, reached=True)
     return details
+
+
+def _has_gpus_by_task_or_socket() -> bool:
+    if "gpu" in os.environ.get("SLURM_TRES_PER_TASK", ""):  # as newer releases spell --gpus-per-task
+        return True
+    return "SLURM_GPUS_PER_TASK" in os.environ or "SLURM_GPUS_PER_SOCKET" in os.environ
 
 
 @functools.cache
@@ -56,8 +65,20 @@ def srun_environment() -> dict[str, str]:
     }
 
 
+def without_container(args: Sequence[str]) -> tuple[str, ...]:
+    """srun's options, less those of pyxis and of Slurm's own containers, and their values."""
+    kept = []
+    is_dropped = False
+    for word in args:
+        if word.startswith("-"):
+            is_dropped = word.startswith(("--container", "--no-container"))
+        if not is_dropped:
+            kept.append(word)
+    return tuple(kept)
+
+
 def explain(complaint: str) -> HostError:
-    reason = "\n".join(complaint.strip().splitlines()[-3:]) or "srun ended without a reason"
+    reason = "\n".join(complaint.strip().splitlines()[-8:]) or "srun ended without a reason"
     return HostError(
         reason, "Check that the job still runs, and pass any option that your site needs with --srun-args."
     )

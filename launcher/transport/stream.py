@@ -10,6 +10,14 @@ from launcher.errors import HostError as HostError
 _STDERR_KEPT = 4096
 
 
+def last_lines(output: bytes, most: int) -> bytes:
+    """At most so many bytes from the end, from the start of a line unless the last one is longer."""
+    if len(output) <= most:
+        return output
+    tail = output[-most:]
+    return tail.partition(b"\n")[2] or tail
+
+
 class Stream(ABC):
     def __init__(self, read_fd: int, write_fd: int) -> None:
         self.stderr = b""
@@ -37,7 +45,7 @@ class Stream(ABC):
         self.pipe.on_data = self._early.append
 
     def note_stderr(self, data: bytes) -> None:
-        self.stderr = (self.stderr + data)[-_STDERR_KEPT:]
+        self.stderr = last_lines(self.stderr + data, _STDERR_KEPT)
 
     @abstractmethod
     async def ended(self) -> None:
@@ -46,6 +54,10 @@ class Stream(ABC):
     @abstractmethod
     def abort(self, agent_started: bool = True) -> None:
         """Drops the connection. An agent that has started is left to end its workers."""
+
+    async def call_off(self) -> None:
+        """Ends a start that has not led to an agent."""
+        self.abort(agent_started=False)
 
     async def close(self, timeout: float) -> None:
         """Gives the other side time to end first, so that nothing outlasts the launcher."""

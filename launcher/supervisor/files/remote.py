@@ -13,14 +13,18 @@ from launcher.transfer.mover import Files
 from launcher.transport.dialer import Dialer
 from launcher.transport.stream import HostError, Stream
 
+_PING_INTERVAL = 60.0
+
 
 @contextlib.asynccontextmanager
 async def connect(dialer: Dialer, python: str | None = None) -> AsyncIterator[Files]:
     """Everything here raises HostError."""
     stream = await oneshot.dial(dialer, python)
+    pings = asyncio.create_task(_keep_alive(stream))
     try:
         yield Files(_StreamConnection(stream))
     finally:
+        pings.cancel()
         stream.pipe.write(p.encode(p.Exit()))  # it then removes what has arrived in part
         await stream.close(1)
 
@@ -31,6 +35,13 @@ async def open_files(dialer: Dialer, folder: str, python: str | None = None) -> 
     async with connect(dialer, python) as files:
         await files.ask(p.OpenFiles(folder), p.Done)
         yield files
+
+
+async def _keep_alive(stream: Stream) -> None:
+    """The host's side leaves when it hears nothing, and we may be waiting long for another step to start."""
+    while True:
+        await asyncio.sleep(_PING_INTERVAL)
+        stream.pipe.write(p.encode(p.Ping()))
 
 
 class _StreamConnection:

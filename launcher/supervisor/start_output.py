@@ -1,0 +1,40 @@
+"""Showing what a prolog, a container's import or a `--wrap` command prints while a host is slow to start."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from launcher import wording
+
+_GATHERING = 0.5  # seconds in which other hosts may print the same line
+_MOST_AT_ONCE = 10
+_MOST_LINES = 1000
+
+
+class StartOutput:
+    """Shows each line once, however many hosts print it and however often it is handed in."""
+
+    def __init__(self, say: Callable[[str, str], None]) -> None:
+        self._say = say
+        self._seen: set[str] = set()
+        self._hosts_by_line: dict[str, dict[str, None]] = {}
+
+    def add(self, host: str, lines: Sequence[str]) -> None:
+        for line in lines:
+            if line in self._seen or len(self._seen) >= _MOST_LINES:
+                continue
+            if not self._hosts_by_line:
+                asyncio.get_running_loop().call_later(_GATHERING, self.show)
+            self._hosts_by_line.setdefault(line, {})[host] = None
+
+    def show(self) -> None:
+        """Shows the lines that have been gathered."""
+        gathered, self._hosts_by_line = self._hosts_by_line, {}
+        self._seen.update(gathered)
+        if len(gathered) > _MOST_AT_ONCE:
+            self._say(f"({wording.count(len(gathered) - _MOST_AT_ONCE, 'line')} left out)", "")
+        for line, hosts in list(gathered.items())[-_MOST_AT_ONCE:]:
+            self._say(f"{wording.some(list(hosts))}: {line}", "")
+
+    def forget(self) -> None:
+        """Lets a later start show the same lines again."""
+        self._seen.clear()
