@@ -12,7 +12,7 @@ from support import EXAMPLES, WORKERS, until
 from support.gpus import set_gpus
 from support.jobs import Family
 from support.sandbox import LAUNCH
-from support.slurm import salloc, sbatch
+from support.slurm import put_before, salloc, sbatch
 from support.terminal import Terminal
 
 from launcher.planning.devices import within_allocation
@@ -117,10 +117,7 @@ def test_each_node_uses_the_gpus_that_it_was_given(box, slurm):
 def test_gpus_that_slurm_does_not_manage_are_used(box, slurm):
     slurm(gpus=2, managed=False)
     assert column(salloc(box, "-N1", REPORT).wait(0), "CUDA_VISIBLE_DEVICES") == ["0,1"] * 2
-    box.write("bin/scontrol", '#!/bin/sh\necho "$*" >>${0%/*}/asked\nexec /usr/bin/scontrol "$@"\n').chmod(
-        0o755
-    )
-    box.env["PATH"] = f"{box.work}/bin:{box.env['PATH']}"
+    put_before(box, "scontrol", 'echo "$*" >>${0%/*}/asked; exec $real "$@"')
     salloc(box, "-N1", box.write("x.py", "import time; time.sleep(3)")).wait(0)  # several polls of the GPUs
     assert (box.work / "bin/asked").read_text().count("show node") == 1
 

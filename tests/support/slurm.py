@@ -1,10 +1,23 @@
-"""A real Slurm on a test cluster's hosts."""
+"""A real Slurm on a test cluster's hosts: the one that is first on PATH."""
 
 import os
+import re
+import shutil
+import subprocess
 
 from support import need_programs, until
 from support.gpus import gpu, set_gpus
 from support.sandbox import LAUNCH
+
+
+def _daemon(name):
+    return shutil.which(name, path=os.environ["PATH"] + ":/usr/sbin:/sbin")
+
+
+def _release():
+    """Such as (22, 5)."""
+    said = subprocess.run([_daemon("slurmd"), "-V"], capture_output=True, text=True, check=True).stdout
+    return tuple(map(int, re.search(r"(\d+)\.(\d+)", said).groups()))
 
 
 def start_slurm(cluster, gpus=0, managed=True, more=()):
@@ -22,14 +35,15 @@ def start_slurm(cluster, gpus=0, managed=True, more=()):
         node.sh(f"ln -s {node.folder}/gpus /run/gpus")
     gpus *= managed
     (folder / "munge.key").write_bytes(os.urandom(128))
-    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    cgroups = "disabled" if _release() >= (24, 5) else "cgroup/v1"
+    (folder / "cgroup.conf").write_text(f"CgroupPlugin={cgroups}\n")
     (folder / "gres.conf").write_text(f"Name=gpu Type=a100 File=/run/gpu[0-{gpus - 1}]\n" if gpus else "")
     settings = f"""
         ClusterName=test
         SlurmctldHost=head({cluster["head"].address})
         SlurmUser=root
         FirstJobId=4200000
-        AuthInfo=socket={folder}/munge.socket,cred_expire=5
+        AuthInfo=socket={folder}/munge/socket,cred_expire=5
         StateSaveLocation=/run/slurm
         SlurmdSpoolDir=/run/slurm
         SlurmctldLogFile={folder}/slurmctld.log
@@ -51,11 +65,16 @@ def start_slurm(cluster, gpus=0, managed=True, more=()):
     (folder / "slurm.conf").write_text("\n".join([*lines, *nodes, *more, ""]))
     box.env["SLURM_CONF"] = str(folder / "slurm.conf")
 
-    files = " ".join(f"--{name}-file={folder}/munge.{name}" for name in ("key", "log", "pid", "seed"))
-    cluster["head"].sh(f"munged --force --socket={folder}/munge.socket {files} >/dev/null 2>&1")
+    # Each host has a munged of its own, since one would take a step's second node for a replay of the first.
+    (folder / "munge").mkdir()
+    for node in cluster.nodes:
+        node.sh(f"mount -t tmpfs none {folder}/munge")
+    files = " ".join(f"--{name}-file={folder}/munge/{name}" for name in ("log", "pid", "seed"))
+    munged = f"munged --force --socket={folder}/munge/socket --key-file={folder}/munge.key {files}"
     for machine in cluster.machines.values():
+        machine.sh(f"{munged} >/dev/null 2>&1")
         devices = "".join(f"mknod /run/gpu{n} c 1 3; " for n in range(gpus))
-        daemon = "slurmctld" if machine.name == "head" else "slurmd"
+        daemon = _daemon("slurmctld" if machine.name == "head" else "slurmd")
         machine.sh(f"{devices}mkdir /run/slurm; SLURM_CONF={folder}/slurm.conf {daemon} >/dev/null 2>&1")
     until(
         lambda: (
@@ -73,3 +92,15 @@ def sbatch(box, *args):
     job = box.spawn(["sbatch", "--parsable", "--output=batch.out", *args]).wait(0).out.strip()
     output = box.work / "batch.out"
     return job, lambda: output.read_text() if output.exists() else ""
+
+
+def write_program(box, name, text):
+    path = box.write(name, f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return path
+
+
+def put_before(box, program, text):
+    """Puts a script of that name first on PATH. `$real` in it is Slurm's own program."""
+    write_program(box, f"bin/{program}", f"real={shutil.which(program)}\n{text}")
+    box.env["PATH"] = f"{box.work}/bin:{box.env['PATH']}"
