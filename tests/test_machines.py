@@ -11,7 +11,7 @@ from support.gpus import CRASHES, HANGS, build_nvml, gpu, show_hardware
 
 from launcher.planning.assign import make_plan
 from launcher.planning.model import PlanOptions
-from launcher.protocol import APPLE_GPU, Inventory
+from launcher.protocol import Inventory
 from launcher.supervisor.hosts import parse_hosts
 
 REPORT = WORKERS / "report.py"
@@ -210,22 +210,39 @@ LAPTOP |= device("/dev/accel/accel0", "accel", "0000:00:0b.0", "0x8086")
 
 
 @pytest.mark.parametrize(
-    ("files", "name"),
+    ("files", "name", "support"),
     [
-        (device("/dev/dri/renderD129", "drm", "0000:03:00.0", "0x8086"), "an Intel GPU"),
-        (device("/dev/accel/accel1", "accel", "0000:19:00.0", "0x1da3"), "a Gaudi accelerator"),
+        (
+            device("/dev/dri/renderD129", "drm", "0000:03:00.0", "0x8086"),
+            "an Intel GPU",
+            "torch/lib/libtorch_xpu.so",
+        ),
+        (
+            device("/dev/accel/accel1", "accel", "0000:19:00.0", "0x1da3"),
+            "a Gaudi accelerator",
+            "habana_frameworks/__init__.py",
+        ),
     ],
 )
 @pytest.mark.repeat_after(1)
-def test_accelerate_is_left_free_to_use_another_makers_device(box, gpus, files, name):
+def test_accelerate_is_left_free_to_use_another_makers_device(box, gpus, files, name, support):
     gpus()
     show_hardware(box, LAPTOP)
     launch = box.run(REPORT)
     assert launch.records()[0]["ACCELERATE_USE_CPU"] == "true" and "warning" not in launch.err
     show_hardware(box, LAPTOP | files)
     launch = box.run(REPORT)
-    assert f"localhost has {name}" in launch.err
+    assert "ACCELERATE_USE_CPU" not in launch.records()[0] and f"localhost has {name}" in launch.err
     assert box.run("--cpu", REPORT).records()[0]["ACCELERATE_USE_CPU"] == "true"
+
+    def group_is_kept_on_the_cpu():
+        launch = box.run("--nproc-per-node", 2, REPORT, env={"PYTHONPATH": str(box.work / "site")})
+        return "ACCELERATE_USE_CPU" in launch.records()[0]
+
+    box.write("site/torch/__init__.py", "")
+    assert group_is_kept_on_the_cpu()
+    box.write(f"site/{support}", "")
+    assert not group_is_kept_on_the_cpu()
 
 
 @pytest.mark.parametrize(
@@ -234,8 +251,6 @@ def test_accelerate_is_left_free_to_use_another_makers_device(box, gpus, files, 
         (["an Intel GPU"] * 2, False, [True, True]),
         (["an Intel GPU", ""], False, [False, False]),
         (["an Intel GPU", ""], True, [True, False]),
-        ([APPLE_GPU], False, [True]),
-        ([APPLE_GPU] * 2, False, [False, False]),
     ],
 )
 def test_a_group_gets_another_makers_device_only_if_all_can_use_it(kinds, independent, expected):

@@ -88,14 +88,21 @@ def _is_program(name: str, env: dict[str, str]) -> bool:
 
 
 def has_module(name: str, target: list[str], env: dict[str, str]) -> bool:
-    """Whether a worker would find it. Nothing is imported."""
+    return find_module(name, target, env) is not None
+
+
+def find_module(name: str, target: list[str], env: dict[str, str]) -> importlib.machinery.ModuleSpec | None:
+    """Where a worker would find it. Nothing is imported."""
+    if not name:
+        return None
     first = os.path.dirname(os.path.realpath(target[1])) if target[:1] == ["script"] else os.getcwd()
     path = [first, *filter(None, env.get("PYTHONPATH", "").split(os.pathsep))]
     path += [entry for entry in sys.path if not entry.startswith(_OUR_OWN_CODE)]
-    return bool(name) and any(
+    specs = (
         finder.find_spec(name, path if finder is importlib.machinery.PathFinder else None)
         for finder in sys.meta_path
     )
+    return next(filter(None, specs), None)
 
 
 def differing(checksums: dict[str, int], env: dict[str, str]) -> list[str]:

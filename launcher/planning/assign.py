@@ -10,7 +10,7 @@ from launcher.planning.devices import LOST_GPU_REMEDY, DeviceChooser
 from launcher.planning.dialects import dialect_warnings, launch_node_note
 from launcher.planning.hosts import Host, assigned_twice
 from launcher.planning.model import Device, Plan, PlanOptions, Worker
-from launcher.protocol import APPLE_GPU, Inventory
+from launcher.protocol import Inventory
 from launcher.spec.entry import MAX_WORKERS
 from launcher.spec.text import Mistake, refuse_if_any
 
@@ -44,7 +44,7 @@ def make_plan(
 
     chosen, unbound = bind(hosts, inventories, chosen) if rules.bind == "numa" else (chosen, [])
     if not rules.independent:
-        chosen = _on_one_kind_of_device(chosen)
+        chosen = _on_one_kind_of_device(chosen, inventories)
 
     workers: list[Worker] = []
     for index, (host, devices) in enumerate(zip(hosts, chosen, strict=True)):
@@ -77,11 +77,16 @@ def shortage(host: Host, workers: Sequence[Worker], inventory: Inventory, rules:
     )
 
 
-def _on_one_kind_of_device(chosen: list[list[Device]]) -> list[list[Device]]:
-    """Keeps a group on the CPU, unless all of its workers can use the same other maker's device."""
+def _on_one_kind_of_device(
+    chosen: list[list[Device]], inventories: Sequence[Inventory | None]
+) -> list[list[Device]]:
+    """Keeps a group on the CPU, unless all of its workers can meet on the same other maker's device.
+
+    Where accelerate finds no such device by itself, it silently trains a separate model in each worker.
+    """
     kinds = {devices[0].other_accelerator for devices in chosen}
-    has_no_backend = APPLE_GPU in kinds and sum(map(len, chosen)) > 1
-    if len(kinds) == 1 and not has_no_backend:
+    can_meet = len(kinds) == 1 and not any(each.lacks_backend for each in inventories if each)
+    if can_meet or sum(map(len, chosen)) == 1:
         return chosen
     return [[replace(device, other_accelerator="") for device in devices] for devices in chosen]
 

@@ -81,7 +81,8 @@ def host_defaults(on_host: tuple[Worker, ...]) -> dict[str, str]:
     }
     if len(on_host) > 1:
         defaults["OMP_NUM_THREADS"] = "1"
-    if not on_host[0].device.is_gpu:
+    device = on_host[0].device
+    if not (device.is_gpu or device.other_accelerator):
         defaults["ACCELERATE_USE_CPU"] = "true"
     return defaults
 

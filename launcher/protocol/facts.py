@@ -8,9 +8,6 @@ from launcher.common.records import TypedDict
 LIVE = "its run is live; name the run to end it"
 """One of the reasons for which cleanup spares a process."""
 
-AMD_GPU, APPLE_GPU = "an AMD GPU", "an Apple GPU"
-"""Two values of `Inventory.other_accelerator`."""
-
 
 class Holder(TypedDict):
     pid: int

@@ -130,6 +130,7 @@ class Inventory(NamedTuple):
     mps: bool = False
     is_unnamed: bool = False  # Slurm hands out this host's GPUs, but has set no mask; ours is then empty
     other_accelerator: str = ""  # on a host without NVIDIA's GPUs, another maker's device, as "an Intel GPU"
+    lacks_backend: bool = False  # the host's torch cannot form a group on that device
 
 
 @tagged("claimed")

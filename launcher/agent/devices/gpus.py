@@ -16,7 +16,7 @@ from launcher.agent.processes import procs, registry
 from launcher.agent.processes.children import Children
 from launcher.common import debuglog
 from launcher.common.threads import in_thread
-from launcher.protocol import AMD_GPU, Gpu, Holder, Inventory, LostGpu, WorkerSpec
+from launcher.protocol import Gpu, Holder, Inventory, LostGpu, WorkerSpec
 
 
 class GpuReader:
@@ -50,8 +50,10 @@ class GpuReader:
         gpus, lost = answer.get("gpus", []), answer.get("lost", [])
         self._note_losses(gpus, lost)
         if not (gpus or lost):
-            empty = empty._replace(other_accelerator=await in_thread(presence.other_accelerator))
-        if empty.other_accelerator == AMD_GPU:  # CPU workers would have it hidden from them
+            other = await in_thread(presence.other_accelerator)
+            lacks_backend = await in_thread(lambda: presence.lacks_backend(other, self._env))
+            empty = empty._replace(other_accelerator=other, lacks_backend=lacks_backend)
+        if empty.other_accelerator == presence.AMD_GPU:  # CPU workers would have it hidden from them
             remedy = "List ids or slots= and pass --no-gpu-check, or use --cpu."
             return empty._replace(error="it has an AMD GPU (/dev/kfd), which NVML cannot see", remedy=remedy)
         if (gpus or lost) and empty.in_slurm and empty.mask is None:
