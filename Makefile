@@ -3,8 +3,8 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 # The version that the demo and the tests are known to work with. The package itself takes any.
 TORCH = torch==2.13.0
-# gloo-V is PyPI's CUDA build on the CPU, for a release that conda-forge does not have yet.
-VERSIONS ?= cpu-2.4.1 cpu-2.6.0 cpu-2.9.1 gloo-2.14.1 cuda-2.6.0 cuda-2.9.1
+NEWEST = $(shell sed -n 's/^torch==//p' tests/torches/requirements.txt)
+VERSIONS ?= $(shell grep '^[a-z]' tests/torches/other-builds.txt)
 # Most of what is installed is never imported, so bytecode is left to be written on first use.
 INSTALL = $(BIN)/pip install --quiet --no-compile
 # A plain path, and not setuptools' import hook, which adds 20 ms to every Python process that a test starts.
@@ -24,16 +24,16 @@ test-repeats: $(VENV)/.horovod
 	$(BIN)/pytest -n 6 --maxschedchunk 1 -m "repeat and not exhaustive"
 
 test-cuda: $(VENV)/.dev
-	scripts/install-torch cuda-2.14.1
-	$(BIN)/pytest -n 4 --maxschedchunk 1 tests/torches --torch cuda-2.14.1
+	scripts/install-torch cuda-$(NEWEST)
+	$(BIN)/pytest -n 4 --maxschedchunk 1 tests/torches --torch cuda-$(NEWEST)
 
 test-versions: $(VENV)/.dev
-	scripts/install-torch $(patsubst gloo-%,cuda-%,$(VERSIONS))
+	scripts/install-torch $(patsubst legacy-%,cuda-%,$(patsubst gloo-%,cuda-%,$(VERSIONS)))
 	$(BIN)/pytest -n 3 --maxschedchunk 1 tests/torches -m core --torch "$$(echo $(VERSIONS) | tr ' ' ,)"
 
 # Lets .ci/run install these while Horovod is being built.
 ci-torches:
-	scripts/install-torch cuda-2.14.1 cpu-2.6.0
+	scripts/install-torch cuda-$(NEWEST) cuda-2.15.0 cpu-2.6.0
 
 quick: $(VENV)/.dev
 	$(BIN)/pytest -n 3 -m "not torch and not cluster and not slow and not repeat"
@@ -46,7 +46,7 @@ lint: $(VENV)/.dev
 
 # Needs root, pdsh and Open MPI besides what the tests need, and an otherwise idle machine.
 bench: $(VENV)/.horovod
-	scripts/install-torch cuda-2.14.1
+	scripts/install-torch cuda-$(NEWEST)
 	for name in startup recovery footprint simulated diagnosis speed; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 soak: $(VENV)/.horovod

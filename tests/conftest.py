@@ -34,7 +34,7 @@ _LAUNCHER_ONLY = ("launcher", "resource_launcher", "__editable__", "pynvml", "nv
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--torch", default=REAL_GPUS, help="builds for tests/torches, such as cuda-2.14.1,cpu-2.6.0"
+        "--torch", default=REAL_GPUS, help="builds for tests/torches, such as cuda-2.16.0,cpu-2.6.0"
     )
 
 

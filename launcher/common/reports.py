@@ -60,18 +60,6 @@ class Call(TypedDict):
     handling: Error | None
 
 
-class Posture(TypedDict, total=False):
-    """For the agent alone. Threads are given by the kernel's ids."""
-
-    still: float  # seconds since the training thread last got somewhere
-    waits: str  # for peers, peers-on-gpu, a lock or its device; by polling; or empty
-    thread: int  # the one that trains
-    receivers: list[int]  # those that read from the network while it waits for other threads
-    event_loops: list[int]  # likewise, those that run asyncio, or wait for a pool's tasks
-    arrivals: int  # how often any thread's wait in `selectors` has ended with something ready
-    own_threads: list[int]  # the probe's and Horovod's
-
-
 class Operation(TypedDict, total=False):
     kind: str
     op: str
@@ -87,6 +75,20 @@ class Operation(TypedDict, total=False):
     batched: bool
     unrecorded: bool
     guessed: bool
+    on_device: bool
+
+
+class Posture(TypedDict, total=False):
+    """For the agent alone. Threads are given by the kernel's ids."""
+
+    still: float  # seconds since the training thread last got somewhere
+    waits: str  # for peers, peers-on-gpu, a lock or its device; by polling; or empty
+    thread: int  # the one that trains
+    receivers: list[int]  # those that read from the network while it waits for other threads
+    event_loops: list[int]  # likewise, those that run asyncio, or wait for a pool's tasks
+    arrivals: int  # how often any thread's wait in `selectors` has ended with something ready
+    own_threads: list[int]  # the probe's and Horovod's
+    pending: list[Operation]  # what its device may still have to do
 
 
 class CpuOnly(TypedDict):
@@ -116,6 +118,7 @@ class Status(TypedDict, total=False):
     backends: list[str]
     blind: list[tuple[str, str]]
     usual_gap: float
+    device_wait: float
     uses_lightning: bool
     ungrouped: str
     cpu_only: CpuOnly | None
@@ -148,6 +151,7 @@ class Snapshot(Status, total=False):
     holders: list[Holder]
     age: float
     elsewhere: bool
+    partial: bool
     still: float
     raised: Error | None
     exit: ExitCall | None

@@ -16,6 +16,7 @@ from launcher.spec.entry import MAX_WORKERS
 Entry = Mapping[str, Any]
 
 _DEFAULT_GROUP = "default_pg"
+_BACKENDS_WITH_STATUS = ("nccl", "nccl2", "nccl-lazy")
 _LONG_ENOUGH = 1.0  # a dump does not say for how long a rank has waited, so every wait counts
 
 
@@ -26,7 +27,7 @@ class Dump(NamedTuple):
     issued: dict[str, int]
     completed: dict[str, int]
     by_status: dict[str, int]
-    """The positions in groups that have no entry. They may count transfers instead of collectives."""
+    """By name, the positions in groups that have no entry. They may count transfers instead of collectives."""
     with_transfers: set[str]
     stack: Stack
     world_size: int
@@ -53,7 +54,13 @@ def diagnose_dumps(
     lowest = {group: min(dumps[rank].issued[group] for rank in ranks) for group, ranks in users.items()}
     snapshots = {}
     for rank, dump in dumps.items():
-        by_status = {group: seq for group, seq in dump.by_status.items() if group not in with_transfers}
+        # The old NCCL backend's status counts from 1, as entries do, and the new one's from 0.
+        by_status = {
+            key: seq + (backend != "nccl")
+            for name, seq in dump.by_status.items()
+            for backend in _BACKENDS_WITH_STATUS
+            if (key := f"{backend}:{name}/1") in users and key not in with_transfers
+        }
         # Gloo's dumps do not list a subgroup's members. Those that have used it will do, if one of them is late.
         operations = tuple(
             each._replace(ranks=tuple(users[each.group]))
@@ -79,12 +86,12 @@ def diagnose_dumps(
 def _summarise(document: Mapping[str, Any]) -> Dump:
     if "version" not in document:
         raise KeyError("version")
-    recorded: list[Entry] = document.get("entries", [])
+    recorded: list[Entry] = list(filter(entries.is_telling, document.get("entries", [])))
     members = {name: _members(config) for name, config in document.get("pg_config", {}).items() if name}
     by_number: dict[int, list[Entry]] = defaultdict(list)
     for entry in recorded:
         by_number[entry["pg_id"]].append(entry)
-    timed = any(entry.get("time_discovered_started_ns") for entry in recorded)
+    timed = entries.has_start_times(recorded)
     is_pruned = not any(entry["state"] == "completed" for entry in recorded)
     status = {int(number): each for number, each in document.get("pg_status", {}).items()}
     # With only active entries, a device that is behind has none that shows the timing to be on.
@@ -103,7 +110,8 @@ def _summarise(document: Mapping[str, Any]) -> Dump:
             dump.with_transfers.add(key)
         # Gloo also retires what has timed out or failed. NCCL with TORCH_NCCL_BLOCKING_WAIT retires nothing.
         is_unwatched = backend == "nccl" and len(own) > 1 and _has_completed_nothing(status.get(number))
-        may_be_pending = is_unwatched or (backend == "gloo" and own[-1]["retired"])
+        has_only_retired = backend == "gloo" and own[-1]["retired"] and own[-1]["state"] != "completed"
+        may_be_pending = is_unwatched or has_only_retired
         last = own[-1:] if may_be_pending and own[-1] is recorded[-1] else []
         if is_unwatched:
             own = []
@@ -162,7 +170,7 @@ def _positions_by_status(
     if any(names.get(number) != own[0]["process_group"][0] for number, own in by_number.items()):
         return {}
     return {
-        f"nccl:{name}/1": int(status[number]["last_enqueued_collective"])
+        name: int(status[number]["last_enqueued_collective"])
         for number, name in names.items()
         if number not in by_number
     }

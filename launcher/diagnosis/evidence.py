@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from launcher.diagnosis.frames import Frame, Stack
 from launcher.diagnosis.surroundings import Surroundings
+from launcher.probe.pytorch.entries import is_nccl
 
 
 class EarlierError(NamedTuple):
@@ -72,6 +73,8 @@ class Operation(NamedTuple):
     """There is no flight recorder to read."""
     guessed: bool = False
     """It may be complete already. It counts only if some member has not issued it."""
+    on_device: bool = False
+    """The probe has seen that its backend serves a device. Dumps and older records do not say."""
 
     @property
     def backend(self) -> str:
@@ -80,7 +83,7 @@ class Operation(NamedTuple):
     @property
     def is_on_device(self) -> bool:
         """If so, the CPU goes on after issuing it, and the device runs it later."""
-        return self.backend == "nccl"
+        return self.on_device or is_nccl(self.backend)
 
 
 class Call(NamedTuple):
@@ -196,6 +199,8 @@ class RankStatus(NamedTuple):
     """It is inside `destroy_process_group`, and is handling an exception."""
     usual_gap: float = 0.0
     """The seconds that often pass without an operation or a step."""
+    device_wait: float = 0.0
+    """For how long it has waited for its device, where no recorder would show a peer that holds that up."""
     ungrouped: str = ""
     """If it takes optimizer steps without ever having joined a group: "lightning" or "torch".
     If it has called torch's `mp.spawn` without having joined one: "spawn"."""
@@ -251,6 +256,10 @@ class RankSnapshot(NamedTuple):
     """Its thread is held up by its operations."""
     elsewhere: bool = False
     """Its thread is known not to be waiting for its device."""
+    device_wait: float = 0.0
+    """As in `RankStatus`."""
+    partial: bool = False
+    """CUDA answered no query, or it was too soon to read the recorder. A later look may show more."""
     unwinding: bool = False
     operations: tuple[Operation, ...] = ()
     """The oldest that is pending in each group and with each peer, in the order of their issue."""

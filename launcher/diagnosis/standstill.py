@@ -1,14 +1,15 @@
-"""A job in which no rank advances, though none waits for another."""
+"""A job in which no rank advances, though none is seen to wait for another."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from launcher.diagnosis.attempt_state import AttemptState
-from launcher.diagnosis.evidence import Snapshots
+from launcher.diagnosis.evidence import RankSnapshot, Snapshots
 from launcher.diagnosis.mistakes.children import ChildJoin, find_child_join
 
 GAPS = 10
 _HEARD_WITHIN = 3.0
+_WAITS_INSIDE_CUDA = ("empty_cache", "synchronize", "query")
 
 
 class Standstill(NamedTuple):
@@ -17,6 +18,8 @@ class Standstill(NamedTuple):
     """Those of the ranks that are still running."""
     culprits: list[int]
     child_join: ChildJoin | None = None
+    device_waiters: Sequence[int] = ()
+    """Those that stand in a wait for their device. It is not known whether a peer holds that up."""
 
 
 def idle_for(state: AttemptState, now: float) -> float:
@@ -31,6 +34,20 @@ def idle_for(state: AttemptState, now: float) -> float:
             if not seconds:
                 break
     return seconds
+
+
+def device_stall(waits: Iterable[float], idle_seconds: Iterable[float]) -> float:
+    """For how long some rank has waited for its device while no rank has issued an operation or taken a step."""
+    return min(max(waits, default=0.0), min(idle_seconds, default=0.0))
+
+
+def device_wait_of(snapshot: RankSnapshot) -> float:
+    """A thread that waits inside CUDA with the GIL silences its probe, but its stack can still be read."""
+    if snapshot.source == "memory" and snapshot.stack and snapshot.activity != "stopped":
+        innermost = snapshot.stack[0]
+        if "/torch/cuda/" in innermost.file and innermost.function in _WAITS_INSIDE_CUDA:
+            return snapshot.idle_seconds
+    return snapshot.device_wait
 
 
 def usual_gap(state: AttemptState) -> float:
@@ -50,4 +67,6 @@ def find_standstill(seconds: float, snapshots: Snapshots, running: Sequence[int]
     unlocked = [rank for rank in stuck if not seen[rank].lock] or stuck
     is_one_place = len({(at := seen[rank].at) and at.spot for rank in unlocked}) == 1
     child = next(filter(None, (find_child_join(rank, each) for rank, each in seen.items())), None)
+    if waiters := [rank for rank in stuck if device_wait_of(seen[rank]) >= seconds / 2]:
+        return Standstill(seconds, seen, [], child, waiters)
     return Standstill(seconds, seen, (unlocked if is_one_place else []) if stuck else ended, child)

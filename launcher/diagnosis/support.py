@@ -4,13 +4,11 @@ import functools
 import re
 
 from launcher.diagnosis.evidence import BlindSpot, RankStatus
-
-OLDEST, NEWEST = (2, 4), (2, 14)
-_OLDEST_BY_BACKEND = {"gloo": OLDEST, "nccl": (2, 6)}
+from launcher.probe.pytorch.tested import NEWEST, OLDEST, OLDEST_BY_BACKEND
 
 
 def can_prove(backend: str, version: str) -> bool:
-    return backend in _OLDEST_BY_BACKEND and _OLDEST_BY_BACKEND[backend] <= _release(version) <= NEWEST
+    return backend in OLDEST_BY_BACKEND and OLDEST_BY_BACKEND[backend] <= _release(version) <= NEWEST
 
 
 def blind_spots(status: RankStatus) -> list[BlindSpot]:

@@ -11,7 +11,15 @@ from launcher.diagnosis.mistakes.ungrouped import UngroupedWatch
 from launcher.diagnosis.stall import proof
 from launcher.diagnosis.stall.mistakes import with_mistake
 from launcher.diagnosis.stall.search import Stall, diagnose
-from launcher.diagnosis.standstill import GAPS, Standstill, find_standstill, idle_for, usual_gap
+from launcher.diagnosis.standstill import (
+    GAPS,
+    Standstill,
+    device_stall,
+    device_wait_of,
+    find_standstill,
+    idle_for,
+    usual_gap,
+)
 from launcher.diagnosis.watch import Watch
 from launcher.protocol import Message
 
@@ -41,6 +49,8 @@ class _Episode:
     recorded: bool = False
     noted_for_timeout: bool = False
     is_standstill: bool = False
+    waits_for_devices: bool = False
+    """Of a standstill. Such a one is followed by looks, as a stall is, since other signs of work may go on."""
 
 
 class Watchdog(Watch):
@@ -72,6 +82,8 @@ class Watchdog(Watch):
         threshold, idle = self._threshold, self._idle_for(now)
         if idle >= self._progress_timeout or (idle >= self._warning and idle >= self._standstill_due):
             return True
+        if self._device_stall_by_statuses(now) >= min(self._standstill_due, self._timeout or float("inf")):
+            return True
         changed, soonest = self._state.changed, now - min(threshold, proof.UNWINDING_WAIT)
         for rank in [rank for rank in self._state.statuses if changed[rank] <= soonest]:
             status, idle_seconds = self._state.statuses[rank], now - max(changed[rank], self._paused_until)
@@ -79,12 +91,11 @@ class Watchdog(Watch):
             is_due = is_due or (status.unwinding and idle_seconds >= proof.UNWINDING_WAIT)
             if is_due and now >= self._retry_at.get(rank, 0):
                 return True
-        is_followed = self._episode is not None and not self._episode.is_standstill
-        return is_followed and now >= self._paused_until + threshold
+        return self._is_followed_by_looks and now >= self._paused_until + threshold
 
     def tick(self, now: float) -> list[Message]:
         findings: list[Message] = [*self._blind.tick(now), *self._ungrouped.tick(now)]
-        if self._episode and self._episode.is_standstill and self._has_advanced(now):
+        if self._episode and not self._is_followed_by_looks and self._has_advanced(now):
             findings += self.end_episode(now)
         return findings + super().tick(now)
 
@@ -133,6 +144,18 @@ class Watchdog(Watch):
     def _threshold(self) -> float:
         return min(self._speak_at, self._state.backend_timeout / 2)
 
+    @property
+    def _is_followed_by_looks(self) -> bool:
+        episode = self._episode
+        return episode is not None and (not episode.is_standstill or episode.waits_for_devices)
+
+    def _device_stall_by_statuses(self, now: float) -> float:
+        statuses, changed = self._state.statuses, self._state.changed
+        if not any(each.device_wait for each in statuses.values()):
+            return 0.0
+        idle = (now - max(changed[rank], self._paused_until) for rank in statuses)
+        return device_stall((each.device_wait for each in statuses.values()), idle)
+
     def _idle_for(self, now: float) -> float:
         return min(idle_for(self._state, now), now - self._paused_until)
 
@@ -153,23 +176,32 @@ class Watchdog(Watch):
     def _examine_standstill(
         self, now: float, idle: float, seen: Examined, snapshots: Snapshots
     ) -> list[Message]:
-        ends = idle >= self._progress_timeout
-        if not ends and idle < self._standstill_due:
-            return []
         running = list(filter(self._state.is_busy, range(len(self._state.ranks))))
-        standstill = find_standstill(idle, snapshots, running)
+        heard = [snapshots[rank] for rank in running if rank in snapshots]
+        waited = device_stall(map(device_wait_of, heard), (each.idle_seconds for each in heard))
+        seconds = max(idle, waited)
+        ending: Ending = ""
+        if self._timeout is not None and waited >= self._timeout:
+            ending = "timeout"
+        elif idle >= self._progress_timeout:
+            ending = "progress"
+        if not ending and seconds < self._standstill_due:
+            is_over = len(heard) == len(running) and seconds < self._speak_at / 2
+            waited_for_devices = self._episode is not None and self._episode.waits_for_devices
+            return self.end_episode(now) if is_over and waited_for_devices else []
+        standstill = find_standstill(seconds, snapshots, running)
         if not (self._episode and self._episode.is_standstill):
             stall_key = frozenset(each.at for each in standstill.snapshots.values())
             speak_at = 3 * self._longest_by_key.get(stall_key, 0)
-            self._episode = _Episode(standstill.culprits, stall_key, now - idle, speak_at, is_standstill=True)
+            began = now - seconds
+            self._episode = _Episode(standstill.culprits, stall_key, began, speak_at, is_standstill=True)
         episode = self._episode
-        if not ends and idle < episode.speak_at:
+        episode.waits_for_devices = bool(standstill.device_waiters)
+        if not ending and seconds < episode.speak_at:
             return []
-        finding = StallFinding(
-            standstill, snapshots, not (ends and episode.spoken), "progress" if ends else ""
-        )
+        finding = StallFinding(standstill, snapshots, not (ending and episode.spoken), ending)
         episode.spoken = episode.recorded = True
-        episode.speak_at = max(_FIRST_REMINDER, 2 * idle)
+        episode.speak_at = max(_FIRST_REMINDER, 2 * seconds)
         return [seen, finding]
 
     def _all_clear(self, now: float, snapshots: Snapshots) -> list[Message]:
@@ -179,6 +211,7 @@ class Watchdog(Watch):
             for rank, each in snapshots.items()
             if each.idle_seconds >= threshold
             and each.reached is not None
+            and not each.partial
             and all(op.guessed for op in each.operations)
         }
         unseen = [

@@ -73,10 +73,10 @@ def release() -> None:
     next(_APPLY)
 
 
-def released_during(wait: Callable[[float], Any], timeout: float) -> Any:
+def released_during(wait: Callable[[Any], Any], argument: object) -> Any:
     """Calls a built-in that blocks, and lets the script collect meanwhile. None of our bytecode runs in that time."""
     thread = [get_ident()]
-    steps = [map(_holders.discard, thread), _APPLY, map(wait, [timeout]), map(_holders.add, thread), _APPLY]
+    steps = [map(_holders.discard, thread), _APPLY, map(wait, [argument]), map(_holders.add, thread), _APPLY]
     return list(map(next, steps))[2]
 
 

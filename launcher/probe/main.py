@@ -111,6 +111,8 @@ class Probe:
         for order in request.split(b"<")[1:]:
             self._profiling.request(*map(int, order.partition(b">")[0].split()))
         if b"?" in request:
+            if self._sampler.torch.snapshot_asks_device:  # that can block with the GIL held, and silence us
+                self._agent.send("pending", {"pending": self._sampler.pending_now()})
             self._agent.send("snapshot", self._snapshot(final=False))
         elif b"." in request:
             self._agent.send("glance", self._sampler.glance())
@@ -163,6 +165,7 @@ class Probe:
                 self._ending.at_exit()
                 self._agent.send("last", self._snapshot(final=True))
                 self._send_debug_lines()
+                self._sampler.torch.starts.stop()
             except Exception:
                 passed_over()
             finally:

@@ -20,7 +20,7 @@ from .system import MainThread, now
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from launcher.common.reports import Error, Posture, Snapshot, Status
+    from launcher.common.reports import Error, Operation, Posture, Snapshot, Status
 
     from .live import FrameCopy
 
@@ -56,7 +56,7 @@ class Sampler:
         self._call: object = None
         self._at: frames.Frame | None = None
         self._waiting = self.is_unwinding = self.waits_with_error = False
-        self._sampled = self._waited = self._recent = self._phase = 0.0
+        self._sampled = self._waited = self._recent = self._phase = self._device_wait = 0.0
         self._lines: dict[frames.Frame, float] = {}
         self._split = TimeSplit()
         self._steps: list[tuple[int, float]] = []  # the first and the latest that were seen, with their times
@@ -102,6 +102,8 @@ class Sampler:
             "backends": sorted(self.torch.groups.backends),
             "blind": [*self._blind.items(), *self.torch.blind_spots()],
         }
+        if self._device_wait:
+            status["device_wait"] = round(self._device_wait, 2)
         self._split.add_to(status)
         if last > first:
             since, then = self._recent_steps[0]
@@ -133,13 +135,24 @@ class Sampler:
             "event_loops": [],
             "arrivals": self.arrivals.count,
         }
-        posture["own_threads"] = [get_native_id(), *self.horovod.threads]
+        ours = get_native_id(), self.torch.device.queries.native_id, *self.horovod.threads
+        posture["own_threads"] = [thread for thread in ours if thread]
         try:
+            posture["pending"] = self.torch.possibly_pending()
             if posture["still"] >= _WORTH_A_GAP:
                 self._add_waiting(posture)
         except Exception as error:
             self._note_failure("posture", error)
         return posture
+
+    def pending_now(self) -> list[Operation]:
+        """What the agent is to assume if the probe falls silent from here on."""
+        try:
+            self.torch.progress()
+            return self.torch.possibly_pending()
+        except Exception as error:
+            self._note_failure("snapshot", error)
+            return []
 
     def glance(self) -> Snapshot:
         return self._with_stack(*self._training_frame())
@@ -154,6 +167,7 @@ class Sampler:
             snapshot["handling"] = handling = errors.describe(error) if error else None
             position: Snapshot = {"operations": [], "reached": {}, "elsewhere": calls.is_elsewhere(frame)}
             position["still"] = round(now() - self._moved, 2)
+            position["device_wait"] = 0.0 if final else round(self._device_wait, 2)
             # Asking a failed device prints a backtrace into the worker's stderr.
             may_ask_device = not (final or (handling and "CUDA error" in handling["message"]))
             self.torch.add_to(position, frame, self._waiting, may_ask_device, self._progress_count)
@@ -182,7 +196,9 @@ class Sampler:
     def _add_waiting(self, posture: Posture) -> None:
         thread, frame = self._training_frame()
         posture["still"] = min(posture["still"], now() - self.arrivals.latest_in(thread))
-        if self._waiting and now() - self._moved > _WORTH_A_GAP:
+        if self._device_wait >= _WORTH_A_GAP:
+            posture["waits"] = "peers-on-gpu"
+        elif self._waiting and now() - self._moved > _WORTH_A_GAP:
             posture["waits"] = "peers-on-gpu" if self.torch.uses_gpu else "peers"
         else:
             posture["waits"] = waiting.kind_of(frame, errors.type_being_handled(thread), self.torch.uses_gpu)
@@ -222,6 +238,8 @@ class Sampler:
             self._call = name
             self._progress, self._changed = progress, now()
             self._progress_count += bool(call or self.torch.has_communicated or self.horovod.submitted)
+        still = now() - max(self._moved, self._changed)
+        self._device_wait = self.torch.device_wait(frame, still) if still >= _WORTH_A_GAP else 0.0
         # Describing the error keeps it alive for a moment, which a rank that is about to go on could notice.
         is_held_up = self._waiting and now() - self._changed > _WORTH_A_GAP
         self.waits_with_error = self.is_unwinding or (has_error and is_held_up)

@@ -29,7 +29,7 @@ def kind_of(frame: FrameCopy | None, error: type[BaseException] | None, uses_gpu
         return "lock"
     if kind := _kind_of_pause(frame, error):
         return kind
-    return "device" if uses_gpu and _fetches_from_device(frame) else ""
+    return "device" if uses_gpu and fetches_from_device(frame) else ""
 
 
 def add_threads(posture: Posture, thread: int, frame: FrameCopy | None) -> None:
@@ -81,7 +81,7 @@ def _kind_of_pause(frame: FrameCopy | None, error: type[BaseException] | None) -
     return "sleep"
 
 
-def _fetches_from_device(frame: FrameCopy | None) -> bool:
+def fetches_from_device(frame: FrameCopy | None) -> bool:
     return frame is not None and (
         frame.f_code.co_name == "synchronize"
         or any(frames.line_uses(frame, name) for name in _FETCHES_FROM_DEVICE)

@@ -1,7 +1,6 @@
 """What is said, while the job runs, about each finding."""
 
 from launcher import wording
-from launcher.diagnosis import support
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.cpu_only import OnCpu
 from launcher.diagnosis.events import Blind, Drag, Recovered, Slow, Stalled, Ungrouped
@@ -9,6 +8,7 @@ from launcher.diagnosis.frames import Frame
 from launcher.diagnosis.speed.findings import SpeedFinding
 from launcher.diagnosis.standstill import Standstill
 from launcher.diagnosis.watchdog import StallFinding
+from launcher.probe.pytorch import tested
 from launcher.protocol import GpuTrouble, Message
 from launcher.render import stacks, standstill
 from launcher.render.cpu_only import cpu_finding
@@ -22,7 +22,7 @@ NO_PROBE = (
 )
 _MOST_TROUBLES_TOLD = 4  # a hot room throttles every GPU in it
 _EVENTS_OF_DRAGS = {"device": "slow-rank", "memory": "memory", "gpu-memory": "memory", "disk": "disk"}
-_TESTED = " to ".join(".".join(map(str, each)) for each in (support.OLDEST, support.NEWEST))
+_TESTED = " to ".join(".".join(map(str, each)) for each in (tested.OLDEST, tested.NEWEST))
 _BLIND_SPOTS = {
     "greenlets": "{detail} has replaced the threads of {ranks}\n"
     "  Only the running greenlet can be seen, so a stall may go unnoticed, or be shown at the wrong line.",
@@ -30,6 +30,8 @@ _BLIND_SPOTS = {
     "  The job is unharmed, but its stalls may go unnoticed, and then --stall-timeout cannot fire.",
     "no-recorder": "NCCL's flight recorder cannot be used with {detail}, in {ranks}\n"
     "  Only a rank that is late for a collective can be seen, and not a stuck device or transfer.",
+    "no-recorder-found": "no flight recorder can be read for the backend {detail}, in {ranks}\n"
+    "  A long wait for the device is still reported, but the rank that causes it may not be named.",
     "no-probe": "no probe runs in {ranks}, so --stall-timeout and --progress-timeout cannot see a stall there\n"
     "  The probe needs a Python worker that is started without -E, -I or -S, and keeps PYTHONPATH.",
     "untested": f"the diagnosis is not tested with {{detail}}, only with torch {_TESTED} on Gloo and from 2.6 on NCCL\n"
@@ -50,7 +52,7 @@ def as_event(finding: Message, state: AttemptState) -> Message:
     if isinstance(stall, Standstill):
         text, backend_timeout = standstill.describe_standstill(stall, state.plan), None
         folded = "\n".join(f"  {line}" for line in stacks.folded_stacks(stall.snapshots, stall.culprits))
-        outlook = standstill.describe_outlook(progress_timeout)
+        outlook = standstill.describe_outlook(stall, timeout, progress_timeout)
     else:
         text, backend_timeout = (
             describe_stall(stall, snapshots, state.plan),

@@ -7,6 +7,7 @@ from launcher.diagnosis.evidence import Call, Snapshots
 from launcher.diagnosis.mistakes.divergence import Count, Divergence, Reason
 from launcher.diagnosis.mistakes.parting import Parting
 from launcher.diagnosis.mistakes.tensors import Disagreement
+from launcher.probe.pytorch.entries import is_nccl
 from launcher.render import stacks
 from launcher.render.exceptions import HELD_BACK
 from launcher.render.rows import Row
@@ -112,7 +113,7 @@ def _call_places(disagreement: Disagreement, snapshots: Snapshots) -> dict[int, 
         stack = call.stack or (snapshot.raised.stack if snapshot.raised else snapshot.stack)
         is_pending = any((each.group, each.seq) == (call.group, call.seq) for each in snapshot.operations)
         is_there = is_pending or call.seq >= snapshot.issued(call.group)
-        if call.stack or (is_there and not call.group.startswith("nccl:")):
+        if call.stack or (is_there and not is_nccl(call.group)):
             then[rank] = snapshot._replace(
                 stack=stack, source="probe" if stack else snapshot.source, exit=None
             )

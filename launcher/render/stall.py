@@ -8,7 +8,7 @@ from launcher.planning.model import Plan
 from launcher.render import exceptions, joining, parting, rows, stacks, standstill
 from launcher.render.rows import Row
 
-_BACKENDS = {"gloo": "Gloo", "nccl": "NCCL", "horovod": "Horovod"}
+_BACKENDS = {"gloo": "Gloo", "nccl": "NCCL", "nccl2": "NCCL", "nccl-lazy": "NCCL", "horovod": "Horovod"}
 _ADVICE = {
     Kind.EXITED: "A rank that has exited cannot arrive. Look for an early return, or unequal numbers of batches.",
     Kind.MISMATCH: "These operations can never meet. Look for a branch that only some ranks take.",
@@ -120,6 +120,11 @@ def _advice(stall: Stall, snapshots: Snapshots, plan: Plan | None) -> list[str]:
         lines.append(
             "That is a guess: all other members have issued it, and its own position cannot be read."
         )
+    waiters = {rank: snapshots[rank] for wait in stall.waits for rank in wait.waiting}
+    if silent := [rank for rank, each in waiters.items() if each.source in ("memory", "earlier")]:
+        lines.append(
+            f"The probe has fallen silent in {wording.ranks(silent)}, just after this had been issued."
+        )
     if any(wait.operation.unrecorded for wait in stall.waits):
         lines.append(
             "There is no flight recorder to read, so this is judged from sequence numbers and stacks."
@@ -129,6 +134,10 @@ def _advice(stall: Stall, snapshots: Snapshots, plan: Plan | None) -> list[str]:
 
 def _everyone_is_there(wait: Wait, is_live: bool) -> list[str]:
     operation = wait.operation
+    if operation.kind == "join" and operation.starting:
+        return [
+            "Every rank has called it, and NCCL cannot connect them. Check the network, with NCCL_DEBUG=INFO."
+        ]
     if operation.kind == "join":
         return ["Every rank has called it. Check the address, port and ranks that they use, and the network."]
     who = "Both sides have" if operation.kind == "transfer" else "Every member has"
@@ -140,6 +149,11 @@ def _everyone_is_there(wait: Wait, is_live: bool) -> list[str]:
         return [f"{who} started it on the device. Suspect the network, or tensors of unequal sizes."]
     if operation.started is False:
         return [f"{who} issued it, and no device has reached it: they are all still computing, or stuck."]
+    if operation.backend != "nccl" and not is_live:
+        return [
+            f"{who} issued it, and nothing shows whose device is behind: this backend's dumps have no start times.",
+            "Under `launch --gpu-timing` that device is named.",
+        ]
     option = "--gpu-timing" if is_live else "TORCH_NCCL_ENABLE_TIMING=1"
     return [f"{who} issued it, and nothing shows whose device is behind. With {option} that device is named."]
 

@@ -11,6 +11,10 @@ from launcher.render.joining import child_join_advice
 
 _MOST_HOLDERS = 3
 _MOST_NOTES = 3
+_DEVICE_ADVICE = (
+    "That it hangs is a guess, and no rank is named: it cannot be seen which operations the devices have pending.",
+    "Ranks that make different calls look like this, and so do a stuck GPU, a long kernel and a slow link.",
+)
 _LOCK_ADVICE = {
     "file_baton": "A build that is killed, as when a job is stopped, leaves its lock. If none is running, delete it.",
     "filelock": "Another process holds it, perhaps on another host. If none does, it is stale: delete it.",
@@ -22,6 +26,8 @@ def describe_standstill(standstill: Standstill, plan: Plan) -> str:
     headline = f"stalled for {lasted} with no sign of work: no rank has advanced"
     if snapshots and all(each.holders or each.source == "ended" for each in snapshots.values()):
         headline = f"stalled for {lasted} at the exit: the script has ended in {wording.ranks(snapshots)}"
+    if standstill.device_waiters:
+        return _describe_device_waits(standstill, plan)
     places = stacks.places(snapshots)
     groups = stacks.group_by({rank: doing(each, places[rank]) for rank, each in snapshots.items()})
     shown = rows.at_most([rows.located("idle", ranks, what, snapshots, plan) for what, ranks in groups])
@@ -31,7 +37,28 @@ def describe_standstill(standstill: Standstill, plan: Plan) -> str:
     return "\n  ".join([headline, *rows.aligned(shown), *advice])
 
 
-def describe_outlook(progress_timeout: float | None) -> str:
+def _describe_device_waits(standstill: Standstill, plan: Plan) -> str:
+    snapshots, waiters = standstill.snapshots, set(standstill.device_waiters)
+    who = "every rank" if len(waiters) == len(snapshots) else wording.ranks(waiters)
+    headline = f"stalled for {wording.duration(standstill.seconds)} in a wait for the device, in {who}"
+    places = stacks.places(snapshots)
+    states = {
+        rank: ("waiting", places[rank]) if rank in waiters else ("other", doing(each, places[rank]))
+        for rank, each in snapshots.items()
+    }
+    shown = [
+        rows.located(role, ranks, what, snapshots, plan) for (role, what), ranks in stacks.group_by(states)
+    ]
+    return "\n  ".join([headline, *rows.aligned(rows.at_most(shown)), *_DEVICE_ADVICE])
+
+
+def describe_outlook(
+    standstill: Standstill, stall_timeout: float | None, progress_timeout: float | None
+) -> str:
+    if standstill.device_waiters and stall_timeout is not None:
+        return f"  --stall-timeout ends the job at {wording.duration(stall_timeout)}."
+    if standstill.device_waiters and progress_timeout is None:
+        return "  The job is left running; --stall-timeout would end it."
     if progress_timeout is None:
         return "  The job is left running; --progress-timeout would end it."
     return f"  --progress-timeout ends the job at {wording.duration(progress_timeout)}."

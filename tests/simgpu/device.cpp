@@ -15,6 +15,10 @@ namespace {
 
 std::atomic<long> timed_kernels{0};
 std::atomic<bool> failed{false};
+std::atomic<unsigned long> used_devices{0};  // a bit for each
+struct Context {
+  std::mutex mutex;
+};
 thread_local cudaError_t last_error = cudaSuccess;
 thread_local int current_device = 0;
 
@@ -52,6 +56,10 @@ cudaUUID_t uuid_of(std::string name) {
 
 bool device_failed() { return failed; }
 
+std::unique_lock<std::mutex> lock_context() { return std::unique_lock(the<Context>().mutex); }
+
+void use_device() { used_devices |= 1ul << current_device; }
+
 cudaError_t status(cudaError_t error) {
   if (failed) return cudaErrorECCUncorrectable;
   if (error != cudaSuccess && error != cudaErrorNotReady) last_error = error;
@@ -73,6 +81,7 @@ void wait_for_device(const std::function<bool()>& done) {
 }
 
 SUCCEEDS(cuInit)
+SUCCEEDS(cuCtxSetCurrent)
 
 extern "C" {
 
@@ -90,6 +99,7 @@ cudaError_t cudaGetDevice(int* index) { return *index = current_device, cudaSucc
 cudaError_t cudaSetDevice(int index) {
   if (!is_visible(index)) return cudaErrorInvalidDevice;
   current_device = index;
+  use_device();
   return cudaSuccess;
 }
 
@@ -127,8 +137,13 @@ cudaError_t cudaRuntimeGetVersion(int* version) { return *version = CUDART_VERSI
 int cuCtxGetCurrent(void** context) { return *context = &failed, 0; }  // any address will do
 int cuDevicePrimaryCtxGetState(int index, unsigned* flags, int* active) {
   *flags = 0;
-  *active = index == current_device;
+  *active = used_devices >> index & 1;
   return 0;
+}
+int cuDeviceGet(int* device, int index) { return is_visible(index) ? (*device = index, 0) : cudaErrorInvalidDevice; }
+int cuDevicePrimaryCtxRetain(void** context, int index) {
+  if (!(used_devices >> index & 1)) fprintf(stderr, "simgpu: a context was made on device %d, which is unused\n", index);
+  return cuCtxGetCurrent(context);
 }
 
 }  // extern "C"

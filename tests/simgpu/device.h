@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <mutex>
 
 // Defines an entry point that has nothing to do here, whatever the headers say of its parameters.
 #define SUCCEEDS(name)                           \
@@ -15,6 +16,12 @@ namespace simgpu {
 constexpr size_t kDeviceMemory = size_t{16} << 30;
 
 bool device_failed();
+
+// The context's lock. Freeing memory holds it while it waits for the streams, and queries need it.
+std::unique_lock<std::mutex> lock_context();
+
+// Notes that this thread's current device has got a context.
+void use_device();
 
 // What a call returns: the device's failure if there is one, or else `error`, which cudaGetLastError then gives too.
 cudaError_t status(cudaError_t error = cudaSuccess);

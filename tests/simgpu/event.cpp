@@ -56,6 +56,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
+  auto context = lock_context();
   auto mark = latest_mark(event);
   if (cudaError_t error = check_readable(mark)) return error;
   return status(!mark || mark->reached ? cudaSuccess : cudaErrorNotReady);
@@ -77,6 +78,11 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEve
   *milliseconds = std::chrono::duration<float, std::milli>(to->time - from->time).count();
   return cudaSuccess;
 }
+
+// The driver's calls have the runtime's handles and error numbers.
+int cuEventCreate(cudaEvent_t* event, unsigned) { return cudaEventCreate(event); }
+int cuEventRecord(cudaEvent_t event, cudaStream_t stream) { return cudaEventRecord(event, stream); }
+int cuEventQuery(cudaEvent_t event) { return cudaEventQuery(event); }
 
 }  // extern "C"
 }  // namespace simgpu

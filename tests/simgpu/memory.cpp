@@ -29,6 +29,7 @@ class Blocks {
   cudaError_t release(void* pointer) {
     if (cudaError_t error = check_unsafe_call()) return error;
     if (!pointer) return status();
+    auto context = lock_context();
     synchronize_streams();  // queued work may still use the block
     std::lock_guard lock(mutex_);
     auto block = sizes_.extract(static_cast<char*>(pointer));
@@ -57,7 +58,7 @@ SUCCEEDS(cudaHostUnregister)
 
 extern "C" {
 
-cudaError_t cudaMalloc(void** pointer, size_t size) { return the<DeviceBlocks>().allocate(pointer, size); }
+cudaError_t cudaMalloc(void** pointer, size_t size) { return use_device(), the<DeviceBlocks>().allocate(pointer, size); }
 cudaError_t cudaFree(void* pointer) { return the<DeviceBlocks>().release(pointer); }
 cudaError_t cudaHostAlloc(void** pointer, size_t size, unsigned) { return the<PinnedBlocks>().allocate(pointer, size); }
 cudaError_t cudaFreeHost(void* pointer) { return the<PinnedBlocks>().release(pointer); }

@@ -100,9 +100,11 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  auto context = lock_context();
   if (cudaError_t error = check_unsafe_call(stream)) return error;
   return status(stream_of(stream).idle() ? cudaSuccess : cudaErrorNotReady);
 }
+int cuStreamQuery(cudaStream_t stream) { return cudaStreamQuery(stream); }
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   if (cudaError_t error = check_unsafe_call(stream)) return error;
   stream_of(stream).synchronize();

@@ -4,6 +4,7 @@ import functools
 import os
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -18,8 +19,9 @@ _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lau
 
 
 def suits(name, node):
-    """`cpu-V` and `gloo-V` use Gloo, the latter in PyPI's CUDA build. `cuda-V` uses NCCL on the simulated GPU."""
-    kind = name.partition("-")[0]
+    """`cpu-V` and `gloo-V` use Gloo, the latter in PyPI's CUDA build. `cuda-V` uses NCCL on the simulated GPU, and
+    `legacy-V` does so with the old NCCL backend, which the builds from 2.16 on lack."""
+    kind = name.partition("-")[0].replace("legacy", "cuda")
     needs = {mark.name for mark in node.iter_markers()}
     if "simulated" in needs:
         return kind == "cuda"
@@ -37,7 +39,7 @@ def _count_real_gpus():
 
 def folder_of(name):
     """Where scripts/install-torch puts it."""
-    return _CACHE / name.replace("gloo", "cuda")
+    return _CACHE / name.replace("gloo", "cuda").replace("legacy", "cuda")
 
 
 def simulator_variables(folder, box):
@@ -53,9 +55,10 @@ def write_beside_setting(box, script):
 class Build:
     def __init__(self, name, request):
         kind, _, version = name.partition("-")
-        self.uses_nccl = kind in ("cuda", REAL_GPUS)
-        self.is_simulated = kind == "cuda"
-        self.release = tuple(map(int, version.split(".")[:2])) if version else (99,)
+        self.uses_nccl = kind in ("cuda", "legacy", REAL_GPUS)
+        self.is_simulated = kind in ("cuda", "legacy")
+        self.release = tuple(map(int, (version or metadata.version("torch")).split(".")[:2]))
+        self.uses_new_nccl = self.uses_nccl and kind != "legacy" and self.release >= (2, 15)
         self.has_recorder = self.uses_nccl or self.release >= (2, 9)
         self._request, self._box = request, request.getfixturevalue("box")
         folder = folder_of(name)
@@ -63,6 +66,8 @@ class Build:
         if not os.path.exists(self.python):
             lacking(f"needs `scripts/install-torch {folder.name}`")
         self.env = simulator_variables(folder, self._box) if self.is_simulated else {}
+        if kind == "legacy":
+            self.env["TORCH_DIST_USE_NCCL2"] = "0"
 
     def options(self, workers, over_ssh=False, preload="torch", **env):
         """The options for so many workers: forked here, or fresh over SSH with the last one on node2."""

@@ -137,7 +137,7 @@ class Observer:
             await asyncio.wait([reading_gpus], timeout=max(0, began + _ANSWER_WAIT - time.monotonic()))
         snapshots: list[Snapshot] = [
             {
-                **_snapshot(probe, answer(probe)),
+                **_snapshot(probe, answer(probe), busy_with),
                 **_usage(worker, process),
                 "rank": worker.rank,
                 "activity": busy_with,
@@ -182,20 +182,25 @@ class Observer:
                 worker.peak_gpu_memory = max(worker.peak_gpu_memory, worker.gpu_memory)
 
 
-def _snapshot(probe: Probe | None, answer: Snapshot | None) -> Snapshot:
+def _snapshot(probe: Probe | None, answer: Snapshot | None, busy_with: str) -> Snapshot:
     if probe is None:
         return {"source": "none"}
     if answer:
         return {**abridged(answer), "torch_version": answer["torch_version"], "source": "probe"}
     if probe.has_ended:
         return {**probe.last, "source": "ended"}
+    known = probe.last.copy()
+    if busy_with != "stopped":
+        # It may be held up inside CUDA with the GIL, so what its device had to do is evidence.
+        known["operations"] = probe.posture.get("pending", [])
+        known["idle_seconds"] = round(time.monotonic() - probe.status_heard, 2)
     if probe.same_python and probe.thread_state:
         from launcher.agent.inspect.peek import read_stack
 
         if stack := read_stack(probe.pid, probe.thread_state):
-            return {**probe.last, "stack": stack, "source": "memory"}
+            return {**known, "stack": stack, "source": "memory"}
     at = probe.status.get("at")
-    return {**probe.last, "stack": [at] if at else [], "source": "earlier"}
+    return {**known, "stack": [at] if at else [], "source": "earlier"}
 
 
 def _localise(snapshot: Snapshot, folder: str) -> None:

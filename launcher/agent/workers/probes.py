@@ -199,6 +199,8 @@ class Probes:
         if kind == "status":
             probe.posture = content.pop("posture")
             probe.status, probe.status_heard = content, probe.heard
+        elif kind == "pending":
+            probe.posture["pending"] = content["pending"]
         elif kind in ("handling", "exit"):
             probe.last.update(content)
             if not content[kind]:

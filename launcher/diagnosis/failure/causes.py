@@ -18,6 +18,8 @@ from launcher.protocol import Exited, Raised
 
 _WATCHDOG = (
     r"Watchdog caught collective operation timeout|watchdog (hang|got stuck)|due to collective timeout"
+    # The new NCCL backend's words.
+    r"|\[TC\].* Operation timed out after|Aborting process on rank \d+ due to timeout|Work timed out during finalize"
 )
 # What a backend says to a rank whose peer has gone or does not come. A user's own ConnectionError is not among them.
 CONSEQUENCE = re.compile(
@@ -27,7 +29,7 @@ CONSEQUENCE = re.compile(
     r"|ncclRemoteError|remote process exited|NCCL communicator was aborted|retrieving ncclUniqueId from"
     rf"|{_WATCHDOG}"
 )
-_TIMEOUT = re.compile(f"[Tt]imed out|timeout|{_WATCHDOG}")
+_TIMEOUT = re.compile(f"[Tt]imed out|timeout(?! watchdog)|{_WATCHDOG}")
 _BROKEN = r"(Broken pipe|Connection (reset|was likely)|[Ff]ailed to recv)"
 # How torch reports the exception with which one of its own threads takes the process down.
 _ABORT_MESSAGE = re.compile(

@@ -6,6 +6,7 @@ from launcher.diagnosis.evidence import Call, Error, RankSnapshot, Snapshots
 from launcher.diagnosis.frames import Stack
 from launcher.diagnosis.mistakes.divergence import ONE_RANK_CALLS, Divergence, explain_divergence
 from launcher.diagnosis.mistakes.tensors import Disagreement
+from launcher.probe.pytorch.entries import is_nccl
 
 
 class Parting(NamedTuple):
@@ -47,11 +48,11 @@ def explain_parting(disagreement: Disagreement, snapshots: Snapshots) -> Parting
 
 def _handled(call: Call, snapshot: RankSnapshot) -> Error | None:
     """NCCL's recorder does not keep it, so there the one that the rank is handling now must do."""
-    return snapshot.handling if call.group.startswith("nccl:") else call.handling
+    return snapshot.handling if is_nccl(call.group) else call.handling
 
 
 def _stack(call: Call, snapshot: RankSnapshot) -> Stack:
     """From where it was issued. Only under Gloo does a rank stay there."""
-    if call.stack or call.group.startswith("nccl:"):
+    if call.stack or is_nccl(call.group):
         return call.stack
     return snapshot.raised.stack if snapshot.raised else snapshot.stack or ()

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from launcher.diagnosis.evidence import Call, Snapshots
+from launcher.probe.pytorch.entries import is_nccl
 
 
 class Disagreement(NamedTuple):
@@ -48,5 +49,5 @@ def find_disagreement(snapshots: Snapshots, places: Iterable[tuple[str, int]]) -
 def _signature(call: Call) -> object:
     """What must be equal. Only the number of elements counts, not their arrangement."""
     # NCCL's barrier is an all-reduce.
-    op = "all_reduce" if call.op == "barrier" and call.group.startswith("nccl:") else call.op
+    op = "all_reduce" if call.op == "barrier" and is_nccl(call.group) else call.op
     return op, call.dtype, None if call.shape is None else math.prod(call.shape)

@@ -122,7 +122,7 @@ def _name_the_ends(chain: list[Wait], graph: _Graph, snapshots: Snapshots) -> St
     missing = {rank for wait in specific for rank in wait.missing if graph.is_idle(rank)}
     # Without NCCL's recorder, a rank that is late may be waiting for an earlier operation on its device.
     is_blind = any(wait.operation.is_on_device and wait.operation.unrecorded for wait in chain)
-    doubtful = sorted(rank for rank in missing if is_blind and not _is_elsewhere(snapshots[rank]))
+    doubtful = sorted(rank for rank in missing if _may_wait_for_its_device(snapshots[rank], is_blind))
     lagging = {rank for wait in chain for rank in wait.awaited if rank in graph.lags_at}
     behind = sorted(rank for rank in lagging if not graph.holding_up(rank))
     if culprits := sorted(missing.difference(doubtful).union(behind)):
@@ -166,6 +166,10 @@ def _is_first_for_peers(wait: Wait, snapshots: Snapshots) -> bool:
         return True
     oldest = [each for rank in wait.members for each in snapshots.get(rank, UNHEARD).operations[:1]]
     return all(each.kind == "transfer" and each.group == wait.operation.group for each in oldest)
+
+
+def _may_wait_for_its_device(snapshot: RankSnapshot, is_blind: bool) -> bool:
+    return snapshot.device_wait > 0 or (is_blind and not _is_elsewhere(snapshot))
 
 
 def _is_elsewhere(snapshot: RankSnapshot) -> bool:

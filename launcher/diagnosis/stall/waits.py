@@ -93,7 +93,8 @@ def find_waits(snapshots: Snapshots, world: World) -> list[Wait]:
         if wait.operation.guessed and wait.operation.kind == "collective" and wait.missing:
             # The CPU may have issued many more since, but the first that someone lacks is what holds it.
             lacking = min(snapshots[rank].issued(wait.operation.group) for rank in wait.missing) + 1
-            wait.operation = wait.operation._replace(seq=lacking)
+            if lacking != wait.operation.seq:
+                wait.operation = wait.operation._replace(seq=lacking, op="")
     return [wait for wait in waits.values() if _is_real(wait, snapshots)]
 
 

@@ -61,10 +61,13 @@ def _from_stack(call: FrameCopy, frame: FrameCopy, groups: Groups) -> Operation:
     if name == "init_process_group":
         rank, size = calls.joins_as(frame)
         join: Operation = {"kind": "join", "group": f"world:{size}", "seq": groups.joins.get(size, 0) + 1}
+        join["starting"] = (
+            "nccl" in next(frames.outwards(frame)).f_code.co_name
+        )  # the new backend connects at once
         return {**operation, **join, "joins_as": (rank, size)}
     if name == "new_group":
         ranks = variables.get("ranks")
-        # After `device_id=`, NCCL splits the default group's communicator, which takes every rank.
+        # The new NCCL backend, and the old one after `device_id=`, split the default group, which takes every rank.
         splits = getattr(default, "bound_device_id", None) and variables.get("backend") in (None, "nccl")
         return {**operation, "ranks": None if ranks is None or splits else sorted(map(int, ranks))}
     group = variables.get("parent_pg" if name == "split_group" else "group") or default

@@ -16,6 +16,7 @@ _USERS_NAMES = {
     "all_gather_single": "all_gather",
     "all_gather_into_tensor": "all_gather",
     "allgather": "all_gather",
+    "allgather_into_tensor": "all_gather",
     "_reduce_scatter_base": "reduce_scatter",
     "reduce_scatter_single": "reduce_scatter",
     "reduce_scatter_tensor": "reduce_scatter",
@@ -41,8 +42,23 @@ def backend_of(entry: Entry) -> str:
     return str(entry["profiling_name"].partition(":")[0])
 
 
+def is_nccl(backend: str) -> bool:
+    """The old backend is "nccl", and the new ones are "nccl2" and "nccl-lazy". A group's key will do as well."""
+    return backend.startswith("nccl")
+
+
+def is_telling(entry: Entry) -> bool:
+    """Gloo's sends and receives end only when the script waits for them, so their entries say nothing of the peer."""
+    return not (entry["is_p2p"] and backend_of(entry) == "gloo")
+
+
+def has_start_times(recorded: Iterable[Entry]) -> bool:
+    """Whether timing events were on. A recorder other than the old NCCL's gives each end as the start."""
+    return any(entry.get("time_discovered_started_ns") and backend_of(entry) == "nccl" for entry in recorded)
+
+
 def is_unfinished(entry: Entry) -> bool:
-    """Gloo only ever retires an entry. NCCL without its watchdog never does, but marks it as completed."""
+    """Gloo's own recorder only retires an entry. NCCL without its watchdog only marks it as completed."""
     return not entry["retired"] and entry["state"] != "completed"
 
 
@@ -68,7 +84,7 @@ def pending(entries: Iterable[Entry]) -> list[Entry]:
                 found = _not_overtaken(found, members)
         elif is_unfinished(entry):
             found.append(entry)
-        elif found and backend_of(entry) == "nccl":
+        elif found and is_nccl(backend_of(entry)):
             found = _not_overtaken(found, [entry])
     return found
 
@@ -116,7 +132,7 @@ def _operation(entry: Entry, group: str, members: Sequence[int] | None, timed: b
         "ranks": None if members is None else list(members),
         "label": label_of(entry["process_group"][1]),
         "timeout": entry.get("timeout_ms", 0) / 1000 or None,
-        "started": entry["state"] == "started" if timed else None,
+        "started": entry["state"] == "started" if timed else entry.get("started"),
         "batched": bool(entry.get("batched")),
     }
     if name not in ("send", "recv"):

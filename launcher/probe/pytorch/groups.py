@@ -5,36 +5,42 @@ from __future__ import annotations
 from _thread import get_ident
 from _weakref import ref
 
+from ..debuglog import passed_over
 from ..hooks import wrap
 from . import entries
-from .recorder import Recorder
+from .recorder import Recorder, recorder_for
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-_BACKENDS = {"ProcessGroupGloo": "gloo", "ProcessGroupNCCL": "nccl"}
+    from launcher.common.reports import Operation
+
 _MOST_DESTROYED_KEPT = 64
 
 
 class Group:
     """One backend of one process group. It never keeps torch's object alive."""
 
-    def __init__(self, key: str, name: str, process_group: Any, device: Any, older: set[int]) -> None:
+    def __init__(self, key: str, name: str, process_group: Any, device: Any, recorder: Recorder) -> None:
         backend = _backend_of(process_group, device)
         self.key, self.name = key, name
         self.backend = key.partition(":")[0]
-        self.older = older
+        self.recorder = recorder
+        self.is_on_device = device.type != "cpu" and self.backend != "gloo"
+        """If so, the CPU goes on after issuing an operation, and the device runs it later."""
+        self.older = set(recorder.positions)
         """The recorder's numbers for the groups that were made before it, some perhaps under its name."""
         self.number: int | None = getattr(backend, "uid", None)
-        """The recorder's number for it. Only NCCL tells."""
+        """The recorder's number for it. Only the old NCCL backend tells."""
         self.label = entries.label_of(getattr(process_group, "group_desc", ""))
         timeout = getattr(getattr(backend, "options", None), "_timeout", None)
         self.timeout: float | None = timeout and timeout.total_seconds()
         self.is_checked = hasattr(process_group._get_backend(device), "wrapped_pg")
         """Whether torch's debugging checker holds each collective back until all members have come."""
         self.transfers: dict[str, int] = {}
+        self.latest_transfers: dict[str, Operation] = {}
         self.uncounted = 0
         """How much of Gloo's sequence number is not for collectives, and so differs between members."""
         self.extra_numbers = 0
@@ -42,12 +48,18 @@ class Group:
         self.is_destroyed = False
         self.process_group, self._device = ref(process_group), device
         self._issued = 0
+        self.has_numbers = True
 
     def issued(self) -> int:
-        """How many collectives this rank has begun to issue, by torch's sequence number."""
-        if not self.is_destroyed and (process_group := self.process_group()) is not None:
-            number = _backend_of(process_group, self._device)._get_sequence_number_for_group()
-            self._issued = number - self.uncounted
+        """How many collectives this rank has begun to issue, by torch's sequence number. 0 if there is none."""
+        process_group = self.process_group()
+        if self.has_numbers and not self.is_destroyed and process_group is not None:
+            try:
+                number = _backend_of(process_group, self._device)._get_sequence_number_for_group()
+                self._issued = number - self.uncounted
+            except (RuntimeError, AttributeError):
+                passed_over()
+                self.has_numbers = False
         return self._issued
 
 
@@ -75,7 +87,7 @@ class Groups:
     def recorder_of(self, backend: str) -> Recorder:
         """From now on it is read. The first reading fixes its size, so it must not come before the script's choice."""
         if backend not in self.recorders:
-            self.recorders = {**self.recorders, backend: Recorder(backend)}
+            self.recorders = {**self.recorders, backend: recorder_for(backend, self._c10d)}
         return self.recorders[backend]
 
     def of(self, process_group: Any) -> list[Group]:
@@ -93,11 +105,12 @@ class Groups:
                 return group
         return None
 
+    def live_on_device(self) -> list[Group]:
+        return [group for group in self.known if group.is_on_device and not group.is_destroyed]
+
     def status_of(self, group: Group) -> tuple[int, int]:
-        """An NCCL group's last enqueued and last completed operation, as of the latest poll."""
-        return self.recorders[group.backend].positions.get(
-            -1 if group.number is None else group.number, (0, 0)
-        )
+        """The last enqueued and last completed operation of a group that has a number, as of the latest poll."""
+        return group.recorder.positions.get(-1 if group.number is None else group.number, (0, 0))
 
     def oldest_pending(self, group: Group) -> int:
         """By that status, the number of its oldest pending collective, or 0. Transfers make the status useless."""
@@ -117,12 +130,14 @@ class Groups:
             size, self.thread = process_group.size(), get_ident()
             self._generation, self._uses_of_name = f"{size}.{self.joins.get(size, 0) + 1}", {}
         uses = self._uses_of_name[name] = self._uses_of_name.get(name, 0) + 1
-        devices = {_name_of(_backend_of(process_group, each)): each for each in process_group._device_types}
+        # A backend that serves the CPU too is known by that device.
+        served = sorted(process_group._device_types, key=lambda each: each.type == "cpu")
+        devices = {_name_of(_backend_of(process_group, each)): each for each in served}
         for backend, device in devices.items():
             recorder = self.recorder_of(backend)
             recorder.poll()
             key = f"{backend}:{name}/{self._generation}.{uses}"
-            group = Group(key, name, process_group, device, set(recorder.positions))
+            group = Group(key, name, process_group, device, recorder)
             # The probe's thread reads these meanwhile, so they are replaced and not changed.
             self.known, self.backends = [*self.known, group], {*self.backends, backend}
             self.shortest_timeout = min(filter(None, (self.shortest_timeout, group.timeout)), default=None)
@@ -150,5 +165,9 @@ def _backend_of(process_group: Any, device: Any) -> Any:
 
 
 def _name_of(backend: Any) -> str:
-    kind = type(backend).__name__
-    return _BACKENDS.get(kind) or kind.removeprefix("ProcessGroup").lower()
+    """The name under which its operations are recorded. One that is written in Python may not give any."""
+    try:
+        return str(backend.name()).replace(":", "-")
+    except Exception:
+        passed_over()
+        return type(backend).__name__.removeprefix("ProcessGroup").lower()

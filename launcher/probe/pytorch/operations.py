@@ -12,7 +12,7 @@ from .. import live
 from ..debuglog import passed_over
 from ..hooks import wrap
 from ..system import now
-from . import calls, entries, recent, recorder
+from . import calls, device_wait, entries, recent, recorder
 from .blocked import with_the_call
 from .captures import Captures
 from .cpu_only import CpuOnlyWatch
@@ -21,8 +21,10 @@ from .fsdp import FsdpTimer
 from .groups import Group, Groups
 from .history import History
 from .joins import Joins
-from .position import Position
-from .timings import Timings
+from .position import Position, latest_collectives
+from .starts import Starts
+from .tested import NEWEST
+from .timings import Timings, is_wanted_on_gpu
 from .transfers import Transfers
 
 TYPE_CHECKING = False
@@ -30,13 +32,14 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from launcher.common.reports import Call, Snapshot
+    from launcher.common.reports import Call, Operation, Snapshot
 
     from ..live import FrameCopy
     from .steps import StepCounter
 
 _MOST_OPERATIONS = 64
 _COUNT_INTERVAL = 0.25
+_HOOKS_LAG = 1.5  # the new NCCL backend looks for completed work once a second
 
 
 class TorchOps:
@@ -54,14 +57,17 @@ class TorchOps:
         self.fsdp = FsdpTimer(self.timings, self.captures)
         steps.listeners += [self.device.after_step, self.fsdp.after_step]
         self._transfers = Transfers(self.groups, self.captures)
+        self.starts = Starts(self.groups, self.device, self.captures)
         self._c10d: Any = None
+        self._is_tested = True
         self._counts: tuple[float, dict[str, int]] = (0.0, {})
         self._recorded: tuple[object, list[entries.Entry]] = (None, [])
 
     def watch_distributed(self, c10d: Any) -> None:
         torch = sys.modules["torch"]
         self._c10d, self.version = c10d, str(sys.modules["torch.version"].__version__)
-        release = tuple(map(int, self.version.split(".")[:2]))
+        release = recorder.release_of(self.version)
+        self._is_tested = release <= NEWEST
         self._transfers.watch(torch._C._distributed_c10d.ProcessGroup)
         wrap(
             c10d,
@@ -82,9 +88,10 @@ class TorchOps:
         return uses_gpu()
 
     def blind_spots(self) -> list[tuple[str, str]]:
-        return [
-            ("no-recorder", each.why_unusable) for each in self.groups.recorders.values() if each.why_unusable
-        ]
+        settings = {each.why_unusable for each in self.groups.recorders.values()} - {""}
+        spots = [("no-recorder", setting) for setting in sorted(settings)]
+        missing = {each.backend for each in self._unrecorded_groups() if not each.recorder.why_unusable}
+        return spots + [("no-recorder-found", backend) for backend in sorted(missing)]
 
     def progress(self) -> object:
         """Changes whenever an operation starts or ends. Cheap enough to ask at every sample."""
@@ -106,7 +113,7 @@ class TorchOps:
             if [group.backend for group in own] == ["gloo"]:
                 return own[0].key, own[0].issued(), sum(own[0].transfers.values())
         if self._is_pending_on_device() and not calls.is_elsewhere(frame):
-            return self.groups.recorders["nccl"].positions, self._transfers.posted
+            return [each.recorder.positions for each in self.groups.live_on_device()], self._transfers.posted
         return everything
 
     def blocking_call(self, frame: FrameCopy | None) -> FrameCopy | None:
@@ -123,10 +130,28 @@ class TorchOps:
 
     def waits_in_native_code(self, frame: FrameCopy | None, is_asleep: Callable[[], bool]) -> bool:
         """Whether a collective that C++ started holds the thread up. For NCCL, whether one is on the device."""
-        if self._is_pending_on_device():
+        if self._is_pending_on_device(lag=_HOOKS_LAG):
             return True
         # Gloo finishes work out of order and then looks behind for good, so that alone says too little.
         return self._gloo_may_be_behind() and calls.is_in_torch(frame) and is_asleep()
+
+    def device_wait(self, frame: FrameCopy | None, still: float) -> float:
+        """For how long the thread has waited for its device, where no recorder tells whether peers hold that up."""
+        if frame is None or self._c10d is None or calls.is_elsewhere(frame):
+            return 0.0
+        if not self._sees_all_on_device():
+            return device_wait.seconds_waited(self.device, frame, still)
+        return min(still, self.device.locked_for()) if self._is_pending_on_device() else 0.0
+
+    def possibly_pending(self) -> list[Operation]:
+        """What the device may still have to do, told without asking it. A captured collective spoils the count."""
+        if self.captures.period or not self._is_pending_on_device():
+            return []
+        return latest_collectives(self.groups, self.groups.live_on_device()[:_MOST_OPERATIONS])
+
+    @property
+    def snapshot_asks_device(self) -> bool:
+        return any(each.asks_device for each in self.groups.recorders.values())
 
     def add_to(
         self,
@@ -141,15 +166,27 @@ class TorchOps:
             return
         call = self.blocking_call(frame)
         c10d_call = call if call and calls.is_c10d(call) else None
-        recorded, has_nccls = self._read_recorders(may_ask_device, progress_count)
-        position = Position(self.groups, recorded)
+        is_locked = may_ask_device and bool(self.groups.live_on_device() and self.device.locked_for())
+        is_too_soon = not all(each.is_safe_to_read for each in self.groups.recorders.values())
+        snapshot["partial"] = is_locked or is_too_soon
+        may_ask_device = may_ask_device and not (snapshot["partial"] or self.device.has_failed)
+        recorded, is_whole = self._read_recorders(may_ask_device, progress_count)
+        position = Position(self.groups, self.starts.added_to(recorded) if may_ask_device else recorded)
+        captured = bool(self.captures.period)
         for group in self.groups.known:
-            if group.backend == "gloo":
-                position.add_gloo_by_number(group, c10d_call, waiting)
-            elif group.backend == "nccl" and not has_nccls:
+            if is_locked and group.is_on_device and not group.is_destroyed and position.is_recorded(group):
+                position.add_without_completions(group, captured)
+            elif group.recorder.asks_device and not is_whole:
                 position.add_by_status(group)
+            elif position.is_recorded(group) and not group.recorder.asks_device:
+                position.add_if_unused(group)
+            elif group.backend == "gloo":
+                position.add_gloo_by_number(group, c10d_call, waiting)
             else:
-                position.add_by_number(group, frame, c10d_call, bool(self.captures.period))
+                position.add_by_number(group, frame, c10d_call, captured)
+        if snapshot.get("device_wait") and all(each.get("guessed") for each in position.operations):
+            for group in self.groups.live_on_device():
+                position.add_latest_transfers(group)
         operations = position.operations
         if call and frame:
             operations = with_the_call(operations, call, frame, self.groups, self._transfers)
@@ -166,6 +203,8 @@ class TorchOps:
     def _note_group(self, group: Group) -> None:
         if group.backend == "gloo":
             self.history.watch(self._c10d.ProcessGroup)
+        if group.is_on_device and group.recorder.is_hooked and is_wanted_on_gpu():
+            self.starts.watch(group.key, group.process_group())
 
     def _note_batch(self, args: tuple[Any, ...]) -> None:
         self._steps.batches += 1
@@ -181,31 +220,65 @@ class TorchOps:
                 call["stack"], call["handling"] = known["stack"], known["handling"]
         return recorded or list(noted.values())
 
-    def _is_pending_on_device(self) -> bool:
-        return any(
-            self.groups.oldest_pending(group) for group in self.groups.known if group.backend == "nccl"
+    def _is_pending_on_device(self, lag: float = 0.0) -> bool:
+        """A recorder that learns late of completions counts only once it has stood still for `lag` seconds."""
+        for group in self.groups.live_on_device():
+            its = group.recorder
+            if self.groups.oldest_pending(group):
+                return True
+            if its.is_hooked and its.is_behind and now() - its.changed_at >= lag:
+                return True
+        return False
+
+    def _unrecorded_groups(self) -> list[Group]:
+        """Those on a device that have been used, and have left no trace. A first collective may still be starting."""
+        return [
+            group
+            for group in self.groups.live_on_device()
+            if not group.recorder.positions
+            and (self._counts[1].get(group.key, 0) > 1 or group.recorder.is_missing)
+        ]
+
+    def _sees_all_on_device(self) -> bool:
+        """Whether the recorders would show any operation that holds the device up."""
+        on_device = self.groups.live_on_device()
+        if not on_device:
+            is_known = any(not group.is_destroyed for group in self.groups.known)
+            return is_known or not (self.uses_gpu and self._c10d.is_initialized())
+        if self.captures.period or not self._is_tested:  # a graph's replays leave no record
+            return False
+        # torch 2.15 records a batch of transfers as completed when it is issued.
+        return all(
+            group.recorder.positions and not (group.recorder.is_hooked and group.transfers)
+            for group in on_device
+            if group.issued() or group.transfers or not group.has_numbers
         )
 
     def _status_covers(self, group: Group) -> bool:
         """Whether the recorder's status moves with the group. With NCCL it does once its communicator is made."""
-        positions = self.groups.recorders[group.backend].positions
+        positions = group.recorder.positions
         return bool(positions) if group.number is None else group.number in positions and not group.transfers
 
     def _gloo_may_be_behind(self) -> bool:
         if (gloo := self.groups.recorders.get("gloo")) and gloo.positions:
-            return any(enqueued > completed for enqueued, completed in gloo.positions.values())
+            return gloo.is_behind
         return "gloo" in self.groups.backends and not self.uses_gpu
 
     def _read_recorders(self, may_ask_device: bool, progress_count: int) -> tuple[list[entries.Entry], bool]:
-        """The entries, and whether NCCL's could be read. They are kept until something moves."""
+        """The entries, and whether those that need the device are among them. They are kept until something moves."""
         recorders = self.groups.recorders
         # A captured transfer is recorded and never retired, so its entry points to an event that is gone.
         may_ask_device = may_ask_device and not self._transfers.were_captured
         state = progress_count, self.progress(), may_ask_device
         if state == self._recorded[0]:
             return self._recorded[1], True
-        found = [entry for name, each in recorders.items() if name != "nccl" for entry in each.entries()]
-        if nccl := recorders.get("nccl"):
+        found, nccl = [], None
+        for name, each in recorders.items():
+            if each.asks_device:
+                nccl = each
+            else:  # under Gloo, the history has the stacks
+                found += each.entries() if name == "gloo" else each.entries_with_stacks()
+        if nccl:
             try:
                 on_device = self.captures.outside_of_any(nccl.entries_with_stacks) if may_ask_device else None
             except RuntimeError:  # the device has failed

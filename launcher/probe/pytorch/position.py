@@ -27,7 +27,7 @@ class Position:
         for entry in recorded:
             by_group.setdefault((entries.backend_of(entry), entry["pg_id"]), []).append(entry)
         self._recording |= {backend for backend, _ in by_group}
-        timed = any(entry.get("time_discovered_started_ns") for entry in recorded)
+        timed = entries.has_start_times(recorded)
         found = [each for own in by_group.values() for each in self._add_entries(own, timed)]
         self.operations = [operation for _, operation in sorted(found, key=lambda each: each[0])]
         """The oldest that is pending in each group and with each peer, in the order of their issue."""
@@ -35,20 +35,40 @@ class Position:
             self.issued.update(group.transfers)
 
     def add_by_status(self, group: Group) -> None:
-        """For an NCCL group whose entries must not be read."""
+        """For a group of the old NCCL backend whose entries must not be read."""
         self.issued[group.key] = group.issued()
         if seq := self._groups.oldest_pending(group):
-            self.operations.append(self._collective(group, seq))
+            self.operations.append(_collective(self._groups, group, seq))
+
+    def add_without_completions(self, group: Group, captured: bool) -> None:
+        """For a group on a device that answers no query. What looks pending there may have ended long ago."""
+        self.completed.pop(group.key, None)
+        self.operations = [each for each in self.operations if each["group"] != group.key]
+        collectives = [entry for entry in self.entries.get(group.key, ()) if not entry["is_p2p"]]
+        if collectives:
+            members = self._groups.members(group.process_group())
+            ((_, latest, _),) = entries.oldest_operations(collectives[-1:], group.key, members, timed=False)
+            self.operations.append({**latest, "guessed": True, "on_device": True})
+            return
+        self.issued.setdefault(group.key, group.issued())
+        if not captured:
+            self.operations += latest_collectives(self._groups, [group])
+
+    def add_latest_transfers(self, group: Group) -> None:
+        """For a rank that waits for its device, though nothing is known to be pending there."""
+        self.operations += [{**each, "guessed": True} for each in list(group.latest_transfers.values())]
+
+    def add_if_unused(self, group: Group) -> None:
+        """For a group whose recorder counts by itself. If its entries are overwritten, its position is not known."""
+        if not group.issued():
+            self.issued.setdefault(group.key, 0)
+
+    def is_recorded(self, group: Group) -> bool:
+        return group.backend in self._recording
 
     def add_gloo_by_number(self, group: Group, call: FrameCopy | None, waiting: bool) -> None:
         """`call` is the call into torch.distributed that the thread is inside."""
-        issued = group.issued()
-        if group.backend in self._recording:
-            # The recorder counts differently, so a group whose entries are overwritten has no known position.
-            if not issued:
-                self.issued.setdefault(group.key, 0)
-            return
-        self.issued[group.key] = issued
+        self.issued[group.key] = issued = group.issued()
         if issued and not group.is_destroyed:
             operation = self._latest(group, issued, call)
             if "op" in operation or (waiting and call is None):
@@ -57,7 +77,7 @@ class Position:
     def add_by_number(
         self, group: Group, frame: FrameCopy | None, call: FrameCopy | None, captured: bool
     ) -> None:
-        """Adds what NCCL's recorder lacks: everything if it is off, and else a collective that is still starting."""
+        """Adds what a device's recorder lacks: everything if it is off, or else a collective that is starting."""
         issued, recorded = group.issued(), self.issued.get(group.key)
         self.issued[group.key] = max(issued, recorded or 0)
         if recorded is None:  # its entries may have been overwritten
@@ -66,8 +86,7 @@ class Position:
         if group.is_destroyed or issued <= recorded or captured:
             return
         operation = self._latest(group, issued, call)
-        can_record = group.backend == "nccl" and not self._groups.recorders["nccl"].why_unusable
-        if can_record and issued == 1 and calls.is_in_torch(frame):
+        if group.recorder.asks_device and issued == 1 and calls.is_in_torch(frame):
             # A group's first collective blocks while its communicator is made, before anything is recorded.
             is_sure = calls.is_in_torch(frame, "torch.distributed.")
             self.operations.append(
@@ -87,6 +106,7 @@ class Position:
             return []
         members, found = self._groups.members(group and group.process_group()), []
         for entry, operation, count in entries.oldest_operations(entries.pending(own), key, members, timed):
+            operation["on_device"] = bool(group and group.is_on_device)
             if operation["kind"] == "collective":
                 self.completed[key] = operation["seq"] - 1
             elif group and len(peers := operation["ranks"] or []) == 1:
@@ -97,7 +117,11 @@ class Position:
 
     def _latest(self, group: Group, issued: int, call: FrameCopy | None) -> Operation:
         """The group's latest collective. It has a name, and is known to be pending, if the thread is inside it."""
-        operation: Operation = {**self._collective(group, issued), "unrecorded": True, "guessed": True}
+        operation: Operation = {
+            **_collective(self._groups, group, issued),
+            "unrecorded": True,
+            "guessed": True,
+        }
         if call and not call.f_code.co_name.startswith((*calls.TRANSFERS, *calls.UNRECORDED)):
             backends = self._groups.of(live.variables(call, "group").get("group"))
             if group in backends and not group.is_checked:
@@ -108,12 +132,20 @@ class Position:
                 }
         return operation
 
-    def _collective(self, group: Group, seq: int) -> Operation:
-        return {
-            "kind": "collective",
-            "group": group.key,
-            "ranks": self._groups.members(group.process_group()),
-            "seq": seq,
-            "label": group.label,
-            "timeout": group.timeout,
-        }
+
+def latest_collectives(groups: Groups, chosen: list[Group]) -> list[Operation]:
+    """Each group's latest, by its sequence number. It may have ended, so it is a guess."""
+    numbers = [(group, group.issued()) for group in chosen]
+    return [{**_collective(groups, group, seq), "guessed": True} for group, seq in numbers if seq]
+
+
+def _collective(groups: Groups, group: Group, seq: int) -> Operation:
+    return {
+        "kind": "collective",
+        "group": group.key,
+        "ranks": groups.members(group.process_group()),
+        "seq": seq,
+        "label": group.label,
+        "timeout": group.timeout,
+        "on_device": group.is_on_device,
+    }

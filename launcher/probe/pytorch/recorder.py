@@ -1,4 +1,4 @@
-"""Turning torch's flight recorders on, and reading them. Gloo and NCCL have one each."""
+"""torch's flight recorders behind one interface: turning them on, choosing the one for a backend, and reading it."""
 
 from __future__ import annotations
 
@@ -6,26 +6,171 @@ import os
 import sys
 from _thread import get_ident
 
-from .entries import is_unfinished
+from ..debuglog import passed_over
+from ..system import now
+from .entries import is_telling, is_unfinished
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from typing import Any
 
     from .entries import Entry
 
-_DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
 _OLD_VARIABLE, _VARIABLE = "TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE"
 _CPP_STACKS = ("TORCH_FR_CPP_STACK", "TORCH_NCCL_TRACE_CPP_STACK")
 _RENAMED_IN, _ON_BY_DEFAULT_FROM = (2, 8), (2, 11)
 _TORCHS_LATER_DEFAULT = "2000"
+# Up to this release, NCCL's full dump can query an event that a collective has just given back.
+_UNSAFE_WHILE_MOVING_UNTIL = (2, 13)
+_STILL_ENOUGH = 2.0
 
 
-def turn_on(version: tuple[int, ...]) -> None:
+class Recorder:
+    """One backend's flight recorder. This class itself stands for one that is missing, and so stays empty."""
+
+    asks_device = False
+    """Whether reading the entries queries CUDA events."""
+    is_hooked = False
+    """Whether hooks on the process group fill it. It then numbers collectives by itself, knows nothing of their
+    starts, and learns of their ends up to a second late."""
+
+    def __init__(self, why_unusable: str = "") -> None:
+        self.why_unusable = why_unusable
+        self.positions: dict[int, tuple[int, int]] = {}
+        """For each group's number in this process, its last enqueued and its last completed operation."""
+        self.changed_at = now()
+        self._raw = b""
+        self._parse = sys.modules["json"].loads
+
+    @property
+    def is_missing(self) -> bool:
+        return type(self) is Recorder
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether some group's latest operation had not completed, as of the latest poll."""
+        return any(enqueued > completed for enqueued, completed in self.positions.values())
+
+    @property
+    def is_safe_to_read(self) -> bool:
+        return True
+
+    def poll(self) -> bytes:
+        """Updates `positions`, and returns what changes with them. It is cheap, and does not touch CUDA."""
+        if (raw := self._dump(with_entries=False)) != self._raw:
+            self.positions = {
+                int(number): (int(each["last_enqueued_collective"]), int(each["last_completed_collective"]))
+                for number, each in self._parse(raw).get("pg_status", {}).items()
+            }
+            self._raw, self.changed_at = raw, now()
+        return raw
+
+    def entries(self) -> list[Entry]:
+        """Takes some 50 ms."""
+        raw = self._dump(with_entries=True)
+        return list(filter(is_telling, self._parse(raw).get("entries", []))) if raw else []
+
+    def entries_with_stacks(self) -> list[Entry]:
+        """The same, with the frames from which the unfinished ones were issued. Only the pickled dump has those."""
+        found, pickle = self.entries(), sys.modules.get("pickle")
+        is_slow = any(map(os.environ.get, _CPP_STACKS))  # naming C++ frames can take minutes
+        if is_slow or not (pickle and any(map(is_unfinished, found))):
+            return found
+        active = pickle.loads(_without_importing(self._dump_unfinished)).get("entries", [])
+        frames = {entry["record_id"]: entry.get("frames", ()) for entry in active}
+        return [{**e, "frames": frames[e["record_id"]]} if e["record_id"] in frames else e for e in found]
+
+    def _dump(self, with_entries: bool) -> bytes:
+        return b""
+
+    def _dump_unfinished(self) -> bytes:
+        """A pickle of the unfinished entries, with their frames."""
+        raise NotImplementedError
+
+
+class BuiltInRecorder(Recorder):
+    """One that a backend fills by itself, and that has dump functions of its own: Gloo's, up to torch 2.15."""
+
+    def __init__(self, native: Any, dump: str) -> None:
+        super().__init__()
+        self._as_pickle = getattr(native, dump)
+        self._as_json = getattr(native, f"{dump}_json", None)  # torch 2.4 has none
+        if self._as_json is None:
+            self._parse = sys.modules["pickle"].loads
+
+    def _dump(self, with_entries: bool) -> bytes:
+        if self._as_json:
+            return bytes(self._as_json(with_entries, False))
+        return bytes(self._as_pickle(with_entries, False, False))
+
+    def _dump_unfinished(self) -> bytes:
+        return bytes(self._as_pickle(True, True, True))
+
+
+class LegacyNcclRecorder(BuiltInRecorder):
+    """That of the backend which "nccl" meant up to torch 2.14."""
+
+    asks_device = True
+
+    def __init__(self, native: Any, release: tuple[int, ...]) -> None:
+        super().__init__(native, "_dump_nccl_trace")
+        self._needs_stillness = release <= _UNSAFE_WHILE_MOVING_UNTIL
+
+    @property
+    def is_safe_to_read(self) -> bool:
+        return not self._needs_stillness or now() - self.changed_at >= _STILL_ENOUGH
+
+
+class HookRecorder(Recorder):
+    """One that torch attaches to a group, whatever its backend: the new NCCL's, and from torch 2.16 Gloo's too."""
+
+    is_hooked = True
+
+    def __init__(self, native: Any, backend: str) -> None:
+        super().__init__()
+        self._native, self._backend = native, backend
+
+    def _dump(self, with_entries: bool) -> bytes:
+        return bytes(self._native._dump_fr_trace_json(with_entries, False, backend=self._backend))
+
+    def _dump_unfinished(self) -> bytes:
+        return bytes(self._native._dump_fr_trace(True, True, True, backend=self._backend))
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))
+
+
+def turn_on(release: tuple[int, ...]) -> None:
     """Must come before the first group is made, and as late as that allows, since the script's choice wins."""
-    if version < _ON_BY_DEFAULT_FROM and not {_OLD_VARIABLE, _VARIABLE} & os.environ.keys():
+    if release < _ON_BY_DEFAULT_FROM and not {_OLD_VARIABLE, _VARIABLE} & os.environ.keys():
         # A torch that knows the new name warns about the old one.
-        os.putenv(_OLD_VARIABLE if version < _RENAMED_IN else _VARIABLE, _TORCHS_LATER_DEFAULT)
+        os.putenv(_OLD_VARIABLE if release < _RENAMED_IN else _VARIABLE, _TORCHS_LATER_DEFAULT)
+
+
+def recorder_for(backend: str, c10d: Any) -> Recorder:
+    """The adapter that this process has the means for. It is tried once, so one that has changed counts as missing."""
+    if backend.startswith("nccl") and (setting := _why_nccls_is_unusable()):
+        return Recorder(setting)
+    try:
+        recorder = _adapter(backend, c10d)
+        recorder.poll()
+    except Exception:
+        passed_over()
+        return Recorder()
+    return recorder
+
+
+def _adapter(backend: str, c10d: Any) -> Recorder:
+    torch = sys.modules["torch"]
+    native = torch._C._distributed_c10d
+    # Only the old backend tells a group's number. The new one may be found under the same class's name.
+    if backend == "nccl" and hasattr(getattr(native, "ProcessGroupNCCL", None), "uid"):
+        return LegacyNcclRecorder(native, release_of(torch.__version__))
+    if backend == "gloo" and backend in getattr(c10d, "_FR_SELF_RECORDING_BACKENDS", [backend]):
+        return BuiltInRecorder(native, "_dump_fr_trace")
+    return HookRecorder(native, backend)
 
 
 def _why_nccls_is_unusable() -> str:
@@ -37,11 +182,8 @@ def _why_nccls_is_unusable() -> str:
     return "TORCH_NCCL_BLOCKING_WAIT" if blocks.lower() in ("1", "y", "yes", "t", "true") else ""
 
 
-def _without_importing(dump: Callable[..., bytes]) -> bytes:
-    """Dumps the unfinished entries with their frames.
-
-    To name those, torch asks itself for `_inductor`, which would import its compiler into the worker.
-    """
+def _without_importing(dump: Callable[[], bytes]) -> bytes:
+    """To name an entry's frames, torch asks itself for `_inductor`, which would import its compiler into the worker."""
     names, ours = vars(sys.modules["torch"]), get_ident()
     lazily = names["__getattr__"]
 
@@ -52,57 +194,6 @@ def _without_importing(dump: Callable[..., bytes]) -> bytes:
 
     names["__getattr__"] = for_others_only
     try:
-        return dump(True, True, True)
+        return dump()
     finally:
         names["__getattr__"] = lazily
-
-
-class Recorder:
-    """One backend's. Where there is none that can be read, it stays empty."""
-
-    def __init__(self, backend: str) -> None:
-        native, name = sys.modules["torch"]._C._distributed_c10d, _DUMPS.get(backend, "")
-        self.why_unusable = _why_nccls_is_unusable() if backend == "nccl" else ""
-        name = "" if self.why_unusable else name
-        self._as_json: Callable[..., bytes] | None = getattr(native, f"{name}_json", None)
-        self._as_pickle: Callable[..., bytes] | None = getattr(native, name, None)  # all that torch 2.4 has
-        self._parse = sys.modules["json" if self._as_json else "pickle"].loads
-        self._raw = b""
-        self.positions: dict[int, tuple[int, int]] = {}
-        """For each group's number in this process, its last enqueued and its last completed operation."""
-
-    def poll(self) -> bytes:
-        """Updates `positions`, and returns what changes with them. It is cheap, and does not touch CUDA."""
-        if (raw := self._dump(False)) != self._raw:
-            groups = self._parse(raw).get("pg_status", {})
-            self._raw, self.positions = (
-                raw,
-                {
-                    int(number): (
-                        int(each["last_enqueued_collective"]),
-                        int(each["last_completed_collective"]),
-                    )
-                    for number, each in groups.items()
-                },
-            )
-        return raw
-
-    def entries(self) -> list[Entry]:
-        """Takes some 50 ms, and for NCCL queries the CUDA events of all unfinished work."""
-        raw = self._dump(True)
-        return list(self._parse(raw).get("entries", [])) if raw else []
-
-    def entries_with_stacks(self) -> list[Entry]:
-        """The same, with the frames from which the unfinished ones were issued. Only the pickled dump has those."""
-        found, pickle = self.entries(), sys.modules.get("pickle")
-        is_slow = any(map(os.environ.get, _CPP_STACKS))  # naming C++ frames can take minutes
-        if is_slow or not (self._as_pickle and pickle and any(map(is_unfinished, found))):
-            return found
-        active = pickle.loads(_without_importing(self._as_pickle)).get("entries", [])
-        frames = {entry["record_id"]: entry.get("frames", ()) for entry in active}
-        return [{**e, "frames": frames[e["record_id"]]} if e["record_id"] in frames else e for e in found]
-
-    def _dump(self, with_entries: bool) -> bytes:
-        if self._as_json:
-            return self._as_json(with_entries, False)
-        return self._as_pickle(with_entries, False, False) if self._as_pickle else b""

@@ -1,4 +1,4 @@
-"""Counting sends and receives as they are posted. Gloo's leave no trace in the flight recorder."""
+"""Counting sends and receives as they are posted. The flight recorder says nothing useful of Gloo's."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Transfers:
         backends = self._groups.of(process_group)
         if not backends:
             return
-        group: Group = min(backends, key=lambda each: (each.backend == "nccl") != tensors[0].is_cuda)
+        group: Group = min(backends, key=lambda each: each.is_on_device == tensors[0].is_cpu)
         members = self._groups.members(process_group)
         peer = members[peer] if members and peer is not None else peer
         channel = entries.channel(group.key, op, peer)
@@ -59,7 +59,9 @@ class Transfers:
             "ranks": members if peer is None else [peer],
             "seq": 0 if peer is None else count,
             "timeout": group.timeout,
+            "on_device": group.is_on_device,
         }
+        group.latest_transfers[channel] = self.latest
 
     def _posted(self, work: Any, _: object) -> None:
         operation, self.is_posting = self.latest, False
@@ -72,4 +74,5 @@ class Transfers:
         partners = process_group.size() - 1 if process_group.rank() == 0 else 1
         for group in self._groups.of(process_group):
             group.uncounted += 2 * partners * (group.backend == "gloo")
-            group.extra_numbers += 2
+            if not group.recorder.is_hooked:
+                group.extra_numbers += 2
