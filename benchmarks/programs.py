@@ -13,10 +13,10 @@ from concurrent.futures import ProcessPoolExecutor
 
 from harness import world
 from support import WORKERS, until
-from support.builds import folder_of, simulator_variables
+from support.builds import NEWEST, folder_of, simulator_variables
 from support.programs import make_program
 
-SIMULATED = folder_of("cuda-2.14.1")
+SIMULATED = folder_of(NEWEST)
 ASLEEP = 3600
 
 

@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from harness import met, run_cases, world
 from support import WORKERS
-from support.builds import folder_of, simulator_variables
+from support.builds import NEWEST, folder_of, simulator_variables
 from support.findings import SLOW, kinds
 from support.gpus import build_nvml, gpu, set_gpus
 
-CUDA = folder_of("cuda-2.14.1")
+CUDA = folder_of(NEWEST)
 PACES = ["evaluation", "warm-up", "cache", "checkpoints", "accumulation", "jitter", "epochs"]
 MENDED = ["slow_input", "uneven_lengths", "garbage", "slows_down", "leaks_memory", "fills_disk"]
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import subprocess
 import sys
 from importlib import metadata
@@ -15,6 +16,8 @@ from support.gpus import gpu, set_gpus
 REAL_GPUS = "gpu"
 OWN = "cpu"
 """The tests' own torch, on Gloo."""
+_REQUIREMENTS = (Path(__file__).parent.parent / "torches" / "requirements.txt").read_text()
+NEWEST = "cuda-" + re.search(r"(?m)^torch==(.+)", _REQUIREMENTS)[1]
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "launcher-torch"
 
 

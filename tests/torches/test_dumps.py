@@ -39,6 +39,9 @@ def test_dumps_give_the_same_culprit_as_the_probes(box, build, script, workers, 
     reports = dump(
         box, build, workers, FAULTS / script, when=lambda launch: launch.wait_for(live), options=options
     )
+    if options and build.uses_new_nccl:
+        assert all(each["culprits"] == [] and "have no start times" in each["summary"] for each in reports)
+        return
     assert all(each["culprits"] == [workers - 1] and headline in each["summary"] for each in reports), reports
     assert options or "last issued one in reduce" in reports[0]["summary"]
     assert " in reduce (setting.py:" in reports[0]["summary"]

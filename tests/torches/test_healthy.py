@@ -114,6 +114,8 @@ dist.destroy_process_group()
 def test_reading_the_recorder_does_break_a_capture(box, build):
     """The control for the next test."""
     dump = "torch._C._distributed_c10d._dump_nccl_trace_json"
+    if build.uses_new_nccl:  # its recorder has no events, but the probe's look at the stream is a query too
+        dump = "torch.cuda.default_stream().query"
     look = f'import threading; look = threading.Thread(target={dump}); look.start(); look.join(); open("seen", "w")'
     script = write_beside_setting(box, CAPTURE_BESIDE_PENDING_WORK.replace('print("capturing")', look))
     assert (

@@ -4,6 +4,7 @@
 only the active entries.
 """
 
+import functools
 import os
 import runpy
 import sys
@@ -16,8 +17,13 @@ import torch
 def dump():
     while not os.path.exists("dump"):
         time.sleep(0.05)
-    name = "_dump_nccl_trace" if torch.cuda.is_available() else "_dump_fr_trace"
-    as_pickle, as_json = (getattr(torch._C._distributed_c10d, name + end) for end in ("", "_json"))
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    backend = torch.distributed.group.WORLD._get_backend(device).name()
+    name = "_dump_nccl_trace" if backend == "nccl" else "_dump_fr_trace"
+    choice = {"backend": backend} if backend == "nccl2" else {}
+    as_pickle, as_json = (
+        functools.partial(getattr(torch._C._distributed_c10d, name + end), **choice) for end in ("", "_json")
+    )
     files = {
         "pickle/trace_{}": as_pickle(),
         "json/trace_{}.json": as_json(),
