@@ -27,6 +27,7 @@ _WRITE_FAILURES = (
     "File too large",
     "unexpected pos ",
     "PytorchStreamWriter failed writing",
+    "iostream error",
     " requested and ",  # numpy's "1000 requested and 10 written"
 )
 _PATH_WORDS = ("path", "file", "dir", "folder", "fname", "dst", "dest", "ckpt", "checkpoint")

@@ -134,6 +134,13 @@ cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) { return *can = 0, cudaS
 cudaError_t cudaDriverGetVersion(int* version) { return *version = CUDART_VERSION, cudaSuccess; }
 cudaError_t cudaRuntimeGetVersion(int* version) { return *version = CUDART_VERSION, cudaSuccess; }
 
+// CUPTI cannot trace this driver, and from CUDA 13.2 on it overflows its stack as it finds that out.
+#if CUDART_VERSION >= 13020
+constexpr int kCuptiNotInitialized = 15;
+int cuptiGetVersion(unsigned*) { return kCuptiNotInitialized; }
+int cuptiGetResultString(int, const char** text) { return *text = "CUPTI_ERROR_NOT_INITIALIZED", 0; }
+#endif
+
 int cuCtxGetCurrent(void** context) { return *context = &failed, 0; }  // any address will do
 int cuDevicePrimaryCtxGetState(int index, unsigned* flags, int* active) {
   *flags = 0;

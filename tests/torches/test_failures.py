@@ -67,6 +67,8 @@ if RANK >= 2:
 @nccl
 @pytest.mark.parametrize("first", [2, 3], ids=["writing", "reading"])
 def test_rank_0_takes_the_store_with_it(box, build, first):
+    if build.uses_new_nccl:
+        pytest.skip("this backend connects a group as it is made, and needs the store no more")
     report = box.run(
         *build.options(4, FIRST=first), "--grace", "1", write_beside_setting(box, RANK_0_LEAVES), expect=1
     ).report

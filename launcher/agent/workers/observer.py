@@ -188,7 +188,12 @@ def _snapshot(probe: Probe | None, answer: Snapshot | None, busy_with: str) -> S
     if answer:
         return {**abridged(answer), "torch_version": answer["torch_version"], "source": "probe"}
     if probe.has_ended:
-        return {**probe.last, "source": "ended"}
+        last: Snapshot = {**probe.last, "source": "ended"}
+        pending = last.get("operations", [])
+        if pending and all(each.get("guessed") and each.get("on_device") for each in pending):
+            # The new NCCL backend waits for the device as the process exits, when Python has long finished.
+            last["idle_seconds"] = last["still"] = round(time.monotonic() - probe.heard, 2)
+        return last
     known = probe.last.copy()
     if busy_with != "stopped":
         # It may be held up inside CUDA with the GIL, so what its device had to do is evidence.

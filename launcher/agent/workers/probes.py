@@ -209,6 +209,8 @@ class Probes:
             probe.note_answer(kind, content)
         elif kind == "last":
             probe.last = content
+            if probe.status:  # so the launcher learns of a script that communicated only in its last second
+                probe.status["progress_count"] = content.get("progress_count", 0)
         elif kind == "imports":
             self._on_imports(probe.rank, content["steps"])
         elif kind == "profiled":

@@ -80,7 +80,7 @@ def questions_about(failure: Failure, state: AttemptState, workdir: str) -> dict
         return [posixpath.normpath(path).removeprefix(posixpath.join(workdir, "")) for path in paths]
 
     said, questions = mentions.messages(failure), dict[str, Any]()
-    if re.search(mentions.FAILED_WRITE, said):
+    if mentions.is_failed_write(failure):
         paths, pid = mentions.written_files(failure), state.ranks[rank_at_fault(failure, state)].pid
         questions = {
             "writes": from_workdir(paths),

@@ -51,6 +51,13 @@ def messages(failure: Failure) -> str:
     return "\n".join(line for line in last_words(failure).splitlines() if not line.startswith("  "))
 
 
+def is_failed_write(failure: Failure) -> bool:
+    said = messages(failure)
+    # All that `torch.save` says from 2.16 on. Elsewhere, a failed read has the same words.
+    is_saving = any("save" in frame.function and not frame.is_users for frame in failure.stack)
+    return bool(re.search(FAILED_WRITE, said)) or (is_saving and "iostream error" in said)
+
+
 def written_files(failure: Failure) -> list[str]:
     said = re.findall(rf"(?m)(?:{FAILED_WRITE}): (?:'.*' -> )?'(.*)'$", messages(failure))
     return _known_paths(failure) or said[-1:]

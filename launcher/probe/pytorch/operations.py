@@ -161,7 +161,10 @@ class TorchOps:
         may_ask_device: bool,
         progress_count: int,
     ) -> None:
-        """Adds the rank's position in each group, and its oldest pending operations in the order of their issue."""
+        """Adds the rank's position in each group, and its oldest pending operations in the order of their issue.
+
+        Without a frame these are its last words, after which it may still wait for its device in native code.
+        """
         if self._c10d is None:
             return
         call = self.blocking_call(frame)
@@ -172,9 +175,9 @@ class TorchOps:
         may_ask_device = may_ask_device and not (snapshot["partial"] or self.device.has_failed)
         recorded, is_whole = self._read_recorders(may_ask_device, progress_count)
         position = Position(self.groups, self.starts.added_to(recorded) if may_ask_device else recorded)
-        captured = bool(self.captures.period)
+        captured, is_outdated = bool(self.captures.period), is_locked or frame is None
         for group in self.groups.known:
-            if is_locked and group.is_on_device and not group.is_destroyed and position.is_recorded(group):
+            if is_outdated and group.is_on_device and not group.is_destroyed and position.is_recorded(group):
                 position.add_without_completions(group, captured)
             elif group.recorder.asks_device and not is_whole:
                 position.add_by_status(group)
@@ -184,7 +187,8 @@ class TorchOps:
                 position.add_gloo_by_number(group, c10d_call, waiting)
             else:
                 position.add_by_number(group, frame, c10d_call, captured)
-        if snapshot.get("device_wait") and all(each.get("guessed") for each in position.operations):
+        may_wait = is_outdated or snapshot.get("device_wait")
+        if may_wait and all(each.get("guessed") for each in position.operations):
             for group in self.groups.live_on_device():
                 position.add_latest_transfers(group)
         operations = position.operations

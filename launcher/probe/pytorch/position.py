@@ -41,7 +41,7 @@ class Position:
             self.operations.append(_collective(self._groups, group, seq))
 
     def add_without_completions(self, group: Group, captured: bool) -> None:
-        """For a group on a device that answers no query. What looks pending there may have ended long ago."""
+        """For a group on a device whose completions go unnoted. What looks pending there may have ended long ago."""
         self.completed.pop(group.key, None)
         self.operations = [each for each in self.operations if each["group"] != group.key]
         collectives = [entry for entry in self.entries.get(group.key, ()) if not entry["is_p2p"]]

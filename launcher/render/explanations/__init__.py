@@ -53,7 +53,7 @@ _TABLE: list[tuple[str, Callable[[Case], list[str]]]] = [
     (r"killed by SIGSEGV", signals.segfault),
     (r"arguments are required: .*--local[_-]rank", startup.wants_local_rank),
     (mentions.BUSY_PORT, ports.port_in_use),
-    (mentions.FAILED_WRITE, disks.failed_write),
+    (f"{mentions.FAILED_WRITE}|iostream error", disks.failed_write),
     (r"Expected to have finished reduction in the prior iteration", ddp.unfinished_reduction),
     (r"marked as ready twice|Expected to mark a variable ready only once", ddp.ready_twice),
     (

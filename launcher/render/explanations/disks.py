@@ -1,6 +1,5 @@
 """A write that failed: a full disk, a quota, or a limit on a file's size."""
 
-import re
 import signal
 
 from launcher import wording
@@ -15,7 +14,7 @@ _FREE_INODES = "Delete files there, many small ones above all, or write to anoth
 def failed_write(case: Case) -> list[str]:
     said = mentions.messages(case.failure)
     is_too_large = "File too large" in said or case.failure.signum == signal.SIGXFSZ
-    if not (is_too_large or re.search(mentions.FAILED_WRITE, said)):
+    if not (is_too_large or mentions.is_failed_write(case.failure)):
         return []
     worker = case.worker_at_fault
     host, clues = worker.host, case.clues(worker.host_index)
