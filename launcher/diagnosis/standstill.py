@@ -46,7 +46,7 @@ def device_wait_of(snapshot: RankSnapshot) -> float:
     if snapshot.source == "memory" and snapshot.stack and snapshot.activity != "stopped":
         innermost = snapshot.stack[0]
         if "/torch/cuda/" in innermost.file and innermost.function in _WAITS_INSIDE_CUDA:
-            return snapshot.idle_seconds
+            return snapshot.held_for
     return snapshot.device_wait
 
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.blind import BlindSpotWatch
 from launcher.diagnosis.events import Examined, Recovered, Unwinding
-from launcher.diagnosis.evidence import BlindSpot, Snapshots
+from launcher.diagnosis.evidence import UNHEARD, BlindSpot, Snapshots
 from launcher.diagnosis.mistakes.ungrouped import UngroupedWatch
 from launcher.diagnosis.stall import proof
 from launcher.diagnosis.stall.mistakes import with_mistake
@@ -24,6 +24,7 @@ from launcher.diagnosis.watch import Watch
 from launcher.protocol import Message
 
 _FIRST_REMINDER = 600.0
+_ABORT_TIME = 90.0  # from NCCL's timeout to the end of the ranks that waited
 
 Ending = Literal["proof", "timeout", "progress", ""]
 
@@ -51,6 +52,8 @@ class _Episode:
     is_standstill: bool = False
     waits_for_devices: bool = False
     """Of a standstill. Such a one is followed by looks, as a stall is, since other signs of work may go on."""
+    device_timeout: float | None = None
+    """After which NCCL gives up on the operation."""
 
 
 class Watchdog(Watch):
@@ -109,6 +112,8 @@ class Watchdog(Watch):
             return [seen, Unwinding(rank)]
         idle = self._idle_for(now)
         stall = diagnose(snapshots, world_size, min(threshold, self._progress_timeout / 2))
+        if self._is_being_aborted(now, stall, snapshots):
+            return []
         if stall is None:
             return self._all_clear(now, snapshots) + self._examine_standstill(now, idle, seen, snapshots)
         stall = with_mistake(stall, snapshots, self._state.plan)
@@ -148,6 +153,20 @@ class Watchdog(Watch):
     def _is_followed_by_looks(self) -> bool:
         episode = self._episode
         return episode is not None and (not episode.is_standstill or episode.waits_for_devices)
+
+    def _is_being_aborted(self, now: float, stall: Stall | None, snapshots: Snapshots) -> bool:
+        """Whether the known stall only seems to have changed, since NCCL has given up and lets its ranks run on."""
+        episode = self._episode
+        if (
+            episode is None
+            or episode.device_timeout is None
+            or (stall and stall.culprits == episode.culprits)
+        ):
+            return False
+        lasted = now - episode.began
+        idle = (snapshots.get(rank, UNHEARD).idle_seconds for rank in episode.culprits)
+        has_come = any(0 < seconds < lasted / 2 for seconds in idle)
+        return not has_come and 0.9 * episode.device_timeout <= lasted < episode.device_timeout + _ABORT_TIME
 
     def _device_stall_by_statuses(self, now: float) -> float:
         statuses, changed = self._state.statuses, self._state.changed
@@ -236,6 +255,8 @@ class Watchdog(Watch):
         stall_key = tuple(stall.culprits), snapshots[next(iter(stall.waits[0].order))].at
         speak_at = max(self._speak_at, 3 * self._longest_by_key.get(stall_key, 0))
         self._episode = _Episode(stall.culprits, stall_key, began, speak_at)
+        if (operation := stall.waits[0].operation).is_on_device:
+            self._episode.device_timeout = operation.timeout
         if known and goes_on:
             self._episode.recorded = known.recorded
         return findings

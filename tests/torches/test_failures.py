@@ -17,7 +17,7 @@ def test_a_backends_timeout_keeps_the_stalls_culprit(box, build, warning):
     options = build.options(3, **PROMPT_ABORT)
     launch = box.run(*options, "--stall-warning", warning, script, expect=134 if build.uses_nccl else 1)
     report = launch.report
-    assert report["culprits"] == [2] and report["summary"].startswith("rank 2 (")
+    assert report["culprits"] == [2] and report["summary"].startswith("rank 2 ("), str(launch)
     assert f"asleep in <module> {culprit_line(script)}" in report["summary"]
     assert "frame #" not in report["summary"] + report["traceback"]
     assert ("NCCL's watchdog gave up after 8 s" in report["summary"]) == build.uses_nccl
