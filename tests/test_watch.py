@@ -146,7 +146,7 @@ def test_diagnosis(snapshots, expected):
         ([inside(collective()), outside(exited=50, reached=None)], ("late", [1], None)),
         ([transfer("recv", 1), outside(exited=50)], ("late", [1], None)),
         # A torch or a backend that is not tested.
-        ([inside(collective(), torch_version="2.15.0"), outside(exited=50)], ("late", [1], None)),
+        ([inside(collective(), torch_version="2.17.0"), outside(exited=50)], ("late", [1], None)),
         ([on_gpu(torch_version="2.4.1"), on_gpu("broadcast")], ("mismatch", [0, 1], None)),
         ([inside(collective(group="ucc:0")), outside(group="ucc:0", exited=50)], ("late", [1], None)),
         # A world that the script numbers itself.

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.blind import BlindSpotWatch
 from launcher.diagnosis.events import Examined, Recovered, Unwinding
-from launcher.diagnosis.evidence import UNHEARD, BlindSpot, Snapshots
+from launcher.diagnosis.evidence import BlindSpot, Snapshots
 from launcher.diagnosis.mistakes.ungrouped import UngroupedWatch
 from launcher.diagnosis.stall import proof
 from launcher.diagnosis.stall.mistakes import with_mistake
@@ -164,8 +164,8 @@ class Watchdog(Watch):
         ):
             return False
         lasted = now - episode.began
-        idle = (snapshots.get(rank, UNHEARD).idle_seconds for rank in episode.culprits)
-        has_come = any(0 < seconds < lasted / 2 for seconds in idle)
+        heard = [snapshots[rank] for rank in episode.culprits if rank in snapshots]
+        has_come = any(each.source == "probe" and each.idle_seconds < lasted / 2 for each in heard)
         return not has_come and 0.9 * episode.device_timeout <= lasted < episode.device_timeout + _ABORT_TIME
 
     def _device_stall_by_statuses(self, now: float) -> float:

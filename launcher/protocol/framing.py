@@ -13,7 +13,7 @@ from typing import Any
 from launcher.common.records import NamedTuple
 from launcher.protocol.tags import KINDS, TAGS, Message
 
-VERSION = 4
+VERSION = 5
 MAX_FRAME_BYTES = 32 << 20
 _LENGTHS = struct.Struct("!II")
 _HEADER = struct.Struct("!IIQQd")  # two lengths, sequence, request, time
