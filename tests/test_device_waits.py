@@ -7,12 +7,14 @@ from types import SimpleNamespace
 import pytest
 
 from launcher.diagnosis.events import Began, Event, Examined, Recovered
+from launcher.diagnosis.failure.causes import Failure
 from launcher.diagnosis.watchdog import Watchdog
 from launcher.diagnosis.workload_states import state_for
 from launcher.planning.assign import make_plan
 from launcher.planning.hosts import Host
 from launcher.planning.model import PlanOptions
 from launcher.probe.pytorch import recorder
+from launcher.protocol import Exited
 
 GROUP = "nccl2:0"
 PENDING = {"kind": "collective", "op": "all_reduce", "seq": 5, "group": GROUP, "timeout": 60}
@@ -75,6 +77,25 @@ def test_a_stall_that_nccl_gives_up_on_has_not_recovered(culprits_idleness, expe
     watchdog, _ = watchdog_of_two()
     assert look(watchdog, 30, {"operations": [PENDING], "reached": {GROUP: 5}}, {}).stall.culprits == [1]
     assert look(watchdog, 61, {"idle_seconds": 0}, {"idle_seconds": culprits_idleness}) == expected
+
+
+@pytest.mark.parametrize(
+    ("code", "last_words", "has_only_waited"),
+    [
+        (-6, "Aborting process on rank 1 due to timeout - timeout watchdog detected operation timeout", True),
+        (
+            -11,
+            "Aborting process on rank 1 due to timeout - timeout watchdog detected operation timeout",
+            True,
+        ),
+        (-6, "Aborting process on rank 1 due to error - timeout watchdog detected operation error", False),
+        (-6, "curl: Operation timed out after 30001 ms", False),
+        (-11, "", False),
+    ],
+)
+def test_a_rank_that_the_new_backend_times_out_is_not_the_cause(code, last_words, has_only_waited):
+    exit = Exited(**dict.fromkeys(Exited._fields) | {"code": code})
+    assert Failure(1, 0, exit, details=last_words).is_timeout == has_only_waited
 
 
 def status_of(enqueued):

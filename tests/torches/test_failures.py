@@ -6,8 +6,9 @@ from support.builds import write_beside_setting
 
 pytestmark = pytest.mark.torch
 core, nccl = pytest.mark.core, pytest.mark.nccl
-# Without this, NCCL's watchdog waits a minute for dumps before it aborts.
-PROMPT_ABORT = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 500}
+# Without this, NCCL's watchdog waits a minute for dumps before it aborts. A dump with stacks takes seconds, and the
+# new backend may crash if it aborts in the middle of one.
+PROMPT_ABORT = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 500, "TORCH_INCLUDE_STACK_TRACE": 0}
 
 
 @core

@@ -197,7 +197,7 @@ def _snapshot(probe: Probe | None, answer: Snapshot | None, busy_with: str) -> S
     known = probe.last.copy()
     if busy_with != "stopped":
         # It may be held up inside CUDA with the GIL, so what its device had to do is evidence.
-        known["operations"] = probe.posture.get("pending", [])
+        known["operations"] = probe.pending
         silence = time.monotonic() - probe.status_heard
         known["idle_seconds"] = round(probe.status.get("idle_seconds", 0.0) + silence, 2)
         known["still"] = round(probe.posture.get("still", 0.0) + silence, 2)

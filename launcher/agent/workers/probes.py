@@ -16,7 +16,7 @@ import psutil
 from launcher.agent.network.interfaces import interfaces
 from launcher.agent.processes import procs
 from launcher.common import debuglog, runtime
-from launcher.common.reports import Error, Posture, Snapshot, Status
+from launcher.common.reports import Error, Operation, Posture, Snapshot, Status
 from launcher.common.waiting import Wakeup
 from launcher.probe.pytorch import history, profiling
 
@@ -44,6 +44,8 @@ class Probe:
         self.connection: socket.socket | None = None
         self.status: Status = {}
         self.posture: Posture = {}
+        self.pending: list[Operation] = []
+        """What its device may still have had to do, when it was last heard."""
         self.heard = self.status_heard = time.monotonic()
         self.thread_state: int | None = None
         self._answers: dict[str, tuple[float, Snapshot]] = {}
@@ -198,9 +200,10 @@ class Probes:
             probe.heard = time.monotonic()
         if kind == "status":
             probe.posture = content.pop("posture")
+            probe.pending = probe.posture.get("pending", [])
             probe.status, probe.status_heard = content, probe.heard
         elif kind == "pending":
-            probe.posture["pending"] = content["pending"]
+            probe.pending = content["pending"]
         elif kind in ("handling", "exit"):
             probe.last.update(content)
             if not content[kind]:

@@ -16,10 +16,11 @@ from launcher.diagnosis.outcome import shell_code
 from launcher.probe.frames import is_ours, is_users
 from launcher.protocol import Exited, Raised
 
+_ABORTING = r"Aborting process on rank \d+ due to timeout"
 _WATCHDOG = (
     r"Watchdog caught collective operation timeout|watchdog (hang|got stuck)|due to collective timeout"
     # The new NCCL backend's words.
-    r"|\[TC\].* Operation timed out after|Aborting process on rank \d+ due to timeout|Work timed out during finalize"
+    rf"|\[TC\].* Operation timed out after|{_ABORTING}|Work timed out during finalize"
 )
 # What a backend says to a rank whose peer has gone or does not come. A user's own ConnectionError is not among them.
 CONSEQUENCE = re.compile(
@@ -72,7 +73,7 @@ class Failure(NamedTuple):
 
     @property
     def is_consequence(self) -> bool:
-        if self.is_ahead:
+        if self.is_ahead or self.by_watchdog:
             return True
         if self.error is None and self.signum not in (None, signal.SIGABRT):
             return False
@@ -103,6 +104,8 @@ class Failure(NamedTuple):
     @property
     def by_watchdog(self) -> bool:
         """Whether NCCL's watchdog aborted it for waiting too long."""
+        if self.signum == signal.SIGSEGV:  # the new backend's dump may still be running, and crash first
+            return re.search(_ABORTING, self.details) is not None
         return self.signum == signal.SIGABRT and re.search(_WATCHDOG, self.details) is not None
 
     @property
