@@ -342,3 +342,13 @@ def test_without_requeue_lightning_is_said_to_ignore_the_signal(box, slurm):
     job, output = submit(box, "fit.py")
     await_output(output, "it will not save and requeue itself")
     box.run("stop", job, "--now")
+
+
+@pytest.mark.repeat
+def test_a_job_that_is_preempted_after_its_run_has_not_succeeded(box, slurm):
+    slurm(more=["PreemptMode=CANCEL", *PREEMPTING, "PartitionName=low Nodes=ALL State=UP"])
+    script = "launch --no-python true; echo resting; sleep 600"
+    job, output = sbatch(box, "-N2", "--exclusive", "-plow", "--wrap", script)
+    await_output(output, "resting")
+    slurm_says(box, "sbatch", "-purgent", "-N2", "--exclusive", "--wrap", "true")
+    assert "has ended as PREEMPTED" in box.run("wait", job, expect=143).err

@@ -156,9 +156,19 @@ def _conclude(job: ListedJob, runs: list[Run], is_alone: bool) -> int:
         return next(filter(None, codes))
     if job.state == FORGOTTEN.state and runs:
         return 0
+    if job.state == "PREEMPTED" and runs and _was_preempted_only_earlier(runs[-1]):
+        return 0
     if job.exit_code:
         terminal.say(f"Slurm job {job.name} {_describe(job)}\n  See the job's output.", "error")
     return job.exit_code
+
+
+def _was_preempted_only_earlier(run: Run) -> bool:
+    """Slurm 26.05 ends a job as PREEMPTED if it was ever requeued within its GraceTime, however it fared later."""
+    state = controller.state_of(str(run.slurm_job))
+    if state is None or state.is_preempted:
+        return False
+    return state.restarts > 0 and state.restarts == run.slurm_restarts
 
 
 def _describe(job: ListedJob) -> str:
