@@ -138,7 +138,7 @@ class Sampler:
         ours = get_native_id(), self.torch.device.queries.native_id, *self.horovod.threads
         posture["own_threads"] = [thread for thread in ours if thread]
         try:
-            posture["pending"] = self.torch.possibly_pending()
+            posture["pending"] = self.torch.device_wait.possibly_pending()
             if posture["still"] >= _WORTH_A_GAP:
                 self._add_waiting(posture)
         except Exception as error:
@@ -149,7 +149,7 @@ class Sampler:
         """What the agent is to assume if the probe falls silent from here on."""
         try:
             self.torch.progress()
-            return self.torch.possibly_pending()
+            return self.torch.device_wait.possibly_pending()
         except Exception as error:
             self._note_failure("snapshot", error)
             return []
@@ -239,7 +239,7 @@ class Sampler:
             self._progress, self._changed = progress, now()
             self._progress_count += bool(call or self.torch.has_communicated or self.horovod.submitted)
         still = now() - max(self._moved, self._changed)
-        self._device_wait = self.torch.device_wait(frame, still) if still >= _WORTH_A_GAP else 0.0
+        self._device_wait = self.torch.device_wait.seconds(frame, still) if still >= _WORTH_A_GAP else 0.0
         # Describing the error keeps it alive for a moment, which a rank that is about to go on could notice.
         is_held_up = self._waiting and now() - self._changed > _WORTH_A_GAP
         self.waits_with_error = self.is_unwinding or (has_error and is_held_up)

@@ -47,6 +47,37 @@ def test_an_exception_behind_destroy_process_group_ends_the_job(box, build, over
     assert f"raised ValueError: a bad batch\n  in <module> {culprit_line(script)}" in report["summary"]
 
 
+REFUSED_BY_THE_BACKEND = """
+import time, torch, torch.distributed as dist
+from setting import FAULTY, reduce
+try:
+    for step in reduce():
+        if FAULTY and step == 5:
+            try:
+                dist.all_reduce(torch.ones(1))
+            except RuntimeError:
+                {then}
+finally:
+    dist.destroy_process_group()
+"""
+
+
+@nccl
+@core
+def test_so_does_a_collective_that_the_backend_refuses(box, build):
+    """The new backend's recorder shows it as issued."""
+    script = write_beside_setting(box, REFUSED_BY_THE_BACKEND.format(then="raise"))
+    report = box.run(*build.options(2), "--stall-warning", "600", script, expect=1).report
+    assert report["culprits"] == [1] and "(x.py:8)" in report["summary"]
+
+
+@nccl
+def test_a_rank_that_catches_such_a_refusal_has_not_issued_the_collective(box, build):
+    script = write_beside_setting(box, REFUSED_BY_THE_BACKEND.format(then="time.sleep(7)"))
+    launch = box.run(*build.options(2), "--stall-warning", "3", script)
+    assert "missing  rank 1" in launch.err and "Every member" not in launch.err
+
+
 RANK_0_LEAVES = """
 import contextlib, os, time, torch.distributed as dist
 from setting import RANK, join, ones

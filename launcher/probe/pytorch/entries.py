@@ -62,6 +62,16 @@ def is_unfinished(entry: Entry) -> bool:
     return not entry["retired"] and entry["state"] != "completed"
 
 
+def without_refused(recorded: list[Entry], refused: Sequence[Entry]) -> list[Entry]:
+    """The entries as they would be if the refused operations had never been tried, and so as the peers number them."""
+    for gone in refused:
+        recorded = [entry for entry in recorded if entry["record_id"] != gone["record_id"]]
+        for index, entry in enumerate(() if gone["is_p2p"] else recorded):
+            if entry["pg_id"] == gone["pg_id"] and entry["record_id"] > gone["record_id"]:
+                recorded[index] = {**entry, "collective_seq_id": entry["collective_seq_id"] - 1}
+    return recorded
+
+
 def is_closing(entry: Entry) -> bool:
     return bool(entry["profiling_name"].endswith("coalesced"))
 

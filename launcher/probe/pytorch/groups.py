@@ -84,6 +84,10 @@ class Groups:
         wrap(c10d, "_unregister_process_group", before=lambda args: self._retire(args[0]))
         wrap(c10d, "_update_default_pg", before=lambda args: self._change_world(args[0]))
 
+    @property
+    def has_joined(self) -> bool:
+        return self._c10d is not None and bool(self._c10d.is_initialized())
+
     def recorder_of(self, backend: str) -> Recorder:
         """From now on it is read. The first reading fixes its size, so it must not come before the script's choice."""
         if backend not in self.recorders:

@@ -12,18 +12,18 @@ from .. import live
 from ..debuglog import passed_over
 from ..hooks import wrap
 from ..system import now
-from . import calls, device_wait, entries, recent, recorder
+from . import calls, entries, recent, recorder, refusals
 from .blocked import with_the_call
 from .captures import Captures
 from .cpu_only import CpuOnlyWatch
 from .device import Device, uses_gpu
+from .device_wait import DeviceWait
 from .fsdp import FsdpTimer
 from .groups import Group, Groups
 from .history import History
 from .joins import Joins
-from .position import Position, latest_collectives
+from .position import Position
 from .starts import Starts
-from .tested import NEWEST
 from .timings import Timings, is_wanted_on_gpu
 from .transfers import Transfers
 
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from launcher.common.reports import Call, Operation, Snapshot
+    from launcher.common.reports import Call, Snapshot
 
     from ..live import FrameCopy
     from .steps import StepCounter
@@ -57,9 +57,9 @@ class TorchOps:
         self.fsdp = FsdpTimer(self.timings, self.captures)
         steps.listeners += [self.device.after_step, self.fsdp.after_step]
         self._transfers = Transfers(self.groups, self.captures)
+        self.device_wait = DeviceWait(self.groups, self.device, self.captures)
         self.starts = Starts(self.groups, self.device, self.captures)
         self._c10d: Any = None
-        self._is_tested = True
         self._counts: tuple[float, dict[str, int]] = (0.0, {})
         self._recorded: tuple[object, list[entries.Entry]] = (None, [])
 
@@ -67,7 +67,6 @@ class TorchOps:
         torch = sys.modules["torch"]
         self._c10d, self.version = c10d, str(sys.modules["torch.version"].__version__)
         release = recorder.release_of(self.version)
-        self._is_tested = release <= NEWEST
         self._transfers.watch(torch._C._distributed_c10d.ProcessGroup)
         wrap(
             c10d,
@@ -78,6 +77,7 @@ class TorchOps:
         self.joins.watch(c10d)
         wrap(torch._C._distributed_c10d.Reducer, "prepare_for_backward", before=self._note_batch)
         self.timings.watch_ddp(torch._C._distributed_c10d)
+        refusals.watch(self.groups)
 
     @property
     def has_communicated(self) -> bool:
@@ -112,7 +112,7 @@ class TorchOps:
             own = self.groups.of(live.variables(call, "group").get("group"))
             if [group.backend for group in own] == ["gloo"]:
                 return own[0].key, own[0].issued(), sum(own[0].transfers.values())
-        if self._is_pending_on_device() and not calls.is_elsewhere(frame):
+        if self.device_wait.is_any_pending() and not calls.is_elsewhere(frame):
             return [each.recorder.positions for each in self.groups.live_on_device()], self._transfers.posted
         return everything
 
@@ -130,24 +130,10 @@ class TorchOps:
 
     def waits_in_native_code(self, frame: FrameCopy | None, is_asleep: Callable[[], bool]) -> bool:
         """Whether a collective that C++ started holds the thread up. For NCCL, whether one is on the device."""
-        if self._is_pending_on_device(lag=_HOOKS_LAG):
+        if self.device_wait.is_any_pending(lag=_HOOKS_LAG):
             return True
         # Gloo finishes work out of order and then looks behind for good, so that alone says too little.
         return self._gloo_may_be_behind() and calls.is_in_torch(frame) and is_asleep()
-
-    def device_wait(self, frame: FrameCopy | None, still: float) -> float:
-        """For how long the thread has waited for its device, where no recorder tells whether peers hold that up."""
-        if frame is None or self._c10d is None or calls.is_elsewhere(frame):
-            return 0.0
-        if not self._sees_all_on_device():
-            return device_wait.seconds_waited(self.device, frame, still)
-        return min(still, self.device.locked_for()) if self._is_pending_on_device() else 0.0
-
-    def possibly_pending(self) -> list[Operation]:
-        """What the device may still have to do, told without asking it. A captured collective spoils the count."""
-        if self.captures.period or not self._is_pending_on_device():
-            return []
-        return latest_collectives(self.groups, self.groups.live_on_device()[:_MOST_OPERATIONS])
 
     @property
     def snapshot_asks_device(self) -> bool:
@@ -224,16 +210,6 @@ class TorchOps:
                 call["stack"], call["handling"] = known["stack"], known["handling"]
         return recorded or list(noted.values())
 
-    def _is_pending_on_device(self, lag: float = 0.0) -> bool:
-        """A recorder that learns late of completions counts only once it has stood still for `lag` seconds."""
-        for group in self.groups.live_on_device():
-            its = group.recorder
-            if self.groups.oldest_pending(group):
-                return True
-            if its.is_hooked and its.is_behind and now() - its.changed_at >= lag:
-                return True
-        return False
-
     def _unrecorded_groups(self) -> list[Group]:
         """Those on a device that have been used, and have left no trace. A first collective may still be starting."""
         return [
@@ -242,21 +218,6 @@ class TorchOps:
             if not group.recorder.positions
             and (self._counts[1].get(group.key, 0) > 1 or group.recorder.is_missing)
         ]
-
-    def _sees_all_on_device(self) -> bool:
-        """Whether the recorders would show any operation that holds the device up."""
-        on_device = self.groups.live_on_device()
-        if not on_device:
-            is_known = any(not group.is_destroyed for group in self.groups.known)
-            return is_known or not (self.uses_gpu and self._c10d.is_initialized())
-        if self.captures.period or not self._is_tested:  # a graph's replays leave no record
-            return False
-        # torch 2.15 records a batch of transfers as completed when it is issued.
-        return all(
-            group.recorder.positions and not (group.recorder.is_hooked and group.transfers)
-            for group in on_device
-            if group.issued() or group.transfers or not group.has_numbers
-        )
 
     def _status_covers(self, group: Group) -> bool:
         """Whether the recorder's status moves with the group. With NCCL it does once its communicator is made."""

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import sys
 from _thread import get_ident
+from time import CLOCK_REALTIME, clock_gettime_ns
 
 from ..debuglog import passed_over
 from ..system import now
-from .entries import is_telling, is_unfinished
+from .entries import is_telling, is_unfinished, without_refused
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ _TORCHS_LATER_DEFAULT = "2000"
 # Up to this release, NCCL's full dump can query an event that a collective has just given back.
 _UNSAFE_WHILE_MOVING_UNTIL = (2, 13)
 _STILL_ENOUGH = 2.0
+_MOST_REFUSALS = 64
+_REFUSAL_NANOSECONDS = 10**9
 
 
 class Recorder:
@@ -81,6 +84,9 @@ class Recorder:
         frames = {entry["record_id"]: entry.get("frames", ()) for entry in active}
         return [{**e, "frames": frames[e["record_id"]]} if e["record_id"] in frames else e for e in found]
 
+    def note_refusal(self) -> None:
+        """Called in the thread whose latest operation the backend has refused. Most recorders never saw that."""
+
     def _dump(self, with_entries: bool) -> bytes:
         return b""
 
@@ -130,6 +136,27 @@ class HookRecorder(Recorder):
     def __init__(self, native: Any, backend: str) -> None:
         super().__init__()
         self._native, self._backend = native, backend
+        self._refused: list[Entry] = []
+
+    @property
+    def is_behind(self) -> bool:
+        refused = {(entry["pg_id"], entry["op_id"]) for entry in self._refused}
+        return any(
+            enqueued > completed and (number, enqueued) not in refused
+            for number, (enqueued, completed) in self.positions.items()
+        )
+
+    def entries(self) -> list[Entry]:
+        return without_refused(super().entries(), self._refused)
+
+    def note_refusal(self) -> None:
+        if len(self._refused) >= _MOST_REFUSALS:
+            return
+        since = clock_gettime_ns(CLOCK_REALTIME) - _REFUSAL_NANOSECONDS
+        own = [entry for entry in super().entries() if entry["thread_id"] == str(get_ident())]
+        for entry in own[-1:]:
+            if is_unfinished(entry) and entry["time_created_ns"] >= since and entry not in self._refused:
+                self._refused = [*self._refused, entry]
 
     def _dump(self, with_entries: bool) -> bytes:
         return bytes(self._native._dump_fr_trace_json(with_entries, False, backend=self._backend))
