@@ -58,7 +58,7 @@ try:
             except RuntimeError:
                 {then}
 finally:
-    dist.destroy_process_group()
+    dist.is_initialized() and dist.destroy_process_group()
 """
 
 
