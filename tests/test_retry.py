@@ -164,7 +164,10 @@ def test_cleanup_of_a_sweep_ends_its_jobs_and_spares_those_of_another(box):
         each.wait_for("task a is up")
     mine.signal(signal.SIGSTOP)
     box.run("cleanup", mine.run_id, "--hosts", "localhost")
-    sweeps = {each.environ()["LAUNCH_SWEEP_RUN_ID"] for each in box.processes(having="LAUNCH_TASK")}
+    sweeps = set()
+    for process in box.processes(having="LAUNCH_TASK"):
+        with contextlib.suppress(psutil.NoSuchProcess):  # a task's short-lived child
+            sweeps.add(process.environ()["LAUNCH_SWEEP_RUN_ID"])
     assert sweeps == {other.run_id}
     remove(box, "hold-a")
     other.wait(0)
