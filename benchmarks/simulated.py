@@ -16,12 +16,12 @@ from launcher.agent.workers.statuses import StatusFeed, abridged
 from launcher.cli.main import collect_rarely
 from launcher.common.pipe import Pipe
 from launcher.common.timing import BEAT_INTERVAL, real_time
+from launcher.hosts.dialing import parse_hosts
+from launcher.options.record import Command, Options
 from launcher.output.console import Console
 from launcher.planning.model import PlanOptions
 from launcher.protocol.channel import Channel
-from launcher.supervisor.hosts import parse_hosts
 from launcher.supervisor.job import Job
-from launcher.supervisor.options import Command, Options
 from launcher.transport.dialer import Dialer
 from launcher.transport.stream import Stream
 

@@ -17,16 +17,16 @@ from launcher.cli import options as shared
 from launcher.cli import terminal
 from launcher.cli.parser import Parser
 from launcher.cli.values import option_for, words_for
+from launcher.client.embedded import on_own_thread, python_streams, run_embedded
 from launcher.common import debuglog
 from launcher.errors import Refused, RunFailed
+from launcher.hosts.dialing import in_the_copy, load_hosts, parse_hosts
+from launcher.options.record import Command, Options
 from launcher.planning.dialects import unused_count_warnings
 from launcher.planning.hosts import Host
 from launcher.planning.model import Plan
 from launcher.probe.frames import is_users
-from launcher.supervisor.embedded import on_own_thread, python_streams, run_embedded
-from launcher.supervisor.hosts import in_the_copy, load_hosts, parse_hosts
-from launcher.supervisor.options import Command, Options
-from launcher.supervisor.preflight import dry_run
+from launcher.supervisor.prepare.preflight import dry_run
 
 T = TypeVar("T")
 Resources = str | os.PathLike[str] | Sequence[str] | None

@@ -95,8 +95,8 @@ def _run(
     """Runs the test with one world size. Raises if it has failed on any rank."""
     __tracebackhide__ = True
     from launcher import api
+    from launcher.client.embedded import python_streams, run_embedded
     from launcher.render.stacks import folded_stacks
-    from launcher.supervisor.embedded import python_streams, run_embedded
 
     overdue: list[str] = []
 

@@ -18,7 +18,7 @@ from support.gpus import gpu
 from support.sandbox import LAUNCH
 from support.terminal import Terminal
 
-from launcher.cli.status import rank_table
+from launcher.cli.commands.status import rank_table
 from launcher.record import logs
 from launcher.render import status
 

@@ -10,9 +10,9 @@ from support import WORKERS
 from support.gpus import gpu
 from support.sandbox import LAUNCH
 
+from launcher.hosts.dialing import load_hosts
 from launcher.record import log_times, logs
 from launcher.spec.inline import InlineHosts
-from launcher.supervisor.hosts import load_hosts
 
 REPORT = WORKERS / "report.py"
 

@@ -8,10 +8,10 @@ import sys
 import pytest
 from support import EXAMPLES, ROOT, WORKERS, need_programs
 
+from launcher.cli.commands.run import make_parser
 from launcher.cli.main import COMMANDS
-from launcher.cli.run import make_parser
+from launcher.hosts.dialing import parse_hosts
 from launcher.planning.environment import FORWARDED_PREFIXES
-from launcher.supervisor.hosts import parse_hosts
 
 README = ROOT / "README.md"
 PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]

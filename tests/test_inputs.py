@@ -8,13 +8,13 @@ import pytest
 from support.sandbox import LAUNCH
 
 from launcher.cli import trust
+from launcher.cli.commands.run import make_parser
 from launcher.cli.defaults import read_defaults
 from launcher.cli.parser import rank_set, run_name
-from launcher.cli.run import make_parser
 from launcher.errors import Refused
+from launcher.hosts.dialing import parse_hosts
 from launcher.planning.dialects import unused_count_warnings
 from launcher.planning.model import PlanOptions
-from launcher.supervisor.hosts import parse_hosts
 
 # Each runs ./hook, which leaves the file `ran`.
 HOOKS = {

@@ -12,9 +12,10 @@ from launcher import protocol as p
 from launcher.agent import lifecycle
 from launcher.agent.network.mesh import Mesh
 from launcher.common.spool import Spool
+from launcher.hosts import host_state
+from launcher.hosts.presence import Presence
 from launcher.protocol.channel import PIECE_BYTES, WINDOW_BYTES, Channel, Lane
-from launcher.supervisor import host_state, phases
-from launcher.supervisor.presence import Presence
+from launcher.supervisor import phases
 from launcher.supervisor.recovery import Recovery
 
 TABLES = (phases, host_state, lifecycle)

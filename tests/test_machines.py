@@ -9,10 +9,10 @@ import pytest
 from support import WORKERS, until
 from support.gpus import CRASHES, HANGS, build_nvml, gpu, show_hardware
 
+from launcher.hosts.dialing import parse_hosts
 from launcher.planning.assign import make_plan
 from launcher.planning.model import PlanOptions
 from launcher.protocol import Inventory
-from launcher.supervisor.hosts import parse_hosts
 
 REPORT = WORKERS / "report.py"
 OUTSIDE_PID = 1 << 23  # above the kernel's limit, so no process here has it

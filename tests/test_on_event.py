@@ -13,7 +13,7 @@ import pytest
 from support import ROOT, need_programs, until
 
 from launcher.agent.devices.shortage import ShortageWatch, Supply
-from launcher.supervisor.notifier import Notifier, RepeatLimit
+from launcher.supervisor.services.notifier import Notifier, RepeatLimit
 
 RECORDING = ("--cpu", "--on-event", "cat >>events")
 

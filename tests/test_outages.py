@@ -300,7 +300,7 @@ FAILING_COMMAND = """
 import sys
 from launcher import protocol as p
 from launcher.cli.main import entry
-from launcher.supervisor.link import Link
+from launcher.hosts.link import Link
 
 send = Link.send
 def send_behind_a_bad_one(link, message, *rest):

@@ -5,13 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher.errors import Refused, Unreachable
+from launcher.hosts.dialing import parse_hosts
 from launcher.planning import environment, network
 from launcher.planning.assign import make_plan, missing_gpus, shortage
 from launcher.planning.hosts import Host
 from launcher.planning.model import PlanOptions
 from launcher.planning.nccl import nccl_interfaces
 from launcher.protocol import Hello, Inventory
-from launcher.supervisor.hosts import parse_hosts
 
 
 def card(index, uuid, used=0, parent=None):

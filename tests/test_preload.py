@@ -7,7 +7,7 @@ import pytest
 from support import WORKERS, need_module, until
 from support.gpus import gpu
 
-from launcher.supervisor.options import PRELOADABLE
+from launcher.options.record import PRELOADABLE
 
 pytestmark = pytest.mark.torch
 TWO = ["--cpu", "--nproc-per-node", "2"]

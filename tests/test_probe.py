@@ -129,8 +129,8 @@ TAKE_STACKS = """
 import asyncio, sys
 from launcher.protocol import Inspect
 from launcher.supervisor.job import Job
-from launcher.supervisor.hosts import load_hosts
-from launcher.supervisor.options import Command, Options
+from launcher.hosts.dialing import load_hosts
+from launcher.options.record import Command, Options
 from launcher.output.console import Console
 from launcher.planning.model import PlanOptions
 

@@ -12,7 +12,7 @@ from support.weights import assert_same_weights
 
 from launcher.diagnosis import restarts
 from launcher.diagnosis.outcome import Verdict
-from launcher.supervisor.hosts import parse_hosts
+from launcher.hosts.dialing import parse_hosts
 from launcher.supervisor.recovery import with_slots
 
 TWO = ["--cpu", "--nproc-per-node", "2"]

@@ -10,14 +10,14 @@ from support.sandbox import LAUNCH, command_of
 from support.slurm import put_before, salloc, sbatch, write_program
 
 from launcher import protocol as p
+from launcher.hosts import remote_files as remote
+from launcher.hosts.dialing import parse_hosts
 from launcher.planning.assign import make_plan
 from launcher.planning.hosts import Host
 from launcher.planning.model import PlanOptions
 from launcher.planning.slurm_variables import of_the_request
 from launcher.slurm.controller import SlurmError
 from launcher.slurm.listing import read_queue
-from launcher.supervisor.files import remote
-from launcher.supervisor.hosts import parse_hosts
 from launcher.transport.dialer import ConnectOptions, Dialer
 from launcher.transport.script import Startup
 

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from support import ROOT
 
 from launcher.errors import Refused
+from launcher.hosts.dialing import load_hosts, parse_hosts
 from launcher.planning.assign import make_plan
 from launcher.planning.model import PlanOptions
 from launcher.spec import tokens
 from launcher.spec.envfile import parse_env_file
 from launcher.spec.text import decode
-from launcher.supervisor.hosts import load_hosts, parse_hosts
 
 
 def meaning(text):
@@ -283,7 +283,7 @@ def test_the_short_cut_for_usual_lines_agrees_with_the_grammar(host, rest):
 
 def test_usual_lines_do_not_load_pyparsing():
     code = (
-        "import sys; from launcher.supervisor.hosts import parse_hosts\n"
+        "import sys; from launcher.hosts.dialing import parse_hosts\n"
         "for text in 'a:0,1\\nme@b slots=2 port=22  # ours', 'c spare\\nd':\n"
         "    parse_hosts(text, 'f'); print('pyparsing' in sys.modules)"
     )

@@ -12,7 +12,7 @@ LOGGING = ["LogLevel DEBUG1", "AcceptEnv *"]
 
 PRELUDE = """
 import asyncio, json, os, sys, threading
-from launcher.supervisor.hosts import parse_hosts
+from launcher.hosts.dialing import parse_hosts
 from launcher.transport.command import CommandStream, start_command
 from launcher.transport.dialer import ConnectOptions, Dialer
 from launcher.transport.script import Startup
@@ -142,7 +142,7 @@ def test_forced_paramiko_keeps_to_the_configured_algorithms(box, make_cluster):
 
 CHOICES = """
 import json
-from launcher.supervisor.hosts import parse_hosts
+from launcher.hosts.dialing import parse_hosts
 from launcher.transport.sshconfig import read_settings
 hosts = parse_hosts("\\n".join(["plain[1-3]", "macs", "keys", "pubkeys", "squeezed", "tries", "local"]), "f")
 print(json.dumps([host.name for host in hosts if read_settings(host, None).is_plain]))

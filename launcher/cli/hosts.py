@@ -11,13 +11,14 @@ from launcher import protocol as p
 from launcher import wording
 from launcher.cli import options as shared
 from launcher.cli import terminal
+from launcher.client import cleanup, remote_view
 from launcher.errors import Refused, Unreachable
+from launcher.hosts.dialing import load_hosts, make_dialer
+from launcher.hosts.pool import hosts_error
+from launcher.options.record import Options
 from launcher.planning.hosts import Host
 from launcher.record.runs import Run
-from launcher.supervisor import cleanup, remote_view, takeover
-from launcher.supervisor.hosts import load_hosts, make_dialer
-from launcher.supervisor.options import Options
-from launcher.supervisor.pool import hosts_error
+from launcher.supervisor import takeover
 from launcher.supervisor.takeover import Survey
 from launcher.transport.dialer import Dialer
 from launcher.transport.stream import HostError

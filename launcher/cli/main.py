@@ -58,14 +58,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     _open_standard_streams()
     words = list(sys.argv[1:] if argv is None else argv)
     if "_ARGCOMPLETE" in os.environ:
-        from launcher.cli.completion import words_so_far
+        from launcher.cli.commands.completion import words_so_far
 
         words = words_so_far()
     try:
         command = _command(words)
         _allow_many_connections()
         with _head_start(words) if command == "run" else contextlib.nullcontext():
-            module = importlib.import_module(f"launcher.cli.{command}")
+            module = importlib.import_module(f"launcher.cli.commands.{command}")
             collect_rarely()
             code: int = module.main(words)
         sys.stdout.flush()

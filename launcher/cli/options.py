@@ -26,6 +26,8 @@ from launcher.cli.parser import (
 from launcher.cli.values import LONGEST_WORD
 from launcher.common import debuglog
 from launcher.errors import Refused
+from launcher.hosts.dialing import in_the_copy
+from launcher.options.record import PRELOADABLE, Command, Options
 from launcher.planning.model import PlanOptions
 from launcher.slurm import controller
 from launcher.spec.envfile import VARIABLE_NAME, parse_env_file
@@ -40,8 +42,6 @@ from launcher.spec.slurm import (
 )
 from launcher.spec.tasks import parse_tasks
 from launcher.spec.text import read_text
-from launcher.supervisor.hosts import in_the_copy
-from launcher.supervisor.options import PRELOADABLE, Command, Options
 from launcher.transport.dialer import ConnectOptions
 
 _NEVER_EMPTY = (

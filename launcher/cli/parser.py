@@ -35,7 +35,7 @@ class Parser(argparse.ArgumentParser):
 
     def parse_args(self, *args: Any, **more: Any) -> Any:
         if "_ARGCOMPLETE" in os.environ:  # the shell asks what could come next
-            from launcher.cli.completion import complete
+            from launcher.cli.commands.completion import complete
 
             complete(self)
         return super().parse_args(*args, **more)

@@ -3,10 +3,10 @@
 import asyncio
 import sys
 
+from launcher.cli import signals
 from launcher.cli.detach import Release
 from launcher.common import debuglog
 from launcher.record.folder import LAUNCHER_ERRORS, private
-from launcher.supervisor import signals
 from launcher.supervisor.job import Job
 
 

@@ -7,6 +7,8 @@ from launcher.diagnosis.events import Began, Event
 from launcher.diagnosis.evidence import BlindSpot
 from launcher.diagnosis.failure.mentions import tells_of_a_peer
 from launcher.diagnosis.hosts import neighbours
+from launcher.hosts.link import Link
+from launcher.hosts.pool import HostPool
 from launcher.output.console import STDERR
 from launcher.output.lost_store import LostStoreFilter
 from launcher.output.relay import Relay, without_colours
@@ -16,11 +18,9 @@ from launcher.supervisor import handover
 from launcher.supervisor.attempt import Attempt
 from launcher.supervisor.context import RunContext
 from launcher.supervisor.handover import Handover
-from launcher.supervisor.link import Link
-from launcher.supervisor.pool import HostPool
-from launcher.supervisor.prompts import Prompts
-from launcher.supervisor.starts import StartBuilder
-from launcher.supervisor.workloads import workload_for
+from launcher.supervisor.services.debugger import Prompts
+from launcher.supervisor.workloads.starts import StartBuilder
+from launcher.supervisor.workloads.workload import workload_for
 
 
 def assemble_attempt(

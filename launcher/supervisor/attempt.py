@@ -21,6 +21,10 @@ from launcher.diagnosis.events import (
 )
 from launcher.diagnosis.evidence import BlindSpot
 from launcher.diagnosis.workload_states import state_for
+from launcher.hosts.inspection import Inspector
+from launcher.hosts.link import Link
+from launcher.hosts.oneshot import Sighting
+from launcher.hosts.presence import Presence
 from launcher.output.relay import Relay
 from launcher.planning.model import Plan
 from launcher.record import schema
@@ -28,12 +32,8 @@ from launcher.render.findings import announcement, as_event, as_notice, describe
 from launcher.supervisor.context import RunContext
 from launcher.supervisor.evidence import FULL_LOOK, gather_evidence
 from launcher.supervisor.handover import HOSTS_WITH_A_HANDOVER
-from launcher.supervisor.inspection import Inspector
-from launcher.supervisor.link import Link
-from launcher.supervisor.oneshot import Sighting
-from launcher.supervisor.presence import Presence
-from launcher.supervisor.prompts import Prompts
-from launcher.supervisor.workloads import Workload
+from launcher.supervisor.services.debugger import Prompts
+from launcher.supervisor.workloads.workload import Workload
 
 _PAUSE_PER_HOST = 0.0001
 

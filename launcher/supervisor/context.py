@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 
 from launcher import wording
 from launcher.common import debuglog
+from launcher.hosts.dialing import pinned
+from launcher.hosts.pool import HostPool
+from launcher.options.record import Options, RunSpec
 from launcher.output.console import Console
 from launcher.planning.assign import check_size
 from launcher.planning.hosts import Host
 from launcher.record.history import HistoryKeeper
 from launcher.record.recorder import Recorder
-from launcher.supervisor.announcer import Announcer
-from launcher.supervisor.hosts import pinned
-from launcher.supervisor.notifier import Notifier
-from launcher.supervisor.options import Options, RunSpec
-from launcher.supervisor.pool import HostPool
+from launcher.supervisor.services.announcer import Announcer
+from launcher.supervisor.services.notifier import Notifier
 
 _FIRST_LOGIN = 0.5
 
@@ -50,7 +50,7 @@ def open_context(
     folder, is_reopened, earlier = options.run_dir, taken_over is not None, []
     job = None if taken_over else options.slurm
     if job and job.restarts and (options.requeue or folder):
-        from launcher.supervisor import requeued
+        from launcher.supervisor.services import requeued
 
         if run := requeued.earlier_run(options, job):
             spec, earlier = RunSpec(run.id, run.about["started"], options), requeued.attempts_of(run)
@@ -120,7 +120,10 @@ class NewRun:
         if self.spec.options.gpus is None:
             self.hosts = hosts
             return await self._pool.connect(hosts)
-        from launcher.supervisor.free_gpus import free_gpus, take_over_claims  # most launches do without
+        from launcher.supervisor.prepare.free_gpus import (  # most launches do without
+            free_gpus,
+            take_over_claims,
+        )
 
         async with free_gpus(self._pool, hosts, self._note_waiting) as self.hosts:
             self._note_waiting(False)

@@ -8,7 +8,7 @@ from launcher.common.threads import in_thread
 from launcher.diagnosis.events import Unwinding
 from launcher.diagnosis.failure.causes import EVIDENCE_WAIT, failures, is_worth_waiting, missing_module
 from launcher.diagnosis.failure.clues import LAUNCHER, questions_about
-from launcher.supervisor.pool import HostPool
+from launcher.hosts.pool import HostPool
 
 if TYPE_CHECKING:
     from launcher.supervisor.attempt import Attempt

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 from launcher import protocol as p
 from launcher.diagnosis.outcome import Verdict
 from launcher.diagnosis.restarts import Ended
+from launcher.hosts.absent import Absentee
+from launcher.options.record import Command, Options, RunSpec
 from launcher.planning.environment import Rendezvous
 from launcher.planning.hosts import Host
 from launcher.planning.model import Device, Plan, PlanOptions, Worker
 from launcher.planning.network import Route
 from launcher.render.report import AttemptSummary
 from launcher.spec.text import Place
-from launcher.supervisor.absent import Absentee
-from launcher.supervisor.options import Command, Options, RunSpec
-from launcher.supervisor.preflight import Network
+from launcher.supervisor.prepare.preflight import Network
 
 HOSTS_WITH_A_HANDOVER = 16
 """Only the first so many get one, since it grows with the job."""

@@ -10,22 +10,22 @@ from launcher.common import debuglog
 from launcher.diagnosis.events import Interrupted
 from launcher.diagnosis.outcome import Verdict
 from launcher.errors import EXIT_TIME_LIMIT
+from launcher.hosts.dialing import describe_run
+from launcher.options.record import Options
 from launcher.output.console import Console
 from launcher.planning.hosts import Host
 from launcher.render.report import RUNNING, build_report
 from launcher.render.sparklines import trends_of
 from launcher.render.verdict import judge
 from launcher.slurm.verdicts import with_line
-from launcher.supervisor import control
 from launcher.supervisor.attempt import Attempt
 from launcher.supervisor.context import NewRun, RunContext, open_context
-from launcher.supervisor.hosts import describe_run
-from launcher.supervisor.options import Options
 from launcher.supervisor.phases import WITH_WORKERS, RunPhase
-from launcher.supervisor.profiler import Profiler
 from launcher.supervisor.run import Supervisor
-from launcher.supervisor.slurm_watch import EARLY_SIGNAL, LIGHTNING_WARNING, SlurmWatch
-from launcher.supervisor.stdin import pass_stdin_on
+from launcher.supervisor.services import control
+from launcher.supervisor.services.profiler import Profiler
+from launcher.supervisor.services.slurm_watch import EARLY_SIGNAL, LIGHTNING_WARNING, SlurmWatch
+from launcher.supervisor.services.stdin import pass_stdin_on
 from launcher.supervisor.takeover import Takeover
 from launcher.transport.here import unused_venv
 

@@ -10,15 +10,15 @@ from launcher.common import debuglog
 from launcher.common.timing import KILL_WAIT, SWEEP_MARGIN, kill_wait, silence_limit
 from launcher.diagnosis.hosts import neighbours
 from launcher.errors import LaunchError, Refused, Unreachable
+from launcher.hosts.absent import Absentee, AbsentHosts
+from launcher.hosts.host_state import HostState
+from launcher.hosts.link import Link
+from launcher.hosts.pool import HostPool
 from launcher.planning.assign import missing_gpus, shortage
 from launcher.planning.health import without
 from launcher.planning.hosts import Host
-from launcher.supervisor.absent import Absentee, AbsentHosts
 from launcher.supervisor.attempt import Attempt
-from launcher.supervisor.host_state import HostState
-from launcher.supervisor.link import Link
-from launcher.supervisor.pool import HostPool
-from launcher.supervisor.preflight import take_inventory
+from launcher.supervisor.prepare.preflight import take_inventory
 from launcher.transport.stream import HostError
 
 _TIMEOUTS_WAITED = 10

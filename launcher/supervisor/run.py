@@ -16,6 +16,8 @@ from launcher.diagnosis.events import Interrupted, TakenOver
 from launcher.diagnosis.evidence import BlindSpot, ExitEvidence, RankSnapshot
 from launcher.diagnosis.outcome import Verdict
 from launcher.errors import EXIT_TAKEN_OVER, LaunchError, Refused, Unreachable
+from launcher.hosts.absent import AbsentHosts
+from launcher.hosts.link import Link
 from launcher.planning.environment import Rendezvous
 from launcher.planning.hosts import Host
 from launcher.planning.model import Plan
@@ -26,21 +28,20 @@ from launcher.render import explanations
 from launcher.render.findings import NO_PROBE
 from launcher.render.report import AttemptSummary, summarise_attempt
 from launcher.render.verdict import judge
-from launcher.supervisor import phases, preflight
-from launcher.supervisor.absent import AbsentHosts
+from launcher.supervisor import phases
 from launcher.supervisor.assembly import assemble_attempt
 from launcher.supervisor.attempt import Attempt
 from launcher.supervisor.context import NewRun, RunContext
 from launcher.supervisor.handover import AgentEntry, Handover
-from launcher.supervisor.link import Link
 from launcher.supervisor.phases import Action, RunPhase, Trigger
-from launcher.supervisor.prompts import Prompts
+from launcher.supervisor.prepare import preflight
 from launcher.supervisor.recovery import Recovery
+from launcher.supervisor.services.debugger import Prompts
 from launcher.supervisor.takeover import Takeover
 from launcher.transport.stream import HostError
 
 if TYPE_CHECKING:
-    from launcher.supervisor.files.sharing import RunSharing
+    from launcher.supervisor.services.sharing import RunSharing
 
 
 class Supervisor:
@@ -397,7 +398,9 @@ class Supervisor:
 def _sharing_for(context: RunContext) -> "RunSharing | None":
     if not context.spec.options.share:
         return None
-    from launcher.supervisor.files.sharing import RunSharing  # it loads OpenSSL, which most runs do without
+    from launcher.supervisor.services.sharing import (
+        RunSharing,  # it loads OpenSSL, which most runs do without
+    )
 
     return RunSharing(context.recorder.folder.path, context.pool)
 

@@ -16,13 +16,13 @@ from launcher import wording
 from launcher.common import identity
 from launcher.common.timing import BEAT_INTERVAL
 from launcher.errors import Refused, Unreachable
+from launcher.hosts import oneshot
+from launcher.hosts.dialing import make_dialer
+from launcher.hosts.oneshot import Sighting
+from launcher.hosts.pool import hosts_error
+from launcher.options.record import Options
 from launcher.planning.hosts import Host
-from launcher.supervisor import oneshot
 from launcher.supervisor.handover import Handover, Secrets, unpack
-from launcher.supervisor.hosts import make_dialer
-from launcher.supervisor.oneshot import Sighting
-from launcher.supervisor.options import Options
-from launcher.supervisor.pool import hosts_error
 from launcher.transport.dialer import LOOPBACK_NAMES, Dialer
 from launcher.transport.stream import HostError
 

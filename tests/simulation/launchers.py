@@ -5,16 +5,17 @@ import asyncio
 from launcher import protocol as p
 from launcher.common.timing import RunningClock
 from launcher.errors import LaunchError
+from launcher.hosts import oneshot
+from launcher.hosts.pool import HostPool
+from launcher.options.record import RunSpec
 from launcher.record import schema
 from launcher.record.history import HistoryKeeper
 from launcher.render.report import build_report
-from launcher.supervisor import oneshot, takeover
-from launcher.supervisor.announcer import Announcer
+from launcher.supervisor import takeover
 from launcher.supervisor.context import NewRun, RunContext
-from launcher.supervisor.notifier import Notifier
-from launcher.supervisor.options import RunSpec
-from launcher.supervisor.pool import HostPool
 from launcher.supervisor.run import Supervisor
+from launcher.supervisor.services.announcer import Announcer
+from launcher.supervisor.services.notifier import Notifier
 from launcher.transport.dialer import Dialer
 from launcher.transport.script import Startup
 from launcher.transport.stream import HostError

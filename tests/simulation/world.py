@@ -3,11 +3,11 @@
 import random
 from unittest import mock
 
+from launcher.hosts.pyspy import SpySender
+from launcher.options.record import Command, Options
 from launcher.planning.hosts import Host
 from launcher.planning.model import PlanOptions
-from launcher.supervisor.options import Command, Options
 from launcher.supervisor.phases import RunPhase
-from launcher.supervisor.pyspy import SpySender
 
 from . import faults
 from .launchers import Launcher

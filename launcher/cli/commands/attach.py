@@ -1,0 +1,65 @@
+"""`launch attach`."""
+
+import asyncio
+from dataclasses import replace
+
+from launcher.cli import hosts
+from launcher.cli.detach import Release, detached
+from launcher.cli.hosts import Target
+from launcher.cli.options import add_event_option
+from launcher.cli.parser import live_run_parser, rank_set
+from launcher.cli.supervise import supervise
+from launcher.client import live
+from launcher.errors import Refused
+from launcher.output.console import Console
+from launcher.record.retries import family_of
+from launcher.record.runs import Run, all_runs
+from launcher.supervisor.context import open_context
+from launcher.supervisor.job import Job
+from launcher.supervisor.takeover import take_over
+
+_DESCRIPTION = """\
+Become the supervisor of a run whose launcher is gone or cannot be reached:
+get the output that was missed, and go on to the verdict and the exit code.
+Training does not notice. Ctrl-C stops the job, as it does for `launch`."""
+
+
+def main(words: list[str]) -> int:
+    parser = live_run_parser("attach", _DESCRIPTION)
+    parser.add_argument(
+        "--detach", action="store_true", help="return once it is taken over, and print the id"
+    )
+    parser.add_argument("--show-ranks", type=rank_set, metavar="LIST", help="print only these ranks")
+    add_event_option(parser.add_argument)
+    parsed = parser.parse_args(words)
+    if parsed.run is None and not parsed.resources:
+        parsed.run = next((run.id for run in reversed(all_runs()) if live.lacks_a_verdict(run)), None)
+    run = live.recorded_run(parsed, needs_launcher=False)
+    if run and not live.lacks_a_verdict(run):
+        raise Refused(f"run {run.id} is over ({run.outcome})\n  See `launch report {run.id}`.")
+    if run and run.about.get("tasks"):
+        _refuse_if_retried(run)
+    target = hosts.on_hosts(parsed, run)
+
+    async def attach(release: Release | None = None) -> int:
+        quiet = replace(target, options=target.options._replace(show_ranks=())) if release else target
+        return await supervise(await taken_over(quiet), release)
+
+    return detached(lambda release: asyncio.run(attach(release))) if parsed.detach else asyncio.run(attach())
+
+
+def _refuse_if_retried(run: Run) -> None:
+    """The retry has taken on the tasks that were waiting, and a takeover would start them too."""
+    family = family_of(run)
+    if family and family[-1].id != run.id:
+        raise Refused(
+            f"run {family[-1].id} has taken on the tasks of run {run.id}, and none may run twice\n"
+            f"  To end what is left of it: launch stop {run.id}"
+        )
+
+
+async def taken_over(target: Target, even_if_attended: bool = False) -> Job:
+    """A job for the run, which no other launcher commands any more. It writes on in the run's folder."""
+    options = target.options._replace(run_dir=target.run.folder.path if target.run else None)
+    takeover = await take_over(target.run_id, target.dialers, options, even_if_attended)
+    return Job(open_context(options, Console(), takeover.handover.spec), takeover)

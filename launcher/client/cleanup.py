@@ -1,0 +1,100 @@
+"""Ending dead runs' leftovers on many hosts at once."""
+
+import asyncio
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from launcher import protocol as p
+from launcher.errors import Refused
+from launcher.hosts import oneshot
+from launcher.hosts.dialing import make_dialer
+from launcher.options.record import Options
+from launcher.planning.hosts import Host
+from launcher.record.runs import Run
+from launcher.slurm import controller
+from launcher.spec.slurm import Allocation
+from launcher.transport.dialer import LOOPBACK_NAMES, ConnectOptions, Dialer
+from launcher.transport.stream import HostError
+
+_PLAIN_LOGIN = re.compile(r"\w[\w.:@-]*( port=\d+)?|::1")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    processes: list[tuple[Host, p.ProcessInfo]]
+    failures: list[tuple[Host, HostError]]
+    hosts: int
+
+
+def as_recorded(run: Run, options: Options) -> Options:
+    """The options with which the run reached its hosts, unless the given ones say otherwise.
+
+    A --wrap, an ssh config and srun's arguments can each run commands, so they are taken only from one's own record.
+    """
+    about, given = run.about, options.access
+    nodes = {each["name"]: 1 for each in about["hosts"] if each["slurm"]}
+    if not run.is_own:
+        if about["wrap"] and not given.wrap:
+            raise Refused(
+                f"{run.folder.path} is not a run of yours, so the --wrap command in its run.json is not run\n"
+                "  If you trust that command, pass it with --wrap."
+            )
+        about = about | {"ssh_config": None, "srun_args": ()}
+    access = ConnectOptions(
+        transport=about["transport"] if given.transport == "auto" else given.transport,
+        ssh_config=given.ssh_config or about["ssh_config"],
+        wrap=given.wrap or about["wrap"],
+        srun_args=given.srun_args or tuple(about["srun_args"]),
+        allocation=Allocation(str(about["slurm_job"]), nodes) if nodes else None,
+    )
+    return options._replace(access=access)
+
+
+def recorded_dialers(run: Run, options: Options) -> list[Dialer]:
+    """The run's hosts, reached as the run reached them unless the options say otherwise."""
+    about, given, is_own = run.about, options.access, run.is_own
+    nodes = [each for each in about["hosts"] if each["slurm"]]
+    options = as_recorded(run, options)
+    # When a job ends, Slurm itself ends its processes, and its nodes may no longer be entered.
+    left_to_slurm = bool(nodes) and given.transport in ("auto", "slurm") and _has_lost_its_nodes(run)
+    dialers = []
+    for each in [each for each in about["hosts"] if not (each["slurm"] and left_to_slurm)]:
+        python = options.python or (each["python"] if is_own else None)
+        host = Host(each["name"], each["user"], each["port"], settings={"python": python} if python else {})
+        if not run.launched_here and host.name.lower() in LOOPBACK_NAMES:
+            host = replace(host, name=about["launcher_host"])
+        if not (is_own or _PLAIN_LOGIN.fullmatch(host.label)):  # an ssh config may put it into a command
+            raise Refused(
+                f"{run.folder.path} names a host {host.label!r}\n  Name the hosts with --resources."
+            )
+        dialers.append(make_dialer(host, options))
+    return dialers
+
+
+def _has_lost_its_nodes(run: Run) -> bool:
+    state = run.slurm_job and controller.state_of(run.slurm_job)
+    return bool(state and (state.state == "COMPLETING" or state.has_left(run.slurm_restarts)))
+
+
+async def clean_hosts(dialers: Sequence[Dialer], request: p.Cleanup) -> Outcome:
+    distinct: dict[object, Dialer] = {}
+    for dialer in dialers:
+        access = dialer.access
+        way = (dialer.host.label.lower(), access.transport, access.ssh_config, access.srun_args)
+        distinct.setdefault((access.wrap, None if dialer.is_local else way), dialer)
+    results = await asyncio.gather(
+        *(oneshot.clean(d, request) for d in distinct.values()), return_exceptions=True
+    )
+    found: dict[object, tuple[Host, p.ProcessInfo]] = {}
+    failures = []
+    for dialer, result in zip(distinct.values(), results, strict=True):
+        if isinstance(result, HostError):
+            failures.append((dialer.host, result))
+        elif isinstance(result, BaseException):
+            raise result
+        elif isinstance(result, p.Cleaned):  # two names may lead to one machine
+            found = {(result.machine, each["pid"]): (dialer.host, each) for each in result.processes} | found
+    return Outcome(
+        sorted(found.values(), key=lambda row: (row[0].label, row[1]["pid"])), failures, len(distinct)
+    )

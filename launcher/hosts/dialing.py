@@ -1,0 +1,151 @@
+"""Which hosts a launch is for, and how each gets to its interpreter."""
+
+import os
+import sys
+from typing import Any
+
+from launcher.common import debuglog, identity
+from launcher.options.record import Options
+from launcher.planning.environment import forwarded
+from launcher.planning.hosts import Host, merge_entries
+from launcher.spec.inline import InlineHosts
+from launcher.spec.schedulers import from_torques_gpu_file, is_torques_gpu_file
+from launcher.spec.text import read_text, refuse_if_any
+from launcher.transport.dialer import ConnectOptions, Dialer
+from launcher.transport.here import current_folder, default_python
+from launcher.transport.script import Startup
+from launcher.version import __version__
+
+
+def load_hosts(path: str | None, access: ConnectOptions | None = None) -> list[Host]:
+    """Spares included."""
+    if isinstance(path, InlineHosts):
+        return parse_hosts(path.as_lines(), "--hosts")
+    if path is not None:
+        text = read_text(path, "resource file")
+        return parse_hosts(
+            from_torques_gpu_file(text) if is_torques_gpu_file(path, os.environ) else text, path
+        )
+    if access and access.allocation:
+        return [Host(node, cpu_workers=tasks) for node, tasks in access.allocation.tasks.items()]
+    return [Host("localhost")]
+
+
+def parse_hosts(text: str, file: str) -> list[Host]:
+    from launcher.spec.resources import parse_resources  # a launch without a resource file does without
+
+    entries, mistakes = parse_resources(text, file)
+    hosts, conflicts = merge_entries(entries)
+    refuse_if_any([*mistakes, *conflicts])
+    return hosts
+
+
+def make_dialer(host: Host, options: Options) -> Dialer:
+    access = options.access
+    inherits = (access.is_local(host) or access.is_allocated(host)) and not access.wrap
+    python = _chosen_python(host, options)
+    startup = Startup(
+        python=python or _fallback_python(options),
+        python_is_default=not python,
+        workdir=None if options.sync else host.settings.get("workdir") or _anchored(options.workdir or "."),
+        setup=host.settings.get("setup") or options.setup,
+        exports=options.exports or ({} if inherits else forwarded(os.environ)),
+        extend_path=not (inherits and access.is_local(host)) or bool(python),
+        any_python=bool(access.wrap) and not python,  # a container seldom has the launcher's
+        patience=max(options.peer_timeout, 10),
+    )
+    return Dialer(access, host, startup)
+
+
+def pinned(options: Options) -> Options:
+    """The same options, with all that depends on this folder and this environment spelt out."""
+    here = ""
+    with debuglog.suppress(OSError):  # with --workdir, the job can do without this folder
+        here = os.getcwd()
+    workdir = None if options.sync else _anchored(options.workdir or ".")
+    is_here = workdir is None or os.path.normpath(options.workdir or ".") in (".", here)
+    return options._replace(
+        python=_named_python(options),
+        workdir=workdir,
+        origin=here if is_here else f"{here}, in {workdir}",
+        default_python=_fallback_python(options),
+        exports=forwarded(os.environ) if options.exports is None else options.exports,
+    )
+
+
+def describe_run(
+    run_id: str,
+    started: float,
+    options: Options,
+    hosts: list[Host],
+    synced: dict[str, str],
+    folders: dict[str, tuple[str, float]],
+) -> dict[str, Any]:
+    """run.json, from which other commands find the hosts again. No variable and no setup command is kept."""
+    access, command, job = options.access, options.command, options.slurm
+    fallback = _fallback_python(options)
+    return {
+        "run_id": run_id,
+        "version": __version__,
+        "started": started,
+        "launcher_host": os.uname().nodename,
+        "launcher_pid": os.getpid(),
+        "launcher": identity.of_this_process(),
+        "survive": options.survive,
+        "command": [command.target, *command.args] if command else [],
+        "name": options.name,
+        "words": options.words,
+        "tasks": len(options.tasks or ()),
+        "synced": synced,
+        "origin": options.origin,
+        "transport": access.transport,
+        "ssh_config": access.ssh_config,
+        "wrap": access.wrap,
+        "srun_args": access.srun_args,
+        "slurm_job": (job and job.id) or (access.allocation and access.allocation.job),
+        "slurm_array_id": job and job.array_id,
+        "slurm_restarts": job.restarts if job else 0,
+        "slurm_cluster": job and job.cluster,
+        "slurm_node": job and job.node,
+        "launcher_python": sys.executable,
+        "hosts": [
+            {"name": host.name, "user": host.user, "port": host.port}
+            | {"python": _chosen_python(host, options) or fallback, "slurm": access.is_allocated(host)}
+            | dict(zip(("folder", "since"), folders.get(host.label, ()), strict=False))
+            for host in hosts
+        ],
+    }
+
+
+def in_the_copy(path: str) -> str:
+    """For --sync: an absolute path into the working folder becomes relative."""
+    if not os.path.isabs(path):
+        return path
+    folder, name = os.path.split(path)
+    for real in (os.path.join(os.path.realpath(folder), name), os.path.realpath(path)):
+        inside = os.path.relpath(real, os.path.realpath(current_folder()))
+        if inside.partition("/")[0] != "..":
+            return f"./{inside}"
+    return path
+
+
+def _chosen_python(host: Host, options: Options) -> str | None:
+    return host.settings.get("python") or _named_python(options)
+
+
+def _named_python(options: Options) -> str | None:
+    """With --sync, a relative path inside the working folder means the copy's."""
+    python = options.python
+    if not python or (options.sync and not os.path.normpath(python).startswith("..")):
+        return python
+    return _anchored(python, is_program=True)
+
+
+def _fallback_python(options: Options) -> str:
+    return options.default_python or default_python()
+
+
+def _anchored(path: str, is_program: bool = False) -> str:
+    if path.startswith(("/", "~")) or (is_program and "/" not in path):
+        return path
+    return os.path.abspath(path) if ".." in path else os.path.normpath(os.path.join(current_folder(), path))

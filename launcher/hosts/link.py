@@ -1,0 +1,376 @@
+"""The launcher's end of the channel to one agent, which outlasts any one stream."""
+
+import asyncio
+import itertools
+import random
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, TypeVar
+
+from launcher import protocol as p
+from launcher import wording
+from launcher.common import debuglog
+from launcher.common.timing import BEAT_INTERVAL, RunningClock, hearing_window, silence_limit
+from launcher.hosts import host_state, oneshot
+from launcher.hosts.host_state import Action, HostState, Trigger
+from launcher.protocol.channel import Channel, Lane
+from launcher.transport.dialer import Dialer
+from launcher.transport.stream import HostError, Stream
+
+Reply = TypeVar("Reply", bound=p.Message)
+
+_REPLY_TIMEOUT = 300.0
+_HELLO_TIMEOUT = 30.0  # an agent that is still loading sends no beats, and a busy NFS server makes that slow
+_ATTACH_TIMEOUT = 30.0
+_LOST_REMEDY = "Check the host and the network, then launch again."
+
+
+class Owner(Protocol):
+    """Whom a link reports to."""
+
+    def on_dialled(self) -> None: ...
+    def on_hello(self, link: "Link") -> None: ...
+    def on_sighting(self, link: "Link", sighting: oneshot.Sighting) -> None: ...
+    def on_frame(self, link: "Link", frame: p.Frame) -> None: ...
+    def on_state(self, link: "Link") -> None: ...
+    def on_superseded(self, launcher_host: str) -> None: ...
+
+
+class _Request(NamedTuple):
+    answer: "asyncio.Future[p.Message | None]"
+    """None if none will come."""
+    deadline: float
+
+
+class Link:
+    def __init__(
+        self, dialer: Dialer, index: int, request: p.Open, clock: RunningClock, owner: Owner
+    ) -> None:
+        self.dialer = dialer
+        self.host = dialer.host
+        self.index = index
+        """The host's place in the plan, which a spare takes over. The agent's number is its own."""
+        self.request = request
+        self.state = HostState.OPENING
+        self.hello: p.Hello
+        self.is_leaving = False
+        """The agent has said that it will exit."""
+        self.lost_at = 0.0
+        self.is_leased = True
+        """False after a takeover, until this host has been reached."""
+        self.spy_transfer: asyncio.Task[None] | None = None
+        """The sending of py-spy to this host, which may outlast an attempt."""
+        self._clock = clock
+        self._owner = owner
+        self._channel = Channel()
+        self._stream: Stream | None = None
+        self._heard = clock.now()
+        self._stamp = 0.0
+        self._clock_offset = float("inf")
+        self._adopted_attempt = -1
+        self._known_up_to = 0  # the history of a takeover has the reports up to this number
+        # Answers to an earlier launcher's requests may still be on their way.
+        self._request_ids = itertools.count(random.getrandbits(62) + 1)
+        self._requests: dict[int, _Request] = {}
+        self._redial: asyncio.Task[None] | None = None
+        self._fault = ""
+        self._may_have_left_a_file = False
+
+    @property
+    def silence(self) -> float:
+        return self._clock.now() - self._heard
+
+    @property
+    def connected(self) -> bool:
+        return self._stream is not None and not self._stream.pipe.closed
+
+    @property
+    def stderr(self) -> bytes:
+        """The last of what ssh or srun has said."""
+        return self._stream.stderr if self._stream else b""
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether the agent can be given work."""
+        return self.state is HostState.HEARD and not self.is_leaving
+
+    @property
+    def ends_on_close(self) -> bool:
+        """Whether the agent ends the job when its stream closes. An SSH connection may close for other reasons."""
+        return self.request.ends_on_close and self.dialer.via in ("local", "slurm")
+
+    @property
+    def address(self) -> p.AgentAddress:
+        assert self.hello.identity
+        has_exited = self._stream is not None and self._stream.has_exited
+        return p.AgentAddress(
+            run_id=self.request.run_id,
+            agent=self.request.agent,
+            identity=self.hello.identity,
+            key=self.request.key,
+            epoch=self.request.epoch,
+            may_be_elsewhere=bool(self.dialer.access.wrap) and not has_exited,
+        )
+
+    def on_our_clock(self, at: float) -> float:
+        """A time on the host's clock, as `RunningClock.real` would have given it."""
+        return min(at + self._clock_offset, self._clock.real())
+
+    async def open(self, lease: str = "") -> None:
+        """Starts a new agent on the host."""
+        self._stream = await self.dialer.dial()
+        self._heard = self._clock.now()
+        self.request = self.request._replace(lease=lease)
+        self._stream.pipe.write(p.encode(self.request._replace(ends_on_close=self.ends_on_close)))
+        greeted = self._expect(0, _REPLY_TIMEOUT)
+        self._stream.listen(self._on_data)
+        self._owner.on_dialled()
+        await self._answer(greeted, p.Hello)
+
+    def adopt(self, hello: p.Hello, attempt: int, sighting: oneshot.Sighting | None) -> None:
+        """Takes an agent that another launcher started. Without a sighting, its host has yet to be reached."""
+        self.hello, self.is_leased, self._adopted_attempt = hello, False, attempt
+        self._owner.on_hello(self)
+        if sighting:
+            self._take_sighting(sighting)
+        self._fire(Trigger.HEAR)
+        self._fire(Trigger.MISS)
+
+    def send(
+        self, message: p.Message, payload: bytes = b"", lane: Lane = Lane.URGENT, request: int = 0
+    ) -> None:
+        self._channel.send(p.Frame(message, payload, request), lane)
+        self._flush()
+
+    async def ask(
+        self, message: p.Message, kind: type[Reply], payload: bytes = b"", lane: Lane = Lane.URGENT
+    ) -> Reply:
+        """Sends a request and returns its answer, over however many streams that takes. Raises HostError."""
+        return await self._answer(self.submit(message, payload, lane), kind)
+
+    def submit(
+        self,
+        message: p.Message,
+        payload: bytes = b"",
+        lane: Lane = Lane.URGENT,
+        timeout: float = _REPLY_TIMEOUT,
+    ) -> "asyncio.Future[p.Message | None]":
+        """Sends a request. The future gets its answer, or None."""
+        number = next(self._request_ids)
+        answer = self._expect(number, timeout)
+        if self.state in host_state.ALIVE:
+            self.send(message, payload, lane, number)
+        else:
+            self._fail_requests(lambda _: True)
+        return answer
+
+    def check(self) -> None:
+        """Notices silence and overdue answers. To be called several times a second."""
+        now, timeout = self._clock.now(), self.request.peer_timeout
+        silence = now - self._heard
+        if silence > hearing_window(timeout) and not self.dialer.is_local:
+            self._fire(Trigger.MISS)
+        if self._requests:
+            limit = max(silence_limit(timeout), _HELLO_TIMEOUT if self.state is HostState.OPENING else 0)
+            self._fail_requests(lambda request: silence > limit or now > request.deadline)
+
+    def witness_loss(self) -> None:
+        if self.state is HostState.SILENT:
+            self.lost_at = self._clock.now()
+        self._fire(Trigger.WITNESS)
+
+    async def close(self, timeout: float) -> None:
+        """Dismisses the agent, and waits for it to be gone unless it cannot be heard."""
+        patience = timeout if self.silence < hearing_window(self.request.peer_timeout) else 0
+        try:
+            self.send(p.Exit())
+            if self._may_have_left_a_file:
+                await self._confirm_everything(timeout)
+            if self._redial and patience and self.state is HostState.SILENT:
+                await asyncio.wait([self._redial], timeout=patience)
+            if stream := self._stream:
+                stream.pause()  # its end is no reason to dial again
+                await stream.close(patience)
+        finally:
+            self._fire(Trigger.CLOSE)
+
+    def let_go(self) -> None:
+        """Hangs up, and leaves the agent and its workers as they are."""
+        self.send(p.Detach())
+        self._fire(Trigger.CLOSE)
+
+    async def _confirm_everything(self, timeout: float) -> None:
+        """Lets the host remove reports that it kept, since the agent left before our acknowledgement came."""
+        request = p.Attach(self.address, self._channel.received, ends_on_close=False)
+        with debuglog.suppress(HostError, asyncio.TimeoutError):
+            await asyncio.wait_for(oneshot.ask(self.dialer, request, timeout, self.hello.python), timeout)
+
+    def _fire(self, trigger: Trigger) -> None:
+        before = self.state
+        self.state, actions = host_state.step(before, trigger)
+        for action in actions:
+            self._perform(action)
+        if self.state is not before:
+            debuglog.debug(f"{self.host.label}: {before.name} -> {self.state.name}")
+            self._owner.on_state(self)
+
+    def _perform(self, action: Action) -> None:
+        if action is Action.REDIAL and (self._redial is None or self._redial.done()):
+            self._redial = asyncio.create_task(self._reconnect())
+        elif action is Action.FAIL_REQUESTS:
+            self._fail_requests(lambda _: True)
+        elif action is Action.HANG_UP:
+            for task in (self._redial, self.spy_transfer):
+                if task and task is not asyncio.current_task():
+                    task.cancel()
+            if self._stream:
+                self._stream.abort()
+
+    def _expect(self, number: int, timeout: float) -> "asyncio.Future[p.Message | None]":
+        self._requests[number] = _Request(
+            asyncio.get_running_loop().create_future(), self._clock.now() + timeout
+        )
+        return self._requests[number].answer
+
+    def _settle(self, number: int, answer: p.Message | None) -> None:
+        if (request := self._requests.pop(number, None)) and not request.answer.done():
+            request.answer.set_result(answer)
+
+    def _fail_requests(self, is_hopeless: Callable[[_Request], bool]) -> None:
+        for number in [number for number, request in self._requests.items() if is_hopeless(request)]:
+            self._settle(number, None)
+
+    async def _answer(self, awaited: "asyncio.Future[p.Message | None]", kind: type[Reply]) -> Reply:
+        answer = await awaited
+        if isinstance(answer, kind):
+            return answer
+        if isinstance(answer, p.Failed):
+            raise HostError(
+                f"its agent could not do as asked: {answer.error}", "Check the host.", reached=True
+            )
+        if self.state in host_state.ALIVE and (self.connected or self.state is not HostState.OPENING):
+            raise HostError(
+                f"it stopped answering ({wording.duration(self.silence)} of silence)", _LOST_REMEDY
+            )
+        said = self._fault
+        if self._stream:
+            await self._stream.close(1)
+            said = said or self._stream.stderr.decode(errors="replace").strip()
+        raise HostError(
+            "\n".join(["the connection to its agent closed", *said.splitlines()[-8:]]), _LOST_REMEDY
+        )
+
+    @property
+    def _is_missed(self) -> bool:
+        return self.state in (HostState.SILENT, HostState.LOST)
+
+    async def _reconnect(self) -> None:
+        pause = 0.5
+        while self._is_missed:
+            with debuglog.suppress(HostError):
+                await (self._attach() if self.is_leased else self._lease())
+                if not self._is_missed:
+                    return
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.3, max(1.0, self.request.peer_timeout / 2))
+
+    async def _lease(self) -> None:
+        """Reaches a host that the takeover could not."""
+        request = self.request
+        seen = await oneshot.query(self.dialer, p.Query(request.run_id), self.hello.python)
+        if not any(each.found.attempt > self._adopted_attempt for each in seen):
+            query = p.Query(request.run_id, request.epoch, request.launcher_host, wants_history=True)
+            seen = await oneshot.query(self.dialer, query, self.hello.python)
+        if later := next((each for each in seen if each.found.attempt > self._adopted_attempt), None):
+            return self._owner.on_superseded(later.found.launcher_host)
+        if ours := next((each for each in seen if each.found.agent == request.agent), None):
+            self._take_sighting(ours)
+        await self._attach()
+
+    def _take_sighting(self, sighting: oneshot.Sighting) -> None:
+        found = sighting.found
+        self._channel.take_over(found.confirmed, found.received)
+        self._clock_offset = self._clock.real() - sighting.at
+        self._known_up_to = found.sent
+        self.is_leased, self.is_leaving = True, found.state in ("ending", "leaving", "gone")
+        self._owner.on_sighting(self, sighting)
+
+    async def _attach(self) -> None:
+        stream = await oneshot.dial(self.dialer, self.hello.python)
+        try:
+            if not self._is_missed:  # the old stream came back to life meanwhile
+                return stream.abort()
+            request = p.Attach(self.address, self._channel.received, self.ends_on_close)
+            answer = await oneshot.exchange(stream, request, _ATTACH_TIMEOUT)
+        except BaseException:
+            stream.abort()
+            raise
+        if isinstance(answer, p.Attached) and self.is_leased and self.state in host_state.ALIVE:
+            return self._resume(stream, answer.received)
+        stream.abort()
+        if isinstance(answer, p.Superseded):
+            self._owner.on_superseded(answer.launcher_host)
+        # While the old stream is heard, the agent's last words may still be on their way through it.
+        elif isinstance(answer, p.Missing) and answer.is_dead and self._is_missed:
+            self.is_leased = True
+            self._fire(Trigger.PROOF_OF_DEATH)
+
+    def _resume(self, stream: Stream, theirs_received: int) -> None:
+        if self._stream:
+            self._stream.abort()
+        self._stream, self._heard = stream, self._clock.now()
+        self._channel.resume(theirs_received)
+        self._flush()
+        self._acknowledge()
+        self._fire(Trigger.HEAR)
+        stream.listen(self._on_data)
+
+    def _flush(self) -> None:
+        if (data := self._channel.take_outgoing()) and self._stream:
+            self._stream.pipe.write(data)
+
+    def _acknowledge(self) -> None:
+        assert self._stream
+        self._stream.pipe.write(p.encode(p.Ack(self._channel.received, self._stamp)))
+
+    def _on_data(self, data: bytes) -> None:
+        assert self._stream
+        try:
+            frames = self._channel.feed(data)
+        except p.ProtocolError as error:
+            self._fault, frames, data = str(error), [], b""
+            self._stream.abort()
+        if not data:
+            return self._fire(Trigger.PROOF_OF_DEATH if self.state is HostState.OPENING else Trigger.MISS)
+        self._heard = self._clock.now()
+        if self._is_missed:
+            self._fire(Trigger.HEAR)
+        for frame in frames:
+            if self.state is not HostState.CLOSED:
+                self._take(frame)
+        self._flush()
+        if not all(isinstance(frame.message, p.Ack) for frame in frames):
+            self._acknowledge()
+
+    def _take(self, frame: p.Frame) -> None:
+        message = frame.message
+        self._clock_offset = min(self._clock_offset, self._clock.real() - frame.at)
+        if isinstance(message, p.Beat):
+            self._stamp = message.stamp
+        elif isinstance(message, p.Ending):
+            self.is_leaving |= message.leaves
+        if isinstance(message, p.Hello):
+            self.hello = message
+            self._owner.on_hello(self)
+            self._fire(Trigger.HEAR)
+            self._settle(0, message)
+        elif isinstance(message, p.Superseded):
+            self._owner.on_superseded(message.launcher_host)
+        elif isinstance(message, p.Left):
+            self._owner.on_frame(self, frame)
+            is_late = self._clock.real() - self.on_our_clock(frame.at) > BEAT_INTERVAL
+            self._may_have_left_a_file = is_late or not message.hears_launcher
+            self._fire(Trigger.FAREWELL)
+        elif frame.request:
+            self._settle(frame.request, message)
+        elif not (isinstance(message, p.HISTORY) and frame.sequence <= self._known_up_to):
+            self._owner.on_frame(self, frame)

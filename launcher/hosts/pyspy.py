@@ -1,0 +1,63 @@
+"""Sending py-spy to the hosts that have come to need it."""
+
+import asyncio
+from collections.abc import Sequence
+
+from launcher import protocol as p
+from launcher.common import debuglog
+from launcher.common.threads import in_thread
+from launcher.hosts.link import Link
+from launcher.protocol.channel import Lane
+from launcher.transport import pyspy
+from launcher.transport.stream import HostError
+
+# Each host has one piece on its way at a time. Heartbeats and looks wait behind these, on a laptop's uplink too.
+_PIECE_BYTES = 128 << 10
+_MOST_HOSTS_AT_ONCE = 4
+_FINDING_TIME = 2.0
+
+
+class SpySender:
+    def __init__(self) -> None:
+        self._finding: asyncio.Future[pyspy.Program | None] | None = None
+        self._turns = asyncio.Semaphore(_MOST_HOSTS_AT_ONCE)
+        self._packing = asyncio.Lock()
+
+    async def prepare(self) -> None:
+        """Finds the program, the first time. Our own disk may be the one that hangs."""
+        if self._finding is None:
+            self._finding = asyncio.ensure_future(in_thread(pyspy.program))
+            await asyncio.wait([self._finding], timeout=_FINDING_TIME)
+
+    def name_for(self, link: Link) -> str:
+        """Its name in the host's cache; empty if there is none that would run there."""
+        program = self._program
+        return program.name if program and program.machine == link.hello.architecture else ""
+
+    async def send(self, links: Sequence[Link], patience: float) -> bool:
+        """Returns whether a host has got it within that time. The rest get it later, and are not waited for again."""
+        new = [link for link in links if link.spy_transfer is None or link.spy_transfer.done()]
+        transfers = [asyncio.create_task(self._transfer(link)) for link in new]
+        for link, transfer in zip(new, transfers, strict=True):
+            link.spy_transfer = transfer
+        return bool(transfers and (await asyncio.wait(transfers, timeout=patience))[0])
+
+    @property
+    def _program(self) -> pyspy.Program | None:
+        finding = self._finding
+        return finding.result() if finding and finding.done() and not finding.exception() else None
+
+    async def _transfer(self, link: Link) -> None:
+        program = self._program
+        assert program
+        with debuglog.suppress(HostError, OSError):
+            async with self._packing:
+                data = await in_thread(lambda: pyspy.packed(program.path))
+            async with self._turns:
+                for offset in range(0, len(data), _PIECE_BYTES):
+                    piece, payload = (
+                        p.SpyPiece(program.name, offset, len(data)),
+                        data[offset : offset + _PIECE_BYTES],
+                    )
+                    if (await link.ask(piece, p.SpyReceipt, payload, Lane.BULK)).is_done:
+                        return

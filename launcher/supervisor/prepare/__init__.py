@@ -1,0 +1,1 @@
+"""The steps between connecting and starting: GPUs, claims, network and ports."""

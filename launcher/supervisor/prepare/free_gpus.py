@@ -1,0 +1,166 @@
+"""`--gpus N`: looking for free GPUs, waiting in turn for them, and holding them until the job's own agents do.
+
+A launch that waits claims a ticket on each host that could serve it, and takes no GPU where an older ticket lies.
+The oldest waits for no other and claims are all or nothing, so there is no deadlock.
+"""
+
+import asyncio
+import contextlib
+import random
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+
+from launcher import protocol as p
+from launcher import wording
+from launcher.common import debuglog
+from launcher.errors import Refused
+from launcher.hosts.link import Link
+from launcher.hosts.pool import HostPool, hosts_error
+from launcher.planning import picking
+from launcher.planning.hosts import Host, with_gpus
+from launcher.planning.model import Device
+from launcher.supervisor.prepare.preflight import take_inventory
+from launcher.transport.stream import HostError
+
+TICKET = "waiting-since-"
+_RACES_RETRIED = 3
+_LOGINS_RETRIED_AFTER = 60.0
+
+
+@contextlib.asynccontextmanager
+async def free_gpus(
+    pool: HostPool, hosts: Sequence[Host], on_waiting: Callable[[bool], None] | None
+) -> AsyncIterator[list[Host]]:
+    """Gives the hosts to use, each with its chosen GPUs. Without `on_waiting`, it neither waits nor claims."""
+    search = _Search(pool.scouts(), hosts)
+    try:
+        yield await search.run(on_waiting)
+    finally:
+        await search.pool.close()
+
+
+async def take_over_claims(pool: HostPool) -> None:
+    """The job's own agents claim what the scouts hold, so that it is not free for a moment."""
+
+    async def claim(link: Link) -> None:
+        (offer,) = picking.offers_of([link.host], [await take_inventory(link)], 0)
+        await link.ask(p.Claim([each.uuid or "" for each in offer.fitting], False), p.Claimed)
+
+    await pool.on_each(claim)
+
+
+class _Search:
+    def __init__(self, pool: HostPool, hosts: Sequence[Host]) -> None:
+        self.pool = pool
+        self._hosts = hosts
+        self._count = pool.options.gpus or 0
+        self._ticket = f"{TICKET}{time.time():017.6f}-{pool.run_id}"
+        self._links: dict[int, Link] = {}
+        self._failures: dict[int, HostError] = {}
+        self._told: set[int] = set()
+        self._next_logins = 0.0
+        self._has_looked = False
+
+    async def run(self, on_waiting: Callable[[bool], None] | None) -> list[Host]:
+        waits, races, is_announced = bool(on_waiting) and self.pool.options.wait_for_gpus, 0, False
+        while True:
+            found = await self._look()
+            links = [self._links[place] for place in found]
+            offers = picking.offers_of(
+                [each.host for each in links], list(found.values()), self.pool.options.gpu_memory or 0
+            )
+            self._refuse_the_impossible(offers)
+            ahead = [self._runs_ahead(each) if waits else [] for each in found.values()]
+            chosen = picking.pick(
+                [o._replace(fitting=[]) if runs else o for o, runs in zip(offers, ahead, strict=True)],
+                self._count,
+            )
+            if chosen and (on_waiting is None or await self._claim(links, chosen)):
+                return [
+                    with_gpus(offers[n].host, [d.id for d in own if d.id is not None])
+                    for n, own in chosen.items()
+                ]
+            races += bool(chosen)
+            tickets = [[self._ticket] * (waits and bool(offer.fitting)) for offer in offers]
+            await asyncio.gather(*map(_ask_claim, links, tickets))
+            if not waits and (not chosen or races > _RACES_RETRIED):
+                lines = [
+                    f"fewer than {self._count} GPUs are free" if self._count > 1 else "no GPU is free",
+                    *picking.describe_offers(offers),
+                ]
+                raise Refused("\n  ".join([*lines, "Ask for fewer, or wait for them with --wait-for-gpus."]))
+            if on_waiting and waits and not is_announced:
+                is_announced, earlier = True, sorted({run for runs in ahead for run in runs})
+                turn = [f"ahead in the queue: run {wording.some(earlier)}"] * bool(earlier)
+                title = f"run {self.pool.run_id}: waiting for {wording.count(self._count, 'free GPU')}"
+                self.pool.say("\n  ".join([title, *picking.describe_offers(offers), *turn]), "")
+                on_waiting(True)
+            await asyncio.sleep(random.uniform(0.5, 1.5) if waits else random.uniform(0, 0.2))
+
+    async def _look(self) -> dict[int, p.Inventory]:
+        """The inventories of the hosts that answer, by their place. The others are called on again now and then."""
+        may_log_in = time.monotonic() >= self._next_logins
+        places = [place for place in range(len(self._hosts)) if may_log_in or place in self._links]
+        answers = await asyncio.gather(*map(self._inventory_of, places))
+        self._next_logins = time.monotonic() + _LOGINS_RETRIED_AFTER if may_log_in else self._next_logins
+        failures = [(self._hosts[place], error) for place, error in self._failures.items()]
+        if not (any(answers) or self._has_looked):
+            raise hosts_error(failures)
+        self._has_looked = True
+        if new := [place for place in self._failures if place not in self._told]:
+            self._told.update(new)
+            passed = hosts_error(
+                [(self._hosts[n], self._failures[n]) for n in new],
+                "will be passed over",
+            )
+            self.pool.say(str(passed), "warning")
+        return {place: answer for place, answer in zip(places, answers, strict=True) if answer}
+
+    async def _inventory_of(self, place: int) -> p.Inventory | None:
+        is_new = place not in self._links
+        link = self._links[place] = self._links.get(place) or self.pool.new_link(
+            place, self._hosts[place], False
+        )
+        try:
+            if is_new:
+                await self.pool.open_link(link)
+            if (inventory := await take_inventory(link)).error:
+                raise HostError(inventory.error, inventory.remedy, reached=True)
+        except HostError as error:
+            self._failures[place] = error
+            await self._links.pop(place).close(1)
+            return None
+        self._failures.pop(place, None)
+        return inventory
+
+    def _refuse_the_impossible(self, offers: Sequence[picking.Offer]) -> None:
+        """A host that is away may yet bring the rest."""
+        options = self.pool.options
+        if (most := picking.most_possible(offers)) < self._count and not (
+            self._failures and options.wait_for_gpus
+        ):
+            size = f" of {wording.size(options.gpu_memory)} or more" if options.gpu_memory else ""
+            hosts = "the hosts that answer have" if self._failures else "these hosts have"
+            raise Refused(
+                f"--gpus {self._count} asks for more than {hosts}: {wording.count(most, 'GPU')}{size}\n"
+                "  `launch gpus` lists them."
+            )
+
+    def _runs_ahead(self, inventory: p.Inventory) -> list[str]:
+        return [
+            key.rpartition("-")[2]
+            for key in inventory.claims
+            if key.startswith(TICKET) and key < self._ticket
+        ]
+
+    async def _claim(self, links: Sequence[Link], chosen: dict[int, list[Device]]) -> bool:
+        keys = [[device.uuid or "" for device in chosen.get(n, ())] for n in range(len(links))]
+        granted = await asyncio.gather(*map(_ask_claim, links, keys))
+        return all(granted[n] for n in chosen)
+
+
+async def _ask_claim(link: Link, keys: list[str]) -> bool:
+    """Replaces what this run holds there. Returns whether it was granted."""
+    with debuglog.suppress(HostError):
+        return not (await link.ask(p.Claim(keys, False), p.Claimed)).conflicts
+    return False

@@ -1,0 +1,184 @@
+"""The launcher's side of `launch profile`: it has the ranks trace the same steps, and brings their traces home.
+
+They go into the run's folder, where the command finds them also from a Slurm login node.
+"""
+
+import asyncio
+import binascii
+import math
+import os
+import time
+import zlib
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from launcher import protocol as p
+from launcher import wording
+from launcher.common import runtime
+from launcher.common.threads import in_thread
+from launcher.hosts.link import Link
+from launcher.record.folder import RunFolder, private, trace_part
+from launcher.supervisor.attempt import Attempt
+from launcher.transport.stream import HostError
+
+MOST_RANKS = 64
+_LARGEST_TRACE = 1 << 30
+_LARGEST_PIECE = 4 << 20
+_NOTICE = 1.5
+_POLL_INTERVAL = 0.25
+_CLOCK_READINGS = 5
+_LEAST_PATIENCE = 120.0
+
+
+@dataclass
+class Profile:
+    token: str
+    """Of the command that has asked for it."""
+    first_step: int
+    ranks: list[int]
+    began: float = field(default_factory=time.time)
+    is_over: bool = False
+    traces: list[dict[str, Any]] = field(default_factory=list)
+    """Each has the rank, its host, and the seconds by which the host's clock is ahead of ours."""
+    problems: list[tuple[int, str]] = field(default_factory=list)
+
+
+class Profiler:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._profile: Profile | None = None
+        self._work: asyncio.Task[None] | None = None
+        self._abandoning: asyncio.TimerHandle | None = None
+
+    def answer(self, attempt: Attempt | None, request: dict[str, Any]) -> dict[str, Any]:
+        """Begins a profile, or says how far the caller's has got. It ends unless the caller asks again in time."""
+        if self._profile and self._profile.token == request["token"]:
+            self._renew(self._profile, request)
+            return asdict(self._profile)
+        if request.get("withdraw"):
+            return {}
+        if self._profile and not self._profile.is_over:
+            return {"refusal": "another profile of this run is under way\n  Try again when it is done."}
+        ranks = request["ranks"] or list(range(len(attempt.state.ranks) if attempt else 0))
+        if refusal := _objection(attempt, ranks):
+            return {"refusal": refusal}
+        assert attempt
+        leader = max(attempt.state.statuses.values(), key=lambda status: status.steps or 0)
+        step_seconds = max(leader.step_seconds_lately or leader.step_seconds or _NOTICE, 1e-5)
+        notice = attempt.state.status_interval + _NOTICE  # the steps that we know of are that old
+        first_step = (leader.steps or 0) + math.ceil(notice / step_seconds) + 3
+        patience = _LEAST_PATIENCE + 5 * step_seconds * (request["steps"] + 4)
+        self._profile = Profile(request["token"], first_step, ranks)
+        order = p.Profile(ranks, first_step, request["steps"])
+        self._work = asyncio.create_task(self._take(attempt, order, patience, self._profile))
+        self._renew(self._profile, request)
+        return asdict(self._profile)
+
+    def close(self) -> None:
+        if self._abandoning:
+            self._abandoning.cancel()
+            self._abandon()
+
+    def _renew(self, profile: Profile, request: dict[str, Any]) -> None:
+        if self._abandoning:
+            self._abandoning.cancel()
+            self._abandoning = None
+        if request.get("withdraw"):
+            self._abandon()
+        elif not profile.is_over:  # or else the caller is being told so, and sees to the files
+            loop = asyncio.get_running_loop()
+            self._abandoning = loop.call_later(request.get("returns_within", _LEAST_PATIENCE), self._abandon)
+
+    def _abandon(self) -> None:
+        """Ends the profile, for which nobody is waiting any more."""
+        assert self._profile and self._work
+        self._work.cancel()
+        runtime.remove(*(self._folder.file(trace_part(rank)) for rank in self._profile.ranks))
+        self._profile.traces = []
+        self._profile.problems = [(rank, "the command stopped asking for it") for rank in self._profile.ranks]
+        self._profile.is_over = True
+
+    async def _take(self, attempt: Attempt, order: p.Profile, patience: float, profile: Profile) -> None:
+        async def on_host(link: Link, ranks: list[int]) -> None:
+            try:
+                ahead = await _clock_lead(link)
+                outcomes = await _trace(link, order._replace(ranks=ranks), patience)
+                for rank in [rank for rank in ranks if not outcomes[rank]]:
+                    await self._fetch(link, rank)
+                    profile.traces.append({"rank": rank, "host": link.host.label, "clock_lead": ahead})
+            except (HostError, OSError) as error:
+                outcomes = dict.fromkeys(ranks, error.problem if isinstance(error, HostError) else str(error))
+            finally:  # this stops a trace that is still on, and removes one that was not fetched
+                link.send(p.Profile(ranks, 0, 0))
+            fetched = {each["rank"] for each in profile.traces}
+            profile.problems += [(rank, outcomes[rank]) for rank in ranks if rank not in fetched]
+
+        wanted, plan = set(order.ranks), attempt.state.plan
+        shares = {link: sorted(wanted.intersection(plan.ranks_on(link.index))) for link in attempt.links}
+        attempt.is_profiled = True
+        try:
+            await asyncio.gather(*(on_host(link, ranks) for link, ranks in shares.items() if ranks))
+        finally:
+            attempt.is_profiled, profile.is_over = False, True
+
+    async def _fetch(self, link: Link, rank: int) -> None:
+        """One small piece at a time, so that no heartbeat waits long."""
+        path, size = self._folder.file(trace_part(rank)), 0
+        while piece := (await link.ask(p.ReadTrace(rank, size), p.TracePiece)).data:
+            size += await in_thread(lambda: _store(piece, path, size))  # noqa: B023 - it is awaited here
+            if size > _LARGEST_TRACE:
+                await in_thread(lambda: os.unlink(path))
+                raise OSError(
+                    f"its trace is larger than {wording.size(_LARGEST_TRACE)}; ask for fewer --steps"
+                )
+
+
+def _objection(attempt: Attempt | None, ranks: list[int]) -> str:
+    if attempt is None or attempt.state.causes:
+        return "the run has no workers that train at the moment\n  See `launch status`, and try again."
+    state = attempt.state
+    if objection := attempt.workload.objection_to_profiling:
+        return objection
+    if max(ranks) >= len(state.ranks):
+        return f"the run has no rank {max(ranks)}\n  It has {wording.ranks(range(len(state.ranks)))}."
+    if len(ranks) > MOST_RANKS:
+        return f"a trace holds at most {MOST_RANKS} ranks\n  Choose some, as in --ranks 0-7."
+    if not any(status.steps for status in state.statuses.values()):
+        return (
+            "no step of a torch optimizer has been seen, and a profile begins and ends with one\n"
+            "  Try again once the job trains. It needs the probe, and torch 2.3 or newer."
+        )
+    return ""
+
+
+async def _clock_lead(link: Link) -> float:
+    """From the quickest of some round trips, so it is wrong by at most half of that."""
+    readings = []
+    for _ in range(_CLOCK_READINGS):
+        sent = time.time()
+        theirs = (await link.ask(p.AskProfile(), p.Profiled)).time
+        took = time.time() - sent
+        readings.append((took, theirs - sent - took / 2))
+    return min(readings)[1]
+
+
+async def _trace(link: Link, order: p.Profile, patience: float) -> dict[int, str]:
+    """For each rank, why it has no trace, or nothing."""
+    await link.ask(order, p.Done)
+    deadline = time.monotonic() + patience
+    while len(done := dict((await link.ask(p.AskProfile(), p.Profiled)).done)) < len(order.ranks):
+        if time.monotonic() > deadline:
+            link.send(p.Profile([rank for rank in order.ranks if rank not in done], 0, 0))
+            break
+        await asyncio.sleep(_POLL_INTERVAL)
+    return {
+        rank: done.get(rank, f"it did not take those steps in {wording.duration(patience)}")
+        for rank in order.ranks
+    }
+
+
+def _store(piece: str, path: str, offset: int) -> int:
+    data = zlib.decompressobj().decompress(binascii.a2b_base64(piece), _LARGEST_PIECE)
+    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+    with open(path, "ab" if offset else "wb", opener=private) as file:
+        return file.write(data)

@@ -1,0 +1,274 @@
+"""`--share` in a run: when the files are looked at and copied, and what is known of the folder's other runs."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Coroutine, Iterator
+from typing import Any
+
+from launcher import protocol as p
+from launcher import wording
+from launcher.common import debuglog
+from launcher.common.threads import in_thread
+from launcher.common.timing import silence_limit
+from launcher.common.waiting import within
+from launcher.errors import Refused
+from launcher.hosts.host_state import HostState
+from launcher.hosts.link import Link
+from launcher.hosts.pool import HostPool, hosts_error
+from launcher.hosts.remote_files import open_files
+from launcher.record.runs import Run, all_runs
+from launcher.transfer.host.listing import folder_id
+from launcher.transfer.host.patterns import covers
+from launcher.transfer.mover import Files
+from launcher.transfer.share.hosts import HostFailures
+from launcher.transfer.share.sharing import Sharing
+from launcher.transfer.share.store import Store
+from launcher.transfer.share.succession import Launch, Relative, synced_among
+from launcher.transport.stream import HostError
+
+_LOOK_INTERVAL = 0.5
+_LONGEST_PAUSE = 60.0
+_AGENT_PATIENCE = 60.0
+_WATCH_MARGIN = 15.0
+_NEVER_AT_REST = 60.0
+_UNMATCHED_AFTER = 3600.0
+_ANNOUNCED_BYTES = 64 << 20
+
+
+class RunSharing:
+    """Drives a `Sharing` through the run's phases. Its methods raise LaunchError."""
+
+    def __init__(self, folder: str, pool: HostPool) -> None:
+        self._store = Store.of_run(folder)
+        self._pool = pool
+        self._sharing: Sharing | None = None
+        self._hosts: dict[Link, _Host] = {}
+        self._following: asyncio.Task[None] | None = None
+        self._keeping: asyncio.Task[None] | None = None
+        self._ending: asyncio.Task[None] | None = None
+        self._keep_after = 0.0
+        self._heard_all_at = float("-inf")
+        """On the clock that goes on while this machine sleeps."""
+        self._was_watched = True
+
+    async def prepare(self, attempt: int) -> None:
+        """Gives every host the files, before an attempt."""
+        await self._stop()
+        self._refuse_a_copy_of_itself()
+        sharing = await self._open()
+        with self._as_launch_errors():
+            await sharing.prepare(self._present_hosts(), attempt)
+
+    def follow(self, adopted_attempt: int | None = None) -> None:
+        """Notes and copies each whole set in the background, until the attempt ends."""
+        if adopted_attempt is None:
+            self._heard_all_at = self._pool.clock.real()
+        self._following = self._in_background(self._follow(adopted_attempt))
+
+    async def note_end(self, has_failed: bool) -> None:
+        """Stops following, as soon as the attempt is decided."""
+        unheard_for = self._pool.clock.real() - self._heard_all_at
+        self._was_watched = unheard_for < silence_limit(self._pool.options.peer_timeout) + _WATCH_MARGIN
+        await _cancel(self._following)
+        if self._sharing and has_failed:
+            with debuglog.suppress(asyncio.TimeoutError):
+                await within(1, self._sharing.note_failure())
+
+    async def end_attempt(self, was_stopped: bool, is_hurried: bool) -> None:
+        """Judges what the workers have left, and copies it unless the user will not wait."""
+        self._ending = self._in_background(self._end(was_stopped, is_hurried))
+        await asyncio.wait([self._ending])
+
+    def hurry(self) -> None:
+        """Gives up the copy at an attempt's end. The files stay on their hosts."""
+        if self._ending:
+            self._ending.cancel()
+
+    async def close(self) -> None:
+        await self._stop()
+        if self._sharing:
+            await self._sharing.close()
+
+    async def _end(self, was_stopped: bool, is_hurried: bool) -> None:
+        if not (sharing := self._sharing):
+            return
+        with debuglog.suppress(HostFailures):  # the next attempt or launch judges it
+            await sharing.end_attempt(was_stopped, self._was_watched)
+        if is_hurried:
+            return
+        if (size := sharing.unkept_bytes or 0) > _ANNOUNCED_BYTES:
+            self._say(f"share: keeping a copy of the last save ({wording.size(size)}); Ctrl-C skips that", "")
+        if self._keeping and sharing.is_keeping_the_newest:
+            await asyncio.wait([self._keeping])
+        await _cancel(self._keeping)
+        await sharing.keep()
+
+    async def _follow(self, adopted_attempt: int | None) -> None:
+        sharing, clock, pause = await self._open(), self._pool.clock, _LOOK_INTERVAL
+        began = rested = clock.now()
+        while True:
+            asked = clock.now()
+            try:
+                if adopted_attempt is not None:
+                    await sharing.adopt(self._present_hosts(), adopted_attempt)
+                    adopted_attempt = None
+                if await sharing.look():
+                    self._heard_all_at = clock.real()
+                pause = max(_LOOK_INTERVAL, clock.now() - asked)  # looking takes at most half of the time
+            except HostFailures as error:  # whether a host is lost is for others to find out
+                debuglog.passed_over()
+                pause *= 2
+                if all(each.reached for _, each in error.failures):
+                    sharing.warn_once(f"no copy of the shared files can be kept: {error}")
+            is_free = (self._keeping is None or self._keeping.done()) and clock.now() >= self._keep_after
+            if is_free and sharing.unkept_bytes is not None:
+                self._keeping = self._in_background(self._keep(sharing))
+            if not sharing.busy:
+                rested = clock.now()
+            elif clock.now() > rested + _NEVER_AT_REST:
+                sharing.warn_of_unrest()
+                rested = float("inf")
+            if clock.now() > began + _UNMATCHED_AFTER:
+                sharing.warn_of_unmatched()
+            await asyncio.sleep(pause := min(pause, _LONGEST_PAUSE))
+
+    async def _keep(self, sharing: Sharing) -> None:
+        clock = self._pool.clock
+        began = clock.now()
+        await sharing.keep()
+        self._keep_after = clock.now() + min(_LONGEST_PAUSE, clock.now() - began)  # as for looking
+
+    def _in_background(self, work: Coroutine[None, None, None]) -> "asyncio.Task[None]":
+        """A fault in it costs the copies, and never the job."""
+
+        def tell(task: "asyncio.Task[None]") -> None:
+            if not task.cancelled() and (error := task.exception()):
+                problem = f"internal error in --share ({type(error).__name__}: {error})"
+                self._say(f"{problem}\n  The job goes on, but its latest saves may have no copy.", "warning")
+
+        task = asyncio.create_task(work)
+        task.add_done_callback(tell)
+        return task
+
+    async def _stop(self) -> None:
+        for task in (self._following, self._keeping, self._ending):
+            await _cancel(task)
+
+    async def _open(self) -> Sharing:
+        if self._sharing is None:
+            line = await in_thread(self._store.load)
+            launch = await in_thread(self._describe_launch)
+            self._sharing = self._sharing or Sharing(launch, self._store, line, self._say)
+        return self._sharing
+
+    def _describe_launch(self) -> Launch:
+        pool, options = self._pool, self._pool.options
+        origin, patterns = options.origin, sorted(set(map(os.path.normpath, options.share)))
+        unattended = {run for link in pool.links for run in link.hello.unattended}
+        runs = [run for run in all_runs() if run.about.get("origin") == origin and run.id != pool.run_id]
+        synced = synced_among(pool.sync_sender.entries, patterns) if pool.sync_sender else None
+        own_folder = ""
+        with debuglog.suppress(OSError):
+            own_folder = folder_id(os.getcwd())
+        return Launch(
+            pool.run_id,
+            origin,
+            patterns,
+            options.share_from,
+            _relatives(runs, unattended),
+            synced,
+            own_folder,
+        )
+
+    def _present_hosts(self) -> list["_Host"]:
+        self._hosts = {link: self._hosts.get(link) or _Host(link) for link in self._pool.links}
+        return list(self._hosts.values())
+
+    def _refuse_a_copy_of_itself(self) -> None:
+        folder = self._pool.links[0].hello.workdir
+        for pattern in self._pool.options.share:
+            for store in (self._store.path, os.path.realpath(self._store.path)):
+                if covers([os.path.expanduser(pattern)], store) or covers(
+                    [pattern], os.path.relpath(store, folder)
+                ):
+                    raise Refused(
+                        f"--share {pattern} holds the run's own folder\n  Name only the checkpoints."
+                    )
+
+    def _say(self, text: str, level: str) -> None:
+        self._pool.say(text, "warning" if level else "")
+        if level == "disk":
+            self._pool.when_short("disk", text)
+
+    @contextlib.contextmanager
+    def _as_launch_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except HostFailures as error:
+            hosts = {link.host.label: link.host for link in self._hosts}
+            raise hosts_error([(hosts[host.label], each) for host, each in error.failures]) from None
+
+
+class _Host:
+    """A link as a `ShareHost`."""
+
+    def __init__(self, link: Link) -> None:
+        self.label = link.host.label
+        self.folder = link.hello.workdir
+        self._link = link
+
+    @property
+    def is_heard(self) -> bool:
+        return self._link.state is HostState.HEARD
+
+    @property
+    def is_reachable(self) -> bool:
+        return self._link.state not in (HostState.SILENT, HostState.LOST)
+
+    def open_files(self) -> contextlib.AbstractAsyncContextManager[Files]:
+        return open_files(self._link.dialer, self.folder, self._link.hello.python)
+
+    async def ask_agent(self, request: p.Message) -> p.Activity:
+        answer = await self._link.submit(request, timeout=_AGENT_PATIENCE)
+        if isinstance(answer, p.Activity):
+            return answer
+        if isinstance(answer, p.Failed):
+            raise HostError(answer.error, "Check the shared paths and their permissions.", reached=True)
+        raise HostError("its agent does not answer", "Check the host and its disk.")
+
+
+def _relatives(runs: list[Run], unattended: set[str]) -> list[Relative]:
+    """`runs` are the other runs from this working folder, the oldest first."""
+    relatives: list[Relative] = []
+    has_later_failure = False
+    for run in reversed(runs):
+        store = Store.of_run(run.folder.path)
+        if (line := store.load()) and line.run == run.id:
+            began = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.about["started"]))
+            name = run.about.get("name")
+            about = f"{name or 'a run'} of {began} ({run.outcome})"
+            is_live = not run.is_over or run.id in unattended
+            relatives.append(
+                Relative(
+                    run.id,
+                    name,
+                    about,
+                    store.path,
+                    store.blobs,
+                    line,
+                    is_live,
+                    not run.is_over,
+                    has_later_failure,
+                )
+            )
+        elif run.outcome not in ("succeeded", "refused"):
+            has_later_failure = True
+    return relatives
+
+
+async def _cancel(task: "asyncio.Task[Any] | None") -> None:
+    if task:
+        task.cancel()
+        await asyncio.wait([task])

@@ -1,0 +1,98 @@
+"""The messages that start workers."""
+
+import os
+from collections.abc import Sequence
+
+from launcher import protocol as p
+from launcher.diagnosis.events import Assigned
+from launcher.hosts.link import Link
+from launcher.options.record import Options
+from launcher.planning import environment, slurm_variables
+from launcher.planning.model import Plan, Worker
+from launcher.planning.network import Route
+
+
+class StartBuilder:
+    """For one attempt. `shared` goes to every worker of a group, and `defaults` to all who lack them."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        options: Options,
+        routes: Sequence[Route],
+        shared: dict[str, str],
+        defaults: dict[str, str],
+        resumes: bool,
+        may_restart: bool,
+    ) -> None:
+        self.routes = routes
+        self._plan = plan
+        self._options = options
+        self._shared = shared
+        self._defaults = defaults
+        self._extra_args = options.restart_args if resumes else ()
+        self._standby = options.standby and may_restart
+        self._positions = [] if options.rules.independent else environment.group_variables(plan)
+
+    def for_group(self, link: Link) -> p.Start:
+        options, on_host, route = self._options, self._plan.by_host[link.index], self.routes[link.index]
+        allocation = link.dialer.access.allocation
+        slurm: dict[str, str] = {}
+        if allocation and link.dialer.via == "slurm":
+            slurm = slurm_variables.of_the_group(self._plan, allocation, os.environ)
+        workers = []
+        for worker in on_host:
+            position = self._positions[worker.rank]
+            if slurm:
+                position = position | slurm | slurm_variables.of_the_rank(position)
+            lead = [f"--local_rank={position['LOCAL_RANK']}"] if options.local_rank_arg else []
+            workers.append(self._spec(link, worker, position, lead, self._extra_args, None))
+        # An interface that was asked for by name beats a variable that the host's profile happens to set.
+        asked = options.interface or link.host.settings.keys() & {"interface", "address"}
+        forced = {
+            name: value for name, value in route.defaults().items() if asked and name not in options.env
+        }
+        start = self._start(link, workers, self._shared | forced, route.defaults())
+        return start._replace(stdin=0) if options.stdin else start
+
+    def for_task(self, link: Link, assigned: Assigned, args: Sequence[str]) -> p.Start:
+        task, rank = assigned.task, assigned.rank
+        lead = ["--local_rank=0"] if self._options.local_rank_arg else []
+        spec = self._spec(link, self._plan.workers[rank], {"LAUNCH_TASK": str(task)}, lead, args, task)
+        return self._start(link, [spec], {}, {})._replace(
+            tries=assigned.tries, timeout=self._options.task_timeout
+        )
+
+    def _spec(
+        self,
+        link: Link,
+        worker: Worker,
+        env: dict[str, str],
+        lead: list[str],
+        args: Sequence[str],
+        task: int | None,
+    ) -> p.WorkerSpec:
+        assert self._options.command
+        argv = [*self._options.command.start(link.hello), *lead, *self._options.command.args, *args]
+        env = env | environment.own_variables(self._plan, worker)
+        if link.dialer.via == "slurm":
+            request = slurm_variables.of_the_request(worker, os.environ)
+            env |= {name: value for name, value in request.items() if name not in self._options.env}
+        return p.WorkerSpec(
+            rank=worker.rank, argv=argv, env=env, gpu=worker.device.uuid, task=task, cpus=worker.device.cpus
+        )
+
+    def _start(
+        self, link: Link, workers: list[p.WorkerSpec], env: dict[str, str], defaults: dict[str, str]
+    ) -> p.Start:
+        options = self._options
+        defaults = environment.host_defaults(self._plan.by_host[link.index]) | defaults | self._defaults
+        return p.Start(
+            workers,
+            env,
+            defaults,
+            options.probe,
+            list(options.preload),
+            options.rules.independent,
+            self._standby,
+        )

@@ -1,0 +1,257 @@
+"""`--gpus-per-task`: each task is a launch of its own, inside this launcher, with a folder below the sweep's."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from launcher import protocol as p
+from launcher.common import debuglog, runtime
+from launcher.common.control import launcher_file
+from launcher.common.threads import in_thread
+from launcher.common.waiting import Wakeup
+from launcher.diagnosis.events import Assigned, TaskLost
+from launcher.errors import EXIT_TIME_LIMIT, LaunchError
+from launcher.hosts import oneshot
+from launcher.hosts.link import Link
+from launcher.options.record import Options
+from launcher.output.console import STDERR, STDOUT, Console
+from launcher.planning.hosts import Host, with_gpus
+from launcher.planning.model import Worker
+from launcher.record.folder import task_folder
+from launcher.supervisor.context import NewRun, RunContext, open_context
+from launcher.supervisor.services.notifier import Notifier
+
+if TYPE_CHECKING:
+    from launcher.supervisor.attempt import Attempt
+    from launcher.supervisor.job import Job
+
+_FOLDER_WAIT = 1.0  # for a task that is to stop
+_THE_SWEEPS_OWN = (
+    "tasks",
+    "skipped_tasks",
+    "gpus_per_task",
+    "retries",
+    "restart_args",
+    "no_restart_on",
+    "task_timeout",
+    "gpus",
+    "gpu_memory",
+    "wait_for_gpus",
+    "name",
+    "words",
+    "config",
+    "sync",
+    "slurm",
+    "on_event",
+    "show_ranks",
+    "verbose",
+)
+
+
+class TaskResult(NamedTuple):
+    """What the sweep needs to know of a task that has ended."""
+
+    exit_code: int
+    summary: str
+    is_over: bool = True
+    """Whether nothing of it can be running any more."""
+    is_timed_out: bool = False
+    peak_gpu_memory: int | None = None
+
+    @staticmethod
+    def from_report(report: dict[str, Any]) -> "TaskResult":
+        peak = max((each["peak_gpu_memory"] or 0 for each in report["ranks"]), default=0)
+        return TaskResult(
+            report["exit_code"],
+            report["summary"],
+            is_over=report["clean"] or not report["ranks"],
+            is_timed_out=(report["outcome"], report["exit_code"]) == ("stopped", EXIT_TIME_LIMIT),
+            peak_gpu_memory=peak or None,
+        )
+
+
+class TaskNotifier(Notifier):
+    """Passes a task's events on to the sweep's --on-event, which hears only of the sweep's own end."""
+
+    def __init__(self, sweeps: Notifier, task: int, ranks: Sequence[int]) -> None:
+        super().__init__(None, "", lambda _: None)
+        self._sweeps = sweeps
+        self._task = task
+        self._ranks = ranks
+
+    def tell(self, event: str, summary: str, culprits: Sequence[int] = (), **more: Any) -> None:
+        if event != "end":
+            ranks = [self._ranks[rank] for rank in culprits]
+            self._sweeps.tell(event, f"task {self._task}: {summary}", ranks, **more)
+
+
+class TaskJobs:
+    """Starts and stops the tasks, and tells the sweep how each has ended."""
+
+    def __init__(self, context: RunContext, options: Options) -> None:
+        self._context = context
+        self._options = options
+        self._work: dict[int, asyncio.Task[None]] = {}
+        self._jobs: dict[int, Job] = {}
+        self._stops: dict[int, bool] = {}
+        """The tasks that are to stop, and whether in a hurry."""
+        self._next_stop = Wakeup()
+
+    def start(self, attempt: "Attempt", link: Link, assigned: Assigned, args: Sequence[str]) -> None:
+        self._work[assigned.task] = asyncio.create_task(self._run(attempt, link, assigned, args))
+        attempt.on_started()
+
+    def stop(self, attempt: "Attempt", task: int) -> None:
+        attempt.note(None, p.Cut(attempt.state.tasks.latest[task].assigned.rank, "stopped"))
+        self._stop(task, hurry=False)
+
+    def abandon(self, attempt: "Attempt", ranks: Iterable[int]) -> None:
+        """For the tasks of a host that is out."""
+        for rank in ranks:
+            if not attempt.state.ranks[rank].cut:
+                attempt.note(None, p.Cut(rank, "host-lost"))
+            self._stop(attempt.state.tasks.running[rank], hurry=False)
+
+    def forward(self, signum: int) -> None:
+        for job in self._jobs.values():
+            job.forward(signum)
+
+    def wind_down(self, hurry: bool) -> bool:
+        """Returns whether any is left."""
+        for task in self._work:
+            self._stop(task, hurry)
+        return bool(self._work)
+
+    def _stop(self, task: int, hurry: bool) -> None:
+        if task not in self._stops or hurry > self._stops[task]:
+            self._stops[task] = hurry
+            self._next_stop.wake()
+            if task in self._jobs:
+                self._jobs[task].interrupt(signal.SIGTERM, "the sweep", hurry)
+
+    async def _run(self, attempt: "Attempt", link: Link, assigned: Assigned, args: Sequence[str]) -> None:
+        """Runs one task. The sweep waits for word of its end, so that must come whatever goes wrong."""
+        task, rank = assigned.task, assigned.rank
+        try:
+            result = await self._launch(attempt, link, assigned, args)
+        except LaunchError as error:
+            result = TaskResult(error.exit_code, str(error))
+        except Exception as error:
+            result = _broken(error, is_over=True)  # it had not got as far as its host
+        finally:
+            was_asked = self._stops.pop(task, None) is not None
+            self._jobs.pop(task, None)
+            del self._work[task]
+        if result.is_timed_out:
+            attempt.note(link, p.Cut(rank, "timeout"))
+        if result.is_over:
+            if result.exit_code:
+                attempt.note(link, p.Raised(rank, {"message": result.summary, "stack": []}))  # type: ignore[typeddict-item]
+            evidence = {"peak_gpu_memory": result.peak_gpu_memory}
+            attempt.note(link, p.Exited(rank, result.exit_code, was_asked, "", 0, evidence))
+        else:
+            attempt.note(link, TaskLost(rank, is_over=False))
+        for stream in (STDOUT, STDERR):
+            attempt.relay.feed(task, stream, b"")
+
+    async def _launch(
+        self, attempt: "Attempt", link: Link, assigned: Assigned, args: Sequence[str]
+    ) -> TaskResult:
+        task, loop = assigned.task, asyncio.get_running_loop()
+        ranks = [assigned.rank, *assigned.partners]
+        host = _host_for(link.host, [attempt.state.plan.workers[rank] for rank in ranks])
+
+        def write(stream: int, data: bytes) -> None:
+            loop.call_soon_threadsafe(attempt.relay.feed, task, stream, data)
+
+        options = self._options_for(link, assigned, args)
+        with contextlib.closing(Console(write)) as console:
+            context = await self._open_folder(task, lambda: open_context(options, console, loop=loop))
+            if context is None:
+                return TaskResult(128 + signal.SIGTERM, "stopped")
+            context = context._replace(notifier=TaskNotifier(self._context.notifier, task, ranks))
+            context.pool.when_short = context.notifier.tell
+            new_run = NewRun(context, lambda: [host])
+            try:
+                result = TaskResult.from_report(await self._supervise(task, context, new_run))
+            except Exception as error:
+                self._jobs.pop(task, None)
+                new_run.connecting.cancel()
+                result = _broken(error, is_over=await _end_what_is_left(context, link))
+        await asyncio.sleep(0)  # its last lines are on their way to the relay
+        return result
+
+    async def _supervise(self, task: int, context: RunContext, new_run: NewRun) -> dict[str, Any]:
+        from launcher.supervisor.job import Job  # which imports this module
+
+        job = self._jobs[task] = Job(context, new_run)
+        if task in self._stops:
+            asyncio.get_running_loop().call_soon(
+                job.interrupt, signal.SIGTERM, "the sweep", self._stops[task]
+            )
+        return await job.run()
+
+    async def _open_folder(self, task: int, open_it: Callable[[], RunContext]) -> RunContext | None:
+        """Its disk may hang, and the other tasks must be looked after meanwhile. None if the task is stopped first."""
+        opening = asyncio.ensure_future(in_thread(open_it))
+        while not (opening.done() or task in self._stops):
+            either: list[asyncio.Future[Any]] = [opening, self._next_stop.next()]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([opening], timeout=_FOLDER_WAIT)
+        if opening.done():
+            return opening.result()
+        opening.add_done_callback(_close_unused)
+        return None
+
+    def _options_for(self, link: Link, assigned: Assigned, args: Sequence[str]) -> Options:
+        options = self._options
+        assert options.command
+        return options._replace(
+            command=options.command._replace(args=(*options.command.args, *args)),
+            rules=options.rules._replace(independent=False, nproc_per_node=None),
+            env={
+                **options.env,
+                "LAUNCH_TASK": str(assigned.task),
+                p.SWEEP_VARIABLE: self._context.spec.run_id,
+            },
+            python=options.python and link.hello.python,  # a relative one may mean the copy of --sync
+            run_dir=self._context.recorder.folder.file(task_folder(assigned.task, assigned.tries)),
+            workdir=link.hello.workdir,
+            time_limit=options.task_timeout,
+            is_task=True,
+            **{name: Options._field_defaults[name] for name in _THE_SWEEPS_OWN},
+            listed=False,
+        )
+
+
+def _broken(error: Exception, is_over: bool) -> TaskResult:
+    debuglog.passed_over()
+    return TaskResult(1, f"the launcher could not look after it ({type(error).__name__}: {error})", is_over)
+
+
+async def _end_what_is_left(context: RunContext, link: Link) -> bool:
+    """Ends a task whose supervisor has broken down. Returns whether its host confirms that it is gone."""
+    with debuglog.suppress(Exception):
+        await context.pool.close()
+    with debuglog.suppress(Exception):
+        if runtime.is_locked(launcher_file(context.spec.run_id, "lock")):  # or else it is closed already
+            context.recorder.close()
+    with debuglog.suppress(Exception):
+        request = p.Cleanup(context.spec.run_id, dry_run=False, grace=context.spec.options.grace)
+        answer = await oneshot.clean(link.dialer, request, link.hello.python)
+        return isinstance(answer, p.Cleaned) and all(each["state"] != "survived" for each in answer.processes)
+    return False
+
+
+def _close_unused(opening: asyncio.Future[RunContext]) -> None:
+    with debuglog.suppress(LaunchError, asyncio.CancelledError):
+        opening.result().recorder.close()
+
+
+def _host_for(host: Host, workers: Sequence[Worker]) -> Host:
+    if gpus := [each.gpu for each in workers if each.gpu is not None]:
+        return with_gpus(host, gpus)
+    return replace(host, gpus=(), slots=len(workers))
