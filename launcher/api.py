@@ -17,6 +17,7 @@ from launcher.cli import options as shared
 from launcher.cli import terminal
 from launcher.cli.parser import Parser
 from launcher.cli.values import option_for, words_for
+from launcher.client.dry_run import dry_run
 from launcher.client.embedded import on_own_thread, python_streams, run_embedded
 from launcher.common import debuglog
 from launcher.errors import Refused, RunFailed
@@ -26,7 +27,6 @@ from launcher.planning.dialects import unused_count_warnings
 from launcher.planning.hosts import Host
 from launcher.planning.model import Plan
 from launcher.probe.frames import is_users
-from launcher.supervisor.prepare.preflight import dry_run
 
 T = TypeVar("T")
 Resources = str | os.PathLike[str] | Sequence[str] | None

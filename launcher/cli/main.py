@@ -1,6 +1,5 @@
 """The `launch` command. Each subcommand's module is imported only when it is used."""
 
-import contextlib
 import gc
 import importlib
 import os
@@ -31,17 +30,6 @@ COMMANDS = {
     "prune": "remove old runs' folders, or old synced copies",
     "completion": "print the code for a shell's tab completion",
 }
-_NO_HEAD_START = (
-    "--detach",
-    "--resources",
-    "--host",
-    "--help",
-    "--python",
-    "--wrap",
-    "--setup",
-    "--sync",
-    "--gpus",
-)
 
 
 def entry() -> NoReturn:
@@ -64,10 +52,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         command = _command(words)
         _allow_many_connections()
-        with _head_start(words) if command == "run" else contextlib.nullcontext():
-            module = importlib.import_module(f"launcher.cli.commands.{command}")
-            collect_rarely()
-            code: int = module.main(words)
+        module = importlib.import_module(f"launcher.cli.commands.{command}")
+        collect_rarely()
+        code: int = module.main(words)
         sys.stdout.flush()
     except SystemExit:  # after --help
         sys.stdout.flush()
@@ -107,17 +94,6 @@ def _command(words: list[str]) -> str:
     close = difflib.get_close_matches(words[0], COMMANDS, 1, 0.7)
     hint = f"Did you mean `launch {close[0]}`?" if close else f"The commands are: {', '.join(COMMANDS)}."
     raise Refused(f"there is no command {words[0]!r}\n  {hint} For a script of that name, write ./{words[0]}")
-
-
-def _head_start(words: list[str]) -> contextlib.AbstractContextManager[None]:
-    """Guesses from the words alone, which can cost only time. But a detached launcher must start its own children."""
-    if os.environ.keys() & {"SLURM_JOB_ID", "_ARGCOMPLETE"} or any(
-        word.startswith(_NO_HEAD_START) for word in words
-    ):
-        return contextlib.nullcontext()
-    from launcher.transport.head_start import agent_ahead
-
-    return agent_ahead()
 
 
 def _open_standard_streams() -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import re
 import tempfile
 from dataclasses import dataclass, field
@@ -11,8 +10,9 @@ from typing import Any
 from launcher import protocol as p
 from launcher.client.embedded import on_own_thread, run_embedded
 from launcher.errors import EXIT_REFUSED, EXIT_UNREACHABLE, LaunchError
+from launcher.hosts.env import RunEnv, Say
 from launcher.hosts.link import Link
-from launcher.hosts.pool import HostPool, Say
+from launcher.hosts.pool import HostPool
 from launcher.options.record import Command, Options
 from launcher.output.console import STDOUT
 from launcher.planning import busy, speed
@@ -62,7 +62,8 @@ def check_hosts(options: Options, hosts: list[Host], say: Say, with_speed: bool 
 
 
 async def _examine(options: Options, hosts: list[Host], checkup: Checkup, say: Say) -> Plan | None:
-    pool = HostPool(f"check-{os.urandom(4).hex()}", options, say)
+    env = RunEnv.for_a_look("check", options, say)
+    pool = HostPool(env)
     everyone = pool.links = [pool.new_link(index, host, len(hosts) > 1) for index, host in enumerate(hosts)]
     try:
         await pool.pack()
@@ -71,7 +72,7 @@ async def _examine(options: Options, hosts: list[Host], checkup: Checkup, say: S
         plan = None
         pool.links = [link for link in everyone if not link.host.spare]
         if all(checkup.hosts[link.index]["reachable"] for link in pool.links):
-            plan = await _plan_and_test_network(pool, checkup)
+            plan = await _plan_and_test_network(env, pool, checkup)
         checkup.problems += find_problems(reached, uses_gpus=bool(plan and plan.uses_gpus))
         return plan
     finally:
@@ -91,19 +92,24 @@ async def _survey(pool: HostPool, link: Link, checkup: Checkup) -> HostFacts:
     hello = link.hello
     checkup.problems += [Problem(level, [name], *each) for each in hello.problems]
     runs = sorted({each["run"] or "" for each in hello.leftovers})
-    about = {"host": name, "reachable": True, "transport": link.dialer.via, "interpreter": hello.python}
+    about = {
+        "host": name,
+        "reachable": True,
+        "transport": link.dialer.transport.name,
+        "interpreter": hello.python,
+    }
     state = {"python": hello.version, "gpus": inventory.gpus, "leftovers": hello.leftovers, "interface": None}
     commands = {run: preflight.command_for("cleanup", run, link) for run in runs}
     return about | state | surveyed.facts | {"lost_gpus": inventory.lost, "cleanup_commands": commands}
 
 
-async def _plan_and_test_network(pool: HostPool, checkup: Checkup) -> Plan | None:
+async def _plan_and_test_network(env: RunEnv, pool: HostPool, checkup: Checkup) -> Plan | None:
     plan = None
     try:
-        inventories = await preflight.take_inventories(pool)
-        plan = preflight.plan_for(pool, inventories)
+        inventories = await preflight.take_inventories(env, pool)
+        plan = preflight.plan_for(env, pool, inventories)
         checkup.problems += [_problem("warning", warning) for warning in plan.warnings]
-        level = "warning" if pool.options.allow_busy_gpus else "error"
+        level = "warning" if env.options.allow_busy_gpus else "error"
         for held in busy.claimed_gpus(plan, [inventory.claims for inventory in inventories]):
             checkup.problems.append(
                 Problem(level, [], held, "Pick other GPUs, or launch with --wait-for-gpus.")
@@ -111,7 +117,7 @@ async def _plan_and_test_network(pool: HostPool, checkup: Checkup) -> Plan | Non
     except LaunchError as error:
         checkup.fail(error)
     try:
-        network = await preflight.find_network(pool, plan)
+        network = await preflight.find_network(env, pool, plan)
         checkup.problems += [_problem("warning", warning) for warning in network.warnings]
         for facts, route in zip(checkup.hosts, network.routes, strict=False):
             facts["interface"], facts["address"] = route.interface, route.address

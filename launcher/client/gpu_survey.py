@@ -1,10 +1,10 @@
 """Asking hosts about their GPUs for `launch gpus`, each at its own pace."""
 
 import asyncio
-import os
 from collections.abc import AsyncGenerator, Sequence
 
 from launcher import protocol as p
+from launcher.hosts.env import RunEnv
 from launcher.hosts.link import Link
 from launcher.hosts.pool import HostPool
 from launcher.options.record import Options, for_looking
@@ -22,7 +22,7 @@ Answer = tuple[int, p.Inventory | HostError]
 
 async def survey_gpus(options: Options, hosts: Sequence[Host], goes_on: bool) -> AsyncGenerator[Answer, None]:
     """Yields one answer for each host, as they come. With `goes_on`, it keeps asking."""
-    pool = HostPool(f"gpus-{os.urandom(4).hex()}", for_looking(options), lambda *_: None)
+    pool = HostPool(RunEnv.for_a_look("gpus", for_looking(options), lambda *_: None))
     answers: asyncio.Queue[Answer] = asyncio.Queue(len(hosts))
 
     async def inventory_of(link: Link) -> p.Inventory:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from launcher import protocol as p
 from launcher.common import debuglog
 from launcher.hosts import oneshot
+from launcher.hosts.env import RunEnv
 from launcher.hosts.pool import HostPool
 from launcher.planning.hosts import Host
 from launcher.transport.stream import HostError
@@ -22,7 +23,8 @@ class Absentee(NamedTuple):
 class AbsentHosts:
     """Calls on each in the background, so that a restart never waits for one that is still away."""
 
-    def __init__(self, pool: HostPool) -> None:
+    def __init__(self, env: RunEnv, pool: HostPool) -> None:
+        self._env = env
         self._pool = pool
         self._calls: dict[asyncio.Task[None], Absentee] = {}
 
@@ -49,8 +51,8 @@ class AbsentHosts:
         """Until it answers, and no agent of this run is left on it."""
         pool = self._pool
         while True:
-            await asyncio.sleep(min(pool.options.peer_timeout, _LONGEST_PAUSE))
+            await asyncio.sleep(min(self._env.options.peer_timeout, _LONGEST_PAUSE))
             with debuglog.suppress(HostError):
-                sightings = await oneshot.query(pool.dialer_for(host, pool.options), p.Query(pool.run_id))
+                sightings = await oneshot.query(pool.dialer_for(host), p.Query(self._env.run_id))
                 if all(each.found.state == "gone" for each in sightings):
-                    return pool.say(f"{host.label} answers again, and can join at the next restart", "")
+                    return self._env.say(f"{host.label} answers again, and can join at the next restart", "")

@@ -9,6 +9,7 @@ from launcher.options.record import Options
 from launcher.planning.environment import forwarded
 from launcher.planning.hosts import Host, merge_entries
 from launcher.spec.inline import InlineHosts
+from launcher.spec.resources import parse_resources
 from launcher.spec.schedulers import from_torques_gpu_file, is_torques_gpu_file
 from launcher.spec.text import read_text, refuse_if_any
 from launcher.transport.dialer import ConnectOptions, Dialer
@@ -32,8 +33,6 @@ def load_hosts(path: str | None, access: ConnectOptions | None = None) -> list[H
 
 
 def parse_hosts(text: str, file: str) -> list[Host]:
-    from launcher.spec.resources import parse_resources  # a launch without a resource file does without
-
     entries, mistakes = parse_resources(text, file)
     hosts, conflicts = merge_entries(entries)
     refuse_if_any([*mistakes, *conflicts])
@@ -42,7 +41,7 @@ def parse_hosts(text: str, file: str) -> list[Host]:
 
 def make_dialer(host: Host, options: Options) -> Dialer:
     access = options.access
-    inherits = (access.is_local(host) or access.is_allocated(host)) and not access.wrap
+    inherits = access.transport_for(host).inherits_environment and not access.wrap
     python = _chosen_python(host, options)
     startup = Startup(
         python=python or _fallback_python(options),
@@ -58,7 +57,7 @@ def make_dialer(host: Host, options: Options) -> Dialer:
 
 
 def pinned(options: Options) -> Options:
-    """The same options, with all that depends on this folder and this environment spelt out."""
+    """The same options, with all that depends on this folder and this interpreter spelt out."""
     here = ""
     with debuglog.suppress(OSError):  # with --workdir, the job can do without this folder
         here = os.getcwd()
@@ -69,7 +68,6 @@ def pinned(options: Options) -> Options:
         workdir=workdir,
         origin=here if is_here else f"{here}, in {workdir}",
         default_python=_fallback_python(options),
-        exports=forwarded(os.environ) if options.exports is None else options.exports,
     )
 
 

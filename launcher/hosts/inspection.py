@@ -8,6 +8,7 @@ from launcher.diagnosis.events import Examined
 from launcher.hosts.link import Link
 from launcher.hosts.pyspy import SpySender
 
+FULL_LOOK = p.Inspect(activity=True, operations=True, module="")
 _TRAVEL_TIME = 0.3
 _DEADLINE_PER_HOST = 0.005
 _SILENT = 3.0

@@ -27,7 +27,6 @@ _LOST_REMEDY = "Check the host and the network, then launch again."
 class Owner(Protocol):
     """Whom a link reports to."""
 
-    def on_dialled(self) -> None: ...
     def on_hello(self, link: "Link") -> None: ...
     def on_sighting(self, link: "Link", sighting: oneshot.Sighting) -> None: ...
     def on_frame(self, link: "Link", frame: p.Frame) -> None: ...
@@ -96,7 +95,7 @@ class Link:
     @property
     def ends_on_close(self) -> bool:
         """Whether the agent ends the job when its stream closes. An SSH connection may close for other reasons."""
-        return self.request.ends_on_close and self.dialer.via in ("local", "slurm")
+        return self.request.ends_on_close and self.dialer.transport.closing_proves_death
 
     @property
     def address(self) -> p.AgentAddress:
@@ -123,7 +122,6 @@ class Link:
         self._stream.pipe.write(p.encode(self.request._replace(ends_on_close=self.ends_on_close)))
         greeted = self._expect(0, _REPLY_TIMEOUT)
         self._stream.listen(self._on_data)
-        self._owner.on_dialled()
         await self._answer(greeted, p.Hello)
 
     def adopt(self, hello: p.Hello, attempt: int, sighting: oneshot.Sighting | None) -> None:

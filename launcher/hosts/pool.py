@@ -3,33 +3,29 @@
 import asyncio
 import itertools
 import os
-import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from launcher import protocol as p
 from launcher import wording
-from launcher.common import debuglog
 from launcher.common.threads import in_thread
-from launcher.common.timing import RunningClock
 from launcher.errors import LaunchError, Refused, Unreachable
 from launcher.hosts.dialing import make_dialer
+from launcher.hosts.env import RunEnv
 from launcher.hosts.guard import Guard
 from launcher.hosts.host_state import ALIVE, HostState
 from launcher.hosts.link import Link
+from launcher.hosts.listener import HostListener
 from launcher.hosts.oneshot import Sighting
 from launcher.hosts.start_output import StartOutput
+from launcher.hosts.syncing import SyncSender, select_files
 from launcher.options.record import Options, for_looking
 from launcher.planning.hosts import Host
 from launcher.transport.dialer import Dialer
 from launcher.transport.stream import HostError
 
-if TYPE_CHECKING:
-    from launcher.hosts.syncing import SyncSender
-
 T = TypeVar("T")
-Say = Callable[[str, str], None]
-"""Text, and a level: "", "warning" or "error"."""
 
 _TICK = 0.25
 _MOST_LOGINS_AT_ONCE = 128
@@ -38,57 +34,60 @@ _WAIT_FOR_MORE_FAILURES = 3.0
 _AGENTS_PER_EPOCH = 1 << 20
 
 
-class Listener(Protocol):
-    def on_frame(self, link: Link, frame: p.Frame) -> None: ...
-    def on_sighting(self, link: Link, sighting: Sighting) -> None: ...
+def _new_secret() -> str:
+    return os.urandom(16).hex()
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """What agents know their launcher and each other by."""
+
+    epoch: int = 0
+    """Of two launchers, agents obey the one with the higher epoch."""
+    key: str = field(default_factory=_new_secret)
+    """Lets a launcher connect to an agent again."""
+    token: str = field(default_factory=_new_secret)
+    """Lets agents test the network between them."""
+
+
+@dataclass(frozen=True)
+class Connector:
+    """How a pool reaches its hosts. The simulation has its own."""
+
+    dialer_for: Callable[[Host, Options], Dialer] = make_dialer
+    make_guard: Callable[[], Guard] = Guard
 
 
 class HostPool:
+    """Keeps a link to each of a run's hosts, and wakes its waiters whenever one of them changes."""
+
     def __init__(
         self,
-        run_id: str,
-        options: Options,
-        say: Say,
-        clock: RunningClock | None = None,
-        dialer_for: Callable[[Host, Options], Dialer] = make_dialer,
-        guard: Guard | None = None,
+        env: RunEnv,
+        listener: HostListener | None = None,
+        credentials: Credentials | None = None,
+        connector: Connector | None = None,
     ) -> None:
-        """The last three are for a simulation to replace."""
-        self.run_id = run_id
-        self.options = options
-        self.say = say
-        self.clock = clock or RunningClock()
-        self.began = self.clock.real()
-        self.started = time.time()
-        """When the run was launched, as run.json has it."""
         self.links: list[Link] = []
-        """One for each place in the plan."""
-        self.listener: Listener | None = None
-        self.when_superseded: Callable[[str], None] = lambda _: None
-        self.when_short: Callable[[str, str], None] = lambda _resource, _text: None
-        self.when_signalled: Callable[[int], None] = lambda _: None
-        self.epoch = 0
-        """Of two launchers, agents obey the one with the higher epoch."""
-        self.token = os.urandom(16).hex()
-        self.key = os.urandom(16).hex()
+        """One for each host of the plan, in its order."""
+        self.credentials = credentials or Credentials()
         self.sync_sender: SyncSender | None = None
         self.faulty_gpus: dict[str, p.Trouble] = {}
         """By UUID, those that later plans leave out."""
-        self.has_reached_a_host = asyncio.Event()
-        self.dialer_for = dialer_for
-        self._guard = guard or Guard()
+        self._env = env
+        self._listener = listener or HostListener(env.say)
+        self._connector = connector or Connector()
+        self._guard = self._connector.make_guard()
         self._is_unguarded = False
         self._every_link: list[Link] = []
         self._agent_numbers = itertools.count()
         self._logins = asyncio.Semaphore(_MOST_LOGINS_AT_ONCE)
-        self._start_output = StartOutput(lambda text, level: self.say(text, level))
+        self._start_output = StartOutput(env.say)
         self._timer: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
 
-    @property
-    def elapsed(self) -> float:
-        """Real seconds since the run began."""
-        return self.clock.real() - self.began
+    def dialer_for(self, host: Host) -> Dialer:
+        return self._connector.dialer_for(host, self._env.options)
 
     @property
     def hears_nobody(self) -> bool:
@@ -110,8 +109,9 @@ class HostPool:
 
     def scouts(self) -> "HostPool":
         """A pool for agents of the same run that only look at GPUs and hold them."""
-        scouts = HostPool(self.run_id, for_looking(self.options), self.say, self.clock, self.dialer_for)
-        scouts.epoch, scouts._agent_numbers = self.epoch, self._agent_numbers
+        env = replace(self._env, options=for_looking(self._env.options))
+        scouts = HostPool(env, None, Credentials(self.credentials.epoch), self._connector)
+        scouts._agent_numbers = self._agent_numbers
         return scouts
 
     def arrange(self, links: list[Link]) -> None:
@@ -122,17 +122,15 @@ class HostPool:
 
     async def pack(self) -> None:
         """Reads the working folder, for --sync."""
-        if not self.options.sync:
+        if not self._env.options.sync:
             return
-        from launcher.hosts.syncing import SyncSender, select_files  # few launches need it
-
         if fixed := [link.host.label for link in self.links if "workdir" in link.host.settings]:
             remedy = "Drop workdir=. To choose where the copies are kept, use --sync-dir."
             raise Refused(f"--sync runs in a copy of this folder, but {fixed[0]} has workdir=\n  {remedy}")
-        selection = await in_thread(lambda: select_files(self.options))
-        self.say(selection.describe(), "")
+        selection = await in_thread(lambda: select_files(self._env.options))
+        self._env.say(selection.describe(), "")
         self.sync_sender = await in_thread(
-            lambda: SyncSender(selection, self.options, self.run_id, self.started)
+            lambda: SyncSender(selection, self._env.options, self._env.run_id, self._env.started)
         )
 
     async def open_link(self, link: Link) -> None:
@@ -145,29 +143,31 @@ class HostPool:
         self, index: int, host: Host, has_peers: bool, agent: int | None = None, lease: str = ""
     ) -> Link:
         """A link for this place in the plan: to a new agent, unless the number of one is given."""
-        command = self.options.command
+        command = self._env.options.command
         request = p.Open(
             version=p.VERSION,
-            run_id=self.run_id,
-            agent=self.epoch * _AGENTS_PER_EPOCH + next(self._agent_numbers) if agent is None else agent,
-            epoch=self.epoch,
-            key=self.key,
+            run_id=self._env.run_id,
+            agent=self.credentials.epoch * _AGENTS_PER_EPOCH + next(self._agent_numbers)
+            if agent is None
+            else agent,
+            epoch=self.credentials.epoch,
+            key=self.credentials.key,
             launcher_host=os.uname().nodename,
-            token=self.token if has_peers else "",
-            peer_timeout=self.options.peer_timeout,
-            launcher_timeout=self.options.launcher_timeout,
-            grace=self.options.grace,
-            env=dict(self.options.env),
+            token=self.credentials.token if has_peers else "",
+            peer_timeout=self._env.options.peer_timeout,
+            launcher_timeout=self._env.options.launcher_timeout,
+            grace=self._env.options.grace,
+            env=dict(self._env.options.env),
             target=[command.kind, command.target] if command else [],
             address=host.settings.get("address"),
-            ends_on_close=not self.options.survive,
-            is_wrapped=bool(self.options.access.wrap),
-            verbose=self.options.verbose,
+            ends_on_close=not self._env.options.survive,
+            is_wrapped=bool(self._env.options.access.wrap),
+            verbose=self._env.options.verbose,
             lease=lease,
         )
-        dialer = self.dialer_for(host, self.options)
+        dialer = self.dialer_for(host)
         dialer.show_output = lambda lines: self._start_output.add(host.label, lines)
-        link = Link(dialer, index, request, self.clock, self)
+        link = Link(dialer, index, request, self._env.clock, self)
         self._every_link.append(link)
         if self._timer is None:
             self._tick()
@@ -215,7 +215,7 @@ class HostPool:
             while True:
                 await asyncio.sleep(pause)
                 pause = min(pause * 2.5, 60)
-                self.say(self._progress_note(list(waiting), len(links)), "")
+                self._env.say(self._progress_note(list(waiting), len(links)), "")
 
         self._start_output.forget()
         watches = [asyncio.create_task(each) for each in (show_progress(), give_up_slow_starts())]
@@ -228,7 +228,7 @@ class HostPool:
                 watch.cancel()
             self._start_output.show()
             for text, level in self.sync_sender.take_news() if self.sync_sender else ():
-                self.say(text, level)
+                self._env.say(text, level)
 
     def _progress_note(self, waiting: list[Link], total: int) -> str:
         doing = "connecting or copying" if self.sync_sender else "connecting"
@@ -273,47 +273,34 @@ class HostPool:
 
     # What the links report.
 
-    def on_dialled(self) -> None:
-        self.has_reached_a_host.set()
-
     def on_hello(self, link: Link) -> None:
-        if self.options.survive or link.dialer.is_local or link.dialer.via == "slurm" or self._is_unguarded:
+        if self._env.options.survive or link.dialer.transport.closing_proves_death or self._is_unguarded:
             return
         try:
             self._guard.watch_over(link.dialer, link.hello.python, link.address)
         except OSError as error:
             self._is_unguarded = True
-            self.say(
+            self._env.say(
                 f"if the launcher is killed, remote workers will go on until `launch stop`: {error}",
                 "warning",
             )
 
     def on_sighting(self, link: Link, sighting: Sighting) -> None:
-        if self.listener:
-            self.listener.on_sighting(link, sighting)
+        self._listener.on_sighting(link, sighting)
 
     def on_frame(self, link: Link, frame: p.Frame) -> None:
-        if isinstance(frame.message, p.Note):
-            self.say(f"{link.host.label}: {frame.message.text}", "warning")
-        elif isinstance(frame.message, p.Shortage):
-            self.say(text := f"{link.host.label}: {frame.message.text}", "warning")
-            self.when_short(frame.message.resource, text)
-        elif isinstance(frame.message, p.Signalled):
-            self.when_signalled(frame.message.signum)
-        elif isinstance(frame.message, p.Debug):
-            debuglog.debug(f"{link.host.label}: {frame.message.text}")
-        elif self.listener and not isinstance(frame.message, p.Ack):
-            self.listener.on_frame(link, frame)
+        if not isinstance(frame.message, p.Ack):
+            self._listener.on_frame(link, frame)
 
     def on_state(self, link: Link) -> None:
         self.wake()
 
     def on_superseded(self, launcher_host: str) -> None:
-        self.when_superseded(launcher_host)
+        self._listener.on_superseded(launcher_host)
 
     def _tick(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(_TICK, self._tick)
-        self.clock.now()
+        self._env.clock.now()
         self._every_link = [link for link in self._every_link if link.state is not HostState.CLOSED]
         for link in self._every_link:
             if link.state in ALIVE:

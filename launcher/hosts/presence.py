@@ -11,6 +11,7 @@ from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import HostLost, Overheard
 from launcher.diagnosis.hosts import Hearing, lost_hosts
 from launcher.hosts import oneshot
+from launcher.hosts.env import RunEnv
 from launcher.hosts.host_state import HostState
 from launcher.hosts.link import Link
 from launcher.hosts.pool import HostPool
@@ -21,16 +22,22 @@ _TIMEOUTS_WAITED_FOR_A_FETCH = 10
 
 class Presence:
     def __init__(
-        self, pool: HostPool, state: AttemptState, fails_as_one: bool, note: Callable[[Link, p.Message], None]
+        self,
+        env: RunEnv,
+        pool: HostPool,
+        state: AttemptState,
+        fails_as_one: bool,
+        note: Callable[[Link, p.Message], None],
     ) -> None:
         self.lost: set[Link] = set()
         self.drained: set[Link] = set()
         """Those whose output has all arrived."""
+        self._env = env
         self._pool = pool
         self._state = state
         self._fails_as_one = fails_as_one
         self._links = list(pool.links)
-        self._timeout = pool.options.peer_timeout
+        self._timeout = env.options.peer_timeout
         self._note = note
         self._silences: dict[Link, list[tuple[int, float]]] = {}
         self._finished = 0
@@ -79,7 +86,7 @@ class Presence:
             return not self._sweeps_from_outside[link].done()
         if link in self.drained or (link in self.lost and link.state is not HostState.HEARD):
             return False
-        waited = self._pool.clock.now() - state.stopping
+        waited = self._env.clock.now() - state.stopping
         if is_interrupted:
             is_given_up = min(link.silence, waited) > hearing_window(self._timeout)
         elif self._holds_results(link):
@@ -89,13 +96,13 @@ class Presence:
             is_given_up = link.silence > limit and (
                 waited > limit or bool(self.lost) or self.has_finished(link)
             )
-        sweep = self._pool.options.grace + kill_wait(state.plan.uses_gpus)
+        sweep = self._env.options.grace + kill_wait(state.plan.uses_gpus)
         return not is_given_up and (link.index in state.sweeps or waited < sweep + KILL_WAIT + limit)
 
     async def sweep_from_outside(self, link: Link, grace: float) -> None:
         """Cleans a host without its agent or keeper, and notes the sweep if nothing can have been missed."""
         with debuglog.suppress(HostError):
-            request = p.Cleanup(self._pool.run_id, False, grace, link.address)
+            request = p.Cleanup(self._env.run_id, False, grace, link.address)
             answer = await oneshot.clean(link.dialer, request, link.hello.python)
             if isinstance(answer, p.Superseded):
                 self._pool.on_superseded(answer.launcher_host)
@@ -130,7 +137,7 @@ class Presence:
         elif is_witnessed:
             link.witness_loss()
             self._lose(link, f"neither the launcher nor its peers have heard it for {self._timeout:g} s")
-        elif link.silence > self._pool.options.launcher_timeout + limit:
+        elif link.silence > self._env.options.launcher_timeout + limit:
             self._lose(link, "it has been silent for longer than --launcher-timeout")
 
     def _note_finished(self, link: Link) -> None:
@@ -164,7 +171,7 @@ class Presence:
         links = [link for link in self._links if link not in self.lost and link.state is not HostState.LEFT]
         if back := [link for link in links if link in self._missed and link.silence < 1]:
             self._missed.difference_update(back)
-            self._pool.say(f"hearing {wording.some([link.host.label for link in back])} again", "")
+            self._env.say(f"hearing {wording.some([link.host.label for link in back])} again", "")
         silent = [link for link in links if link not in self._missed and link.silence >= self._timeout]
         silent = [link for link in silent if not self.has_finished(link)]
         if not silent:
@@ -180,4 +187,4 @@ class Presence:
         else:
             return
         self._missed.update(silent)
-        self._pool.say(f"{text}; the job is left running, and the launcher keeps trying", "warning")
+        self._env.say(f"{text}; the job is left running, and the launcher keeps trying", "warning")

@@ -7,6 +7,7 @@ from launcher.diagnosis.events import Began, Event
 from launcher.diagnosis.evidence import BlindSpot
 from launcher.diagnosis.failure.mentions import tells_of_a_peer
 from launcher.diagnosis.hosts import neighbours
+from launcher.hosts.env import RunEnv
 from launcher.hosts.link import Link
 from launcher.hosts.pool import HostPool
 from launcher.output.console import STDERR
@@ -18,32 +19,47 @@ from launcher.supervisor import handover
 from launcher.supervisor.attempt import Attempt
 from launcher.supervisor.context import RunContext
 from launcher.supervisor.handover import Handover
+from launcher.supervisor.journal import Journal
+from launcher.supervisor.owner import RunOwner
 from launcher.supervisor.services.debugger import Prompts
+from launcher.supervisor.workloads.group import Group
+from launcher.supervisor.workloads.queue import TaskQueue
 from launcher.supervisor.workloads.starts import StartBuilder
-from launcher.supervisor.workloads.workload import workload_for
+from launcher.supervisor.workloads.workload import Workload, tasks_of
 
 
 def assemble_attempt(
-    context: RunContext, current: Handover, mesh_token: str, prompts: Prompts, told: set[BlindSpot]
+    context: RunContext,
+    pool: HostPool,
+    current: Handover,
+    mesh_token: str,
+    prompts: Prompts,
+    told: set[BlindSpot],
+    owner: RunOwner,
 ) -> Attempt:
     """`told` has the blind spots of which the user knows from earlier attempts."""
-    console, recorder, announcer, pool = context.console, context.recorder, context.announcer, context.pool
-    options, plan, number = current.spec.options, current.plan, current.attempt
-    shared = job_variables(plan, current.rendezvous, pool.run_id, number, options.max_restarts)
+    env, console, recorder, announcer = context.env, context.console, context.recorder, context.announcer
+    options, plan, number = env.options, current.plan, current.attempt
+    shared = job_variables(plan, current.rendezvous, env.run_id, number, options.max_restarts)
     if options.requeue:  # Lightning would take us for torchrun, and leave out its handler for Slurm's signal
         del shared["TORCHELASTIC_RUN_ID"]
     terminal: dict[str, str] = {}
     starts = StartBuilder(
         plan, options, current.network.routes, shared, terminal, current.resumes, _may_restart(current)
     )
-    workload = workload_for(context, options, plan, starts)
+    journal = Journal(env, recorder, pool, plan, _first_event(env, current))
+    workload: Workload
+    if options.rules.independent:
+        workload = TaskQueue(context, pool, journal, starts, owner, lambda *output: relay.feed(*output))
+    else:
+        workload = Group(journal, starts)
 
     # rich draws its bars only for a terminal, and then it colours all that it prints.
     poses_as_a_terminal = console.has_live_line and all(console.is_terminal.values())
 
     def log(source: int, data: bytes) -> None:
         data = without_colours(data) if poses_as_a_terminal else data
-        for name in workload.logs_of(attempt.state, source):
+        for name in workload.logs_of(source):
             recorder.log(name, data)
         announcer.log_output(source, data)
 
@@ -63,16 +79,26 @@ def assemble_attempt(
         terminal["TTY_COMPATIBLE"] = "1"
     announcer.tracebacks = tracebacks
     announcer.tag_for(workload.sources)
-    timeouts = options.stall_warning, options.stall_timeout
-    began = Began(number, *timeouts, workload.tasks, plan.to_json(), options.progress_timeout)
-    began = began._replace(
-        retries=options.retries, skipped=list(options.skipped_tasks), final_codes=list(options.no_restart_on)
-    )
-    began = began._replace(addresses=_addresses(current))
-    event = Event(pool.clock.now(), None, began, current.elapsed)
-    attempt = Attempt(event, plan, workload, context, relay, prompts, told)
-    attempt.begin_on = _begin_sender(pool, current, mesh_token, attempt.state.status_interval)
+    send_begin = _begin_sender(env, pool, current, mesh_token, journal.state.status_interval)
+    attempt = Attempt(context, pool, journal, workload, relay, prompts, told, send_begin, owner.on_started)
     return attempt
+
+
+def _first_event(env: RunEnv, current: Handover) -> Event:
+    options = env.options
+    began = Began(
+        current.attempt,
+        options.stall_warning,
+        options.stall_timeout,
+        tasks_of(options, current.plan),
+        current.plan.to_json(),
+        options.progress_timeout,
+        retries=options.retries,
+        skipped=list(options.skipped_tasks),
+        final_codes=list(options.no_restart_on),
+        addresses=_addresses(current),
+    )
+    return Event(env.clock.now(), None, began, current.elapsed)
 
 
 def _addresses(current: Handover) -> list[list[str]]:
@@ -87,17 +113,17 @@ def _may_restart(current: Handover) -> bool:
 
 
 def _begin_sender(
-    pool: HostPool, current: Handover, mesh_token: str, status_every: int
+    env: RunEnv, pool: HostPool, current: Handover, mesh_token: str, status_every: int
 ) -> Callable[[Link], None]:
     packed, secrets = handover.pack(current)
-    secrets |= {"key": pool.key, "token": pool.token, "mesh": mesh_token}
-    options, routes, agents = current.spec.options, current.network.routes, current.agents
+    secrets |= {"key": pool.credentials.key, "token": pool.credentials.token, "mesh": mesh_token}
+    options, routes, agents = env.options, current.network.routes, current.agents
     stays = options.survive and _may_restart(current)
 
     def send(link: Link) -> None:
         peers = [(n, routes[n].address, agents[n].hello.port) for n in neighbours(link.index, len(agents))]
         keeps = link.index < handover.HOSTS_WITH_A_HANDOVER
-        time_left = options.time_limit and options.time_limit - pool.elapsed
+        time_left = options.time_limit and options.time_limit - env.elapsed
         begin = p.Begin(
             current.attempt, link.index, mesh_token, peers, stays, secrets if keeps else {}, time_left
         )

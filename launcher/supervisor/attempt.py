@@ -11,8 +11,6 @@ from launcher import wording
 from launcher.common.timing import KILL_WAIT
 from launcher.diagnosis.events import (
     Assigned,
-    Began,
-    Event,
     Examined,
     Interrupted,
     Stopping,
@@ -20,18 +18,17 @@ from launcher.diagnosis.events import (
     Unwinding,
 )
 from launcher.diagnosis.evidence import BlindSpot
-from launcher.diagnosis.workload_states import state_for
-from launcher.hosts.inspection import Inspector
+from launcher.hosts.inspection import FULL_LOOK, Inspector
 from launcher.hosts.link import Link
 from launcher.hosts.oneshot import Sighting
+from launcher.hosts.pool import HostPool
 from launcher.hosts.presence import Presence
 from launcher.output.relay import Relay
-from launcher.planning.model import Plan
 from launcher.record import schema
 from launcher.render.findings import announcement, as_event, as_notice, describe_fault
 from launcher.supervisor.context import RunContext
-from launcher.supervisor.evidence import FULL_LOOK, gather_evidence
 from launcher.supervisor.handover import HOSTS_WITH_A_HANDOVER
+from launcher.supervisor.journal import Journal
 from launcher.supervisor.services.debugger import Prompts
 from launcher.supervisor.workloads.workload import Workload
 
@@ -39,38 +36,37 @@ _PAUSE_PER_HOST = 0.0001
 
 
 class Attempt:
+    """Runs one start of the workers: it sends the orders, takes the hosts' reports, and calls on the diagnosis."""
+
     def __init__(
         self,
-        began: Event,
-        plan: Plan,
-        workload: Workload,
         context: RunContext,
+        pool: HostPool,
+        journal: Journal,
+        workload: Workload,
         relay: Relay,
         prompts: Prompts,
         told: set[BlindSpot],
+        send_begin: Callable[[Link], None],
+        on_started: Callable[[], None],
     ) -> None:
-        assert isinstance(began.what, Began)
-        pool, recorder = context.pool, context.recorder
-        self.number = began.what.attempt
-        self.links = list(pool.links)
+        self.number, self.links, self.state = journal.number, journal.links, journal.state
+        self.note = journal.note
         self.relay = relay
         self.prompts = prompts
         self.results: dict[int, bytearray] = {}
-        self.on_started: Callable[[], None] = lambda: None
-        self.begin_on: Callable[[Link], None] = lambda _: None
-        """Sends a host this attempt's `Begin`."""
         self.is_interrupted = False
         self.is_profiled = False
         """A profile holds the workers up, and that is no finding."""
         self.workload = workload
+        self.watchdog = workload.watch(told)
+        self.presence = Presence(context.env, pool, self.state, workload.fails_as_one, self.note)
+        self._env = context.env
         self._pool = pool
-        self._recorder = recorder
         self._notifier = context.notifier
         self._history = context.history
-        recorder.event(began, self.number)
-        self.state = state_for(plan, began)
-        self.watchdog = workload.watch(self.state, told)
-        self.presence = Presence(pool, self.state, workload.fails_as_one, self.note)
+        self._send_begin = send_begin
+        self._on_started = on_started
         self._inspector = Inspector()
         self._unstarted: set[int] = set()
         self._suspended: dict[Link, float] = {}
@@ -78,19 +74,18 @@ class Attempt:
         self._is_on_notice = False
         self._handlers: dict[Link, int] = {}
         self._has_told_fault = self._has_earlier_cause = False
-        pool.listener = self
 
     @property
     def grace(self) -> float:
-        return self._pool.options.grace if self._hurried is None else 0
+        return self._env.options.grace if self._hurried is None else 0
 
     def now(self) -> float:
-        return self._pool.clock.now()
+        return self._env.clock.now()
 
     def begin(self) -> None:
         """Starts the workers."""
         for link in self.links:
-            self.begin_on(link)
+            self._send_begin(link)
             self._unstarted.add(link.index)
         self._send_orders()
 
@@ -99,28 +94,24 @@ class Attempt:
         while not self._is_decided():
             self._send_orders()
             await self.step()
-            with self._diagnosing():
+            with self.diagnosing():
                 await self._watch_workers()
         self.prompts.close()
 
-    async def examine(self, master_port: int) -> None:
-        """Learns what the ranks can tell about the attempt's end, which they can only until they are stopped."""
-        with self._diagnosing():
-            if self.state.causes:
-                await gather_evidence(self, self._pool, master_port)
-            else:
-                self._announce(self.watchdog.close(self.now()))
+    def announce_last_findings(self) -> None:
+        """For an attempt whose workers have all finished."""
+        self._announce(self.watchdog.close(self.now()))
 
     async def tear_down(self) -> None:
         """Ends the workers, and waits until each host is swept or given up on."""
-        with self._diagnosing():
-            self._history.close(self._pool.elapsed, self.state)
+        with self.diagnosing():
+            self._history.close(self._env.elapsed, self.state)
             self._announce(self.watchdog.last_findings())
         if self._is_on_notice:
             await self._let_workers_save()
         self.note(None, Stopping())
         self._send_stop(finished=not self.state.causes and self.state.all_exited)
-        while self.workload.wind_down(self) or self._is_any_awaited():
+        while self.workload.wind_down(hurry=not self.grace) or self._is_any_awaited():
             await self.step()
         for link in self.links:
             if link.index not in self.state.sweeps:
@@ -129,7 +120,7 @@ class Attempt:
 
     def close(self) -> None:
         """Ends what the attempt does in the background. It still takes late reports, until the next one begins."""
-        self.workload.wind_down(self)
+        self.workload.wind_down(hurry=not self.grace)
         self.prompts.close()
         self.presence.close()
         self.relay.finish()
@@ -139,21 +130,21 @@ class Attempt:
         self._is_on_notice = cause.signum == signal.SIGUSR1 and not self.is_interrupted
         self.is_interrupted = True
         if cause.signum == signal.SIGUSR1:
-            return self._pool.say(f"{cause.by}: the workers have {self.grace:g} s to save", "")
+            return self._env.say(f"{cause.by}: the workers have {self.grace:g} s to save", "")
         if hurry and self._hurried is None:
             self._hurried = self.now()
-            self._pool.say("killing the workers now", "")
+            self._env.say("killing the workers now", "")
         elif self.state.stopping is None and cause.by:
-            self._pool.say(f"stopping the workers, as {cause.by} asks", "")
+            self._env.say(f"stopping the workers, as {cause.by} asks", "")
         elif self.state.stopping is None:
-            again = f"Ctrl-C again skips the {self._pool.options.grace:g} s of grace"
-            self._pool.say(f"{wording.signal_name(cause.signum)}: stopping the workers ({again})", "")
+            again = f"Ctrl-C again skips the {self._env.options.grace:g} s of grace"
+            self._env.say(f"{wording.signal_name(cause.signum)}: stopping the workers ({again})", "")
         if self.state.stopping is not None:
             self._send_stop(finished=False)
 
     def stop_task(self, task: int) -> str:
         """Returns a refusal, or nothing."""
-        return self.workload.stop_task(self, task)
+        return self.workload.stop_task(task)
 
     def forward(self, signum: int) -> None:
         for link in self.links:
@@ -181,15 +172,6 @@ class Attempt:
             await asyncio.sleep(_PAUSE_PER_HOST * len(self.links))
         self.relay.tick(self.now())
         self.presence.check(self.grace)
-
-    def note(self, link: Link | None, what: p.Message, frame: p.Frame | None = None) -> None:
-        """Records an event, and applies it. A frame says when it happened."""
-        elapsed = link.on_our_clock(frame.at) - self._pool.began if link and frame else self._pool.elapsed
-        sequence = frame.sequence or None if frame else None
-        event = Event(self.now(), link.index if link else None, what, elapsed, sequence)
-        self._recorder.event(event, self.number)
-        self.state.apply(event)
-        self._pool.wake()
 
     def on_frame(self, link: Link, frame: p.Frame) -> None:
         message = frame.message
@@ -229,7 +211,7 @@ class Attempt:
                 self.presence.overhear(message.finished, message.first)
             self.note(link, message, frame)
             if self.state.has_started:
-                self.on_started()
+                self._on_started()
 
     def on_sighting(self, link: Link, sighting: Sighting) -> None:
         """Catches up on a host after a takeover."""
@@ -238,7 +220,7 @@ class Attempt:
         found, history = sighting.found, sighting.history
         if found.attempt < self.number:  # the earlier launcher died as it began this attempt
             history = []
-            self.begin_on(link)
+            self._send_begin(link)
             if self.state.stopping is not None:
                 link.send(p.Stop(self.grace, finished=False))
         if not any(isinstance(frame.message, p.Accepted) for frame in history):
@@ -273,7 +255,7 @@ class Attempt:
         now = self.now()
         self.state.hear_idle(now, link.index, beat.idle)
         if beat.ranks or beat.supplies:
-            with self._diagnosing():
+            with self.diagnosing():
                 self.watchdog.speed.hear(now, link.index, self.state.hear(now, beat.ranks), beat.supplies)
 
     def _is_decided(self) -> bool:
@@ -282,18 +264,18 @@ class Attempt:
         return bool(state.causes) or state.all_exited or has_left_early
 
     def _send_orders(self) -> None:
-        self.workload.advance(self, self._unstarted)
+        self.workload.advance(self._unstarted)
         self._unstarted.clear()
 
     @contextlib.contextmanager
-    def _diagnosing(self) -> Iterator[None]:
+    def diagnosing(self) -> Iterator[None]:
         """Contains a fault in the diagnosis, which must never cost the job."""
         try:
             yield
         except Exception as error:
             if not self._has_told_fault:
                 self._has_told_fault = True
-                self._pool.say(describe_fault(error), "warning")
+                self._env.say(describe_fault(error), "warning")
 
     def _announce(self, findings: list[p.Message]) -> None:
         for finding in (as_event(each, self.state) for each in findings):
@@ -302,14 +284,14 @@ class Attempt:
 
     def _tell(self, finding: p.Message) -> None:
         if said := announcement(finding, self.state):
-            self._pool.say(*said)
+            self._env.say(*said)
             if notice := as_notice(finding):
                 self._notifier.tell(notice[0], said[0], notice[1])
 
     async def _watch_workers(self) -> None:
         if self._is_decided():
             return
-        self._history.tick(self._pool.elapsed, self.state)
+        self._history.tick(self._env.elapsed, self.state)
         if self.prompts.ranks or self.is_profiled:
             return self.watchdog.pause_detection(self.now())
         self._announce(self.watchdog.tick(self.now()))
@@ -324,7 +306,7 @@ class Attempt:
         while self._is_on_notice and self.now() < until and not self.state.all_exited:
             is_unheeded = len(self._handlers) == len(self.links) and not any(self._handlers.values())
             if is_unheeded:
-                return self._pool.say("no worker handles SIGUSR1, so they get SIGTERM", "")
+                return self._env.say("no worker handles SIGUSR1, so they get SIGTERM", "")
             await self.step()
 
     def _send_stop(self, finished: bool) -> None:

@@ -1,22 +1,21 @@
 """Asking the ranks and their hosts about a failure, before the teardown makes that impossible."""
 
 import asyncio
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from launcher import protocol as p
+from launcher.agent.inspect.clues import look_up
 from launcher.common.threads import in_thread
 from launcher.diagnosis.events import Unwinding
 from launcher.diagnosis.failure.causes import EVIDENCE_WAIT, failures, is_worth_waiting, missing_module
 from launcher.diagnosis.failure.clues import LAUNCHER, questions_about
+from launcher.hosts.env import RunEnv
+from launcher.hosts.inspection import FULL_LOOK
 from launcher.hosts.pool import HostPool
-
-if TYPE_CHECKING:
-    from launcher.supervisor.attempt import Attempt
-
-FULL_LOOK = p.Inspect(activity=True, operations=True, module="")
+from launcher.supervisor.attempt import Attempt
 
 
-async def gather_evidence(attempt: "Attempt", pool: HostPool, master_port: int) -> None:
+async def gather_evidence(env: RunEnv, attempt: Attempt, pool: HostPool, master_port: int) -> None:
     """Notes a look at every rank, and the hosts' answers about the first error, if a worker failed."""
 
     def questions() -> dict[str, Any]:
@@ -28,7 +27,7 @@ async def gather_evidence(attempt: "Attempt", pool: HostPool, master_port: int) 
         if not asked:
             return []
         request = p.Inspect(activity=False, operations=False, module="", questions=asked)
-        seen, own = await asyncio.gather(attempt.look(request), _own_clues(asked, pool, master_port))
+        seen, own = await asyncio.gather(attempt.look(request), _own_clues(env, asked, pool, master_port))
         return [*seen.clues, (LAUNCHER, own)]
 
     state, asked = attempt.state, {}
@@ -41,33 +40,31 @@ async def gather_evidence(attempt: "Attempt", pool: HostPool, master_port: int) 
         asked = questions()
         seen, clues = await asyncio.gather(attempt.look(request), ask(asked))
         attempt.note(None, seen._replace(clues=clues))
-        await _await_the_culprits_exit(attempt, pool)
+        await _await_the_culprits_exit(env, attempt)
     # The first cause may have shown itself only after the look.
     if (latest := questions()) and latest != asked and not attempt.is_interrupted:
         attempt.note(None, state.examined._replace(clues=await ask(latest)))
 
 
-async def _await_the_culprits_exit(attempt: "Attempt", pool: HostPool) -> None:
+async def _await_the_culprits_exit(env: RunEnv, attempt: Attempt) -> None:
     state, told = attempt.state, False
     while not (attempt.presence.lost or attempt.is_interrupted):
         if not is_worth_waiting(state, attempt.now(), attempt.grace):
             return
         if not told and attempt.now() > state.causes[0].time + EVIDENCE_WAIT + 1:
             told = True
-            pool.say(
-                f"rank {failures(state)[0].rank} raised an exception, and has time to exit by itself", ""
-            )
+            env.say(f"rank {failures(state)[0].rank} raised an exception, and has time to exit by itself", "")
         await attempt.step()
 
 
-async def _own_clues(questions: dict[str, Any], pool: HostPool, master_port: int) -> dict[str, Any]:
+async def _own_clues(
+    env: RunEnv, questions: dict[str, Any], pool: HostPool, master_port: int
+) -> dict[str, Any]:
     """What the launching machine adds to the hosts' answers, in the fields of `diagnosis.failure.clues.Clues`."""
-    from launcher.agent.inspect.clues import look_up  # few launches need it
-
     paths = questions.get("files", [])
     files = (await in_thread(lambda: look_up({"files": paths}))).get("files", [])
     if pool.sync_sender:
         for file in files:
             file["left_out"] = pool.sync_sender.selection.why_left_out(file["path"])
             file["ignored_as"] = pool.sync_sender.selection.ignored_as(file["path"])
-    return {"rank": questions["rank"], "run": pool.run_id, "master_port": master_port, "files": files}
+    return {"rank": questions["rank"], "run": env.run_id, "master_port": master_port, "files": files}

@@ -1,6 +1,7 @@
 """What another launcher needs to take a run over. Agents keep it, and it reaches them with each attempt."""
 
 import json
+import os
 import zlib
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from launcher.diagnosis.outcome import Verdict
 from launcher.diagnosis.restarts import Ended
 from launcher.hosts.absent import Absentee
 from launcher.options.record import Command, Options, RunSpec
-from launcher.planning.environment import Rendezvous
+from launcher.planning.environment import Rendezvous, forwarded
 from launcher.planning.hosts import Host
 from launcher.planning.model import Device, Plan, PlanOptions, Worker
 from launcher.planning.network import Route
@@ -71,6 +72,8 @@ def pack(handover: Handover) -> tuple[bytes, Secrets]:
     spec, plan = handover.spec, handover.plan
     options = {name: value for name, value in spec.options._asdict().items() if name not in _PERSONAL_OPTIONS}
     secrets = {name: options.pop(name) for name in _SECRET_OPTIONS}
+    if secrets["exports"] is None:  # this is the run's first launcher
+        secrets["exports"] = forwarded(os.environ)
     hosts = (*plan.hosts, *handover.spares, *(each.host for each in handover.absent))
     secrets["setups"] = [host.settings.get("setup") for host in hosts]
     command = spec.options.command

@@ -2,7 +2,6 @@
 
 import asyncio
 import signal
-from collections.abc import Callable
 from typing import Any
 
 from launcher import wording
@@ -19,7 +18,8 @@ from launcher.render.sparklines import trends_of
 from launcher.render.verdict import judge
 from launcher.slurm.verdicts import with_line
 from launcher.supervisor.attempt import Attempt
-from launcher.supervisor.context import NewRun, RunContext, open_context
+from launcher.supervisor.context import RunContext, open_context
+from launcher.supervisor.owner import LoadHosts
 from launcher.supervisor.phases import WITH_WORKERS, RunPhase
 from launcher.supervisor.run import Supervisor
 from launcher.supervisor.services import control
@@ -33,35 +33,30 @@ from launcher.transport.here import unused_venv
 class Job:
     """One launcher's part in a run. It is made and used inside a running event loop."""
 
-    def __init__(self, context: RunContext, source: NewRun | Takeover) -> None:
-        self.run_id = context.spec.run_id
+    def __init__(self, context: RunContext, source: LoadHosts | Takeover) -> None:
+        options = context.env.options
+        self.run_id = context.env.run_id
         self.folder = context.recorder.folder
         self.announcer = context.announcer
         self.started = asyncio.Event()
         """Set when all the workers are running, or the run has begun to wait for GPUs."""
         self.handles_signals = False
-        self._spec = context.spec
+        self._env = context.env
         self._console = context.console
         self._recorder = context.recorder
-        self._pool = context.pool
         self._notifier = context.notifier
         self._history = context.history
         self._profiler = Profiler(context.recorder.folder)
-        options = context.spec.options
-        self._slurm = options.slurm and SlurmWatch(options.slurm, options.requeue, context.pool)
         self._has_told_the_end = False
-        self._is_waiting = isinstance(source, NewRun) and source.is_waiting
-        if isinstance(source, NewRun):
-            source.on_waiting = self._note_waiting
-        context.pool.when_signalled = self._heed_early_signal
-        self._supervisor = Supervisor(context, source)
-        self._supervisor.on_hosts, self._supervisor.on_started = self._describe, self.started.set
-        self._supervisor.on_verdict = self._save_verdict
+        self._is_waiting = False
+        self._supervisor = Supervisor(context, source, self)
+        self._slurm: SlurmWatch | None = None
+        if options.slurm:
+            self._slurm = SlurmWatch(options.slurm, options.requeue, context.env, self._supervisor.pool)
 
     @staticmethod
-    def new(options: Options, load_hosts: Callable[[], list[Host]], console: Console) -> "Job":
-        context = open_context(options, console)
-        return Job(context, NewRun(context, load_hosts))
+    def new(options: Options, load_hosts: LoadHosts, console: Console) -> "Job":
+        return Job(open_context(options, console), load_hosts)
 
     @property
     def attempt(self) -> Attempt | None:
@@ -76,7 +71,7 @@ class Job:
     async def run(self, only_to_stop: bool = False, hurry: bool = False) -> dict[str, Any]:
         """Supervises the run to its end, and returns the report."""
         supervisor = self._supervisor
-        self._note_waiting(self._is_waiting)
+        self.on_hosts([])
         self._recorder.document("report.json", build_report(self.run_id, RUNNING))
         supervisor.start()
         if only_to_stop:
@@ -87,7 +82,7 @@ class Job:
             watches = [
                 asyncio.create_task(each) for each in (self._keep_the_time_limit(), self._warn_of_lightning())
             ]
-            if self._spec.options.stdin:
+            if self._env.options.stdin:
                 watches.append(asyncio.create_task(pass_stdin_on(lambda: self.attempt)))
             verdict = await supervisor.run()
             for watch in watches:
@@ -96,7 +91,7 @@ class Job:
         if self._slurm:
             verdict = await self._slurm.settle(verdict)
             self._slurm.close()
-        options = self._pool.options
+        options = self._env.options
         if "No module named 'torch'" in verdict.summary and not options.setup:
             hint = unused_venv(options.python or options.default_python)
             verdict = with_line(verdict, hint) if hint else verdict
@@ -117,10 +112,20 @@ class Job:
             self.attempt.forward(signum)
         else:
             self.announcer.say(f"{wording.signal_name(signum)} came while no worker was running", "warning")
-        self._heed_early_signal(signum)
+        self.on_signalled(signum)
 
-    def _heed_early_signal(self, signum: int) -> None:
-        if signum == EARLY_SIGNAL.signum and self._spec.options.requeue and not self._supervisor.stop:
+    async def dismiss_agents(self) -> None:
+        """For a job whose `run` has raised an exception."""
+        await self._supervisor.pool.close()
+
+    def on_started(self) -> None:
+        self.started.set()
+
+    def make_task_run(self, context: RunContext, load_hosts: LoadHosts) -> "Job":
+        return Job(context, load_hosts)
+
+    def on_signalled(self, signum: int) -> None:
+        if signum == EARLY_SIGNAL.signum and self._env.options.requeue and not self._supervisor.stop:
             self._stop(EARLY_SIGNAL)
 
     def _stop(self, cause: Interrupted, hurry: bool = False) -> None:
@@ -133,7 +138,7 @@ class Job:
         last = supervisor.attempt.state if supervisor.attempt else None
         return build_report(self.run_id, verdict, supervisor.earlier, last) | {"synced": supervisor.synced}
 
-    def _save_verdict(self, verdict: Verdict) -> None:
+    def on_verdict(self, verdict: Verdict) -> None:
         """Keeps the verdict, should this launcher be killed while it dismisses the agents."""
         if not self._slurm and verdict.outcome != "taken-over":  # Slurm may yet give another reason
             self._recorder.document("report.json", self._build_report(verdict), indent=None)
@@ -157,16 +162,16 @@ class Job:
             self.announcer.say_verdict(verdict)
 
     async def _warn_of_lightning(self) -> None:
-        options = self._spec.options
+        options = self._env.options
         if options.slurm and options.slurm.is_batch and not (options.requeue or options.rules.independent):
             while not (self.attempt and self.attempt.state.ranks[0].figures.uses_lightning):
                 await asyncio.sleep(1)
             self.announcer.say(LIGHTNING_WARNING, "warning")
 
     async def _keep_the_time_limit(self) -> None:
-        if limit := self._spec.options.time_limit:
-            while self._pool.elapsed < limit:  # a timer would stand still while this machine sleeps
-                await asyncio.sleep(min(1.0, limit - self._pool.elapsed))
+        if limit := self._env.options.time_limit:
+            while self._env.elapsed < limit:  # a timer would stand still while this machine sleeps
+                await asyncio.sleep(min(1.0, limit - self._env.elapsed))
             cause = Interrupted(signal.SIGTERM, f"--time-limit ({wording.duration(limit)})", EXIT_TIME_LIMIT)
             self._stop(cause)
 
@@ -186,18 +191,18 @@ class Job:
             phase = "waiting"
         else:
             phase = "running" if self.attempt else "restarting" if supervisor.attempt else "starting"
-        about = {"phase": phase, "seconds": round(self._pool.elapsed, 1), "synced": supervisor.synced}
+        about = {"phase": phase, "seconds": round(self._env.elapsed, 1), "synced": supervisor.synced}
         about["restarts"] = supervisor.attempt.number if supervisor.attempt else 0
         if request.get("with_trends"):
             about["trends"] = trends_of(self._history.history)
         answer = await control.answer_about(self.attempt, request["ask"])
         return about | answer | ({} if self.attempt else {"summary": self.announcer.last_words})
 
-    def _describe(self, hosts: list[Host]) -> None:
+    def on_hosts(self, hosts: list[Host]) -> None:
         about = describe_run(
             self.run_id,
-            self._spec.started,
-            self._pool.options,
+            self._env.started,
+            self._env.options,
             hosts,
             self._supervisor.synced,
             self._supervisor.folders,
@@ -206,8 +211,8 @@ class Job:
             "run.json", about | {"handles_signals": self.handles_signals, "waiting": self._is_waiting}
         )
 
-    def _note_waiting(self, is_waiting: bool) -> None:
+    def on_waiting(self, is_waiting: bool) -> None:
         self._is_waiting = is_waiting
-        self._describe([])
+        self.on_hosts([])
         if is_waiting:
             self.started.set()  # --detach does not wait for other people's jobs

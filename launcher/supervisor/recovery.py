@@ -11,6 +11,7 @@ from launcher.common.timing import KILL_WAIT, SWEEP_MARGIN, kill_wait, silence_l
 from launcher.diagnosis.hosts import neighbours
 from launcher.errors import LaunchError, Refused, Unreachable
 from launcher.hosts.absent import Absentee, AbsentHosts
+from launcher.hosts.env import RunEnv
 from launcher.hosts.host_state import HostState
 from launcher.hosts.link import Link
 from launcher.hosts.pool import HostPool
@@ -28,11 +29,14 @@ _RETRY_PAUSE = 1.0
 class Recovery:
     """Lasts from the end of one attempt to the start of the next. Takes from `spares` those that it uses."""
 
-    def __init__(self, pool: HostPool, attempt: Attempt, spares: list[Host], absent: AbsentHosts) -> None:
+    def __init__(
+        self, env: RunEnv, pool: HostPool, attempt: Attempt, spares: list[Host], absent: AbsentHosts
+    ) -> None:
+        self._env = env
         self._pool = pool
         self._attempt = attempt
         self._spares = spares
-        self._options = pool.options
+        self._options = env.options
         self._said: set[str] = set()
         self._setbacks = 0
         self._absent = absent
@@ -75,7 +79,7 @@ class Recovery:
 
     async def _await_enough_hosts(self) -> None:
         """A place may have been given up for a host that had returned, and that host may then fail to start."""
-        clock, least = self._pool.clock, self._options.min_workers or 0
+        clock, least = self._env.clock, self._options.min_workers or 0
         while (
             self._workers_on(self._remaining) + sum(each.workers for each in self._newcomers.values()) < least
         ):
@@ -95,12 +99,12 @@ class Recovery:
 
     async def _restore(self, old: Link) -> None:
         pool, state, options = self._pool, self._attempt.state, self._options
-        began = pool.clock.now()
+        began = self._env.clock.now()
         spare_at = max(self._ended_by(old), began + max(0, silence_limit(options.peer_timeout) - old.silence))
         patience = _TIMEOUTS_WAITED * options.peer_timeout
         give_up_at = max(began, self._ended_by(old)) + patience
         while not (old.index in self._dropped or self._is_ready(old)):
-            link, now = pool.links[old.index], pool.clock.now()
+            link, now = pool.links[old.index], self._env.clock.now()
             swept = state.sweeps.get(old.index)
             if swept and swept.survivors:
                 raise Refused("processes of the last attempt are still running")
@@ -135,7 +139,7 @@ class Recovery:
         if old.state is HostState.LOST:  # it has been ending its workers since it lost the others
             noticed = max(stopping, old.lost_at)
         else:
-            last_heard = self._pool.clock.now() - old.silence
+            last_heard = self._env.clock.now() - old.silence
             noticed = max(stopping, last_heard) + silence_limit(self._options.peer_timeout)
         return noticed + self._options.grace + SWEEP_MARGIN
 
@@ -145,7 +149,7 @@ class Recovery:
         if old.index in attempt.state.sweeps or attempt.presence.has_finished(old):
             return True
         # A killed worker runs no more code, so a spare need not wait while it releases its GPU.
-        return self._ends_by_itself(old) and self._pool.clock.now() >= self._ended_by(old)
+        return self._ends_by_itself(old) and self._env.clock.now() >= self._ended_by(old)
 
     def _ends_by_itself(self, old: Link) -> bool:
         """Whether a cut-off agent misses a neighbour. It does not miss one that has finished."""
@@ -171,12 +175,12 @@ class Recovery:
             sequel = "a spare can take over" if self._spares else "the job can go on without it"
             may_go_on = (self._spares or self._can_do_without(old)) and self._ends_by_itself(old)
             then = f"; in {left} its workers must have ended, and {sequel}" if may_go_on else ""
-            self._pool.say(f"trying {old.host.label} again{then}", "")
+            self._env.say(f"trying {old.host.label} again{then}", "")
 
     def _say_once(self, text: str, level: str) -> None:
         if text not in self._said:
             self._said.add(text)
-            self._pool.say(text, level)
+            self._env.say(text, level)
 
     def _why_not(self, old: Link) -> str:
         if (self._spares or self._options.min_workers) and not self._is_clear(old):
@@ -239,13 +243,13 @@ class Recovery:
         self._dropped.add(old.index)
         self._absent.add([Absentee(present.host, len(self._attempt.state.plan.by_host[old.index]))])
         present.send(p.Exit())  # it arrives if that host ever returns
-        self._pool.say(f"going on without {present.host.label}, as --min-workers allows", "warning")
+        self._env.say(f"going on without {present.host.label}, as --min-workers allows", "warning")
         return True
 
     async def _welcome(self, absentee: Absentee) -> None:
         if link := await self._open(len(self._places), absentee.host):
             self._newcomers[link] = absentee
-            self._pool.say(f"{absentee.host.label} joins again", "")
+            self._env.say(f"{absentee.host.label} joins again", "")
         else:
             self._absent.add([absentee])
 

@@ -6,46 +6,60 @@ import shlex
 import signal
 import time
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TYPE_CHECKING
 
 from launcher import protocol as p
 from launcher import wording
 from launcher.common import debuglog, identity
-from launcher.diagnosis import checked, restarts
+from launcher.diagnosis import restarts
 from launcher.diagnosis.events import Interrupted, TakenOver
-from launcher.diagnosis.evidence import BlindSpot, ExitEvidence, RankSnapshot
+from launcher.diagnosis.evidence import BlindSpot
 from launcher.diagnosis.outcome import Verdict
 from launcher.errors import EXIT_TAKEN_OVER, LaunchError, Refused, Unreachable
 from launcher.hosts.absent import AbsentHosts
 from launcher.hosts.link import Link
+from launcher.hosts.listener import HostListener
+from launcher.hosts.oneshot import Sighting
+from launcher.hosts.pool import Connector, Credentials, HostPool
+from launcher.options.record import RunSpec
+from launcher.planning.assign import check_size
 from launcher.planning.environment import Rendezvous
 from launcher.planning.hosts import Host
 from launcher.planning.model import Plan
 from launcher.planning.network import describe_routes
 from launcher.planning.text import summarise
 from launcher.record.folder import rank_log
-from launcher.render import explanations
 from launcher.render.findings import NO_PROBE
 from launcher.render.report import AttemptSummary, summarise_attempt
 from launcher.render.verdict import judge
 from launcher.supervisor import phases
 from launcher.supervisor.assembly import assemble_attempt
 from launcher.supervisor.attempt import Attempt
-from launcher.supervisor.context import NewRun, RunContext
+from launcher.supervisor.context import RunContext
+from launcher.supervisor.evidence import gather_evidence
 from launcher.supervisor.handover import AgentEntry, Handover
+from launcher.supervisor.owner import LoadHosts, RunOwner
 from launcher.supervisor.phases import Action, RunPhase, Trigger
 from launcher.supervisor.prepare import preflight
+from launcher.supervisor.prepare.free_gpus import free_gpus, take_over_claims
 from launcher.supervisor.recovery import Recovery
 from launcher.supervisor.services.debugger import Prompts
+from launcher.supervisor.services.sharing import RunSharing
 from launcher.supervisor.takeover import Takeover
 from launcher.transport.stream import HostError
 
-if TYPE_CHECKING:
-    from launcher.supervisor.services.sharing import RunSharing
 
+class Supervisor(HostListener):
+    """Takes one run through its phases, from connecting to the hosts to the verdict."""
 
-class Supervisor:
-    def __init__(self, context: RunContext, source: NewRun | Takeover) -> None:
+    def __init__(
+        self,
+        context: RunContext,
+        source: LoadHosts | Takeover,
+        owner: RunOwner,
+        connector: Connector | None = None,
+    ) -> None:
+        super().__init__(context.env.say)
+        self.pool = HostPool(context.env, self, _credentials(context, source), connector)
         self.phase = RunPhase.NEW
         self.attempt: Attempt | None = None
         """The latest, also when it is over."""
@@ -54,36 +68,31 @@ class Supervisor:
         self.folders: dict[str, tuple[str, float]] = {}
         """Each host's working folder, and from when on, by its own clock, files there may be the job's."""
         self.stop: Interrupted | None = None
-        self.on_hosts: Callable[[list[Host]], None] = lambda _: None
-        """Called with every host that the run has used, when that list or their folders change."""
-        self.on_started: Callable[[], None] = lambda: None
-        self.on_verdict: Callable[[Verdict], None] = lambda _: None
-        """Called before the agents are dismissed, and take with them what another launcher would need."""
         self._context = context
-        self._spec = context.spec
-        self._options = context.spec.options
+        self._env = context.env
+        self._options = context.env.options
         self._source = source
-        self._pool = context.pool
+        self._owner = owner
         self._recorder = context.recorder
         self._announcer = context.announcer
-        self._say = context.announcer.say
         self._used: list[Host] = []
         self._spares: list[Host] = []
         self._plan: Plan
         self._network: preflight.Network
         self._rendezvous: Rendezvous
-        self._absent = AbsentHosts(context.pool)
+        self._absent = AbsentHosts(context.env, self.pool)
         self._planned_for: list[Link] = []
         """The links for which the plan holds."""
         self._resumes = False
-        self._sharing = _sharing_for(context)
+        self._sharing: RunSharing | None = None
+        if self._options.share:
+            self._sharing = RunSharing(context.env, context.recorder.folder.path, self.pool, context.notifier)
         self._history: list[restarts.Ended] = []
         self._recovery: Recovery | None = None
         self._verdict: Verdict | None = None
         self._blind_spots: set[BlindSpot] = set()
         self._work: asyncio.Task[None] | None = None
         self._interruption = Interrupted(signal.SIGINT), False
-        context.pool.when_superseded = self._step_aside
 
     def start(self) -> None:
         self._fire(Trigger.TAKE_OVER if isinstance(self._source, Takeover) else Trigger.LAUNCH)
@@ -110,14 +119,11 @@ class Supervisor:
             if self.attempt:
                 self.attempt.close()
                 if self._verdict and self.phase is RunPhase.OVER:
-                    self.on_verdict(self._verdict)
-            if isinstance(self._source, NewRun):
-                self._source.connecting.cancel()
-                await asyncio.gather(self._source.connecting, return_exceptions=True)
+                    self._owner.on_verdict(self._verdict)
             await self._absent.close()
             if self._sharing:
                 await self._sharing.close()
-            await self._pool.close()
+            await self.pool.close()
         assert self._verdict
         return self._verdict
 
@@ -130,16 +136,30 @@ class Supervisor:
             self._verdict = Verdict("stopped", cause.code, summary)
         self._fire(Trigger.INTERRUPT)
 
-    @property
-    def _current(self) -> Attempt:
-        assert self.attempt
-        return self.attempt
+    def on_frame(self, link: Link, frame: p.Frame) -> None:
+        message = frame.message
+        super().on_frame(link, frame)
+        if isinstance(message, p.Shortage):
+            self._context.notifier.tell(message.resource, f"{link.host.label}: {message.text}")
+        elif isinstance(message, p.Signalled):
+            self._owner.on_signalled(message.signum)
+        elif self.attempt:
+            self.attempt.on_frame(link, frame)
 
-    def _step_aside(self, launcher_host: str) -> None:
+    def on_sighting(self, link: Link, sighting: Sighting) -> None:
+        if self.attempt:
+            self.attempt.on_sighting(link, sighting)
+
+    def on_superseded(self, launcher_host: str) -> None:
         if self.phase is not RunPhase.OVER:
             summary = f"another launcher, on {launcher_host}, has taken this run over"
             self._verdict = Verdict("taken-over", EXIT_TAKEN_OVER, summary)
             self._fire(Trigger.SUPERSEDED)
+
+    @property
+    def _current(self) -> Attempt:
+        assert self.attempt
+        return self.attempt
 
     def _fire(self, trigger: Trigger) -> None:
         before = self.phase
@@ -157,7 +177,7 @@ class Supervisor:
         elif action is Action.STOP_WORKERS:
             self._current.interrupt(*self._interruption)
         elif action is Action.LET_GO:
-            self._pool.let_go()
+            self.pool.let_go()
         elif self._work:
             self._work.cancel()
 
@@ -176,7 +196,7 @@ class Supervisor:
         if recovery and (
             recovery.turn_away_newcomers() or (isinstance(error, Unreachable) and recovery.may_try_again())
         ):
-            self._say(str(error), "warning")
+            self._announcer.say(str(error), "warning")
             return Trigger.HOST_TROUBLE
         if self._verdict:
             self._verdict = _not_restarted(self._verdict, str(error))
@@ -186,30 +206,38 @@ class Supervisor:
         return Trigger.GIVE_UP
 
     async def _connect(self) -> None:
-        new = self._source
-        assert isinstance(new, NewRun)
-        self._spec, self._spares = new.spec, new.spares
-        self._note_hosts(new.hosts)
+        assert not isinstance(self._source, Takeover)
+        listed = self._source()
+        hosts = [host for host in listed if not host.spare]
+        self._spares = [host for host in listed if host.spare]
+        check_size(hosts, self._options.rules)
         if self._options.stall_timeout and not self._options.probe:
-            self._say(NO_PROBE, "warning")
-        await new.connecting
-        self._note_hosts(new.hosts)  # --gpus has chosen them only now
+            self._announcer.say(NO_PROBE, "warning")
+        if self._options.gpus is None:
+            self._note_hosts(hosts)
+            await self.pool.connect(hosts)
+        else:
+            async with free_gpus(self._env, self.pool, hosts, self._owner.on_waiting) as hosts:
+                self._owner.on_waiting(False)
+                await self.pool.connect(hosts)
+                await take_over_claims(self.pool)
+        self._note_hosts(hosts)  # with the folders that --sync has chosen
 
     def _note_hosts(self, hosts: list[Host]) -> None:
         known = {host.label for host in self._used}
         self._used += [host for host in hosts if host.label not in known]
-        if self._pool.sync_sender:
-            self.synced = dict(sorted(self._pool.sync_sender.folders.items()))
-        self.on_hosts(self._used)
+        if self.pool.sync_sender:
+            self.synced = dict(sorted(self.pool.sync_sender.folders.items()))
+        self._owner.on_hosts(self._used)
 
     def _note_folders(self, hellos: Iterable[p.Hello]) -> None:
-        for link, hello in zip(self._pool.links, hellos, strict=True):
+        for link, hello in zip(self.pool.links, hellos, strict=True):
             # What --sync has just sent is not the job's. Elsewhere, an earlier allocation may have written.
-            age = 0 if self._options.sync or self.synced else time.time() - self._spec.started
+            age = 0 if self._options.sync or self.synced else time.time() - self._env.started
             self.folders.setdefault(link.host.label, (hello.workdir, hello.time - age))
 
     async def _prepare(self) -> None:
-        pool = self._pool
+        pool = self.pool
         if self._planned_for != pool.links:
             self._note_folders(link.hello for link in pool.links)
             self._note_hosts([link.host for link in pool.links])
@@ -217,31 +245,31 @@ class Supervisor:
         if self._sharing:
             await self._sharing.prepare(len(self.earlier) + bool(self.attempt))
         self._resumes = await self._should_resume()
-        self._rendezvous = await preflight.reserve_ports(pool, self._plan, self._network)
+        self._rendezvous = await preflight.reserve_ports(self._env, pool, self._plan, self._network)
         if self.attempt:  # an agent that left meanwhile must not cost a restart
             await pool.on_each(_confirm_presence)
 
     async def _should_resume(self) -> bool:
-        pattern, first = self._options.resume_if, self._pool.links[0]
+        pattern, first = self._options.resume_if, self.pool.links[0]
         if pattern is None:
             job = self._options.slurm
             has_run = bool(self.earlier) or bool(job and job.restarts and not self._context.is_reopened)
             return self.attempt is not None or (self._options.requeue and has_run)
-        (matched,) = await self._pool.on_each(lambda link: link.ask(p.Match(pattern), p.Matched), [first])
+        (matched,) = await self.pool.on_each(lambda link: link.ask(p.Match(pattern), p.Matched), [first])
         if matched.found:
-            self._say(
+            self._announcer.say(
                 f"{first.host.label} has {pattern}, so the workers get {shlex.join(self._options.restart_args)}"
             )
         else:
-            self._say(f"{first.host.label} has no {pattern}, so the workers start afresh")
+            self._announcer.say(f"{first.host.label} has no {pattern}, so the workers start afresh")
         return matched.found
 
     async def _make_plan(self) -> None:
-        pool, command = self._pool, self._options.command
-        preflight.warn_about_hosts(pool)
+        pool, command = self.pool, self._options.command
+        preflight.warn_about_hosts(self._env, pool)
         if command and command.call:
             await preflight.deliver_function(command.call, pool)
-        plan = await preflight.plan_and_claim(pool)
+        plan = await preflight.plan_and_claim(self._env, pool)
         if (least := self._options.min_workers) and plan.world_size < least:
             few = f"the hosts would run {wording.count(plan.world_size, 'worker')}, fewer than --min-workers {least}"
             raise Refused(f"{few}\n  Lower it, or list more hosts.")
@@ -254,24 +282,24 @@ class Supervisor:
                 f"a task runs on one host, and none has {size} devices\n  Use --gpus-per-task {most}."
             )
         self._recorder.document("plan.json", plan.to_json())
-        for warning in (*plan.warnings, *await preflight.variable_warnings(pool)):
-            self._say(warning, "warning")
-        preflight.warn_about_shown_ranks(pool, plan)
-        network = await preflight.find_network(pool, plan)
+        for warning in (*plan.warnings, *await preflight.variable_warnings(self._env, pool)):
+            self._announcer.say(warning, "warning")
+        preflight.warn_about_shown_ranks(self._env, pool, plan)
+        network = await preflight.find_network(self._env, pool, plan)
         for warning in network.warnings:
-            self._say(warning, "warning")
+            self._announcer.say(warning, "warning")
         name, config = self._options.name, self._options.config
         extras = (f", named {name}" if name else "") + (f", with the defaults of {config}" if config else "")
-        self._say(f"run {pool.run_id}: {summarise(plan)}{extras}")
+        self._announcer.say(f"run {self._env.run_id}: {summarise(plan)}{extras}")
         if len(plan.hosts) > 1:
-            self._say(describe_routes(plan.hosts, network.routes))
+            self._announcer.say(describe_routes(plan.hosts, network.routes))
         self._plan, self._network, self._planned_for = plan, network, list(pool.links)
 
     def _begin_attempt(self) -> None:
-        pool = self._pool
+        pool = self.pool
         if self.attempt:
             self.attempt.close()
-            self.earlier.append(summarise_attempt(self.attempt.state, pool.run_id))
+            self.earlier.append(summarise_attempt(self.attempt.state, self._env.run_id))
         number = len(self.earlier)
         for worker in self._plan.workers if number else ():
             self._recorder.log(
@@ -279,10 +307,10 @@ class Supervisor:
             )
         self._recovery = self._verdict = None
         current = Handover(
-            spec=self._spec,
+            spec=RunSpec(self._env.run_id, self._env.started, self._options),
             launcher=dict(identity.of_this_process()),
             attempt=number,
-            elapsed=pool.elapsed,
+            elapsed=self._env.elapsed,
             plan=self._plan,
             network=self._network,
             rendezvous=self._rendezvous,
@@ -297,25 +325,15 @@ class Supervisor:
         self._make_attempt(current, mesh_token=os.urandom(16).hex()).begin()
         if self._sharing:
             self._sharing.follow()
-        if self._options.max_restarts:  # while the workers start, so that a restart does not wait for it
-            explanations.compile_patterns()
-            checked.prepare(ExitEvidence, RankSnapshot)
 
     def _adopt_attempt(self) -> None:
-        takeover, pool = self._source, self._pool
+        takeover, pool = self._source, self.pool
         assert isinstance(takeover, Takeover)
         current, secrets = takeover.handover, takeover.secrets
         self._plan, self._network, self._rendezvous = current.plan, current.network, current.rendezvous
         self._spares, self._history, self.earlier = current.spares, current.history, current.earlier
         self.synced = current.synced
         self._absent.add(current.absent)
-        pool.epoch, pool.key, pool.token = takeover.epoch, secrets.get("key", ""), secrets.get("token", "")
-        ages = [
-            each.at - each.found.began
-            for each in takeover.sightings.values()
-            if each.found.attempt == current.attempt
-        ]
-        pool.began = pool.clock.real() - max(ages) - current.elapsed
         pool.links = [
             pool.new_link(index, host, len(current.agents) > 1, entry.agent, entry.sync_lease)
             for index, (host, entry) in enumerate(zip(current.plan.hosts, current.agents, strict=True))
@@ -324,29 +342,34 @@ class Supervisor:
         self._note_folders(each.hello for each in current.agents)
         self._note_hosts(list(current.plan.hosts))
         self._recorder.document("plan.json", current.plan.to_json())
-        self._say(f"run {pool.run_id}: taken over, with {summarise(current.plan)}")
+        self._announcer.say(f"run {self._env.run_id}: taken over, with {summarise(current.plan)}")
         attempt = self._make_attempt(current, secrets.get("mesh", ""))
         attempt.note(None, TakenOver(os.uname().nodename))
         for link, entry in zip(pool.links, current.agents, strict=True):
             link.adopt(entry.hello, current.attempt, takeover.sightings.get(entry.agent))
         if self._sharing:
             self._sharing.follow(adopted_attempt=current.attempt)
-        self.on_started()
+        self._owner.on_started()
 
     def _make_attempt(self, current: Handover, mesh_token: str) -> Attempt:
         prompts = Prompts(
             self._context.console,
-            self._say,
+            self._announcer.say,
             lambda rank: self.interrupt(Interrupted(signal.SIGINT, f"pdb on rank {rank}"), False),
         )
-        self.attempt = assemble_attempt(self._context, current, mesh_token, prompts, self._blind_spots)
-        self.attempt.on_started = self.on_started
+        self.attempt = assemble_attempt(
+            self._context, self.pool, current, mesh_token, prompts, self._blind_spots, self._owner
+        )
         return self.attempt
 
     async def _examine(self) -> None:
         if self._sharing:
             await self._sharing.note_end(has_failed=bool(self._current.state.causes))
-        await self._current.examine(self._rendezvous.master_port)
+        with self._current.diagnosing():
+            if self._current.state.causes:
+                await gather_evidence(self._env, self._current, self.pool, self._rendezvous.master_port)
+            else:
+                self._current.announce_last_findings()
 
     async def _tear_down(self) -> Trigger:
         attempt, budget = self._current, self._options.max_restarts
@@ -369,9 +392,9 @@ class Supervisor:
         restart = (
             f"restart {len(self._history)} of {budget}{f' in {wording.duration(pause)}' if pause else ''}"
         )
-        self._say(restart)
+        self._announcer.say(restart)
         self._context.notifier.tell("restart", f"{restart}: {verdict.summary}", verdict.culprits)
-        self._recovery = Recovery(self._pool, attempt, self._spares, self._absent)
+        self._recovery = Recovery(self._env, self.pool, attempt, self._spares, self._absent)
         return Trigger.RESTART
 
     def _objection_after_takeover(self) -> str:
@@ -382,7 +405,7 @@ class Supervisor:
             return "the job's variables were kept only by its agents, and those have ended. Launch it again."
         if command and command.kind == "function":
             return "only the program that called launcher.run has its function"
-        unreached = [link.host.label for link in self._pool.links if not link.is_leased]
+        unreached = [link.host.label for link in self.pool.links if not link.is_leased]
         if unreached and not takeover.is_uncontested:
             return (
                 f"{wording.some(unreached)} was never reached, so the earlier launcher may still command it"
@@ -395,14 +418,11 @@ class Supervisor:
             self._planned_for = []
 
 
-def _sharing_for(context: RunContext) -> "RunSharing | None":
-    if not context.spec.options.share:
-        return None
-    from launcher.supervisor.services.sharing import (
-        RunSharing,  # it loads OpenSSL, which most runs do without
-    )
-
-    return RunSharing(context.recorder.folder.path, context.pool)
+def _credentials(context: RunContext, source: LoadHosts | Takeover) -> Credentials:
+    if isinstance(source, Takeover):
+        return source.credentials
+    job = context.env.options.slurm
+    return Credentials(epoch=job.restarts if job else 0)  # so that no agent's number is used again
 
 
 async def _confirm_presence(link: Link) -> None:

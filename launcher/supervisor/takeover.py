@@ -19,7 +19,7 @@ from launcher.errors import Refused, Unreachable
 from launcher.hosts import oneshot
 from launcher.hosts.dialing import make_dialer
 from launcher.hosts.oneshot import Sighting
-from launcher.hosts.pool import hosts_error
+from launcher.hosts.pool import Credentials, hosts_error
 from launcher.options.record import Options
 from launcher.planning.hosts import Host
 from launcher.supervisor.handover import Handover, Secrets, unpack
@@ -63,6 +63,19 @@ class Takeover(NamedTuple):
     """By agent."""
     is_uncontested: bool
     """The earlier launcher is known to be dead."""
+
+    @property
+    def elapsed(self) -> float:
+        """The seconds from the run's beginning to the takeover."""
+        attempt = self.handover.attempt
+        ages = [
+            each.at - each.found.began for each in self.sightings.values() if each.found.attempt == attempt
+        ]
+        return self.handover.elapsed + max(ages)
+
+    @property
+    def credentials(self) -> Credentials:
+        return Credentials(self.epoch, self.secrets.get("key", ""), self.secrets.get("token", ""))
 
 
 def is_live(sighting: Sighting) -> bool:

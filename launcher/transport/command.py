@@ -6,26 +6,54 @@ import shutil
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from launcher.common import debuglog
 from launcher.common.threads import in_thread
-from launcher.transport.child import Child, start_child
 from launcher.transport.stream import HostError, Stream
 
 _SSH_FAILED = 255
 _CALL_OFF_TIMEOUT = 3.0
 
 
+class Child(NamedTuple):
+    """A process whose three streams are pipes to us."""
+
+    process: "subprocess.Popen[bytes]"
+    stdin: int
+    stdout: int
+    stderr: int
+
+
 async def start_command(argv: Sequence[str], env: Mapping[str, str] | None) -> Child:
     # A folder on PATH may be on a mount that hangs.
     program = argv[0] if os.path.isabs(argv[0]) else await in_thread(lambda: shutil.which(argv[0]))
     try:
-        return start_child([program or argv[0], *argv[1:]], env)
+        return _start_child([program or argv[0], *argv[1:]], env)
     except OSError as error:
         raise HostError(f"cannot run {argv[0]}: {error.strerror}", "Install it, or mend PATH.") from None
 
 
+def _start_child(argv: Sequence[str], env: Mapping[str, str] | None) -> Child:
+    (their_stdin, stdin), (stdout, their_stdout), (stderr, their_stderr) = os.pipe(), os.pipe(), os.pipe()
+    try:
+        # A session of its own keeps Ctrl-C and Ctrl-Z away from it, and it away from the terminal.
+        process = subprocess.Popen(
+            argv, env=env, stdin=their_stdin, stdout=their_stdout, stderr=their_stderr, start_new_session=True
+        )
+    except OSError:
+        for fd in (stdin, stdout, stderr):
+            os.close(fd)
+        raise
+    finally:
+        for fd in (their_stdin, their_stdout, their_stderr):
+            os.close(fd)
+    return Child(process, stdin, stdout, stderr)
+
+
 class CommandStream(Stream):
+    """The stdin and stdout of a child process, whose stderr is kept for error messages."""
+
     def __init__(self, child: Child, is_agent: bool = False, is_ssh: bool = False) -> None:
         """`is_agent` says that the child becomes the agent's keeper itself, and is no mere connection.
 

@@ -8,15 +8,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from launcher import wording
-from launcher.common.threads import in_thread
 from launcher.common.timing import RunningClock
 from launcher.common.waiting import within
 from launcher.planning.hosts import Host
 from launcher.spec.slurm import Allocation
-from launcher.transport import head_start, openssh, srun
-from launcher.transport.child import Child
-from launcher.transport.command import CommandStream, start_command
 from launcher.transport.handshake import ENTERING_WRAP, Handshake
+from launcher.transport.kinds import LocalTransport, SrunTransport, SshTransport, Transport
 from launcher.transport.script import Startup, new_marker, shell_command, startup_script
 from launcher.transport.stream import HostError, Stream
 
@@ -43,6 +40,13 @@ class ConnectOptions(NamedTuple):
     srun_args: tuple[str, ...] = ()
     allocation: Allocation | None = None
 
+    def transport_for(self, host: Host) -> Transport:
+        if self.allocation and self.is_allocated(host):
+            return SrunTransport(host, self.allocation.job, self.srun_args)
+        if self.is_local(host):
+            return LocalTransport()
+        return SshTransport(host, self.transport, self.ssh_config)
+
     def is_allocated(self, host: Host) -> bool:
         """Even this very node is reached with srun, since our own step may hold only a part of it."""
         if self.allocation is None or host.user or host.port or host.name.lower() in LOOPBACK_NAMES:
@@ -68,7 +72,7 @@ class Dialer:
         self.host = host
         self.startup = startup
         self.is_local = access.is_local(host)
-        self.via = ""
+        self.transport = access.transport_for(host)
         self.awaited = ""
         """Names the Slurm step or the --wrap command while that is being waited for."""
         self.show_output: Callable[[list[str]], None] | None = None
@@ -96,16 +100,13 @@ class Dialer:
 
     async def _start(self, startup: Startup, limit: float) -> Stream:
         """`limit` holds for each of the connection, the login and the startup script."""
-        ahead = head_start.take(startup) if self.is_local and not self.access.wrap else None
-        head_start.dismiss()
-        marker = ahead.marker if ahead else new_marker()
-        stream, explain = await within(limit, self._open_shell(startup, ahead.child if ahead else None))
+        marker = new_marker()
+        stream = await within(limit, self.transport.open(self._shell_command(startup)))
         try:
-            if not ahead:
-                stream.pipe.write(startup_script(startup, marker))
+            stream.pipe.write(startup_script(startup, marker))
             handshake = Handshake(stream, marker)
             await self._await_shell(handshake, limit)
-            await within(limit, handshake.await_agent(explain))
+            await within(limit, handshake.await_agent(self.transport.explain))
         except BaseException:
             await stream.call_off()
             raise
@@ -121,7 +122,7 @@ class Dialer:
                 waited = clock.now()
                 if handshake.has_entered_wrap:
                     self.awaited = _WRAP
-                elif self.via == "slurm":
+                elif self.transport.is_slurm_step:
                     self.awaited = _STEP
                 limit = _SLOW_START_TIMEOUT if self.awaited and self.show_output else login_limit
                 if waited > limit and self.awaited:
@@ -137,54 +138,9 @@ class Dialer:
         finally:
             self.awaited = ""
 
-    async def _open_shell(
-        self, startup: Startup, started: Child | None
-    ) -> tuple[Stream, Callable[[str], HostError]]:
-        access = self.access
-        allocated = access.is_allocated(self.host)
-        command = shell_command(startup, login=not (self.is_local or allocated or access.wrap))
-        if access.wrap:
-            command = (
-                f"echo {ENTERING_WRAP}; echo {ENTERING_WRAP} >&2; {access.wrap} sh -c {shlex.quote(command)}"
-            )
-        if access.allocation and allocated:
-            self.via = "slurm"
-            job = access.allocation.job
-            argv = await in_thread(lambda: srun.srun_argv(job, self.host.name, access.srun_args, command))
-            return CommandStream(await start_command(argv, srun.srun_environment())), srun.explain
-        if self.is_local:
-            self.via = "local"
-            stream = CommandStream(
-                started or await start_command(["/bin/sh", "-c", command], None), is_agent=True
-            )
-            return stream, lambda said: HostError(
-                said.strip() or "the shell ended", "Check /bin/sh.", reached=True
-            )
-        ssh = await self._over_ssh(f"exec sh -c {shlex.quote(command)}")
-        return ssh, lambda said: openssh.explain(self.host, said)
-
-    async def _over_ssh(self, command: str) -> Stream:
-        from launcher.transport import knownhosts, sshconfig
-
-        settings = await in_thread(lambda: sshconfig.read_settings(self.host, self.access.ssh_config))
-        forced = self.access.transport == "paramiko" or (
-            self.access.transport == "auto" and not settings.has_client
-        )
-        if forced and settings.is_routed:
-            remedy = "Use --transport auto or openssh, with OpenSSH's client installed."
-            raise HostError("paramiko is not used for ProxyJump or ProxyCommand", remedy, reached=True)
-        if forced or (self.access.transport != "openssh" and settings.is_plain and self.via != "openssh"):
-            known = await in_thread(lambda: knownhosts.look_up(settings.key_name, settings.known_hosts_files))
-            if forced or known.trusted:
-                from launcher.transport import direct
-
-                try:
-                    self.via = "paramiko"
-                    return await direct.open_stream(settings, known, command)
-                except direct.SshFailure as failure:
-                    # Otherwise OpenSSH gets its turn: it has more ways to log in, and better words for failing.
-                    if forced or failure.network:
-                        raise openssh.explain(self.host, str(failure)) from None
-        self.via = "openssh"
-        argv = openssh.ssh_argv(self.host, self.access.ssh_config, command, settings.connect_timeout)
-        return CommandStream(await start_command(argv, openssh.ssh_environment()), is_ssh=True)
+    def _shell_command(self, startup: Startup) -> str:
+        wrap = self.access.wrap
+        command = shell_command(startup, login=not (self.transport.inherits_environment or wrap))
+        if wrap:
+            return f"echo {ENTERING_WRAP}; echo {ENTERING_WRAP} >&2; {wrap} sh -c {shlex.quote(command)}"
+        return command

@@ -6,13 +6,14 @@ from launcher import protocol as p
 from launcher.common.timing import RunningClock
 from launcher.errors import LaunchError
 from launcher.hosts import oneshot
-from launcher.hosts.pool import HostPool
+from launcher.hosts.env import RunEnv
+from launcher.hosts.pool import Connector
 from launcher.options.record import RunSpec
 from launcher.record import schema
 from launcher.record.history import HistoryKeeper
 from launcher.render.report import build_report
 from launcher.supervisor import takeover
-from launcher.supervisor.context import NewRun, RunContext
+from launcher.supervisor.context import RunContext
 from launcher.supervisor.run import Supervisor
 from launcher.supervisor.services.announcer import Announcer
 from launcher.supervisor.services.notifier import Notifier
@@ -30,7 +31,7 @@ CONNECT_TIMEOUT = 5
 class SimulatedDialer(Dialer):
     def __init__(self, world, place, host, options):
         super().__init__(options.access, host, Startup("python", workdir="/work"))
-        self.world, self.place, self.via = world, place, "openssh"
+        self.world, self.place = world, place
 
     async def dial(self, startup=None):
         world, machine = self.world, self.world.machines[self.host.name]
@@ -49,7 +50,7 @@ class SimulatedDialer(Dialer):
 
 
 class Launcher:
-    """It is also its supervisor's console, recorder and guard."""
+    """It is also its supervisor's owner, console, recorder and guard."""
 
     is_terminal, has_live_line = (False,) * 3, False
 
@@ -80,17 +81,26 @@ class Launcher:
         await self._supervise(taken.handover.spec, taken)
 
     async def _supervise(self, spec, taken=None):
-        announcer = Announcer(self, self)
-        self.pool = HostPool(
-            RUN_ID, spec.options, announcer.say, RunningClock(self.loop.time), self.dialer_for, self
-        )
+        announcer, clock = Announcer(self, self), RunningClock(self.loop.time)
+        began = clock.real() - (taken.elapsed if taken else 0)
+        env = RunEnv(RUN_ID, spec.options, announcer.say, clock, spec.started, began)
         notifier, history = Notifier(None, RUN_ID, self.say), HistoryKeeper(self, resumes=False)
-        context = RunContext(spec, self, self, announcer, self.pool, notifier, history)
-        self.supervisor = supervisor = Supervisor(context, taken or NewRun(context, lambda: self.world.hosts))
-        supervisor.on_verdict = self._save_verdict
-        self._save_verdict(await supervisor.run())
+        context = RunContext(env, self, self, announcer, notifier, history)
+        source = taken or (lambda: self.world.hosts)
+        self.supervisor = Supervisor(context, source, self, Connector(self.dialer_for, lambda: self))
+        self.pool = self.supervisor.pool
+        self.on_verdict(await self.supervisor.run())
 
-    def _save_verdict(self, verdict):
+    def on_hosts(self, hosts):
+        pass
+
+    def on_started(self):
+        pass
+
+    def on_waiting(self, is_waiting):
+        pass
+
+    def on_verdict(self, verdict):
         if self.report:
             return
         supervisor = self.supervisor

@@ -67,7 +67,7 @@ class World:
     @property
     def launcher(self):
         """The one that commands the run, or last did."""
-        return max(self.launchers, key=lambda each: each.pool.epoch if each.pool else -1)
+        return max(self.launchers, key=lambda each: each.pool.credentials.epoch if each.pool else -1)
 
     def machine(self):
         return self.rng.choice(list(self.machines.values()))

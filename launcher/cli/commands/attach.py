@@ -62,4 +62,4 @@ async def taken_over(target: Target, even_if_attended: bool = False) -> Job:
     """A job for the run, which no other launcher commands any more. It writes on in the run's folder."""
     options = target.options._replace(run_dir=target.run.folder.path if target.run else None)
     takeover = await take_over(target.run_id, target.dialers, options, even_if_attended)
-    return Job(open_context(options, Console(), takeover.handover.spec), takeover)
+    return Job(open_context(options, Console(), takeover), takeover)

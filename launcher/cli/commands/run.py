@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import importlib
 import os
 import shutil
 import sys
@@ -15,9 +14,11 @@ from launcher.cli.defaults import Defaults, add_defaults_option, read_defaults
 from launcher.cli.detach import Release, detached
 from launcher.cli.main import COMMANDS
 from launcher.cli.parser import Parser
-from launcher.common.threads import in_thread
+from launcher.cli.supervise import supervise
+from launcher.client.dry_run import dry_run
 from launcher.errors import Refused
 from launcher.hosts.dialing import load_hosts
+from launcher.hosts.syncing import select_files
 from launcher.options.record import Options
 from launcher.output.console import Console
 from launcher.planning.dialects import unused_count_warnings
@@ -25,7 +26,8 @@ from launcher.planning.environment import forwarded
 from launcher.planning.hosts import Host
 from launcher.planning.text import listing
 from launcher.spec.schedulers import unused_allocation
-from launcher.supervisor.context import NewRun, open_context
+from launcher.supervisor.context import open_context
+from launcher.supervisor.job import Job
 from launcher.transport.here import current_folder
 from launcher.version import __version__
 
@@ -158,19 +160,10 @@ async def _launch(
             context.announcer.say(warning, "warning")
         return hosts
 
-    new_run = NewRun(context, read_hosts)
-    # The rest is loaded while the agents start. Any sooner, it would hold up the logins.
-    await new_run.under_way()
-    await in_thread(lambda: importlib.import_module("launcher.cli.supervise"))
-    from launcher.cli.supervise import supervise
-    from launcher.supervisor.job import Job
-
-    return await supervise(Job(context, new_run), release)
+    return await supervise(Job(context, read_hosts), release)
 
 
 def _dry_run(options: Options, defaults: Defaults, resources: str | None, as_json: bool) -> int:
-    from launcher.supervisor.prepare import preflight
-
     hosts, _ = defaults.guard_hosts(load_hosts(resources, options.access))
     early_warnings = unused_count_warnings(hosts, options.rules)
     for warning in early_warnings:
@@ -181,10 +174,8 @@ def _dry_run(options: Options, defaults: Defaults, resources: str | None, as_jso
         {*forwarded(os.environ), *options.env, *shared.read_variables(withheld.env_file, withheld.env)}
     )
     if options.sync:
-        from launcher.hosts.syncing import select_files
-
         terminal.say(select_files(options).describe())
-    plan = asyncio.run(preflight.dry_run(options, hosts, terminal.say))
+    plan = asyncio.run(dry_run(options, hosts, terminal.say))
     for warning in plan.warnings:
         terminal.say(warning, "warning")
     plan = dataclasses.replace(plan, warnings=(*early_warnings, *plan.warnings))

@@ -94,7 +94,8 @@ def _signal_launcher(run: Run) -> bool:
 
 
 def _through_the_hosts(parsed: argparse.Namespace, run: Run | None) -> int:
-    from launcher.cli import hosts, stop_on_hosts  # only now, since they bring in the whole supervisor
+    from launcher.cli import hosts
+    from launcher.cli.commands import stop_on_hosts
 
     target = hosts.on_hosts(parsed, run)
     if run is None:

@@ -14,6 +14,7 @@ from launcher import protocol as p
 from launcher import wording
 from launcher.common import debuglog
 from launcher.errors import Refused
+from launcher.hosts.env import RunEnv
 from launcher.hosts.link import Link
 from launcher.hosts.pool import HostPool, hosts_error
 from launcher.planning import picking
@@ -29,10 +30,10 @@ _LOGINS_RETRIED_AFTER = 60.0
 
 @contextlib.asynccontextmanager
 async def free_gpus(
-    pool: HostPool, hosts: Sequence[Host], on_waiting: Callable[[bool], None] | None
+    env: RunEnv, pool: HostPool, hosts: Sequence[Host], on_waiting: Callable[[bool], None] | None
 ) -> AsyncIterator[list[Host]]:
     """Gives the hosts to use, each with its chosen GPUs. Without `on_waiting`, it neither waits nor claims."""
-    search = _Search(pool.scouts(), hosts)
+    search = _Search(env, pool.scouts(), hosts)
     try:
         yield await search.run(on_waiting)
     finally:
@@ -50,11 +51,12 @@ async def take_over_claims(pool: HostPool) -> None:
 
 
 class _Search:
-    def __init__(self, pool: HostPool, hosts: Sequence[Host]) -> None:
+    def __init__(self, env: RunEnv, pool: HostPool, hosts: Sequence[Host]) -> None:
+        self._env = env
         self.pool = pool
         self._hosts = hosts
-        self._count = pool.options.gpus or 0
-        self._ticket = f"{TICKET}{time.time():017.6f}-{pool.run_id}"
+        self._count = env.options.gpus or 0
+        self._ticket = f"{TICKET}{time.time():017.6f}-{env.run_id}"
         self._links: dict[int, Link] = {}
         self._failures: dict[int, HostError] = {}
         self._told: set[int] = set()
@@ -62,12 +64,12 @@ class _Search:
         self._has_looked = False
 
     async def run(self, on_waiting: Callable[[bool], None] | None) -> list[Host]:
-        waits, races, is_announced = bool(on_waiting) and self.pool.options.wait_for_gpus, 0, False
+        waits, races, is_announced = bool(on_waiting) and self._env.options.wait_for_gpus, 0, False
         while True:
             found = await self._look()
             links = [self._links[place] for place in found]
             offers = picking.offers_of(
-                [each.host for each in links], list(found.values()), self.pool.options.gpu_memory or 0
+                [each.host for each in links], list(found.values()), self._env.options.gpu_memory or 0
             )
             self._refuse_the_impossible(offers)
             ahead = [self._runs_ahead(each) if waits else [] for each in found.values()]
@@ -92,8 +94,8 @@ class _Search:
             if on_waiting and waits and not is_announced:
                 is_announced, earlier = True, sorted({run for runs in ahead for run in runs})
                 turn = [f"ahead in the queue: run {wording.some(earlier)}"] * bool(earlier)
-                title = f"run {self.pool.run_id}: waiting for {wording.count(self._count, 'free GPU')}"
-                self.pool.say("\n  ".join([title, *picking.describe_offers(offers), *turn]), "")
+                title = f"run {self._env.run_id}: waiting for {wording.count(self._count, 'free GPU')}"
+                self._env.say("\n  ".join([title, *picking.describe_offers(offers), *turn]), "")
                 on_waiting(True)
             await asyncio.sleep(random.uniform(0.5, 1.5) if waits else random.uniform(0, 0.2))
 
@@ -113,7 +115,7 @@ class _Search:
                 [(self._hosts[n], self._failures[n]) for n in new],
                 "will be passed over",
             )
-            self.pool.say(str(passed), "warning")
+            self._env.say(str(passed), "warning")
         return {place: answer for place, answer in zip(places, answers, strict=True) if answer}
 
     async def _inventory_of(self, place: int) -> p.Inventory | None:
@@ -135,7 +137,7 @@ class _Search:
 
     def _refuse_the_impossible(self, offers: Sequence[picking.Offer]) -> None:
         """A host that is away may yet bring the rest."""
-        options = self.pool.options
+        options = self._env.options
         if (most := picking.most_possible(offers)) < self._count and not (
             self._failures and options.wait_for_gpus
         ):

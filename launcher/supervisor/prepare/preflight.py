@@ -18,15 +18,15 @@ from launcher.common.threads import in_thread
 from launcher.diagnosis import checked
 from launcher.diagnosis.failure.clues import Clues, PortHolder
 from launcher.errors import Refused, Unreachable
+from launcher.hosts.env import RunEnv
 from launcher.hosts.link import Link
-from launcher.hosts.pool import HostPool, Say
+from launcher.hosts.pool import HostPool
 from launcher.options.record import Options
 from launcher.planning import busy, network
-from launcher.planning.assign import check_size, make_plan, needs_detection
+from launcher.planning.assign import make_plan
 from launcher.planning.devices import within_allocation
 from launcher.planning.environment import Rendezvous, device_order_warnings, horovod_scopes
 from launcher.planning.health import without
-from launcher.planning.hosts import Host
 from launcher.planning.model import Plan
 from launcher.protocol.channel import PIECE_BYTES, Lane
 from launcher.render.explanations.ports import describe_port_holder
@@ -46,56 +46,28 @@ class Network(NamedTuple):
     warnings: Sequence[str] = ()
 
 
-async def dry_run(options: Options, hosts: Sequence[Host], say: Say) -> Plan:
-    """Contacts only this machine, and the remote hosts whose GPUs must be detected."""
-    hosts, rules = [host for host in hosts if not host.spare], options.rules
-    check_size(hosts, rules)
-    if options.gpus:
-        from launcher.supervisor.prepare.free_gpus import free_gpus  # which imports this module
-
-        async with free_gpus(HostPool(f"dry-run-{os.urandom(4).hex()}", options, say), hosts, None) as hosts:
-            pass
-    checks_gpus = rules.gpu_check and not rules.cpu
-    asked = [
-        i
-        for i, host in enumerate(hosts)
-        if needs_detection(host, rules) or host.is_picked or (checks_gpus and options.access.is_local(host))
-    ]
-    if options.sync:  # nothing is copied, so the folder is not there
-        options = options._replace(sync=False, workdir="~")
-    pool = HostPool(f"dry-run-{os.urandom(4).hex()}", options._replace(command=None), say)
-    try:
-        await pool.connect([hosts[index] for index in asked])
-        found = dict(zip(asked, await take_inventories(pool), strict=True))
-        orders = {index: link.hello.device_order for index, link in zip(asked, pool.links, strict=True)}
-    finally:
-        await pool.close()
-    plan = make_plan(hosts, [found.get(index) for index in range(len(hosts))], rules, dry_run=True)
-    return _noting_device_order(plan, [orders.get(index, "") for index in range(len(hosts))], options)
-
-
-def plan_for(pool: HostPool, inventories: Sequence[p.Inventory]) -> Plan:
+def plan_for(env: RunEnv, pool: HostPool, inventories: Sequence[p.Inventory]) -> Plan:
     """The plan for the connected hosts, with its warnings."""
-    plan = make_plan([link.host for link in pool.links], inventories, pool.options.rules)
-    return _noting_device_order(plan, [link.hello.device_order for link in pool.links], pool.options)
+    plan = make_plan([link.host for link in pool.links], inventories, env.options.rules)
+    return noting_device_order(plan, [link.hello.device_order for link in pool.links], env.options)
 
 
-def _noting_device_order(plan: Plan, orders: Sequence[str], options: Options) -> Plan:
+def noting_device_order(plan: Plan, orders: Sequence[str], options: Options) -> Plan:
     """`orders` has each host's own CUDA_DEVICE_ORDER. Where that is empty, the user means this machine's."""
     here = options.env.get("CUDA_DEVICE_ORDER", os.environ.get("CUDA_DEVICE_ORDER", ""))
     warnings = device_order_warnings(plan, [order or here for order in orders])
     return replace(plan, warnings=(*plan.warnings, *warnings))
 
 
-async def take_inventories(pool: HostPool) -> list[p.Inventory]:
-    if pool.options.rules.cpu or not pool.options.rules.gpu_check:
+async def take_inventories(env: RunEnv, pool: HostPool) -> list[p.Inventory]:
+    if env.options.rules.cpu or not env.options.rules.gpu_check:
         return [p.Inventory([], link.hello.machine) for link in pool.links]
     return [without(each, pool.faulty_gpus) for each in await pool.on_each(take_inventory)]
 
 
 async def take_inventory(link: Link) -> p.Inventory:
     inventory = await link.ask(p.TakeInventory(), p.Inventory)
-    if link.dialer.via != "slurm" or not (allocation := link.dialer.access.allocation):
+    if not link.dialer.transport.is_slurm_step or not (allocation := link.dialer.access.allocation):
         return inventory
     return within_allocation(inventory, _gpus_of_each_node(allocation.job).get(link.host.name, 0))
 
@@ -105,30 +77,30 @@ def _gpus_of_each_node(job: str) -> dict[str, int]:
     return allocated_gpus(job_details(job))  # which dialling has asked for already
 
 
-def warn_about_shown_ranks(pool: HostPool, plan: Plan) -> None:
+def warn_about_shown_ranks(env: RunEnv, pool: HostPool, plan: Plan) -> None:
     """In a sweep, --show-ranks chooses among the tasks."""
-    shown, tasks = pool.options.show_ranks, pool.options.tasks
+    shown, tasks = env.options.show_ranks, env.options.tasks
     kind, count = ("rank", plan.world_size) if tasks is None else ("task", len(tasks))
     if shown and not any(each in shown for each in range(count)):
-        pool.say(
+        env.say(
             f"--show-ranks names no {kind} of this run, so the workers' output goes only to the logs\n"
             f"  The highest {kind} is {count - 1}.",
             "warning",
         )
 
 
-def warn_about_hosts(pool: HostPool) -> None:
+def warn_about_hosts(env: RunEnv, pool: HostPool) -> None:
     ours = str(zlib.crc32(os.fsencode(os.environ.get("LD_LIBRARY_PATH", ""))))
     differing = [
         link.host.label
         for link in pool.links
         if link.hello.library_path != ours
-        and link.dialer.via in ("paramiko", "openssh")
+        and not link.dialer.transport.inherits_environment
         and not link.dialer.startup.setup
     ]
-    if differing and "LD_LIBRARY_PATH" not in pool.options.env:
+    if differing and "LD_LIBRARY_PATH" not in env.options.env:
         remedy = "To use this machine's there, pass --env LD_LIBRARY_PATH."
-        pool.say(f"LD_LIBRARY_PATH is different on {wording.some(differing)}\n  {remedy}", "warning")
+        env.say(f"LD_LIBRARY_PATH is different on {wording.some(differing)}\n  {remedy}", "warning")
     unattended: dict[str, list[Link]] = {}
     for link in pool.links:
         for run in link.hello.unattended:
@@ -136,19 +108,19 @@ def warn_about_hosts(pool: HostPool) -> None:
     for run, links in unattended.items():
         text = f"run {run} goes on without a launcher on {wording.some([link.host.label for link in links])}"
         remedy = f"To take it over: {command_for('attach', run, links[0])}"
-        pool.say(f"{text}\n  {remedy}\n  To end it: {command_for('stop', run, links[0])}", "warning")
+        env.say(f"{text}\n  {remedy}\n  To end it: {command_for('stop', run, links[0])}", "warning")
     for link in pool.links:
         for run in sorted({each["run"] or "" for each in link.hello.leftovers}):
             pids = [str(each["pid"]) for each in link.hello.leftovers if each["run"] == run]
             left = f"{wording.count(len(pids), 'process', 'processes')} (pid {wording.some(pids)})"
             remedy = f"To end them: {command_for('cleanup', run, link)}"
-            pool.say(f"{link.host.label} still has {left} of the dead run {run}\n  {remedy}", "warning")
+            env.say(f"{link.host.label} still has {left} of the dead run {run}\n  {remedy}", "warning")
 
 
-async def variable_warnings(pool: HostPool) -> list[str]:
+async def variable_warnings(env: RunEnv, pool: HostPool) -> list[str]:
     """In a job of both kinds, local ranks inherit this shell's variables, and remote ones do not."""
-    options = pool.options
-    remote = [link for link in pool.links if link.dialer.via in ("paramiko", "openssh")]
+    options = env.options
+    remote = [link for link in pool.links if not link.dialer.transport.inherits_environment]
     if not remote or options.access.wrap or not any(link.dialer.is_local for link in pool.links):
         return []
     from launcher.supervisor.prepare.variables import may_matter  # few launches need it
@@ -198,13 +170,13 @@ async def deliver_function(call: bytes, pool: HostPool) -> None:
     await pool.on_each(deliver)
 
 
-async def plan_and_claim(pool: HostPool) -> Plan:
-    options = pool.options
+async def plan_and_claim(env: RunEnv, pool: HostPool) -> Plan:
+    options = env.options
     races = 0
     announced: list[str] = []
     while True:
-        inventories = await take_inventories(pool)
-        plan = plan_for(pool, inventories)
+        inventories = await take_inventories(env, pool)
+        plan = plan_for(env, pool, inventories)
         is_patient = options.takes_gpus_as_they_free_up and plan.workers[0].device.uuid is not None
         if options.is_task or (is_patient and options.wait_for_gpus):
             return plan
@@ -213,10 +185,10 @@ async def plan_and_claim(pool: HostPool) -> Plan:
         if not (options.wait_for_gpus and (held or foreign)):
             lost_race = not held
             if options.allow_busy_gpus or not held:
-                held = await _claim(pool, plan)
+                held = await _claim(env, pool, plan)
             if options.allow_busy_gpus or not held:
                 for warning in (*held, *foreign):
-                    pool.say(warning, "warning")
+                    env.say(warning, "warning")
                 return plan
             # Two launches may each have won some of the hosts, so a lost race is worth another look.
             races += 1
@@ -225,7 +197,7 @@ async def plan_and_claim(pool: HostPool) -> Plan:
                 raise Refused("\n".join(held) + f"\n  {remedy}")
         if options.wait_for_gpus and _without_sizes(held + foreign) != announced:
             announced = _without_sizes(held + foreign)
-            pool.say("\n  ".join(["waiting for GPUs:", *(held + foreign)[:8]]), "")
+            env.say("\n  ".join(["waiting for GPUs:", *(held + foreign)[:8]]), "")
         await asyncio.sleep(random.uniform(0.5, 1.5) if options.wait_for_gpus else random.uniform(0, 0.2))
 
 
@@ -233,34 +205,32 @@ def _without_sizes(lines: list[str]) -> list[str]:
     return [line.partition("(")[0] for line in lines]
 
 
-async def _claim(pool: HostPool, plan: Plan) -> list[str]:
+async def _claim(env: RunEnv, pool: HostPool, plan: Plan) -> list[str]:
     """Ends up holding every planned GPU, or none."""
 
     async def claim(link: Link, release: bool = False) -> dict[str, str]:
         keys = sorted({worker.device.claim for worker in plan.by_host[link.index] if worker.device.claim})
-        request = p.Claim([] if release else keys, pool.options.allow_busy_gpus)
+        request = p.Claim([] if release else keys, env.options.allow_busy_gpus)
         return (await link.ask(request, p.Claimed)).conflicts if keys else {}
 
     held = busy.claimed_gpus(plan, await pool.on_each(claim))
-    if held and not pool.options.allow_busy_gpus:
+    if held and not env.options.allow_busy_gpus:
         await pool.on_each(lambda link: claim(link, release=True))
     return held
 
 
-async def find_network(pool: HostPool, plan: Plan | None) -> Network:
+async def find_network(env: RunEnv, pool: HostPool, plan: Plan | None) -> Network:
     """Chooses each host's address. Warns about NCCL's settings only for a plan that may use NCCL."""
     hosts, hellos = [link.host for link in pool.links], [link.hello for link in pool.links]
-    may_use_nccl = plan is not None and plan.uses_gpus and not pool.options.rules.independent
+    may_use_nccl = plan is not None and plan.uses_gpus and not env.options.rules.independent
 
     def found(routes: list[network.Route], members: list[str], reached: network.Reachability) -> Network:
         warnings = network.nccl_warnings(hosts, hellos, routes, reached) if may_use_nccl else []
         return Network(routes, members, warnings)
 
-    if len(hosts) == 1 and not (
-        pool.options.interface or hosts[0].settings.keys() & {"interface", "address"}
-    ):
+    if len(hosts) == 1 and not (env.options.interface or hosts[0].settings.keys() & {"interface", "address"}):
         return found([network.loopback_route(hellos[0])], [], {})
-    options = network.candidates(hosts, hellos, pool.options.interface)
+    options = network.candidates(hosts, hellos, env.options.interface)
     if len(hosts) == 1:
         return found([network.Route(options[0][0]["name"], options[0][0]["address"])], [], {})
     addresses = [network.addresses_to_test(*each) for each in zip(options, hellos, strict=True)]
@@ -295,20 +265,20 @@ async def find_network(pool: HostPool, plan: Plan | None) -> Network:
     return await test(patient=True)  # the quick look may have given up on an address that was merely slow
 
 
-async def reserve_ports(pool: HostPool, plan: Plan, found: Network) -> Rendezvous:
-    wanted, first = pool.options.master_port, pool.links[0]
+async def reserve_ports(env: RunEnv, pool: HostPool, plan: Plan, found: Network) -> Rendezvous:
+    wanted, first = env.options.master_port, pool.links[0]
     request = p.Reserve(wanted or 0, found.members, horovod_scopes(plan))
     (reserved,) = await pool.on_each(lambda link: link.ask(request, p.Reserved), [first])
     if reserved.error:
         remedy = "Leave --master-port out, and a free port is chosen."
         lines = [f"cannot use port {wanted} on {first.host.label}: {reserved.error}"]
         if wanted and (holder := await _port_holder(first, wanted)):
-            lines.append(f"It is held by {describe_port_holder(holder, pool.run_id)}")
+            lines.append(f"It is held by {describe_port_holder(holder, env.run_id)}")
         raise Refused("\n  ".join([*lines, remedy]))
     address = found.routes[0].address
     horovod_address = address if found.members else "127.0.0.1"
     return Rendezvous(
-        pool.options.master_addr or address, reserved.master_port, horovod_address, reserved.horovod_port
+        env.options.master_addr or address, reserved.master_port, horovod_address, reserved.horovod_port
     )
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from launcher import wording
 from launcher.common import debuglog
+from launcher.hosts.env import Say
 from launcher.hosts.link import Link
-from launcher.hosts.pool import Say
 from launcher.output.console import STDERR, Console
 from launcher.output.relay import tame
 from launcher.protocol import DebuggerEvent, DebuggerInput

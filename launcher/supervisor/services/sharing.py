@@ -14,11 +14,13 @@ from launcher.common.threads import in_thread
 from launcher.common.timing import silence_limit
 from launcher.common.waiting import within
 from launcher.errors import Refused
+from launcher.hosts.env import RunEnv
 from launcher.hosts.host_state import HostState
 from launcher.hosts.link import Link
 from launcher.hosts.pool import HostPool, hosts_error
 from launcher.hosts.remote_files import open_files
 from launcher.record.runs import Run, all_runs
+from launcher.supervisor.services.notifier import Notifier
 from launcher.transfer.host.listing import folder_id
 from launcher.transfer.host.patterns import covers
 from launcher.transfer.mover import Files
@@ -40,9 +42,11 @@ _ANNOUNCED_BYTES = 64 << 20
 class RunSharing:
     """Drives a `Sharing` through the run's phases. Its methods raise LaunchError."""
 
-    def __init__(self, folder: str, pool: HostPool) -> None:
+    def __init__(self, env: RunEnv, folder: str, pool: HostPool, notifier: Notifier) -> None:
         self._store = Store.of_run(folder)
+        self._env = env
         self._pool = pool
+        self._notifier = notifier
         self._sharing: Sharing | None = None
         self._hosts: dict[Link, _Host] = {}
         self._following: asyncio.Task[None] | None = None
@@ -64,13 +68,13 @@ class RunSharing:
     def follow(self, adopted_attempt: int | None = None) -> None:
         """Notes and copies each whole set in the background, until the attempt ends."""
         if adopted_attempt is None:
-            self._heard_all_at = self._pool.clock.real()
+            self._heard_all_at = self._env.clock.real()
         self._following = self._in_background(self._follow(adopted_attempt))
 
     async def note_end(self, has_failed: bool) -> None:
         """Stops following, as soon as the attempt is decided."""
-        unheard_for = self._pool.clock.real() - self._heard_all_at
-        self._was_watched = unheard_for < silence_limit(self._pool.options.peer_timeout) + _WATCH_MARGIN
+        unheard_for = self._env.clock.real() - self._heard_all_at
+        self._was_watched = unheard_for < silence_limit(self._env.options.peer_timeout) + _WATCH_MARGIN
         await _cancel(self._following)
         if self._sharing and has_failed:
             with debuglog.suppress(asyncio.TimeoutError):
@@ -106,7 +110,7 @@ class RunSharing:
         await sharing.keep()
 
     async def _follow(self, adopted_attempt: int | None) -> None:
-        sharing, clock, pause = await self._open(), self._pool.clock, _LOOK_INTERVAL
+        sharing, clock, pause = await self._open(), self._env.clock, _LOOK_INTERVAL
         began = rested = clock.now()
         while True:
             asked = clock.now()
@@ -135,7 +139,7 @@ class RunSharing:
             await asyncio.sleep(pause := min(pause, _LONGEST_PAUSE))
 
     async def _keep(self, sharing: Sharing) -> None:
-        clock = self._pool.clock
+        clock = self._env.clock
         began = clock.now()
         await sharing.keep()
         self._keep_after = clock.now() + min(_LONGEST_PAUSE, clock.now() - began)  # as for looking
@@ -164,16 +168,16 @@ class RunSharing:
         return self._sharing
 
     def _describe_launch(self) -> Launch:
-        pool, options = self._pool, self._pool.options
+        pool, options = self._pool, self._env.options
         origin, patterns = options.origin, sorted(set(map(os.path.normpath, options.share)))
         unattended = {run for link in pool.links for run in link.hello.unattended}
-        runs = [run for run in all_runs() if run.about.get("origin") == origin and run.id != pool.run_id]
+        runs = [run for run in all_runs() if run.about.get("origin") == origin and run.id != self._env.run_id]
         synced = synced_among(pool.sync_sender.entries, patterns) if pool.sync_sender else None
         own_folder = ""
         with debuglog.suppress(OSError):
             own_folder = folder_id(os.getcwd())
         return Launch(
-            pool.run_id,
+            self._env.run_id,
             origin,
             patterns,
             options.share_from,
@@ -188,7 +192,7 @@ class RunSharing:
 
     def _refuse_a_copy_of_itself(self) -> None:
         folder = self._pool.links[0].hello.workdir
-        for pattern in self._pool.options.share:
+        for pattern in self._env.options.share:
             for store in (self._store.path, os.path.realpath(self._store.path)):
                 if covers([os.path.expanduser(pattern)], store) or covers(
                     [pattern], os.path.relpath(store, folder)
@@ -198,9 +202,9 @@ class RunSharing:
                     )
 
     def _say(self, text: str, level: str) -> None:
-        self._pool.say(text, "warning" if level else "")
+        self._env.say(text, "warning" if level else "")
         if level == "disk":
-            self._pool.when_short("disk", text)
+            self._notifier.tell("disk", text)
 
     @contextlib.contextmanager
     def _as_launch_errors(self) -> Iterator[None]:

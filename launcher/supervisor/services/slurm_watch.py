@@ -8,6 +8,7 @@ from launcher.common.threads import in_thread
 from launcher.diagnosis.events import Interrupted
 from launcher.diagnosis.outcome import Verdict
 from launcher.errors import EXIT_TIME_LIMIT
+from launcher.hosts.env import RunEnv
 from launcher.hosts.pool import HostPool
 from launcher.slurm import controller, verdicts
 from launcher.slurm.job_state import Ending
@@ -23,10 +24,11 @@ _PREEMPTION = b"DUE TO PREEMPTION"
 
 
 class SlurmWatch:
-    def __init__(self, job: SlurmJob, requeues: bool, pool: HostPool) -> None:
+    def __init__(self, job: SlurmJob, requeues: bool, env: RunEnv, pool: HostPool) -> None:
         self._job = job
         self._name = job.array_id or job.id
         self._requeues = requeues
+        self._env = env
         self._pool = pool
         self._is_warned = self._is_called_off = False
         self._deadline: asyncio.Task[None] | None = None
@@ -82,11 +84,11 @@ class SlurmWatch:
         return state.ending(self._job.restarts) if state else None
 
     async def _await_the_deadline(self, when_time_runs_out: Callable[[], Awaitable[None]]) -> None:
-        began = self._pool.clock.real()
+        began = self._env.clock.real()
         kill_wait, ending = await asyncio.gather(in_thread(controller.kill_wait), self._ending())
         if ending:
-            self._pool.say(
+            self._env.say(
                 f"Slurm job {self._name} {ending.value}; Slurm kills what is left after {kill_wait:g} s", ""
             )
-            await asyncio.sleep(began + kill_wait - _MARGIN - self._pool.clock.real())
+            await asyncio.sleep(began + kill_wait - _MARGIN - self._env.clock.real())
             await when_time_runs_out()

@@ -1,7 +1,6 @@
 """The workload of `--independent` and `--each`."""
 
 from collections.abc import Container
-from typing import TYPE_CHECKING
 
 from launcher import protocol as p
 from launcher import wording
@@ -10,22 +9,19 @@ from launcher.diagnosis.events import Assigned
 from launcher.diagnosis.evidence import BlindSpot
 from launcher.diagnosis.tasks import assignments
 from launcher.diagnosis.watch import Watch
-from launcher.options.record import Options
-from launcher.planning.model import Plan
+from launcher.hosts.pool import HostPool
 from launcher.record.folder import rank_log, task_log
 from launcher.record.retries import ORIGIN_FILE, ORIGIN_VARIABLE
 from launcher.record.runs import open_run
 from launcher.render.frames import short
 from launcher.render.tasks import error_of
 from launcher.supervisor.context import RunContext
+from launcher.supervisor.journal import Journal
+from launcher.supervisor.owner import RunOwner
 from launcher.supervisor.workloads.losses import Losses
 from launcher.supervisor.workloads.starts import StartBuilder
-from launcher.supervisor.workloads.task_jobs import TaskJobs
+from launcher.supervisor.workloads.task_jobs import FeedOutput, TaskJobs
 from launcher.supervisor.workloads.vacancies import Vacancies
-from launcher.supervisor.workloads.workload import tasks_of
-
-if TYPE_CHECKING:
-    from launcher.supervisor.attempt import Attempt
 
 _LONGEST_SILENCE = 3.0
 
@@ -38,15 +34,29 @@ class TaskQueue:
         "only the ranks of a group can be profiled, and these are independent tasks\n  Launch one by itself."
     )
 
-    def __init__(self, context: RunContext, options: Options, plan: Plan, starts: StartBuilder) -> None:
-        self.tasks = tasks_of(options, plan)
+    def __init__(
+        self,
+        context: RunContext,
+        pool: HostPool,
+        journal: Journal,
+        starts: StartBuilder,
+        owner: RunOwner,
+        feed_output: FeedOutput,
+    ) -> None:
+        options = context.env.options
+        self.tasks = journal.state.settings.tasks
         self.sources = len(self.tasks)
         self._context = context
         self._options = options
+        self._journal = journal
         self._starts = starts
-        self._losses = Losses(context.pool)
-        self._vacancies = Vacancies(context.pool, plan) if options.takes_gpus_as_they_free_up else None
-        self._jobs = TaskJobs(context, options) if options.gpus_per_task > 1 else None
+        self._losses = Losses(context.env, journal)
+        self._vacancies: Vacancies | None = None
+        if options.takes_gpus_as_they_free_up:
+            self._vacancies = Vacancies(context.env, pool, journal, owner)
+        self._jobs: TaskJobs | None = None
+        if options.gpus_per_task > 1:
+            self._jobs = TaskJobs(context, journal, owner, feed_output)
         self._is_exhausted = False
         self._told_idle: dict[int, int] = {}
         self._withdrawn_earlier = _withdrawals_on_record(context)
@@ -54,74 +64,74 @@ class TaskQueue:
         if origin := options.env.get(ORIGIN_VARIABLE):
             context.recorder.document(ORIGIN_FILE, {"retry_of": origin})
 
-    def watch(self, state: AttemptState, told: set[BlindSpot]) -> Watch:
-        return Watch(state)
+    def watch(self, told: set[BlindSpot]) -> Watch:
+        return Watch(self._journal.state)
 
-    def advance(self, attempt: "Attempt", unstarted: Container[int]) -> None:
-        state = attempt.state
-        self._spread_withdrawals(attempt)
-        self._losses.check(attempt, agents_may_finish=self._is_exhausted, jobs=self._jobs)
+    def advance(self, unstarted: Container[int]) -> None:
+        state = self._journal.state
+        self._spread_withdrawals()
+        self._losses.check(agents_may_finish=self._is_exhausted, jobs=self._jobs)
         self._warn_of_idle_tasks(state)
-        barred = self._vacancies.barred(attempt) if self._vacancies else set()
-        for link in attempt.links:
+        barred = self._vacancies.barred() if self._vacancies else set()
+        for link in self._journal.links:
             if link.index in state.out or link.is_leaving or link.silence > _LONGEST_SILENCE:
                 barred.update(state.plan.ranks_on(link.index))
         for each in assignments(state, barred, self._options.gpus_per_task):
-            self._start(attempt, each)
+            self._start(each)
         if not (state.tasks.may_start_more or self._is_exhausted or self._jobs):
             self._is_exhausted = True
-            for link in attempt.links:
+            for link in self._journal.links:
                 link.send(p.NoMoreTasks())
 
-    def stop_task(self, attempt: "Attempt", task: int) -> str:
-        book = attempt.state.tasks
+    def stop_task(self, task: int) -> str:
+        book = self._journal.state.tasks
         if task >= len(self.tasks):
             return f"this run has no task {task}\n  Its tasks are 0-{len(self.tasks) - 1}."
         is_running = task in book.running.values()
         if not (is_running or book.is_waiting(task)):
             return f"task {task} has ended already\n  See `launch report`."
-        attempt.note(None, p.Withdrawn(task))
-        self._spread_withdrawals(attempt)
+        self._journal.note(None, p.Withdrawn(task))
+        self._spread_withdrawals()
         if is_running and self._jobs:
-            self._jobs.stop(attempt, task)
+            self._jobs.stop(task)
         return ""
 
     def forward(self, signum: int) -> None:
         if self._jobs:
             self._jobs.forward(signum)
 
-    def wind_down(self, attempt: "Attempt") -> bool:
+    def wind_down(self, hurry: bool) -> bool:
         if self._vacancies:
             self._vacancies.close()
-        return bool(self._jobs and self._jobs.wind_down(hurry=not attempt.grace))
+        return bool(self._jobs and self._jobs.wind_down(hurry))
 
-    def logs_of(self, state: AttemptState, source: int) -> list[str]:
+    def logs_of(self, source: int) -> list[str]:
         own = [task_log(source)] if self._options.tasks else []
-        return [rank_log(state.tasks.latest[source].assigned.rank), *own]
+        return [rank_log(self._journal.state.tasks.latest[source].assigned.rank), *own]
 
-    def _spread_withdrawals(self, attempt: "Attempt") -> None:
+    def _spread_withdrawals(self) -> None:
         """Tells every host of each stopped task, also of those that an earlier launcher may not have got through."""
-        withdrawn = attempt.state.tasks.withdrawn
+        withdrawn = self._journal.state.tasks.withdrawn
         for task in sorted(self._withdrawn_earlier - withdrawn):
-            attempt.note(None, p.Withdrawn(task))
+            self._journal.note(None, p.Withdrawn(task))
         for task in sorted(withdrawn - self._withdrawals_sent):
             self._withdrawals_sent.add(task)
-            for link in attempt.links:
+            for link in self._journal.links:
                 link.send(p.EndTask(task))
 
-    def _start(self, attempt: "Attempt", assigned: Assigned) -> None:
-        state, task = attempt.state, assigned.task
-        link = attempt.links[state.plan.workers[assigned.rank].host_index]
+    def _start(self, assigned: Assigned) -> None:
+        state, task = self._journal.state, assigned.task
+        link = self._journal.links[state.plan.workers[assigned.rank].host_index]
         args = self.tasks[task]
         if assigned.tries:
             args = [*args, *self._options.restart_args]
             facts = state.tasks.latest[task].facts
             why = wording.clip(error_of(facts) or f"exit code {facts.exit_code}", 200)
             again = f"retry {assigned.tries} of {state.tasks.retries}, on {link.host.label}"
-            self._context.pool.say(f"task {task} failed: {why}\n  {again}", "warning")
-        attempt.note(link, assigned)
+            self._context.env.say(f"task {task} failed: {why}\n  {again}", "warning")
+        self._journal.note(link, assigned)
         if self._jobs:
-            self._jobs.start(attempt, link, assigned, args)
+            self._jobs.start(link, assigned, args)
         else:
             link.send(self._starts.for_task(link, assigned, args))
 
@@ -138,9 +148,9 @@ class TaskQueue:
             text = (
                 f"task {task} on {state.plan.workers[rank].host} has shown no sign of work"
                 f" for {wording.duration(seconds)}{where}\n"
-                f"  To end it: launch stop {self._context.spec.run_id} --task {task}"
+                f"  To end it: launch stop {self._context.env.run_id} --task {task}"
             )
-            self._context.pool.say(text, "warning")
+            self._context.env.say(text, "warning")
             self._context.notifier.tell("stall", text, [rank])
 
 

@@ -38,7 +38,7 @@ class StartBuilder:
         options, on_host, route = self._options, self._plan.by_host[link.index], self.routes[link.index]
         allocation = link.dialer.access.allocation
         slurm: dict[str, str] = {}
-        if allocation and link.dialer.via == "slurm":
+        if allocation and link.dialer.transport.is_slurm_step:
             slurm = slurm_variables.of_the_group(self._plan, allocation, os.environ)
         workers = []
         for worker in on_host:
@@ -75,7 +75,7 @@ class StartBuilder:
         assert self._options.command
         argv = [*self._options.command.start(link.hello), *lead, *self._options.command.args, *args]
         env = env | environment.own_variables(self._plan, worker)
-        if link.dialer.via == "slurm":
+        if link.dialer.transport.is_slurm_step:
             request = slurm_variables.of_the_request(worker, os.environ)
             env |= {name: value for name, value in request.items() if name not in self._options.env}
         return p.WorkerSpec(

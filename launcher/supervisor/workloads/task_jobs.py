@@ -5,7 +5,7 @@ import contextlib
 import signal
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from launcher import protocol as p
 from launcher.common import debuglog, runtime
@@ -21,12 +21,13 @@ from launcher.output.console import STDERR, STDOUT, Console
 from launcher.planning.hosts import Host, with_gpus
 from launcher.planning.model import Worker
 from launcher.record.folder import task_folder
-from launcher.supervisor.context import NewRun, RunContext, open_context
+from launcher.supervisor.context import RunContext, open_context
+from launcher.supervisor.journal import Journal
+from launcher.supervisor.owner import RunOwner, TaskRun
 from launcher.supervisor.services.notifier import Notifier
 
-if TYPE_CHECKING:
-    from launcher.supervisor.attempt import Attempt
-    from launcher.supervisor.job import Job
+FeedOutput = Callable[[int, int, bytes], None]
+"""Takes a task, a stream and its next bytes. No bytes end the stream."""
 
 _FOLDER_WAIT = 1.0  # for a task that is to stop
 _THE_SWEEPS_OWN = (
@@ -91,29 +92,34 @@ class TaskNotifier(Notifier):
 class TaskJobs:
     """Starts and stops the tasks, and tells the sweep how each has ended."""
 
-    def __init__(self, context: RunContext, options: Options) -> None:
+    def __init__(
+        self, context: RunContext, journal: Journal, owner: RunOwner, feed_output: FeedOutput
+    ) -> None:
         self._context = context
-        self._options = options
+        self._options = context.env.options
+        self._journal = journal
+        self._owner = owner
+        self._feed_output = feed_output
         self._work: dict[int, asyncio.Task[None]] = {}
-        self._jobs: dict[int, Job] = {}
+        self._jobs: dict[int, TaskRun] = {}
         self._stops: dict[int, bool] = {}
         """The tasks that are to stop, and whether in a hurry."""
         self._next_stop = Wakeup()
 
-    def start(self, attempt: "Attempt", link: Link, assigned: Assigned, args: Sequence[str]) -> None:
-        self._work[assigned.task] = asyncio.create_task(self._run(attempt, link, assigned, args))
-        attempt.on_started()
+    def start(self, link: Link, assigned: Assigned, args: Sequence[str]) -> None:
+        self._work[assigned.task] = asyncio.create_task(self._run(link, assigned, args))
+        self._owner.on_started()
 
-    def stop(self, attempt: "Attempt", task: int) -> None:
-        attempt.note(None, p.Cut(attempt.state.tasks.latest[task].assigned.rank, "stopped"))
+    def stop(self, task: int) -> None:
+        self._journal.note(None, p.Cut(self._journal.state.tasks.latest[task].assigned.rank, "stopped"))
         self._stop(task, hurry=False)
 
-    def abandon(self, attempt: "Attempt", ranks: Iterable[int]) -> None:
+    def abandon(self, ranks: Iterable[int]) -> None:
         """For the tasks of a host that is out."""
         for rank in ranks:
-            if not attempt.state.ranks[rank].cut:
-                attempt.note(None, p.Cut(rank, "host-lost"))
-            self._stop(attempt.state.tasks.running[rank], hurry=False)
+            if not self._journal.state.ranks[rank].cut:
+                self._journal.note(None, p.Cut(rank, "host-lost"))
+            self._stop(self._journal.state.tasks.running[rank], hurry=False)
 
     def forward(self, signum: int) -> None:
         for job in self._jobs.values():
@@ -132,11 +138,11 @@ class TaskJobs:
             if task in self._jobs:
                 self._jobs[task].interrupt(signal.SIGTERM, "the sweep", hurry)
 
-    async def _run(self, attempt: "Attempt", link: Link, assigned: Assigned, args: Sequence[str]) -> None:
+    async def _run(self, link: Link, assigned: Assigned, args: Sequence[str]) -> None:
         """Runs one task. The sweep waits for word of its end, so that must come whatever goes wrong."""
         task, rank = assigned.task, assigned.rank
         try:
-            result = await self._launch(attempt, link, assigned, args)
+            result = await self._launch(link, assigned, args)
         except LaunchError as error:
             result = TaskResult(error.exit_code, str(error))
         except Exception as error:
@@ -146,26 +152,24 @@ class TaskJobs:
             self._jobs.pop(task, None)
             del self._work[task]
         if result.is_timed_out:
-            attempt.note(link, p.Cut(rank, "timeout"))
+            self._journal.note(link, p.Cut(rank, "timeout"))
         if result.is_over:
             if result.exit_code:
-                attempt.note(link, p.Raised(rank, {"message": result.summary, "stack": []}))  # type: ignore[typeddict-item]
+                self._journal.note(link, p.Raised(rank, {"message": result.summary, "stack": []}))  # type: ignore[typeddict-item]
             evidence = {"peak_gpu_memory": result.peak_gpu_memory}
-            attempt.note(link, p.Exited(rank, result.exit_code, was_asked, "", 0, evidence))
+            self._journal.note(link, p.Exited(rank, result.exit_code, was_asked, "", 0, evidence))
         else:
-            attempt.note(link, TaskLost(rank, is_over=False))
+            self._journal.note(link, TaskLost(rank, is_over=False))
         for stream in (STDOUT, STDERR):
-            attempt.relay.feed(task, stream, b"")
+            self._feed_output(task, stream, b"")
 
-    async def _launch(
-        self, attempt: "Attempt", link: Link, assigned: Assigned, args: Sequence[str]
-    ) -> TaskResult:
+    async def _launch(self, link: Link, assigned: Assigned, args: Sequence[str]) -> TaskResult:
         task, loop = assigned.task, asyncio.get_running_loop()
         ranks = [assigned.rank, *assigned.partners]
-        host = _host_for(link.host, [attempt.state.plan.workers[rank] for rank in ranks])
+        host = _host_for(link.host, [self._journal.state.plan.workers[rank] for rank in ranks])
 
         def write(stream: int, data: bytes) -> None:
-            loop.call_soon_threadsafe(attempt.relay.feed, task, stream, data)
+            loop.call_soon_threadsafe(self._feed_output, task, stream, data)
 
         options = self._options_for(link, assigned, args)
         with contextlib.closing(Console(write)) as console:
@@ -173,21 +177,16 @@ class TaskJobs:
             if context is None:
                 return TaskResult(128 + signal.SIGTERM, "stopped")
             context = context._replace(notifier=TaskNotifier(self._context.notifier, task, ranks))
-            context.pool.when_short = context.notifier.tell
-            new_run = NewRun(context, lambda: [host])
+            job = self._jobs[task] = self._owner.make_task_run(context, lambda: [host])
             try:
-                result = TaskResult.from_report(await self._supervise(task, context, new_run))
+                result = TaskResult.from_report(await self._supervise(task, job))
             except Exception as error:
                 self._jobs.pop(task, None)
-                new_run.connecting.cancel()
-                result = _broken(error, is_over=await _end_what_is_left(context, link))
+                result = _broken(error, is_over=await _end_what_is_left(job, context, link))
         await asyncio.sleep(0)  # its last lines are on their way to the relay
         return result
 
-    async def _supervise(self, task: int, context: RunContext, new_run: NewRun) -> dict[str, Any]:
-        from launcher.supervisor.job import Job  # which imports this module
-
-        job = self._jobs[task] = Job(context, new_run)
+    async def _supervise(self, task: int, job: TaskRun) -> dict[str, Any]:
         if task in self._stops:
             asyncio.get_running_loop().call_soon(
                 job.interrupt, signal.SIGTERM, "the sweep", self._stops[task]
@@ -215,7 +214,7 @@ class TaskJobs:
             env={
                 **options.env,
                 "LAUNCH_TASK": str(assigned.task),
-                p.SWEEP_VARIABLE: self._context.spec.run_id,
+                p.SWEEP_VARIABLE: self._context.env.run_id,
             },
             python=options.python and link.hello.python,  # a relative one may mean the copy of --sync
             run_dir=self._context.recorder.folder.file(task_folder(assigned.task, assigned.tries)),
@@ -232,15 +231,15 @@ def _broken(error: Exception, is_over: bool) -> TaskResult:
     return TaskResult(1, f"the launcher could not look after it ({type(error).__name__}: {error})", is_over)
 
 
-async def _end_what_is_left(context: RunContext, link: Link) -> bool:
+async def _end_what_is_left(job: TaskRun, context: RunContext, link: Link) -> bool:
     """Ends a task whose supervisor has broken down. Returns whether its host confirms that it is gone."""
     with debuglog.suppress(Exception):
-        await context.pool.close()
+        await job.dismiss_agents()
     with debuglog.suppress(Exception):
-        if runtime.is_locked(launcher_file(context.spec.run_id, "lock")):  # or else it is closed already
+        if runtime.is_locked(launcher_file(context.env.run_id, "lock")):  # or else it is closed already
             context.recorder.close()
     with debuglog.suppress(Exception):
-        request = p.Cleanup(context.spec.run_id, dry_run=False, grace=context.spec.options.grace)
+        request = p.Cleanup(context.env.run_id, dry_run=False, grace=context.env.options.grace)
         answer = await oneshot.clean(link.dialer, request, link.hello.python)
         return isinstance(answer, p.Cleaned) and all(each["state"] != "survived" for each in answer.processes)
     return False

@@ -3,40 +3,43 @@
 import asyncio
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from launcher import protocol as p
 from launcher.common import debuglog
+from launcher.hosts.env import RunEnv
 from launcher.hosts.link import Link
 from launcher.hosts.pool import HostPool
-from launcher.planning.model import Plan
 from launcher.planning.occupancy import obstacles
+from launcher.supervisor.journal import Journal
+from launcher.supervisor.owner import RunOwner
 from launcher.supervisor.prepare.preflight import take_inventory
 from launcher.transport.stream import HostError
-
-if TYPE_CHECKING:
-    from launcher.supervisor.attempt import Attempt
 
 _INTERVAL = 1.0
 _MOST_TOLD = 8
 
 
 class Vacancies:
-    def __init__(self, pool: HostPool, plan: Plan) -> None:
+    """Asks each host about its GPUs once a second, and claims those that have become free."""
+
+    def __init__(self, env: RunEnv, pool: HostPool, journal: Journal, owner: RunOwner) -> None:
+        self._env = env
         self._pool = pool
-        self._plan = plan
+        self._journal = journal
+        self._owner = owner
+        self._plan = plan = journal.state.plan
         self._barred = {host: set(plan.ranks_on(host)) for host in range(len(plan.hosts))}
         """Until a host has answered, all of its ranks."""
         self._watches: list[asyncio.Task[None]] = []
         self._told: set[str] = set()
         self._has_told_fault = False
 
-    def barred(self, attempt: "Attempt") -> set[int]:
+    def barred(self) -> set[int]:
         """The ranks whose GPUs are not to be used now."""
         if self._plan.workers[0].device.uuid is None:
             return set()
         self._watches = self._watches or [
-            asyncio.create_task(self._watch(attempt, link)) for link in attempt.links
+            asyncio.create_task(self._watch(link)) for link in self._journal.links
         ]
         return set().union(*self._barred.values())
 
@@ -44,8 +47,8 @@ class Vacancies:
         for watch in self._watches:
             watch.cancel()
 
-    async def _watch(self, attempt: "Attempt", link: Link) -> None:
-        state, workers = attempt.state, self._plan.by_host[link.index]
+    async def _watch(self, link: Link) -> None:
+        state, workers = self._journal.state, self._plan.by_host[link.index]
         claimed: set[str] | None = None
 
         def in_use() -> set[str | None]:
@@ -54,7 +57,7 @@ class Vacancies:
         while state.tasks.may_start_more and link.index not in state.out:
             with self._trying_again_later(link):
                 before, inventory = in_use(), await take_inventory(link)
-                found = {} if inventory.error else obstacles(inventory, self._pool.run_id, before | in_use())
+                found = {} if inventory.error else obstacles(inventory, self._env.run_id, before | in_use())
                 wanted = {each.device.uuid or "" for each in workers} - inventory.claims.keys()
                 if wanted != claimed:
                     lost_a_race = (await link.ask(p.Claim(sorted(wanted), False), p.Claimed)).conflicts
@@ -63,7 +66,7 @@ class Vacancies:
                 self._barred[link.index] = {each.rank for each in workers if each.device.uuid not in usable}
                 self._tell(link, found)
                 if len(self._barred[link.index]) == len(workers) and not state.tasks.running:
-                    attempt.on_started()  # so that --detach does not wait for someone else's job
+                    self._owner.on_started()  # so that --detach does not wait for someone else's job
                 self._pool.wake()
             await asyncio.sleep(_INTERVAL)
 
@@ -77,7 +80,7 @@ class Vacancies:
             if not self._has_told_fault:
                 self._has_told_fault = True
                 problem = f"cannot tell which GPUs of {link.host.label} are free: {error!r}"
-                self._pool.say(
+                self._env.say(
                     f"{problem}\n  The sweep keeps asking. --allow-busy-gpus does without.", "warning"
                 )
 
@@ -87,4 +90,4 @@ class Vacancies:
             if (why := found.get(uuid)) and uuid not in self._told and len(self._told) < _MOST_TOLD:
                 self._told.add(uuid)
                 remedy = "Tasks go there once it is free. --allow-busy-gpus would share it."
-                self._pool.say(f"GPU {worker.gpu} on {link.host.label} {why}\n  {remedy}", "")
+                self._env.say(f"GPU {worker.gpu} on {link.host.label} {why}\n  {remedy}", "")
