@@ -213,9 +213,9 @@ def with_a_fault(box, module, function, trigger, *words):
 @pytest.mark.parametrize(
     ("module", "function", "trigger"),
     [
-        ("workloads", "Group.advance", "ledger"),
-        ("tasks.task_jobs", "open_context", "tasks"),
-        ("preflight", "find_network", "run/tasks/0"),
+        ("workloads.group", "Group.advance", "ledger"),
+        ("workloads.task_jobs", "open_context", "tasks"),
+        ("prepare.preflight", "find_network", "run/tasks/0"),
     ],
 )
 def test_a_fault_of_ours_in_one_job_fails_that_task_and_leaves_nothing_of_it(box, module, function, trigger):
@@ -235,7 +235,7 @@ def test_a_fault_of_ours_in_one_job_fails_that_task_and_leaves_nothing_of_it(box
 @pytest.mark.repeat
 def test_a_fault_in_one_look_at_the_gpus_does_not_hang_the_sweep(box, gpus):
     gpus(gpu("GPU-a"))
-    launch = with_a_fault(box, "tasks.vacancies", "obstacles", "tasks", *sweep(box, "a")[1:])
+    launch = with_a_fault(box, "workloads.vacancies", "obstacles", "tasks", *sweep(box, "a")[1:])
     assert "cannot tell which GPUs" in launch.wait(0, timeout=60).err and ledger(box) == ["a"]
 
 

@@ -27,7 +27,7 @@ async def run(command):
         stream = CommandStream(await start_command(["sh", "-c", command], None))
     else:
         dialer = Dialer(ConnectOptions(transport, config), parse_hosts("node1", "f")[0], Startup("python"))
-        stream = await dialer._over_ssh(command)
+        stream = await dialer.transport.open(command)
     heard = []
     stream.listen(heard.append)
     await until(lambda: heard)
