@@ -1,10 +1,8 @@
 """Which hosts a launch is for, and how each gets to its interpreter."""
 
 import os
-import sys
-from typing import Any
 
-from launcher.common import debuglog, identity
+from launcher.common import debuglog
 from launcher.options.record import Options
 from launcher.planning.environment import forwarded
 from launcher.planning.hosts import Host, merge_entries
@@ -15,7 +13,6 @@ from launcher.spec.text import read_text, refuse_if_any
 from launcher.transport.dialer import ConnectOptions, Dialer
 from launcher.transport.here import current_folder, default_python
 from launcher.transport.script import Startup
-from launcher.version import __version__
 
 
 def load_hosts(path: str | None, access: ConnectOptions | None = None) -> list[Host]:
@@ -42,9 +39,9 @@ def parse_hosts(text: str, file: str) -> list[Host]:
 def make_dialer(host: Host, options: Options) -> Dialer:
     access = options.access
     inherits = access.transport_for(host).inherits_environment and not access.wrap
-    python = _chosen_python(host, options)
+    python = chosen_python(host, options)
     startup = Startup(
-        python=python or _fallback_python(options),
+        python=python or fallback_python(options),
         python_is_default=not python,
         workdir=None if options.sync else host.settings.get("workdir") or _anchored(options.workdir or "."),
         setup=host.settings.get("setup") or options.setup,
@@ -67,52 +64,8 @@ def pinned(options: Options) -> Options:
         python=_named_python(options),
         workdir=workdir,
         origin=here if is_here else f"{here}, in {workdir}",
-        default_python=_fallback_python(options),
+        default_python=fallback_python(options),
     )
-
-
-def describe_run(
-    run_id: str,
-    started: float,
-    options: Options,
-    hosts: list[Host],
-    synced: dict[str, str],
-    folders: dict[str, tuple[str, float]],
-) -> dict[str, Any]:
-    """run.json, from which other commands find the hosts again. No variable and no setup command is kept."""
-    access, command, job = options.access, options.command, options.slurm
-    fallback = _fallback_python(options)
-    return {
-        "run_id": run_id,
-        "version": __version__,
-        "started": started,
-        "launcher_host": os.uname().nodename,
-        "launcher_pid": os.getpid(),
-        "launcher": identity.of_this_process(),
-        "survive": options.survive,
-        "command": [command.target, *command.args] if command else [],
-        "name": options.name,
-        "words": options.words,
-        "tasks": len(options.tasks or ()),
-        "synced": synced,
-        "origin": options.origin,
-        "transport": access.transport,
-        "ssh_config": access.ssh_config,
-        "wrap": access.wrap,
-        "srun_args": access.srun_args,
-        "slurm_job": (job and job.id) or (access.allocation and access.allocation.job),
-        "slurm_array_id": job and job.array_id,
-        "slurm_restarts": job.restarts if job else 0,
-        "slurm_cluster": job and job.cluster,
-        "slurm_node": job and job.node,
-        "launcher_python": sys.executable,
-        "hosts": [
-            {"name": host.name, "user": host.user, "port": host.port}
-            | {"python": _chosen_python(host, options) or fallback, "slurm": access.is_allocated(host)}
-            | dict(zip(("folder", "since"), folders.get(host.label, ()), strict=False))
-            for host in hosts
-        ],
-    }
 
 
 def in_the_copy(path: str) -> str:
@@ -127,7 +80,7 @@ def in_the_copy(path: str) -> str:
     return path
 
 
-def _chosen_python(host: Host, options: Options) -> str | None:
+def chosen_python(host: Host, options: Options) -> str | None:
     return host.settings.get("python") or _named_python(options)
 
 
@@ -139,7 +92,7 @@ def _named_python(options: Options) -> str | None:
     return _anchored(python, is_program=True)
 
 
-def _fallback_python(options: Options) -> str:
+def fallback_python(options: Options) -> str:
     return options.default_python or default_python()
 
 

@@ -9,7 +9,6 @@ from launcher.common import debuglog
 from launcher.diagnosis.events import Interrupted
 from launcher.diagnosis.outcome import Verdict
 from launcher.errors import EXIT_TIME_LIMIT
-from launcher.hosts.dialing import describe_run
 from launcher.options.record import Options
 from launcher.output.console import Console
 from launcher.planning.hosts import Host
@@ -19,6 +18,7 @@ from launcher.render.verdict import judge
 from launcher.slurm.verdicts import with_line
 from launcher.supervisor.attempt import Attempt
 from launcher.supervisor.context import RunContext, open_context
+from launcher.supervisor.description import describe_run
 from launcher.supervisor.owner import LoadHosts
 from launcher.supervisor.phases import WITH_WORKERS, RunPhase
 from launcher.supervisor.run import Supervisor
