@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from launcher.common.records import NamedTuple
+from typing import NamedTuple
+
 from launcher.common.timing import hearing_window, silence_limit
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import hmac
 import itertools
 from collections.abc import Awaitable, Iterable
 from typing import Any, Protocol
@@ -143,7 +144,7 @@ class Agent:
         if not isinstance(request, (p.Attach, p.Abandon)):
             return caller.close()
         address = request.address
-        if not (is_trusted or _is_same_secret(address["key"], self._request.key)):
+        if not (is_trusted or hmac.compare_digest(address["key"], self._request.key)):
             return caller.close()
         self._yield_to(*self._host.lease())
         if address["epoch"] < self._epoch:
@@ -342,9 +343,3 @@ class Agent:
                 frames.append(p.encode(await looking))
         finally:
             caller.finish(b"".join(frames))
-
-
-def _is_same_secret(given: str, ours: str) -> bool:
-    import hmac  # it loads OpenSSL, a seventh of the agent's memory, and few runs get here
-
-    return hmac.compare_digest(given, ours)

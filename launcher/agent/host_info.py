@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import glob
 import importlib.machinery
 import os
 import re
+import shutil
 import socket
 import sys
 import time
@@ -82,8 +84,6 @@ def _missing_target(target: list[str], env: dict[str, str]) -> list[tuple[str, s
 
 
 def _is_program(name: str, env: dict[str, str]) -> bool:
-    import shutil
-
     return shutil.which(name, path=env.get("PATH")) is not None
 
 
@@ -115,8 +115,6 @@ def differing(checksums: dict[str, int], env: dict[str, str]) -> list[str]:
 
 def has_match(pattern: str) -> bool:
     """Whether any file or folder fits a shell pattern."""
-    import glob
-
     return any(glob.iglob(os.path.expanduser(pattern), recursive=True))
 
 

@@ -18,7 +18,6 @@ from launcher.agent.processes.registry import Registration
 from launcher.agent.processes.sweep import Sweep
 from launcher.common import debuglog
 from launcher.common.timing import BEAT_INTERVAL, RunningClock
-from launcher.probe import packed
 from launcher.protocol import Open
 
 # What the agent writes to its keeper.
@@ -34,6 +33,7 @@ def keep(request: Open, registration: Registration, agent: Callable[[int], None]
     system.disregard(signal.SIGHUP, signal.SIGINT, *_FOR_THE_WORKERS)
     registration.open()
     ours, theirs = (end.detach() for end in socket.socketpair())
+    gc.freeze()  # a collection would copy all the memory that the two processes share
     pid = os.fork()
     if pid == 0:
         os.close(ours)
@@ -41,9 +41,6 @@ def keep(request: Open, registration: Registration, agent: Callable[[int], None]
             os.setpgid(0, 0)  # Slurm may signal the keeper's group, which the agent would take for everyone
         agent(theirs)
         os._exit(0)
-    packed.dismiss()
-    gc.freeze()  # a collection would copy all the memory that is shared with the agent
-    gc.enable()
     os.close(theirs)
     null = os.open(os.devnull, os.O_RDWR)
     os.dup2(null, 0)  # the stream must close when the agent dies

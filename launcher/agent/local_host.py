@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import asyncio
-import gc
-import importlib
 import os
 import signal
 import socket
 import time
+import traceback
 from collections.abc import Awaitable, Iterable
-from typing import TYPE_CHECKING
 
 import psutil
 
 from launcher import protocol as p
-from launcher.agent import code_cache, host_info, system
+from launcher.agent import host_info, system
 from launcher.agent.callers import sockets, undelivered
 from launcher.agent.core import Agent
 from launcher.agent.devices import mps
 from launcher.agent.devices.gpus import GpuReader
 from launcher.agent.devices.shortage import ShortageWatch, read_supplies
+from launcher.agent.inspect import clues
 from launcher.agent.inspect.pyspy import PySpy
 from launcher.agent.keeper import GPU_WORKERS_STARTED, HEARTBEAT
 from launcher.agent.lifecycle import AgentState
@@ -31,11 +30,13 @@ from launcher.agent.processes import procs, registry
 from launcher.agent.processes.children import Children
 from launcher.agent.processes.registry import Registration
 from launcher.agent.processes.sweep import Sweep, is_gpu_worker
+from launcher.agent.survey import survey
 from launcher.agent.uplink import Uplink
 from launcher.agent.workers.group import WorkerGroup
 from launcher.agent.workers.observer import Observer
 from launcher.agent.workers.probes import listen_on
 from launcher.agent.workers.profiles import Profiles
+from launcher.agent.workers.shared_files import SharedFilesWatch
 from launcher.agent.workers.signals import PASSED_ON, SignalRelay, Way
 from launcher.agent.workers.work import WorkMeter
 from launcher.common import debuglog, runtime
@@ -43,9 +44,6 @@ from launcher.common.pipe import Pipe
 from launcher.common.threads import in_thread
 from launcher.common.timing import BEAT_INTERVAL, GPU_KILL_WAIT, RunningClock
 from launcher.common.waiting import Wakeup
-
-if TYPE_CHECKING:
-    from launcher.agent.workers.shared_files import SharedFilesWatch
 
 _MOST_FAULTS_REPORTED = 5
 _CALLER_PATIENCE = 10.0
@@ -58,20 +56,10 @@ def serve(request: p.Open, registration: Registration, keeper: int) -> None:
     async def main() -> None:
         await LocalHost(request, registration, keeper).run()
 
-    code_cache.settle()
-    gc.freeze()
-    gc.enable()
     system.become_subreaper()
     registration.add_supervisor()
     registration.note_sweep(request.env.get(p.SWEEP_VARIABLE))
     asyncio.run(main())
-
-
-def _load_the_rest() -> None:
-    """What only a look at the workers needs. By then, the disk that holds it may be the trouble."""
-    for name in ("explorer", "clues"):
-        importlib.import_module(f"launcher.agent.inspect.{name}")
-    system.give_back_memory()
 
 
 def _pids(found: list[psutil.Process]) -> str:
@@ -174,8 +162,6 @@ class LocalHost:
 
     def sweep(self, stop: p.Stop) -> Awaitable[p.Swept]:
         first = self._group.dismiss()
-        if not stop.finished:
-            self._group.forks.fork_ahead()
         self._sweep = Sweep(self._children.of_the_job, first, stop.grace, stop.finished, self._uses_gpus)
         if stop.hurry:
             self._sweep.skip_gpu_wait()
@@ -203,8 +189,6 @@ class LocalHost:
         if isinstance(command, p.LookAtShared) and self._shared:
             return self._shared.answer(command)
         if isinstance(command, p.Survey):
-            from launcher.agent.survey import survey
-
             return survey(self._children, self._request.target, self._env)
         if isinstance(command, p.Inspect):
             return self._inspect(command)
@@ -257,8 +241,6 @@ class LocalHost:
 
     def report_fault(self, error: BaseException) -> None:
         """Warns the user of a fault of ours, which costs a feature and never the job."""
-        import traceback
-
         self._faults += 1
         if self._faults <= _MOST_FAULTS_REPORTED:
             trace = "".join(traceback.format_exception(type(error), error, error.__traceback__))
@@ -324,8 +306,6 @@ class LocalHost:
     async def _inspect(self, request: p.Inspect) -> p.Inspected:
         answer = await self._observer.inspect(request)
         if request.questions:
-            from launcher.agent.inspect import clues
-
             answer = answer._replace(clues=await in_thread(lambda: clues.look_up(request.questions)))
         if not request.module:
             return answer
@@ -333,9 +313,6 @@ class LocalHost:
         return answer._replace(has_module=found)
 
     async def _watch_shared(self, order: p.WatchShared) -> p.Activity:
-        # It loads OpenSSL, which most runs do without.
-        from launcher.agent.workers.shared_files import SharedFilesWatch
-
         if self._shared:
             self._shared.close()
         self._shared = None
@@ -374,7 +351,6 @@ class LocalHost:
         await asyncio.sleep(_FIRST_SUPPLY_CHECK)
         while not self._group.running:
             await asyncio.sleep(_FIRST_SUPPLY_CHECK)
-        await in_thread(_load_the_rest)
         while True:
             supplies = await in_thread(lambda: read_supplies(self._folder))
             self._supplies = list(supplies)

@@ -1,27 +1,34 @@
-"""The entry point on a host. The first message says what the connection is for."""
+"""The entry point on a host. The first message says what the connection is for.
+
+Everything is imported here at the start, so an agent goes on working if its code is deleted or that disk hangs.
+"""
 
 from __future__ import annotations
 
 import fcntl
-import gc
 import os
 import signal
 import sys
 
 from launcher import protocol
+from launcher.agent import system
+from launcher.agent.callers import relay
+from launcher.agent.keeper import keep
+from launcher.agent.local_host import serve
+from launcher.agent.processes.leftovers import clean
+from launcher.agent.processes.registry import Registration, read_lease
 from launcher.common import debuglog, runtime
+from launcher.common.control import ask_launcher
+from launcher.transfer.host.service import FileService
 
 _FILES_PATIENCE = 300
 
 
 def main() -> None:
-    # The agent has no use for TLS, which is a third of asyncio's import time and memory.
-    sys.modules.setdefault("ssl", None)  # type: ignore[arg-type]
     request, _ = _read()
     if isinstance(request, protocol.Open):
         _open(request)
     else:
-        gc.enable()
         with debuglog.suppress(BrokenPipeError):
             _answer_once(request)
     os._exit(0)
@@ -29,17 +36,11 @@ def main() -> None:
 
 def _answer_once(request: protocol.Message) -> None:
     if isinstance(request, protocol.Cleanup):
-        from launcher.agent.processes.leftovers import clean
-
         return _answer(clean(request))
     if isinstance(request, protocol.AskLauncher):
-        from launcher.common.control import ask_launcher
-
         return _answer(protocol.LauncherAnswer(ask_launcher(*request)))
     if isinstance(request, (protocol.OpenFiles, protocol.Sync, protocol.PruneCopies)):
         return _serve_files(request)
-    from launcher.agent.callers import relay
-
     with open(1, "wb", closefd=False) as launcher:  # sys.stdout is unbuffered under PYTHONUNBUFFERED
         if isinstance(request, protocol.Attach):
             relay.attach(request, launcher)
@@ -51,9 +52,6 @@ def _answer_once(request: protocol.Message) -> None:
 
 def _serve_files(request: protocol.Message) -> None:
     """Answers requests about files until the launcher leaves, or has been silent for too long."""
-    from launcher.agent import system
-    from launcher.transfer.host.service import FileService
-
     system.disregard(signal.SIGUSR1, signal.SIGUSR2)
     for signum in (signal.SIGALRM, signal.SIGTERM, signal.SIGHUP):
         signal.signal(signum, lambda *_: sys.exit(1))
@@ -71,9 +69,6 @@ def _serve_files(request: protocol.Message) -> None:
 
 
 def _open(request: protocol.Open) -> None:
-    from launcher.agent.keeper import keep
-    from launcher.agent.processes.registry import Registration, read_lease
-
     if request.version != protocol.VERSION:
         sys.exit(f"the agent speaks protocol {protocol.VERSION}, the launcher {request.version}")
     if sys.platform == "linux" and os.path.realpath("/proc/self") != f"/proc/{os.getpid()}":
@@ -86,13 +81,7 @@ def _open(request: protocol.Open) -> None:
     if request.lease:
         runtime.hold_lock(request.lease, fcntl.LOCK_SH)
     registration = Registration(request.run_id, request.agent, request.launcher_host)
-
-    def agent(keeper: int) -> None:
-        from launcher.agent.local_host import serve  # after the fork, so that the keeper stays small
-
-        serve(request, registration, keeper)
-
-    keep(request, registration, agent)
+    keep(request, registration, lambda keeper: serve(request, registration, keeper))
 
 
 def _read() -> tuple[protocol.Message, bytes]:

@@ -60,9 +60,3 @@ def as_local(text: str) -> str:
         debuglog.passed_over()
         return os.fsdecode(text.encode("utf-8", "surrogateescape"))
     return text
-
-
-def give_back_memory() -> None:
-    """Returns to the system what the C library keeps after it was freed. Only glibc can."""
-    with debuglog.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
+from typing import TypedDict
 
 from launcher.common import debuglog
-from launcher.common.records import TypedDict
 
 
 class ProcessIdentity(TypedDict):

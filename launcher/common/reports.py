@@ -5,9 +5,7 @@ A worker never imports this module: `typing` takes longer to import than the who
 
 from __future__ import annotations
 
-from typing import Any
-
-from launcher.common.records import TypedDict
+from typing import Any, TypedDict
 
 Frame = tuple[str, int, str, bool]
 """File, line, function, and whether it is the user's own code."""

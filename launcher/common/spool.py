@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import marshal
+import tempfile
 from collections import deque
 from collections.abc import Iterator
 from typing import IO
@@ -79,8 +80,6 @@ class Spool:
         return records
 
     def _store(self, records: list[Record]) -> IO[bytes] | list[Record]:
-        import tempfile
-
         try:
             file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115 - open until it is read
             file.write(marshal.dumps(records))

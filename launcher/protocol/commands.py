@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from launcher.common.records import NamedTuple
 from launcher.protocol.facts import AgentAddress, WorkerSpec
 from launcher.protocol.tags import tagged
 

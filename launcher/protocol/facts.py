@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from typing import TypedDict
+
 from launcher.common.identity import ProcessIdentity
-from launcher.common.records import TypedDict
 
 LIVE = "its run is live; name the run to end it"
 """One of the reasons for which cleanup spares a process."""

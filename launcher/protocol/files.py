@@ -6,7 +6,8 @@ message that it names or by `Failed`. Only `WatchShared` and `LookAtShared` go t
 
 from __future__ import annotations
 
-from launcher.common.records import NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
+
 from launcher.protocol.tags import tagged
 
 FILE_PIECE_BYTES = 256 << 10

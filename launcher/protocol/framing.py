@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import json
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
-from launcher.common.records import NamedTuple
 from launcher.protocol.tags import KINDS, TAGS, Message
 
 VERSION = 5

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from launcher.common.identity import ProcessIdentity
-from launcher.common.records import NamedTuple
 from launcher.common.reports import Error, Snapshot, Status
 from launcher.protocol.facts import FirstEnding, Gpu, Interface, LostGpu, ProcessInfo
 from launcher.protocol.tags import tagged

@@ -1,6 +1,5 @@
 """The first Python that runs on a host. It is sent as text, so it imports nothing of ours until it has fetched it."""
 
-import gc
 import marshal
 import os
 import sys
@@ -103,7 +102,6 @@ def import_psutil(marker: str, ours: str) -> None:
 
 
 def start(marker: str, digest: str, patience: int) -> None:
-    gc.disable()  # until the imports are done
     # The user's own folders may hold a `random.py` or a `launcher/`, which are for the workers only.
     stdlib = os.path.dirname(os.__file__)
     theirs = [entry for entry in sys.path[: sys.path.index(stdlib)] if entry] if stdlib in sys.path else []
@@ -117,9 +115,6 @@ def start(marker: str, digest: str, patience: int) -> None:
     sys.path.insert(0, folder)
     import_psutil(marker, os.path.join(folder, "fallback"))
     say(marker, "ready")
-    from launcher.probe.packed import PackedFinder
-
-    sys.meta_path.insert(0, PackedFinder("launcher", os.path.join(folder, "launcher")))
     from launcher.agent.main import main
 
     main()

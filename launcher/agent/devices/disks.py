@@ -5,12 +5,11 @@ from __future__ import annotations
 import os
 import re
 import resource
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
 from launcher.common import debuglog
-from launcher.common.records import NamedTuple
 
 _MOST_MOUNTS = 64
 _LITTLE_ROOM = 64 << 20

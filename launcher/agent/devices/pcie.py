@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from launcher.agent import system
 from launcher.agent.devices.queries import Queries
-from launcher.common.records import NamedTuple
 from launcher.protocol import Trouble
 
 _MOST_LANES = 32  # the kernel gives 255 where it does not know

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from launcher.agent import system
 from launcher.common import debuglog
-from launcher.common.records import NamedTuple
 from launcher.protocol import Shortage
 
 _LEAST_SHARE = 0.05

@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from launcher.agent.inspect import files, syscalls, tasks, waits
 from launcher.agent.inspect.stacks import Reading
-from launcher.common.records import NamedTuple
 from launcher.common.reports import Frame
 
 Record = dict[str, Any]

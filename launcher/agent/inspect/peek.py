@@ -13,11 +13,10 @@ import os
 import queue
 import sys
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 from launcher.agent.inspect import tasks
 from launcher.common import debuglog
-from launcher.common.records import NamedTuple
 from launcher.probe import frames
 
 _LONGEST_STRING = 1 << 20

@@ -8,11 +8,10 @@ import re
 import subprocess
 import threading
 import zlib
-from typing import Any
+from typing import Any, NamedTuple
 
 from launcher.agent.processes.children import Children
 from launcher.common import runtime
-from launcher.common.records import NamedTuple
 from launcher.common.reports import Frame
 from launcher.probe import frames
 from launcher.protocol import SpyPiece, SpyReceipt

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import threading
 import time
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from launcher.agent.inspect import tasks
+from launcher.agent.inspect import peek, tasks
 from launcher.agent.inspect.pyspy import PySpy, Thread, Unreadable
 from launcher.agent.processes import procs
-from launcher.common.records import NamedTuple
 from launcher.common.reports import Frame
 from launcher.probe import frames
 
@@ -68,8 +67,6 @@ class StackReader:
         try:
             threads, problem = self._dump(pid, native), ""
         except Unreadable as error:
-            from launcher.agent.inspect import peek
-
             threads, problem = [Thread(pid, "", peek.read_main_stack(pid) or [])], str(error)
         # py-spy lists the oldest thread last, and before Python 3.11 it does not know their numbers.
         threads.reverse()

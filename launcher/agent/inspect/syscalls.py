@@ -8,10 +8,10 @@ import struct
 import sys
 import time
 from select import POLLIN, POLLOUT
+from typing import NamedTuple
 
 from launcher.agent import system
 from launcher.common import debuglog
-from launcher.common.records import NamedTuple
 
 # How its arguments are read, what it does, and its numbers on x86-64 and in the kernel's generic table.
 _CALLS = (

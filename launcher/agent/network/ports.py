@@ -5,13 +5,12 @@ from __future__ import annotations
 import os
 import pwd
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
 from launcher.agent.processes import procs
 from launcher.common import debuglog
-from launcher.common.records import NamedTuple
 
 _LISTENING = "0A"
 # Notebooks and dashboards, which often hold such ports, take their tokens on the command line.

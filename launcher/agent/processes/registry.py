@@ -8,11 +8,11 @@ import json
 import os
 import time
 from collections.abc import Iterator
+from typing import TypedDict
 
 from launcher.agent import system
 from launcher.agent.processes import procs
 from launcher.common import debuglog, runtime
-from launcher.common.records import TypedDict
 from launcher.protocol import VERSION
 
 # An agent of another version must never be called, so the version is part of these names.

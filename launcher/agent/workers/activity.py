@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
 from launcher.agent import system
 from launcher.agent.workers import usage
 from launcher.common import debuglog
-from launcher.common.records import NamedTuple
 
 # Kernel functions in which a thread waits for a file, a pipe or a socket.
 _WAITING_FOR_IO = re.compile(

@@ -19,13 +19,12 @@ _IMPORT_TIMEOUT = 600.0
 
 
 class ForkServer:
-    """Outlives the attempts, so that a restart imports nothing."""
+    """Forks workers from a process that has imported their libraries, and keeps that process for restarts."""
 
     def __init__(self, children: Children, warn: Callable[[str], None]) -> None:
         self._children = children
         self._warn = warn
         self._helper: Helper | None = None
-        self._ahead: Helper | None = None
         self._command: list[str] = []
         self._given_up = False
         self._turn = asyncio.Lock()
@@ -51,15 +50,6 @@ class ForkServer:
         if problem:
             self._give_up(problem)
 
-    def fork_ahead(self) -> None:
-        """Has the next worker forked now, while the last ones end.
-
-        Only the first: a rank that reaches torch's store before rank 0 sleeps for half a second.
-        """
-        if self._helper and not self._ahead:
-            with debuglog.suppress(OSError):
-                self._ahead = self._helper.open_conversation()
-
     async def fork(self, argv: list[str], env: dict[str, str], outputs: list[int]) -> int | None:
         """The pid of a new worker, which has not been reaped yet. None: start it normally.
 
@@ -67,13 +57,13 @@ class ForkServer:
         cancelled, only exits.
         """
         if self._helper and not self._children.is_helper(self._helper.pid):
-            self.close()  # it has died, and what it forked ahead would wait for it
+            self.close()  # it has died
         if (helper := self._helper) is None or argv[: len(self._command)] != self._command:
             return None
         order = {"argv": argv, "args": argv[len(self._command) :], "env": env}
         request = json.dumps(order).encode() + b"\n"
         try:
-            conversation, self._ahead = self._ahead or helper.open_conversation(), None
+            conversation = helper.open_conversation()
             try:
                 conversation.pass_descriptors(outputs)
                 pid = int(await within(HANDOVER_WAIT, conversation.read_line(after=request)))
@@ -93,9 +83,6 @@ class ForkServer:
         return None
 
     def close(self) -> None:
-        if self._ahead:
-            self._ahead.hang_up()
-            self._ahead = None
         if self._helper:
             self._helper.end(signal.SIGKILL)
             self._helper = None

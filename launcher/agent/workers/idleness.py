@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import enum
 from collections import deque
+from typing import NamedTuple
 
 from launcher.agent.workers.usage import Usage, total
-from launcher.common.records import NamedTuple
 
 _BUSY_CORE, _SOME_CORE = 0.5, 0.025
 _MANY_BYTES, _SOME_BYTES = 4 << 20, 1024

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import os
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import psutil
 
 from launcher.agent.devices.gpus import GpuReader
 from launcher.agent.devices.troubles import TroubleWatch
+from launcher.agent.inspect.explorer import Explorer
+from launcher.agent.inspect.peek import read_stack
 from launcher.agent.inspect.pyspy import PySpy
 from launcher.agent.processes import procs
 from launcher.agent.workers import activity
@@ -24,15 +25,14 @@ from launcher.common import debuglog
 from launcher.common.reports import Snapshot, Status
 from launcher.protocol import Gpu, GpuTrouble, Inspect, Inspected, Inventory
 
-if TYPE_CHECKING:
-    from launcher.agent.inspect.explorer import Explorer
-
 _ANSWER_WAIT = 0.8
 _ACTIVITY_WINDOW = 0.2
 _GPU_INTERVAL = 3.0
 
 
 class Observer:
+    """Gathers the workers' statuses for each heartbeat, polls their GPUs, and answers `Inspect`."""
+
     def __init__(
         self,
         group: WorkerGroup,
@@ -46,6 +46,7 @@ class Observer:
         self._group = group
         self._probes = group.probes
         self._spy = spy
+        self._explorer = Explorer(spy)
         self._reader = gpus
         self._run_id = run_id
         self._gpus: list[Gpu] = []
@@ -58,13 +59,6 @@ class Observer:
         self._feeds = defaultdict(lambda: StatusFeed(status_every))
         self.troubles.begin_attempt()
 
-    @functools.cached_property
-    def explorer(self) -> Explorer:
-        """Loaded after the workers have started, since they would wait for it."""
-        from launcher.agent.inspect.explorer import Explorer
-
-        return Explorer(self._spy)
-
     def news(self) -> list[Status]:
         """The statuses that have come since the last call."""
         statuses: list[Status] = []
@@ -76,10 +70,8 @@ class Observer:
                 latest: Status = {**probe.status, "rank": worker.rank, "idle_seconds": idle_seconds}
                 if status := self._feeds[worker.rank].take(latest):
                     if is_whole(status):
-                        status["memory"], status["gpu_memory"] = (
-                            _memory(probe.process),
-                            worker.gpu_memory or None,
-                        )
+                        status["memory"] = _memory(probe.process)
+                        status["gpu_memory"] = worker.gpu_memory or None
                     statuses.append(status)
         return statuses
 
@@ -114,7 +106,7 @@ class Observer:
             activity.take_reading(process, threads) if process else None
             for process, threads in zip(watched, ours)
         ]
-        explorer = self.explorer  # it may have to be loaded, which the probes need not wait for
+        explorer = self._explorer  # it may have to be loaded, which the probes need not wait for
         self._probes.catch_up()  # or a slow disk would make them all seem silent
         await asyncio.sleep(_ACTIVITY_WINDOW if request.activity else 0)
         seconds = time.monotonic() - began
@@ -202,9 +194,8 @@ def _snapshot(probe: Probe | None, answer: Snapshot | None, busy_with: str) -> S
         known["idle_seconds"] = round(probe.status.get("idle_seconds", 0.0) + silence, 2)
         known["still"] = round(probe.posture.get("still", 0.0) + silence, 2)
     if probe.same_python and probe.thread_state:
-        from launcher.agent.inspect.peek import read_stack
-
-        if stack := read_stack(probe.pid, probe.thread_state):
+        stack = read_stack(probe.pid, probe.thread_state)
+        if stack:
             return {**known, "stack": stack, "source": "memory"}
     at = probe.status.get("at")
     return {**known, "stack": [at] if at else [], "source": "earlier"}

@@ -6,13 +6,12 @@ import asyncio
 import json
 import signal
 from collections.abc import Callable, Container
-from typing import Any
+from typing import Any, NamedTuple
 
 from launcher.agent.processes.children import HANDOVER_WAIT, Children, Helper
 from launcher.agent.workers import pinning
 from launcher.agent.workers.probes import with_site_hook
 from launcher.common import debuglog
-from launcher.common.records import NamedTuple
 from launcher.common.waiting import within
 from launcher.probe.libraries import OF_ONE_ATTEMPT
 

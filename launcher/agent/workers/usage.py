@@ -6,10 +6,10 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from launcher.agent.inspect import syscalls
 from launcher.common import debuglog
-from launcher.common.records import NamedTuple
 
 _MOST_THREADS, _MOST_THREADS_EACH = 256, 16
 _TICKS = os.sysconf("SC_CLK_TCK")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
+from typing import NamedTuple
 
 import psutil
 
@@ -14,7 +15,6 @@ from launcher.agent.workers.group import WorkerGroup, WorkerProcess
 from launcher.agent.workers.idleness import SHORT_SLEEP, IdleClock, Interval, Sign, is_a_short_pause, sign_of
 from launcher.agent.workers.probes import Probe
 from launcher.agent.workers.usage import Usage
-from launcher.common.records import NamedTuple
 
 _INTERVAL = 0.9
 _FRESH = 2.5  # a probe that can run reports more often than this

@@ -33,20 +33,8 @@ def _load(here: str, module: str) -> "Any":
     package.__path__ = [folder]
     for each in (folder, os.path.join(folder, "pytorch")):
         sys.path_importer_cache[each] = _machinery.FileFinder(each, (_Loader, [".py"]))
-    private = __import__("_launch_probe.imports").imports.PrivateImports()
-    packed = __import__("_launch_probe.packed").packed.PackedFinder("_launch_probe", folder, _Loader)
-    sys.meta_path.insert(0, packed)
-    with private:
-        import gc
-    was_collecting = gc.isenabled()
-    gc.disable()  # imports leave no garbage, and looking for it is a tenth of their time
-    try:
-        with private:
-            return getattr(__import__(f"_launch_probe.{module}"), module)
-    finally:
-        sys.meta_path.remove(packed)
-        if was_collecting:
-            gc.enable()
+    with __import__("_launch_probe.imports").imports.PrivateImports():
+        return getattr(__import__(f"_launch_probe.{module}"), module)
 
 
 def _leave_the_environment(here: str) -> None:

@@ -6,10 +6,10 @@ import fnmatch
 import os
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from launcher import protocol as p
 from launcher.common import debuglog
-from launcher.common.records import NamedTuple
 
 _NAMES = (
     *("*.log", "*.out", "*.err", "*.wandb", "*.tfevents.*", "log.*", "logs.*", "log_*.txt", "log-*.txt"),

@@ -10,11 +10,10 @@ import json
 import os
 import stat
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 from launcher import protocol as p
 from launcher.common import debuglog
-from launcher.common.records import TypedDict
 from launcher.transfer.host import entries
 from launcher.transfer.host.aside import Attic
 from launcher.transfer.host.pieces import digest_of, replace_durably
