@@ -1,5 +1,6 @@
 """The `launch` command. Each subcommand's module is imported only when it is used."""
 
+import difflib
 import gc
 import importlib
 import os
@@ -9,33 +10,17 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from launcher.cli import tab_completion, terminal
+from launcher.cli.command_list import COMMANDS
+from launcher.cli.foreign_options import advice_for_program
 from launcher.common import debuglog
 from launcher.errors import LaunchError, Refused
 
-COMMANDS = {
-    "gpus": "show every host's GPUs, and who holds them",
-    "check": "check the hosts, and time an all-reduce",
-    "status": "list the runs, or show each rank of one",
-    "logs": "print or follow a run's output",
-    "stacks": "show where every rank is now",
-    "profile": "trace a few steps of every rank, for Perfetto",
-    "stop": "stop a run, or one of its tasks",
-    "attach": "take over a run whose launcher is gone",
-    "retry": "run the tasks again that failed or never ran",
-    "wait": "wait for a run, and exit with its code",
-    "report": "show a run's verdict, and how each rank fared",
-    "fetch": "bring a job's files from its hosts",
-    "explain": "explain a hang from flight-recorder dumps",
-    "cleanup": "end what dead runs left behind",
-    "prune": "remove old runs' folders, or old synced copies",
-    "completion": "print the code for a shell's tab completion",
-}
+_OPEN_FILES = 8192
 
 
 def entry() -> NoReturn:
-    """The process is ours alone here, so it can be trimmed: this takes a quarter off a launch's own time."""
-    gc.disable()
-    sys.modules.setdefault("ssl", None)  # type: ignore[arg-type]
+    """Runs `launch`, and exits without waiting for threads, since one may be stuck on a disk that hangs."""
     code = main()
     with debuglog.suppress(OSError):
         sys.stderr.flush()
@@ -45,10 +30,8 @@ def entry() -> NoReturn:
 def main(argv: Sequence[str] | None = None) -> int:
     _open_standard_streams()
     words = list(sys.argv[1:] if argv is None else argv)
-    if "_ARGCOMPLETE" in os.environ:
-        from launcher.cli.commands.completion import words_so_far
-
-        words = words_so_far()
+    if tab_completion.is_asked_for():
+        words = tab_completion.words_so_far()
     try:
         command = _command(words)
         _allow_many_connections()
@@ -60,9 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return 0
     except LaunchError as error:
-        from launcher.cli.terminal import say
-
-        say(str(error), "error")
+        terminal.say(str(error), "error")
         return error.exit_code
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -73,10 +54,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def collect_rarely() -> None:
-    """A large plan, or the stacks of thousands of ranks, would set off one fruitless collection after another."""
-    gc.freeze()
+    """Makes the garbage collector run less often."""
+    # A large plan, or the stacks of thousands of ranks, would set off one fruitless collection after another.
     gc.set_threshold(100_000)
-    gc.enable()
 
 
 def _command(words: list[str]) -> str:
@@ -85,14 +65,12 @@ def _command(words: list[str]) -> str:
         return "run"
     if words[0] in COMMANDS:
         return words.pop(0)
-    import difflib
-
-    from launcher.cli.foreign_options import advice_for_program
-
     if advice := advice_for_program(words):
         raise Refused(advice)
-    close = difflib.get_close_matches(words[0], COMMANDS, 1, 0.7)
-    hint = f"Did you mean `launch {close[0]}`?" if close else f"The commands are: {', '.join(COMMANDS)}."
+    if close := difflib.get_close_matches(words[0], COMMANDS, 1, 0.7):
+        hint = f"Did you mean `launch {close[0]}`?"
+    else:
+        hint = f"The commands are: {', '.join(COMMANDS)}."
     raise Refused(f"there is no command {words[0]!r}\n  {hint} For a script of that name, write ./{words[0]}")
 
 
@@ -107,6 +85,9 @@ def _open_standard_streams() -> None:
 
 def _allow_many_connections() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < 8192:
+    wanted = _OPEN_FILES
+    if hard != resource.RLIM_INFINITY:
+        wanted = min(wanted, hard)
+    if 0 <= soft < wanted:
         with debuglog.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (8192 if hard < 0 else min(8192, hard), hard))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,14 +1,15 @@
 """argparse, with remedies, and the kinds of value that options take."""
 
 import argparse
+import difflib
 import math
-import os
 import re
 import shlex
 import unicodedata
 from typing import Any, NoReturn
 
 from launcher import wording
+from launcher.cli import tab_completion
 from launcher.cli.foreign_options import advice_for
 from launcher.errors import Refused
 from launcher.spec.entry import MAX_WORKERS
@@ -34,10 +35,8 @@ class Parser(argparse.ArgumentParser):
         return self._option_string_actions
 
     def parse_args(self, *args: Any, **more: Any) -> Any:
-        if "_ARGCOMPLETE" in os.environ:  # the shell asks what could come next
-            from launcher.cli.commands.completion import complete
-
-            complete(self)
+        if tab_completion.is_asked_for():
+            tab_completion.complete(self)
         return super().parse_args(*args, **more)
 
     def error(self, message: str) -> NoReturn:
@@ -57,8 +56,6 @@ class Parser(argparse.ArgumentParser):
         return ours, rest
 
     def _unknown(self, name: str) -> NoReturn:
-        import difflib
-
         if advice := advice_for(name):
             raise Refused(f"{name} belongs to another launcher\n  {advice}")
         close = difflib.get_close_matches(

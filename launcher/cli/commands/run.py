@@ -3,16 +3,15 @@
 import asyncio
 import dataclasses
 import os
-import shutil
 import sys
 import textwrap
 from collections.abc import Mapping, Sequence
 
 from launcher.cli import options as shared
 from launcher.cli import terminal
+from launcher.cli.command_list import COMMANDS
 from launcher.cli.defaults import Defaults, add_defaults_option, read_defaults
 from launcher.cli.detach import Release, detached
-from launcher.cli.main import COMMANDS
 from launcher.cli.parser import Parser
 from launcher.cli.supervise import supervise
 from launcher.client.dry_run import dry_run
@@ -89,9 +88,6 @@ def launch(ours: list[str], script: list[str], only_tasks: Mapping[int, Sequence
     options = options._replace(config=defaults.file)
     if options.tasks:
         options = options._replace(words=recordable(ours, script))
-    # paramiko takes a third longer to import with invoke, and needs it only to read configs without ssh.
-    if shutil.which("ssh"):
-        sys.modules.setdefault("invoke", None)  # type: ignore[arg-type]
     if not (parsed.resources or parsed.standalone or options.access.allocation) and (
         note := unused_allocation(os.environ)
     ):
