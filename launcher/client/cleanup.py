@@ -22,6 +22,8 @@ _PLAIN_LOGIN = re.compile(r"\w[\w.:@-]*( port=\d+)?|::1")
 
 @dataclass(frozen=True)
 class Outcome:
+    """What a cleanup found, and on how many hosts it looked."""
+
     processes: list[tuple[Host, p.ProcessInfo]]
     failures: list[tuple[Host, HostError]]
     hosts: int
@@ -32,38 +34,43 @@ def as_recorded(run: Run, options: Options) -> Options:
 
     A --wrap, an ssh config and srun's arguments can each run commands, so they are taken only from one's own record.
     """
-    about, given = run.about, options.access
-    nodes = {each["name"]: 1 for each in about["hosts"] if each["slurm"]}
+    about = run.about
+    given = options.access
     if not run.is_own:
-        if about["wrap"] and not given.wrap:
+        if about.wrap and not given.wrap:
             raise Refused(
                 f"{run.folder.path} is not a run of yours, so the --wrap command in its run.json is not run\n"
                 "  If you trust that command, pass it with --wrap."
             )
-        about = about | {"ssh_config": None, "srun_args": ()}
+        about = replace(about, ssh_config=None, srun_args=[])
+    nodes = {host.name: 1 for host in about.hosts if host.slurm}
     access = ConnectOptions(
-        transport=about["transport"] if given.transport == "auto" else given.transport,
-        ssh_config=given.ssh_config or about["ssh_config"],
-        wrap=given.wrap or about["wrap"],
-        srun_args=given.srun_args or tuple(about["srun_args"]),
-        allocation=Allocation(str(about["slurm_job"]), nodes) if nodes else None,
+        transport=about.transport if given.transport == "auto" else given.transport,
+        ssh_config=given.ssh_config or about.ssh_config,
+        wrap=given.wrap or about.wrap,
+        srun_args=given.srun_args or tuple(about.srun_args),
+        allocation=Allocation(str(about.slurm_job), nodes) if nodes else None,
     )
     return options._replace(access=access)
 
 
 def recorded_dialers(run: Run, options: Options) -> list[Dialer]:
     """The run's hosts, reached as the run reached them unless the options say otherwise."""
-    about, given, is_own = run.about, options.access, run.is_own
-    nodes = [each for each in about["hosts"] if each["slurm"]]
+    recorded = run.about.hosts
+    uses_srun = any(host.slurm for host in recorded) and options.access.transport in ("auto", "slurm")
     options = as_recorded(run, options)
-    # When a job ends, Slurm itself ends its processes, and its nodes may no longer be entered.
-    left_to_slurm = bool(nodes) and given.transport in ("auto", "slurm") and _has_lost_its_nodes(run)
+    if uses_srun and _has_lost_its_nodes(run):
+        # When a job ends, Slurm itself ends its processes, and its nodes may no longer be entered.
+        recorded = [host for host in recorded if not host.slurm]
+    is_own = run.is_own
     dialers = []
-    for each in [each for each in about["hosts"] if not (each["slurm"] and left_to_slurm)]:
-        python = options.python or (each["python"] if is_own else None)
-        host = Host(each["name"], each["user"], each["port"], settings={"python": python} if python else {})
+    for each in recorded:
+        python = options.python
+        if is_own and not python:
+            python = each.python
+        host = Host(each.name, each.user, each.port, settings={"python": python} if python else {})
         if not run.launched_here and host.name.lower() in LOOPBACK_NAMES:
-            host = replace(host, name=about["launcher_host"])
+            host = replace(host, name=run.about.launcher_host)
         if not (is_own or _PLAIN_LOGIN.fullmatch(host.label)):  # an ssh config may put it into a command
             raise Refused(
                 f"{run.folder.path} names a host {host.label!r}\n  Name the hosts with --resources."

@@ -32,12 +32,7 @@ def recorded_run(parsed: argparse.Namespace, needs_launcher: bool = True) -> Run
 
 def ask(run: Run, patience: float = _PATIENCE, **request: object) -> dict[str, Any] | None:
     """The launcher's answer; None if it gives none, as when it has ended, is suspended or is out of reach."""
-    if (
-        not run.launched_here
-        and run.outcome == "running"
-        and is_own_slurm_run(run)
-        and run.about.get("slurm_node")
-    ):
+    if not run.launched_here and run.outcome == "running" and is_own_slurm_run(run) and run.about.slurm_node:
         from launcher.client.login_node import ask_through_slurm
 
         return ask_through_slurm(run, request, patience)
@@ -55,7 +50,7 @@ def is_own_slurm_run(run: Run) -> bool:
 
 
 def is_suspended(run: Run) -> bool:
-    return identity.state_of(run.about["launcher_pid"]) == "T"
+    return identity.state_of(run.about.launcher_pid) == "T"
 
 
 def may_be_on_hosts(run: Run) -> bool:
@@ -104,4 +99,4 @@ def await_end(run: Run, through_requeues: bool = True) -> dict[str, Any]:
 def where_to_ask(run: Run) -> str:
     if run.launched_here:
         return f"the launcher of run {run.id} cannot be seen from here, as from another container"
-    return f"run {run.id} was launched from {run.about['launcher_host']}, and only that machine can reach its launcher"
+    return f"run {run.id} was launched from {run.about.launcher_host}, and only that machine can reach its launcher"

@@ -17,11 +17,13 @@ from launcher.transport.stream import HostError
 
 def ask_through_slurm(run: Run, request: dict[str, Any], patience: float) -> dict[str, Any] | None:
     """The launcher's answer; None if it gives none."""
-    about, node = run.about, run.about["slurm_node"]
-    allocation = Allocation(about["slurm_job"], {node: 1})
+    about = run.about
+    if not (about.slurm_job and about.slurm_node and about.launcher_python):
+        return None
+    allocation = Allocation(about.slurm_job, {about.slurm_node: 1})
     # The launcher runs outside its workers' container, which may also take minutes to start.
-    access = ConnectOptions("slurm", srun_args=without_container(about["srun_args"]), allocation=allocation)
-    dialer = Dialer(access, Host(node), Startup(about["launcher_python"]))
+    access = ConnectOptions("slurm", srun_args=without_container(about.srun_args), allocation=allocation)
+    dialer = Dialer(access, Host(about.slurm_node), Startup(about.launcher_python))
     with debuglog.suppress(HostError):
         answer = asyncio.run(oneshot.ask(dialer, p.AskLauncher(run.id, request, patience), patience + 5))
         return answer.answer if isinstance(answer, p.LauncherAnswer) else None

@@ -42,7 +42,7 @@ def origin_of(run: Run) -> str:
 
 def retries_of(origin: str) -> list[Run]:
     """The listed retries of that sweep."""
-    return [run for run in all_runs() if run.about.get("tasks") and run.id != origin == origin_of(run)]
+    return [run for run in all_runs() if run.about.tasks and run.id != origin == origin_of(run)]
 
 
 def family_of(run: Run) -> list[Run]:

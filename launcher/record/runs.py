@@ -16,6 +16,7 @@ from launcher.diagnosis.outcome import Verdict
 from launcher.errors import Refused
 from launcher.planning.model import Plan
 from launcher.record import schema
+from launcher.record.description import RunDescription, read_description
 from launcher.record.folder import FORMAT, RunFolder, runs_dir, runs_dirs
 from launcher.render.report import RUNNING, build_report, replay, verdict_without_a_launcher
 from launcher.slurm import controller
@@ -23,37 +24,44 @@ from launcher.slurm.job_state import Ending, JobState
 from launcher.slurm.verdicts import ended_by_slurm, with_line
 
 UNFINISHED = ("running", "requeued")
+RUN_ID = re.compile("[0-9a-f]{10}")
+_HOW_TO_LIST = "`launch status` lists the recorded ones."
+
+
+class NoSuchRun(Refused):
+    """No recorded run fits the name that the user gave."""
 
 
 @dataclass(frozen=True)
 class Run:
+    """A recorded run: its folder, and what that and this machine can tell of its state."""
+
     folder: RunFolder
-    about: dict[str, Any]
-    """run.json"""
+    about: RunDescription
 
     @property
     def id(self) -> str:
-        return str(self.about["run_id"])
+        return self.about.run_id
 
     @property
     def launched_here(self) -> bool:
-        return bool(self.about["launcher_host"] == os.uname().nodename)
+        return self.about.launcher_host == os.uname().nodename
 
     @property
     def slurm_job(self) -> str | None:
-        job = str(self.about.get("slurm_job"))
+        job = str(self.about.slurm_job)
         return job if job.isdecimal() else None  # it becomes an argument of Slurm's commands
 
     @property
     def slurm_name(self) -> str | None:
         """The job's id as squeue shows it."""
-        return self.about.get("slurm_array_id") or self.slurm_job
+        return self.about.slurm_array_id or self.slurm_job
 
     @property
     def slurm_array(self) -> str | None:
         """The id of the array, if the run's job is an element of one."""
-        element = self.about.get("slurm_array_id")
-        return str(element).partition("_")[0] if element else None
+        element = self.about.slurm_array_id
+        return element.partition("_")[0] if element else None
 
     def is_in_slurm_job(self, name: str) -> bool:
         """Takes the id of a job, an array or an array's element."""
@@ -61,12 +69,12 @@ class Run:
 
     @property
     def slurm_restarts(self) -> int:
-        return int(self.about.get("slurm_restarts", 0))
+        return self.about.slurm_restarts
 
     @property
     def is_known_to_slurm(self) -> bool:
         """Whether the run belongs to a job of the Slurm that this machine can ask."""
-        return self.slurm_job is not None and controller.is_in_reach(self.about.get("slurm_cluster"))
+        return self.slurm_job is not None and controller.is_in_reach(self.about.slurm_cluster)
 
     @property
     def _slurm_state(self) -> JobState | None:
@@ -90,9 +98,9 @@ class Run:
             if (is_locked := runtime.is_locked(launcher_file(self.id, "lock"))) is not None:
                 return is_locked
         # A launcher removes its lock when it has written its report. But so do cleaners of /tmp.
-        if "launcher" not in self.about or self.written_outcome != "running":
+        if self.about.launcher is None or self.written_outcome != "running":
             return False
-        return identity.is_alive(self.about["launcher"], may_be_elsewhere=True)
+        return identity.is_alive(self.about.launcher, may_be_elsewhere=True)
 
     @property
     def is_own(self) -> bool:
@@ -138,11 +146,11 @@ class Run:
 
     @property
     def last_written(self) -> float:
-        times = [self.about["started"]]
+        times = [self.about.started]
         for name in ("report.json", "events.jsonl"):
             with debuglog.suppress(OSError):
                 times.append(os.stat(self.folder.file(name)).st_mtime)
-        return float(max(times))
+        return max(times)
 
     def mark_cleaned(self) -> None:
         """So that a later `launch cleanup` does not call on its hosts for ever."""
@@ -166,8 +174,8 @@ class Run:
         earlier, last = replay(self.id, self.events())
         verdict = from_slurm or RUNNING
         if alive is False and not from_slurm:
-            verdict = verdict_without_a_launcher(self.id, last, self.about.get("survive", False))
-        return build_report(self.id, verdict, earlier, last) | {"synced": self.about["synced"]}
+            verdict = verdict_without_a_launcher(self.id, last, self.about.survive)
+        return build_report(self.id, verdict, earlier, last) | {"synced": self.about.synced}
 
     def plan(self) -> Plan | None:
         document = self.folder.read("plan.json")
@@ -193,7 +201,7 @@ def all_runs() -> list[Run]:
                 with debuglog.suppress(Refused):  # written by a later version
                     if (run := open_run(os.path.join(place, name))) and run.id == name:
                         runs[name] = run
-    return sorted(runs.values(), key=lambda run: run.about["started"])
+    return sorted(runs.values(), key=lambda run: run.about.started)
 
 
 def forget_vanished_runs() -> None:
@@ -206,30 +214,40 @@ def forget_vanished_runs() -> None:
 
 
 def find_run(name: str | None) -> Run:
-    """By name, by id or a prefix of it, by folder or by Slurm job; the latest if no name is given."""
+    """Finds a run by its name, its id or a prefix of that, its folder or its Slurm job. None means the latest."""
+    if name is None:
+        if runs := all_runs():
+            return runs[-1]
+        raise NoSuchRun(f"there are no runs in {runs_dir()}\n  {_HOW_TO_LIST}")
     if name == "":  # such as an unset shell variable, which must not come to mean some other run
         raise Refused("RUN is empty\n  Give a run's id, or leave it out.")
-    if name and (run := open_run(name)):
+    if run := open_run(name):
         return run
     runs = all_runs()
-    if name:
-        _refuse_a_whole_array(name, runs)
-    matches = [run for run in runs if run.id.startswith(name or "")]
-    if named := [
-        run
-        for run in runs
-        if name and name == run.about.get("name") and name not in (each.id for each in matches)
-    ]:
-        matches = [run for run in named if not run.is_over] or named[-1:]
-    if in_that_job := [run for run in runs if name and name in (run.slurm_job, run.slurm_name)]:
-        matches = [in_that_job[-1], *(run for run in matches if run not in in_that_job and not run.is_over)]
+    _refuse_a_whole_array(name, runs)
+    matches = _matching(name, runs)
     if not matches:
-        waiting = ", or its Slurm job has not started" if re.fullmatch(r"\d+(_\d+)?", name or "") else ""
-        problem = f"there is no run {name}{waiting}" if name else f"there are no runs in {runs_dir()}"
-        raise Refused(f"{problem}\n  `launch status` lists the recorded ones.")
-    if name and len(matches) > 1:
-        raise Refused(f"{name} fits several runs: {wording.some([r.id for r in matches])}\n  Give one's id.")
-    return matches[-1]
+        problem = f"there is no run {name}"
+        if re.fullmatch(r"\d+(_\d+)?", name):
+            problem += ", or its Slurm job has not started"
+        raise NoSuchRun(f"{problem}\n  {_HOW_TO_LIST}")
+    if len(matches) > 1:
+        ids = wording.some([run.id for run in matches])
+        raise Refused(f"{name} fits several runs: {ids}\n  Give one's id.")
+    return matches[0]
+
+
+def _matching(name: str, runs: list[Run]) -> list[Run]:
+    """The runs that the user may mean. A whole id comes before a name, and a name before the prefix of an id."""
+    matches = [run for run in runs if run.id.startswith(name)]
+    named = [run for run in runs if run.about.name == name]
+    if named and not any(run.id == name for run in matches):
+        matches = [run for run in named if not run.is_over] or named[-1:]
+    in_that_job = [run for run in runs if name in (run.slurm_job, run.slurm_name)]
+    if not in_that_job:
+        return matches
+    live_rivals = [run for run in matches if run not in in_that_job and not run.is_over]
+    return [in_that_job[-1], *live_rivals]
 
 
 def _refuse_a_whole_array(name: str, runs: list[Run]) -> None:
@@ -242,6 +260,11 @@ def _refuse_a_whole_array(name: str, runs: list[Run]) -> None:
 def open_run(path: str) -> Run | None:
     """The run in this folder, if there is one."""
     folder = RunFolder(os.path.realpath(path))
-    about = folder.read("run.json")
+    document = folder.read("run.json")
+    if document is None:
+        return None
+    about = read_description(document)
     # The id becomes part of paths and of commands that we suggest.
-    return Run(folder, about) if about and re.fullmatch("[0-9a-f]{10}", str(about["run_id"])) else None
+    if about is None or not RUN_ID.fullmatch(str(about.run_id)):
+        return None
+    return Run(folder, about)

@@ -2,54 +2,80 @@
 
 import os
 import sys
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from launcher.common import identity
 from launcher.hosts.dialing import chosen_python, fallback_python
+from launcher.hosts.env import RunEnv
 from launcher.options.record import Options
 from launcher.planning.hosts import Host
+from launcher.record.description import RecordedHost, RunDescription
 from launcher.version import __version__
+
+Folders = Mapping[str, tuple[str, float]]
+"""By a host's label: the job's folder there, and the time by that host's clock from which the run has used it."""
 
 
 def describe_run(
-    run_id: str,
-    started: float,
-    options: Options,
-    hosts: list[Host],
+    env: RunEnv,
+    hosts: Sequence[Host],
+    *,
     synced: dict[str, str],
-    folders: dict[str, tuple[str, float]],
-) -> dict[str, Any]:
-    """run.json, from which other commands find the hosts again. No variable and no setup command is kept."""
-    access, command, job = options.access, options.command, options.slurm
-    fallback = fallback_python(options)
-    return {
-        "run_id": run_id,
-        "version": __version__,
-        "started": started,
-        "launcher_host": os.uname().nodename,
-        "launcher_pid": os.getpid(),
-        "launcher": identity.of_this_process(),
-        "survive": options.survive,
-        "command": [command.target, *command.args] if command else [],
-        "name": options.name,
-        "words": options.words,
-        "tasks": len(options.tasks or ()),
-        "synced": synced,
-        "origin": options.origin,
-        "transport": access.transport,
-        "ssh_config": access.ssh_config,
-        "wrap": access.wrap,
-        "srun_args": access.srun_args,
-        "slurm_job": (job and job.id) or (access.allocation and access.allocation.job),
-        "slurm_array_id": job and job.array_id,
-        "slurm_restarts": job.restarts if job else 0,
-        "slurm_cluster": job and job.cluster,
-        "slurm_node": job and job.node,
-        "launcher_python": sys.executable,
-        "hosts": [
-            {"name": host.name, "user": host.user, "port": host.port}
-            | {"python": chosen_python(host, options) or fallback, "slurm": access.is_allocated(host)}
-            | dict(zip(("folder", "since"), folders.get(host.label, ()), strict=False))
-            for host in hosts
-        ],
-    }
+    folders: Folders,
+    handles_signals: bool,
+    waiting: bool,
+) -> RunDescription:
+    """Describes the run, with this process as its launcher."""
+    options = env.options
+    access = options.access
+    command = options.command
+    job = options.slurm
+    return RunDescription(
+        run_id=env.run_id,
+        version=__version__,
+        started=env.started,
+        launcher_host=os.uname().nodename,
+        launcher_pid=os.getpid(),
+        launcher=identity.of_this_process(),
+        survive=options.survive,
+        command=[command.target, *command.args] if command else [],
+        name=options.name,
+        words=options.words,
+        tasks=len(options.tasks or ()),
+        synced=synced,
+        origin=options.origin,
+        transport=access.transport,
+        ssh_config=access.ssh_config,
+        wrap=access.wrap,
+        srun_args=list(access.srun_args),
+        slurm_job=_slurm_job(options),
+        slurm_array_id=job.array_id if job else None,
+        slurm_restarts=job.restarts if job else 0,
+        slurm_cluster=job.cluster if job else None,
+        slurm_node=job.node if job else None,
+        launcher_python=sys.executable,
+        hosts=[_describe_host(host, options, folders) for host in hosts],
+        handles_signals=handles_signals,
+        waiting=waiting,
+    )
+
+
+def _slurm_job(options: Options) -> str | None:
+    if options.slurm and options.slurm.id:
+        return options.slurm.id
+    if options.access.allocation:
+        return options.access.allocation.job
+    return None
+
+
+def _describe_host(host: Host, options: Options, folders: Folders) -> RecordedHost:
+    folder, since = folders.get(host.label, (None, None))
+    return RecordedHost(
+        name=host.name,
+        user=host.user,
+        port=host.port,
+        python=chosen_python(host, options) or fallback_python(options),
+        slurm=options.access.is_allocated(host),
+        folder=folder,
+        since=since,
+    )

@@ -200,16 +200,14 @@ class Job:
 
     def on_hosts(self, hosts: list[Host]) -> None:
         about = describe_run(
-            self.run_id,
-            self._env.started,
-            self._env.options,
+            self._env,
             hosts,
-            self._supervisor.synced,
-            self._supervisor.folders,
+            synced=self._supervisor.synced,
+            folders=self._supervisor.folders,
+            handles_signals=self.handles_signals,
+            waiting=self._is_waiting,
         )
-        self._recorder.document(
-            "run.json", about | {"handles_signals": self.handles_signals, "waiting": self._is_waiting}
-        )
+        self._recorder.document("run.json", about.to_json())
 
     def on_waiting(self, is_waiting: bool) -> None:
         self._is_waiting = is_waiting

@@ -3,10 +3,9 @@
 import argparse
 import asyncio
 import os
-import re
 import sys
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from launcher import protocol as p
 from launcher import wording
@@ -21,7 +20,7 @@ from launcher.hosts.pool import hosts_error
 from launcher.hosts.remote_files import open_files
 from launcher.hosts.syncing import fetched_files
 from launcher.planning.hosts import Host
-from launcher.record.runs import Run, all_runs, find_run
+from launcher.record.runs import RUN_ID, NoSuchRun, Run, all_runs, find_run
 from launcher.transfer.destination import Destination
 from launcher.transfer.fetching import STORE, Fetch, FetchPlan, Wanted, knows_the_newest, plan_fetch
 from launcher.transfer.mover import local_files
@@ -91,8 +90,8 @@ def _run_and_paths(words: list[str]) -> tuple[Run, list[str]]:
         return find_run(None), []
     try:
         return find_run(words[0]), words[1:]
-    except Refused as error:
-        if re.fullmatch("[0-9a-f]{10}", words[0]) or not str(error).startswith("there is no run"):
+    except NoSuchRun:
+        if RUN_ID.fullmatch(words[0]):
             raise
     return find_run(None), words
 
@@ -101,11 +100,11 @@ def _sources(run: Run, parsed: argparse.Namespace, paths: list[str], may_be_none
     """The last attempt's first host comes first."""
     options = shared.read_options(parsed, [])
     listed = {host.name: host for host in load_hosts(parsed.resources)} if parsed.resources else {}
-    entries = {each["name"]: each for each in run.about["hosts"]}
-    if parsed.host and parsed.host not in (*entries, run.about["launcher_host"]):
+    entries = {each.name: each for each in run.about.hosts}
+    if parsed.host and parsed.host not in (*entries, run.about.launcher_host):
         raise Refused(f"run {run.id} had no host {parsed.host}\n  Its hosts: {wording.some(list(entries))}")
     ended = run.last_written
-    later_runs = [each for each in all_runs() if each.about["started"] > ended]
+    later_runs = [each for each in all_runs() if each.about.started > ended]
     order = [host.name for host in plan.hosts] if (plan := run.plan()) else []
     sources = {}
     for dialer in cleanup.recorded_dialers(run, options):
@@ -122,7 +121,7 @@ def _sources(run: Run, parsed: argparse.Namespace, paths: list[str], may_be_none
             )
     if sources or may_be_none:
         return [sources[key] for key in sorted(sources)]
-    if any(each["slurm"] and each.get("folder") for each in entries.values()):
+    if any(each.slurm and each.folder for each in entries.values()):
         remedy = "If you may log in to them, add --transport openssh."
         raise Refused(f"Slurm job {run.slurm_name} is over, so srun cannot reach its nodes\n  {remedy}")
     raise Refused(f"no folder on the hosts is on record for run {run.id}\n  Copy its files with scp.")
@@ -130,8 +129,11 @@ def _sources(run: Run, parsed: argparse.Namespace, paths: list[str], may_be_none
 
 def _tenancy(run: Run, name: str, label: str) -> tuple[str | None, float]:
     """A run's folder on one host, and from when on, by that host's clock, files there may be its own."""
-    entry: dict[str, Any] = next((each for each in run.about["hosts"] if each["name"] == name), {})
-    return entry.get("folder") or run.about["synced"].get(label), entry.get("since", run.about["started"])
+    synced = run.about.synced.get(label)
+    entry = next((each for each in run.about.hosts if each.name == name), None)
+    if entry is None or entry.since is None:
+        return synced, run.about.started
+    return entry.folder or synced, entry.since
 
 
 async def _list(sources: list[_Source]) -> tuple[dict[str, p.Results], Failures]:
@@ -189,7 +191,7 @@ def _note_as_fetched(paths: list[str], run: Run, was_live: bool) -> None:
     """A run that was live may have gone on to write newer versions. Otherwise only later runs can."""
     if paths:
         with debuglog.suppress(OSError):  # then --sync takes them for edits, and sets the job's aside
-            fetched_files().add(paths, run.about["started"] + (0 if was_live else 1e-3))
+            fetched_files().add(paths, run.about.started + (0 if was_live else 1e-3))
 
 
 def _conclude(fetch: Fetch, plan: FetchPlan, failures: Failures, paths: list[str], folder: str) -> int:

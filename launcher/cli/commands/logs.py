@@ -51,8 +51,8 @@ def main(words: list[str]) -> int:
 
 def _log_name(run: Run, rank: int | None, task: int | None) -> str:
     if task is not None:
-        if task >= run.about["tasks"]:
-            have = f"Its tasks are 0-{run.about['tasks'] - 1}." if run.about["tasks"] else "Use --rank."
+        if task >= run.about.tasks:
+            have = f"Its tasks are 0-{run.about.tasks - 1}." if run.about.tasks else "Use --rank."
             raise Refused(f"run {run.id} has no task {task}\n  {have}")
         return task_log(task)
     if rank is None:

@@ -57,7 +57,7 @@ def _write_page(run: Run, report: dict[str, Any], path: str) -> None:
     from launcher.diagnosis.history import History
     from launcher.render.page.document import render_page
 
-    page = render_page(report, run.about, History.from_json(run.folder.read(HISTORY)), run.events())
+    page = render_page(report, run.about.command, History.from_json(run.folder.read(HISTORY)), run.events())
     try:
         with open(path, "w", encoding="utf-8") as file:
             file.write(page)

@@ -61,11 +61,14 @@ def main(words: list[str]) -> int:
 
 
 def _outline(run: Run) -> dict[str, Any]:
-    about = {key: run.about[key] for key in ("run_id", "started", "command", "launcher_host", "launcher_pid")}
+    about = {
+        key: getattr(run.about, key)
+        for key in ("run_id", "started", "command", "launcher_host", "launcher_pid")
+    }
     size = (run.folder.read("plan.json") or {}).get("world_size")
     return about | {
         "outcome": run.outcome,
-        "name": run.about.get("name"),
+        "name": run.about.name,
         "world_size": size,
         "folder": run.folder.path,
         "slurm_job": run.slurm_name,
@@ -88,7 +91,7 @@ def _list(as_json: bool, everything: bool) -> None:
             run.id,
             each["name"] and wording.clip(each["name"], 40 if everything else 16),
             each["slurm_job"],
-            "waiting" if each["outcome"] == "running" and run.about.get("waiting") else each["outcome"],
+            "waiting" if each["outcome"] == "running" and run.about.waiting else each["outcome"],
             _age(each["started"]),
             each["world_size"],
             None if run.launched_here or each["slurm_job"] else each["launcher_host"],
@@ -159,7 +162,7 @@ def _status(parsed: argparse.Namespace, run: Run | None) -> dict[str, Any]:
                 raise
             terminal.say(str(error), "warning")
         # The folder tells more of a job that has simply ended with its launcher.
-        if run is None or (answer and (answer["outcome"] == "running" or run.about.get("survive"))):
+        if run is None or (answer and (answer["outcome"] == "running" or run.about.survive)):
             if answer is None:
                 raise Refused(f"these hosts have no workers of run {target.run_id}\n  See `launch status`.")
             return answer | ({"folder": run.folder.path, "slurm_job": run.slurm_name} if run else {})

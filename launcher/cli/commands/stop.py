@@ -42,7 +42,7 @@ def _stop_task(run: Run, parsed: argparse.Namespace) -> int:
     if parsed.now:
         raise Refused("--now cannot go with --task, which gives the task its grace\n  Drop it.")
     if (answer := live.ask(run, ask="stop-task", task=parsed.task)) is None:
-        if not run.launcher_is_alive and run.about.get("survive") and live.lacks_a_verdict(run):
+        if not run.launcher_is_alive and run.about.survive and live.lacks_a_verdict(run):
             raise Refused(
                 f"run {run.id} has lost its launcher, and stopping one task needs one\n"
                 f"  First run `launch attach --detach {run.id}`."
@@ -81,14 +81,16 @@ def _cancel_in_the_queue(run: Run) -> int:
 
 def _signal_launcher(run: Run) -> bool:
     """Sends SIGTERM to a launcher that runs, but whose socket is out of sight. Returns whether it did."""
-    if not (run.is_own and run.about.get("handles_signals") and run.launcher_is_alive) or live.is_suspended(
-        run
-    ):
+    if not (run.is_own and run.about.handles_signals and run.launcher_is_alive) or live.is_suspended(run):
         return False
     with debuglog.suppress(OSError):
         is_out_of_sight = not os.path.exists(launcher_file(run.id, "socket"))  # or else it hangs
-        if is_out_of_sight and identity.is_alive(run.about["launcher"], may_be_elsewhere=True):
-            os.kill(run.about["launcher"]["pid"], signal.SIGTERM)
+        if (
+            is_out_of_sight
+            and run.about.launcher
+            and identity.is_alive(run.about.launcher, may_be_elsewhere=True)
+        ):
+            os.kill(run.about.launcher["pid"], signal.SIGTERM)
             return True
     return False
 
@@ -108,13 +110,11 @@ def _through_the_hosts(parsed: argparse.Namespace, run: Run | None) -> int:
 
 def _the_live_one() -> Run:
     def may_be_live(run: Run) -> bool:
-        return run.outcome in UNFINISHED or (run.about.get("survive", False) and run.needs_cleanup)
+        return run.outcome in UNFINISHED or (run.about.survive and run.needs_cleanup)
 
     runs = list(filter(may_be_live, all_runs()))
     runs = [run for run in runs if run.launched_here] or runs
     if len(runs) > 1:
-        lines = [
-            wording.clip(f"launch stop {run.id}  # {shlex.join(run.about['command'])}", 76) for run in runs
-        ]
+        lines = [wording.clip(f"launch stop {run.id}  # {shlex.join(run.about.command)}", 76) for run in runs]
         raise Refused("\n  ".join([f"{len(runs)} runs are live; say which one to stop", *lines]))
     return runs[0] if runs else find_run(None)

@@ -47,7 +47,7 @@ def stop(target: Target, now: bool) -> int:
     run = target.run
     if run and run.launcher_is_alive and not live:
         raise Unreachable(
-            f"the launcher of run {run.id} (pid {run.about['launcher_pid']}) does not answer, and no host has the run\n"
+            f"the launcher of run {run.id} (pid {run.about.launcher_pid}) does not answer, and no host has the run\n"
             "  If it was suspended, resume it with fg or bg."
         )
     if run and run.launcher_is_alive is False:

@@ -31,5 +31,7 @@ def _wait_for(run: Run) -> int:
 def _latest_run() -> Run:
     """Inside a Slurm job, that job's: other jobs record their runs in the same home."""
     job = os.environ.get("SLURM_JOB_ID")
-    own = [run for run in all_runs() if job and run.about.get("launcher", {}).get("slurm_job") == job]
+    own = [
+        run for run in all_runs() if job and run.about.launcher and run.about.launcher.get("slurm_job") == job
+    ]
     return own[-1] if own else find_run(None)

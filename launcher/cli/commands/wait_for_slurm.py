@@ -60,7 +60,7 @@ def _names_a_run(name: str) -> bool:
     runs = all_runs()
     if any(run.is_in_slurm_job(name) for run in runs):
         return False
-    return any(name in (run.id, run.about.get("name")) for run in runs)
+    return any(name in (run.id, run.about.name) for run in runs)
 
 
 def _wait_without_slurm(name: str) -> int | None:

@@ -10,15 +10,15 @@ def earlier_run(options: Options, job: SlurmJob) -> Run | None:
     """The run that this same command began in an earlier allocation of the job."""
 
     def is_earlier(run: Run) -> bool:
-        is_same_job = (run.slurm_job, run.about.get("slurm_cluster", job.cluster)) == (job.id, job.cluster)
-        return is_same_job and run.slurm_restarts < job.restarts
+        is_same_cluster = run.about.slurm_cluster in (job.cluster, None)  # older folders do not name theirs
+        return is_same_cluster and run.slurm_job == job.id and run.slurm_restarts < job.restarts
 
     if options.run_dir:
         run = open_run(options.run_dir)
         return run if run and is_earlier(run) else None
     # The arguments may well differ, as with a --name that holds the date.
     script = [options.command.target] if options.command else []
-    runs = [run for run in all_runs() if is_earlier(run) and run.about["command"][:1] == script]
+    runs = [run for run in all_runs() if is_earlier(run) and run.about.command[:1] == script]
     return next((run for run in reversed(runs) if run.written_outcome != "succeeded"), None)
 
 
