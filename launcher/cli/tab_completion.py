@@ -45,4 +45,4 @@ def _commands_and_scripts(prefix: str, **more: Any) -> list[str]:
 
 
 def _runs(**_: Any) -> list[str]:
-    return [run.about.get("name") or run.id for run in all_runs()[-_RUNS_OFFERED:]]
+    return [run.about.name or run.id for run in all_runs()[-_RUNS_OFFERED:]]

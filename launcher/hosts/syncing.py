@@ -43,7 +43,7 @@ def fetched_files() -> FetchedFiles:
 
 def live_runs() -> list[str]:
     """The runs that keep their synced copies, also between attempts and in Slurm's queue. Blocks."""
-    return [run.id for run in all_runs() if run.about["synced"] and not run.is_over]
+    return [run.id for run in all_runs() if run.about.synced and not run.is_over]
 
 
 class SyncSender:

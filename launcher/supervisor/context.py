@@ -53,7 +53,7 @@ def open_context(
         options, job = pinned(options), options.slurm
         run_id, started, began = os.urandom(5).hex(), time.time(), clock.real()
     if job and job.restarts and (options.requeue or folder) and (run := requeued.earlier_run(options, job)):
-        run_id, started, earlier = run.id, run.about["started"], requeued.attempts_of(run)
+        run_id, started, earlier = run.id, run.about.started, requeued.attempts_of(run)
         folder, is_reopened = run.folder.path, True
         if earlier:
             began -= earlier[-1]["ended"]

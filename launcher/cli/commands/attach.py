@@ -37,7 +37,7 @@ def main(words: list[str]) -> int:
     run = live.recorded_run(parsed, needs_launcher=False)
     if run and not live.lacks_a_verdict(run):
         raise Refused(f"run {run.id} is over ({run.outcome})\n  See `launch report {run.id}`.")
-    if run and run.about.get("tasks"):
+    if run and run.about.tasks:
         _refuse_if_retried(run)
     target = hosts.on_hosts(parsed, run)
 

@@ -70,7 +70,7 @@ async def _show(parsed: argparse.Namespace, options: Options, hosts: list[Host])
 
 @functools.lru_cache(256)
 def _name_of(run_id: str) -> str | None:
-    return next((run.about.get("name") for run in all_runs() if run.id == run_id), None)
+    return next((run.about.name for run in all_runs() if run.id == run_id), None)
 
 
 def _fitted(lines: list[str]) -> list[str]:

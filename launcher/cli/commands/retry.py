@@ -68,7 +68,7 @@ def _parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
 
 
 def _latest_sweep() -> str | None:
-    return next((run.id for run in reversed(all_runs()) if run.about["tasks"]), None)
+    return next((run.id for run in reversed(all_runs()) if run.about.tasks), None)
 
 
 def _counting_retries(origin: str) -> str:
@@ -128,7 +128,7 @@ def _try_to_lock(lock: int) -> bool:
 
 
 def _recorded_words(run: Run) -> dict[str, list[str]]:
-    recorded: dict[str, list[str]] | None = run.about.get("words")
+    recorded: dict[str, list[str]] | None = run.about.words
     if not recorded:
         raise Refused(
             f"run {run.id} has no command line of a sweep on record\n  Only `launch --each` can be retried."
@@ -160,7 +160,7 @@ def _may_still_run(run: Run, tasks: list[retries.Task]) -> str:
     hosts = wording.some(sorted({each["host"] for each in tasks}))
     numbers = wording.spans(each["task"] for each in tasks)
     remedy = f"`launch cleanup {run.id}` ends them. If that host is off, pass --force."
-    if run.about.get("survive"):
+    if run.about.survive:
         remedy = f"`launch attach {run.id}` gets their results. {remedy}"
     return f"tasks of run {run.id} may still be running on {hosts}: {numbers}\n  {remedy}"
 

@@ -29,14 +29,14 @@ _HEAD = (
 )
 
 
-def render_page(report: Report, about: Mapping[str, Any], history: History, events: Iterable[Event]) -> str:
+def render_page(report: Report, command: list[str], history: History, events: Iterable[Event]) -> str:
     marks = marks_of(events)
     seconds = max(1.0, history.length * history.interval, report["seconds"], *(each.ended for each in marks))
     title = f"run {report['run_id']}: {report['outcome']}"
     hosts = wording.count(len({rank["host"] for rank in report["ranks"]}), "host")
     body = [
         tag("h1", title),
-        tag("p", wording.clip(shlex.join(about["command"]), 500), class_="quiet"),
+        tag("p", wording.clip(shlex.join(command), 500), class_="quiet"),
         tag(
             "p",
             f"{wording.count(len(report['ranks']), 'worker')} on {hosts}, {describe_time(report)}",

@@ -171,7 +171,7 @@ class RunSharing:
         pool, options = self._pool, self._env.options
         origin, patterns = options.origin, sorted(set(map(os.path.normpath, options.share)))
         unattended = {run for link in pool.links for run in link.hello.unattended}
-        runs = [run for run in all_runs() if run.about.get("origin") == origin and run.id != self._env.run_id]
+        runs = [run for run in all_runs() if run.about.origin == origin and run.id != self._env.run_id]
         synced = synced_among(pool.sync_sender.entries, patterns) if pool.sync_sender else None
         own_folder = ""
         with debuglog.suppress(OSError):
@@ -250,8 +250,8 @@ def _relatives(runs: list[Run], unattended: set[str]) -> list[Relative]:
     for run in reversed(runs):
         store = Store.of_run(run.folder.path)
         if (line := store.load()) and line.run == run.id:
-            began = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.about["started"]))
-            name = run.about.get("name")
+            began = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.about.started))
+            name = run.about.name
             about = f"{name or 'a run'} of {began} ({run.outcome})"
             is_live = not run.is_over or run.id in unattended
             relatives.append(
