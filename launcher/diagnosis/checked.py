@@ -38,12 +38,6 @@ def read_or_none(kind: type[T], data: object) -> T | None:
         return None
 
 
-def prepare(*kinds: Any) -> None:
-    """Does beforehand what takes most of the time of each kind's first `read`."""
-    for kind in kinds:
-        _reader(kind)
-
-
 @functools.cache
 def _reader(hint: Any) -> Callable[[Any], Any]:
     origin, parts = typing.get_origin(hint), typing.get_args(hint)

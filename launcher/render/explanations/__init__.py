@@ -22,12 +22,6 @@ def explain(failure: Failure, state: AttemptState) -> list[str]:
     return []
 
 
-def compile_patterns() -> None:
-    """Does beforehand what takes most of the first `explain`'s time. `re` keeps the results."""
-    for pattern, _ in _TABLE:
-        re.compile(pattern)
-
-
 _TABLE: list[tuple[str, Callable[[Case], list[str]]]] = [
     (r"uncorrectable (ECC|NVLink) error", gpus.hardware_fault),
     (cuda_setup.FAILED_START, cuda_setup.failed_start),
