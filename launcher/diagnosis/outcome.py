@@ -3,13 +3,14 @@
 from typing import NamedTuple
 
 from launcher.errors import EXIT_STALLED, EXIT_UNREACHABLE
+from launcher.results.causes import Outcome
 
 CUT_CODES = {"timeout": EXIT_STALLED, "host-lost": EXIT_UNREACHABLE}
 """What stands for the exit code of a task that failed without ending by itself."""
 
 
 class Verdict(NamedTuple):
-    outcome: str
+    outcome: Outcome
     exit_code: int
     summary: str
     culprits: tuple[int, ...] = ()

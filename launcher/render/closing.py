@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 from launcher import wording
+from launcher.results.report import Report
 
 _QUOTE = "  | "
 _FRAME = re.compile(r"  \| (\[rank\d+\]: )?  ")
 
 
-def closing_words(report: Mapping[str, Any], logs: str) -> list[tuple[str, str]]:
+def closing_words(report: Report, logs: str) -> list[tuple[str, str]]:
     """Each text with its level. The verdict comes last, where the eye is."""
     words = [(note, "warning") for note in report["notes"]]
     words += [(text, "") for text in output_places(report["synced"]) if report["ranks"]]
@@ -20,9 +20,9 @@ def closing_words(report: Mapping[str, Any], logs: str) -> list[tuple[str, str]]
     return [*words, (report["summary"] + where, "error" if failed else "")]
 
 
-def describe_time(report: Mapping[str, Any]) -> str:
+def describe_time(report: Report) -> str:
     """The run's length, its restarts, and the share of it that went to training."""
-    share = report.get("training_share")
+    share = report["training_share"]
     parts = [wording.duration(report["seconds"])]
     parts += [f"with {wording.count(report['restarts'], 'restart')}"] if report["restarts"] else []
     return " ".join(parts) + ("" if share is None else f"; {share:.0%} of that went to training")

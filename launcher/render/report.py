@@ -1,94 +1,144 @@
 """report.json, from the states of a run's attempts."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TypedDict
 
 from launcher.diagnosis.attempt_state import AttemptState
-from launcher.diagnosis.events import Began, Event
+from launcher.diagnosis.events import Began, Drag, Event, Slow
 from launcher.diagnosis.outcome import Verdict
+from launcher.diagnosis.speed.split import Split
 from launcher.diagnosis.workload_states import state_for
 from launcher.errors import EXIT_UNREACHABLE
 from launcher.planning.model import Plan, Worker
+from launcher.protocol import GpuTrouble
 from launcher.render.findings import describe_slow
 from launcher.render.hardware import describe_trouble
 from launcher.render.split import as_fields
 from launcher.render.tasks import task_reports
 from launcher.render.teardown import is_clean, teardown_notes
 from launcher.render.verdict import judge
+from launcher.results.report import (
+    AttemptReport,
+    FindingReport,
+    HardwareReport,
+    RankReport,
+    Report,
+    SlowReport,
+)
 
 RUNNING = Verdict("running", 0, "running")
 
 
-AttemptSummary = dict[str, Any]
-"""All that the report needs of an attempt that was not the last."""
+class AttemptSummary(TypedDict):
+    """All that the report needs of an attempt that was not the last."""
+
+    began: float
+    ended: float
+    training_seconds: float | None
+    verdict: AttemptReport | None
+    """None if the attempt has not ended."""
+    slow: list[SlowReport]
+    findings: list[FindingReport]
+    hardware: list[HardwareReport]
+    clean: bool
+    notes: list[str]
 
 
 def summarise_attempt(state: AttemptState, run_id: str) -> AttemptSummary:
-    verdict = None if state.stopping is None else judge(state)
     return {
         "began": state.began_at,
         "ended": state.latest_at,
-        "workers": state.plan.world_size,
         "training_seconds": state.training_seconds,
-        "verdict": verdict
-        and {"outcome": verdict.outcome, "summary": verdict.summary, "culprits": list(verdict.culprits)},
-        "slow": [
-            {
-                "rank": slow.rank,
-                "share": slow.share,
-                "line": slow.line,
-                "text": describe_slow(slow, state),
-            }
-            for slow in state.slow
-        ],
-        "findings": [drag._asdict() for drag in state.drags],
-        "hardware": [
-            {
-                "ranks": each.ranks,
-                "gpu_uuid": each.uuid,
-                "kind": each.kind,
-                "text": describe_trouble(each, state.plan),
-            }
-            for each in state.troubles
-        ],
+        "verdict": _attempt_report(state),
+        "slow": [_slow_report(slow, state) for slow in state.slow],
+        "findings": [_finding_report(drag) for drag in state.drags],
+        "hardware": [_hardware_report(trouble, state.plan) for trouble in state.troubles],
         "clean": is_clean(state),
         "notes": teardown_notes(state, run_id),
     }
 
 
+def _attempt_report(state: AttemptState) -> AttemptReport | None:
+    if state.stopping is None:
+        return None
+    verdict = judge(state)
+    return {
+        "outcome": verdict.outcome,
+        "cause": verdict.outcome,
+        "summary": verdict.summary,
+        "culprits": list(verdict.culprits),
+        "workers": state.plan.world_size,
+    }
+
+
+def _slow_report(slow: Slow, state: AttemptState) -> SlowReport:
+    return {"rank": slow.rank, "share": slow.share, "line": slow.line, "text": describe_slow(slow, state)}
+
+
+def _finding_report(drag: Drag) -> FindingReport:
+    return {
+        "kind": drag.kind,
+        "text": drag.text,
+        "ranks": drag.ranks,
+        "share": drag.share,
+        "line": drag.line,
+        "seconds_left": drag.seconds_left,
+    }
+
+
+def _hardware_report(trouble: GpuTrouble, plan: Plan) -> HardwareReport:
+    return {
+        "ranks": trouble.ranks,
+        "gpu_uuid": trouble.uuid,
+        "kind": trouble.kind,
+        "text": describe_trouble(trouble, plan),
+    }
+
+
 def build_report(
     run_id: str, verdict: Verdict, earlier: Sequence[AttemptSummary] = (), last: AttemptState | None = None
-) -> dict[str, Any]:
-    attempts = [*earlier, summarise_attempt(last, run_id)] if last else list(earlier)
+) -> Report:
+    attempts = list(earlier)
+    restarts = max(0, len(earlier) - 1)
+    if last:
+        attempts.append(summarise_attempt(last, run_id))
+        restarts = last.settings.attempt
     seconds = attempts[-1]["ended"] - attempts[0]["began"] if attempts else 0
-    trained = [each["training_seconds"] for each in attempts if each["training_seconds"] is not None]
     slow = [each for attempt in attempts for each in attempt["slow"]]
-    findings = [each for attempt in attempts for each in attempt.get("findings", ())]
+    findings = [each for attempt in attempts for each in attempt["findings"]]
     slow_devices = [rank for each in findings if each["kind"] == "device" for rank in each["ranks"]]
-    over = verdict.outcome != "running"
+    is_over = verdict.outcome != "running"
     is_unwatched = verdict.outcome in ("launcher-lost", "taken-over")
     return {
         "format": 1,
         "run_id": run_id,
         "outcome": verdict.outcome,
-        "exit_code": verdict.exit_code if over else None,
+        "cause": verdict.outcome,
+        "exit_code": verdict.exit_code if is_over else None,
         "summary": verdict.summary,
         "culprits": list(verdict.culprits),
         "traceback": verdict.traceback,
         "slow_ranks": sorted({*(each["rank"] for each in slow), *slow_devices}),
         "slow": slow,
         "findings": findings,
-        "hardware": [each for attempt in attempts for each in attempt.get("hardware", ())],
-        "attempts": [each["verdict"] | {"workers": each["workers"]} for each in attempts if each["verdict"]],
-        "restarts": last.settings.attempt if last else max(0, len(earlier) - 1),
+        "hardware": [each for attempt in attempts for each in attempt["hardware"]],
+        "attempts": [attempt["verdict"] for attempt in attempts if attempt["verdict"]],
+        "restarts": restarts,
         "seconds": round(seconds, 1),
-        "training_share": round(min(1.0, sum(trained) / seconds), 3) if trained and seconds else None,
-        "clean": over and all(attempt["clean"] for attempt in attempts) and not is_unwatched,
+        "training_share": _training_share(attempts, seconds),
+        "clean": is_over and all(attempt["clean"] for attempt in attempts) and not is_unwatched,
         "notes": [note for attempt in attempts for note in attempt["notes"]],
         "synced": {},
         "tasks": task_reports(last) if last else [],
         "ranks": rank_reports(last) if last else [],
     }
+
+
+def _training_share(attempts: Sequence[AttemptSummary], seconds: float) -> float | None:
+    trained = [each["training_seconds"] for each in attempts if each["training_seconds"] is not None]
+    if not (trained and seconds):
+        return None
+    return round(min(1.0, sum(trained) / seconds), 3)
 
 
 def replay(run_id: str, events: Iterable[Event]) -> tuple[list[AttemptSummary], AttemptState | None]:
@@ -123,16 +173,15 @@ def verdict_without_a_launcher(run_id: str, last: AttemptState | None, survives:
     return verdict._replace(summary=verdict.summary + remedy)
 
 
-def rank_reports(state: AttemptState, lately: bool = False) -> list[dict[str, Any]]:
+def rank_reports(state: AttemptState, lately: bool = False) -> list[RankReport]:
     """With `lately`, the split of the time is that of the last half minute."""
-    figures = [facts.figures for facts in state.ranks]
     return [
-        _rank_report(state, worker) | as_fields(split, status, lately)
-        for worker, split, status in zip(state.plan.workers, state.splits(lately), figures, strict=True)
+        _rank_report(state, worker, split, lately)
+        for worker, split in zip(state.plan.workers, state.splits(lately), strict=True)
     ]
 
 
-def _rank_report(state: AttemptState, worker: Worker) -> dict[str, Any]:
+def _rank_report(state: AttemptState, worker: Worker, split: Split | None, lately: bool) -> RankReport:
     facts = state.ranks[worker.rank]
     return {
         "rank": worker.rank,
@@ -147,4 +196,5 @@ def _rank_report(state: AttemptState, worker: Worker) -> dict[str, Any]:
         "step_seconds": facts.figures.step_seconds,
         "recent_step_seconds": facts.figures.step_seconds_lately,
         "waiting_share": facts.figures.waiting_share,
+        **as_fields(split, facts.figures, lately),
     }

@@ -4,10 +4,11 @@ import signal
 
 from launcher.diagnosis.outcome import Verdict
 from launcher.errors import EXIT_REQUEUED, EXIT_UNREACHABLE
+from launcher.results.causes import Outcome
 from launcher.slurm.job_state import Ending
 
 _TERMINATED = 128 + signal.SIGTERM
-_OUTCOMES = {
+_OUTCOMES: dict[Ending, tuple[Outcome, int]] = {
     Ending.REQUEUED: ("requeued", EXIT_REQUEUED),
     Ending.NODE_FAILURE: ("host-lost", EXIT_UNREACHABLE),
     Ending.OUT_OF_MEMORY: ("failed", 128 + signal.SIGKILL),

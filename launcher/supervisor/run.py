@@ -31,6 +31,7 @@ from launcher.record.folder import rank_log
 from launcher.render.findings import NO_PROBE
 from launcher.render.report import AttemptSummary, summarise_attempt
 from launcher.render.verdict import judge
+from launcher.results.causes import Outcome
 from launcher.supervisor import phases
 from launcher.supervisor.assembly import assemble_attempt
 from launcher.supervisor.attempt import Attempt
@@ -201,7 +202,7 @@ class Supervisor(HostListener):
         if self._verdict:
             self._verdict = _not_restarted(self._verdict, str(error))
         else:
-            outcome = "host-lost" if isinstance(error, Unreachable) else "refused"
+            outcome: Outcome = "host-lost" if isinstance(error, Unreachable) else "refused"
             self._verdict = Verdict(outcome, error.exit_code, str(error))
         return Trigger.GIVE_UP
 

@@ -14,8 +14,7 @@ from launcher.render.page.markup import Markup, joined, table, tag
 from launcher.render.page.style import STYLE
 from launcher.render.page.timeline import Mark, marks_of
 from launcher.render.tasks import task_table
-
-Report = Mapping[str, Any]
+from launcher.results.report import FindingReport, HardwareReport, Report, SlowReport
 
 _MOST_MARKS, _MOST_FINDINGS, _MOST_OPEN_ROWS = 1000, 20, 16
 _CHARTS: dict[str, tuple[str, Callable[[float], str]]] = {
@@ -54,7 +53,8 @@ def render_page(report: Report, command: list[str], history: History, events: It
 
 
 def _findings(report: Report) -> Iterator[Markup]:
-    found = [*report["slow"], *report.get("findings", ()), *report.get("hardware", ())]
+    found: list[SlowReport | FindingReport | HardwareReport]
+    found = [*report["slow"], *report["findings"], *report["hardware"]]
     texts = [*dict.fromkeys(each["text"] for each in found), *report["notes"]]
     yield from (tag("pre", text) for text in texts[:3])
     if rest := texts[3:]:
@@ -134,7 +134,8 @@ def _ranks(report: Report) -> Iterator[Markup]:
                 ),
                 each["steps"] and f"{each['steps']:,}",
                 each["step_seconds"] and wording.duration(each["step_seconds"]),
-                *(each[key] and wording.size(each[key]) for key in ("peak_memory", "peak_gpu_memory")),
+                each["peak_memory"] and wording.size(each["peak_memory"]),
+                each["peak_gpu_memory"] and wording.size(each["peak_gpu_memory"]),
             ]
             for each in ranks
         )

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
 
 from launcher import wording
 from launcher.diagnosis.outcome import Verdict
@@ -13,6 +12,7 @@ from launcher.record.folder import JOINT_LOG
 from launcher.record.recorder import Recorder
 from launcher.render.closing import beside_tracebacks, closing_words, quoted_lines
 from launcher.render.tasks import task_table
+from launcher.results.report import Report
 
 _PATIENCE = 30.0
 
@@ -51,7 +51,7 @@ class Announcer:
         await self._console.drain(STDERR, lambda: _PATIENCE)
 
     async def conclude(
-        self, report: dict[str, Any], hurried: Callable[[], bool], last_work: Callable[[], Awaitable[None]]
+        self, report: Report, hurried: Callable[[], bool], last_work: Callable[[], Awaitable[None]]
     ) -> None:
         """The record is closed first: it must not wait for a pager, nor for `last_work`, which may still warn."""
 

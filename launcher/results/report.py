@@ -1,0 +1,153 @@
+"""The fields of report.json. docs/json.md says what each holds."""
+
+from collections.abc import Mapping
+from typing import Any, TypedDict, cast
+
+from launcher.results.causes import Cause, Outcome
+
+
+class LineReport(TypedDict):
+    """A line of source in which a rank spends much of its time."""
+
+    file: str
+    line: int
+    function: str
+    phase: str
+    share: float
+
+
+class TimeReport(TypedDict):
+    """Where a rank's time goes."""
+
+    split: dict[str, float | None] | None
+    lines: list[LineReport]
+
+
+class RankReport(TimeReport):
+    """One rank of the last attempt."""
+
+    rank: int
+    host: str
+    gpu: int | str | None
+    pid: int | None
+    exit_code: int | None
+    stopped: bool
+    peak_memory: int | None
+    peak_gpu_memory: int | None
+    steps: int | None
+    step_seconds: float | None
+    recent_step_seconds: float | None
+    waiting_share: float | None
+
+
+class TaskReport(TypedDict):
+    """One independent task, as its last try left it."""
+
+    task: int
+    args: list[str]
+    rank: int | None
+    host: str | None
+    gpu: int | str | None
+    exit_code: int | None
+    stopped: bool
+    ended_by: str | None
+    tries: int
+    may_still_run: bool
+    seconds: float | None
+    peak_gpu_memory: int | None
+    would_fit: int | None
+    error: str | None
+
+
+class SlowReport(TypedDict):
+    """A rank for which the others wait."""
+
+    rank: int
+    share: float
+    line: list[Any] | None
+    text: str
+
+
+class FindingReport(TypedDict):
+    """Any other finding about the job's speed, or about room that is running out."""
+
+    kind: str
+    text: str
+    ranks: list[int]
+    share: float | None
+    line: list[Any] | None
+    seconds_left: float | None
+
+
+class HardwareReport(TypedDict):
+    """Something that NVML has reported of one of the job's GPUs."""
+
+    ranks: list[int]
+    gpu_uuid: str
+    kind: str
+    text: str
+
+
+class AttemptReport(TypedDict):
+    """How one attempt ended."""
+
+    outcome: Outcome
+    cause: Cause
+    summary: str
+    culprits: list[int]
+    workers: int
+
+
+class Report(TypedDict):
+    """All that is kept about how a run went."""
+
+    format: int
+    run_id: str
+    outcome: Outcome
+    cause: Cause
+    exit_code: int | None
+    summary: str
+    culprits: list[int]
+    traceback: str
+    slow_ranks: list[int]
+    slow: list[SlowReport]
+    findings: list[FindingReport]
+    hardware: list[HardwareReport]
+    attempts: list[AttemptReport]
+    restarts: int
+    seconds: float
+    training_share: float | None
+    clean: bool
+    notes: list[str]
+    synced: dict[str, str]
+    tasks: list[TaskReport]
+    ranks: list[RankReport]
+
+
+def exit_code_of(report: Report) -> int:
+    """The exit code of a run that is over. Only one that still runs has none."""
+    code = report["exit_code"]
+    assert code is not None
+    return code
+
+
+def read_report(document: Mapping[str, Any]) -> Report:
+    """A report.json of any release, with the fields that later releases added filled in."""
+    report = _filled(document, cause=document["outcome"], findings=[], hardware=[], training_share=None)
+    report["attempts"] = [
+        _filled(attempt, cause=attempt["outcome"], workers=len(document["ranks"]))
+        for attempt in document["attempts"]
+    ]
+    report["ranks"] = [
+        _filled(rank, recent_step_seconds=None, split=None, lines=[]) for rank in document["ranks"]
+    ]
+    report["tasks"] = [
+        _filled(task, ended_by=None, tries=int(task["rank"] is not None), may_still_run=False)
+        for task in document["tasks"]
+    ]
+    return cast(Report, report)
+
+
+def _filled(fields: Mapping[str, Any], **defaults: object) -> dict[str, Any]:
+    missing = {name: value for name, value in defaults.items() if name not in fields}
+    return {**fields, **missing}
