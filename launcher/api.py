@@ -27,6 +27,7 @@ from launcher.planning.dialects import unused_count_warnings
 from launcher.planning.hosts import Host
 from launcher.planning.model import Plan
 from launcher.probe.frames import is_users
+from launcher.results.report import Report
 
 T = TypeVar("T")
 Resources = str | os.PathLike[str] | Sequence[str] | None
@@ -100,12 +101,19 @@ def run(
     if silent := [rank for rank, result in enumerate(results) if not result]:
         summary = f"{wording.ranks(silent)} exited without returning from the function"
         raise RunFailed(
-            report | {"outcome": "failed", "exit_code": 1, "summary": summary, "culprits": silent}
+            report
+            | {
+                "outcome": "failed",
+                "cause": "no-result",
+                "exit_code": 1,
+                "summary": summary,
+                "culprits": silent,
+            }
         )
     return [pickle.loads(result or b"") for result in results]
 
 
-def raise_unless_succeeded(report: dict[str, Any]) -> None:
+def raise_unless_succeeded(report: Report) -> None:
     if report["outcome"] == "refused":
         raise Refused(report["summary"])
     if report["outcome"] != "succeeded":

@@ -21,6 +21,7 @@ from _pytest.assertion import util as assertions
 from launcher import wording
 from launcher.common import debuglog
 from launcher.diagnosis.failure.causes import CONSEQUENCE
+from launcher.results.report import Report
 
 if TYPE_CHECKING:
     from launcher.supervisor.job import Job
@@ -136,7 +137,7 @@ def _read_endings(folder: str) -> dict[int, _Ending]:
     return {int(path.stem): pickle.loads(path.read_bytes()) for path in sorted(Path(folder).glob("*.ending"))}
 
 
-def _raise_for_failure(report: dict[str, Any], endings: dict[int, _Ending], size: int) -> None:
+def _raise_for_failure(report: Report, endings: dict[int, _Ending], size: int) -> None:
     __tracebackhide__ = True
     culprits = report["culprits"]
     if culprits and (blamed := endings.get(culprits[0])) and blamed.kind == "assertion":

@@ -7,6 +7,7 @@ from launcher.cli import signals
 from launcher.cli.detach import Release
 from launcher.common import debuglog
 from launcher.record.folder import LAUNCHER_ERRORS, private
+from launcher.results.report import exit_code_of
 from launcher.supervisor.job import Job
 
 
@@ -14,7 +15,7 @@ async def supervise(job: Job, release: Release | None) -> int:
     """Runs the job with the command line's signals, and returns its exit code."""
     signals.install(job)
     if release is None:
-        return int((await job.run())["exit_code"])
+        return exit_code_of(await job.run())
     errors = sys.stderr
     with debuglog.suppress(OSError):
         errors = open(job.folder.file(LAUNCHER_ERRORS), "a", 1, errors="replace", opener=private)  # noqa: SIM115
@@ -27,4 +28,4 @@ async def supervise(job: Job, release: Release | None) -> int:
     if job.started.is_set():
         sys.stderr = errors  # a fault of ours would otherwise leave no trace
         release(job.run_id)
-    return int((await running)["exit_code"])
+    return exit_code_of(await running)

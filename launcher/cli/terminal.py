@@ -3,14 +3,15 @@
 import json
 import os
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Any, TextIO
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TextIO
 
 from launcher import wording
 from launcher.common import debuglog
 from launcher.errors import LaunchError
 from launcher.output.console import STDERR, STDOUT, announcement, terminal_width, wants_colour
 from launcher.render.closing import closing_words
+from launcher.results.report import Report
 
 _HOME, _ERASE_LINE, _ERASE_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
 
@@ -24,7 +25,7 @@ def say(text: str, level: str = "") -> None:
         _discard(sys.stderr)
 
 
-def say_closing_words(report: dict[str, Any], logs: str) -> None:
+def say_closing_words(report: Report, logs: str) -> None:
     for text, level in closing_words(report, logs):
         say(text, level)
 
@@ -72,7 +73,7 @@ def show(text: str) -> None:
     _put_result(fitted(text) + "\n")
 
 
-def show_json(document: dict[str, Any], one_line: bool = False) -> None:
+def show_json(document: Mapping[str, object], one_line: bool = False) -> None:
     """`one_line` is for a stream of documents, which ends when its reader has gone."""
     document = {"format": 1, **document}
     if one_line:

@@ -13,6 +13,7 @@ from launcher.common import debuglog
 from launcher.options.record import Options
 from launcher.output.console import STDERR, STDOUT, Console
 from launcher.planning.hosts import Host
+from launcher.results.report import Report
 from launcher.supervisor.job import Job
 
 T = TypeVar("T")
@@ -71,11 +72,11 @@ def run_embedded(
     load_hosts: Callable[[], list[Host]],
     write: Callable[[int, bytes], None],
     companion: Callable[[Job], Awaitable[None]] | None = None,
-) -> tuple[dict[str, Any], Job]:
+) -> tuple[Report, Job]:
     """Returns the report. `companion` runs beside the job for as long as that lasts."""
     jobs: list[Job] = []
 
-    async def work() -> dict[str, Any]:
+    async def work() -> Report:
         with contextlib.closing(Console(write)) as console:
             jobs.append(Job.new(options, load_hosts, console))
             beside = asyncio.ensure_future(companion(jobs[0])) if companion else None

@@ -8,6 +8,7 @@ from launcher.common import debuglog, identity
 from launcher.common.control import ask_launcher
 from launcher.errors import Refused
 from launcher.record.runs import Run, find_run
+from launcher.results.report import Report
 
 _PATIENCE = 10.0
 _WAIT_FOR_A_SOCKET = 3.0
@@ -80,7 +81,7 @@ def goes_on(run: Run) -> bool:
     return bool(run.launcher_is_alive) or (not run.is_over and run.is_known_to_slurm)
 
 
-def await_end(run: Run, through_requeues: bool = True) -> dict[str, Any]:
+def await_end(run: Run, through_requeues: bool = True) -> Report:
     """Waits until the run has no launcher that can be seen from here, and returns the report."""
     while True:
         is_live = goes_on(run) and (through_requeues or run.launcher_is_alive or run.outcome != "requeued")

@@ -4,8 +4,7 @@ import json
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 from launcher.common import debuglog, runtime
 from launcher.common.control import launcher_file
@@ -61,7 +60,7 @@ class Recorder:
         self._logs = BackgroundWriter(self._flush_logs, _LOG_BACKLOG)
         self._journal = BackgroundWriter(self._flush_journal, _JOURNAL_BACKLOG)
 
-    def document(self, name: str, content: dict[str, Any], indent: int | None = 1) -> None:
+    def document(self, name: str, content: Mapping[str, object], indent: int | None = 1) -> None:
         text = json.dumps({"format": FORMAT, **content}, indent=indent)
         self._journal.put(self._key(name), text.encode() + b"\n")
 

@@ -6,7 +6,7 @@ of them, and does not depend on their order.
 
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from launcher.common import debuglog
 from launcher.diagnosis.attempt_state import AttemptState
@@ -16,13 +16,14 @@ from launcher.planning.model import Plan
 from launcher.record.folder import private
 from launcher.record.runs import Run, all_runs
 from launcher.render.tasks import has_failed, task_reports
+from launcher.results.report import TaskReport
 
 ORIGIN_VARIABLE = "LAUNCH_RETRY_OF"
 """Gives a retry, and its tasks, the first sweep's id."""
 ORIGIN_FILE = "launch-retry.json"
 _SETTLED_FILE = "launch-settled-tasks.txt"
 
-Task = dict[str, Any]
+Task = TaskReport
 """An entry of a report's `tasks`."""
 
 

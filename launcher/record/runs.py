@@ -6,7 +6,6 @@ import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from launcher import wording
 from launcher.common import debuglog, identity, runtime
@@ -19,6 +18,7 @@ from launcher.record import schema
 from launcher.record.description import RunDescription, read_description
 from launcher.record.folder import FORMAT, RunFolder, runs_dir, runs_dirs
 from launcher.render.report import RUNNING, build_report, replay, verdict_without_a_launcher
+from launcher.results.report import Report, read_report
 from launcher.slurm import controller
 from launcher.slurm.job_state import Ending, JobState
 from launcher.slurm.verdicts import ended_by_slurm, with_line
@@ -164,13 +164,13 @@ class Run:
             with debuglog.suppress(OSError):
                 runtime.remove(launcher_file(self.id, "lock"), launcher_file(self.id, "socket"))
 
-    def report(self) -> dict[str, Any]:
+    def report(self) -> Report:
         """report.json, or what the events tell when the launcher could not finish it."""
         alive = self.launcher_is_alive  # asked first: a launcher lets go of its lock after its last write
         written = self.folder.read("report.json")
         from_slurm = self._verdict_from_slurm(written["outcome"] if written else "running", alive)
         if written and written["outcome"] != "running" and not from_slurm:
-            return written
+            return read_report(written)
         earlier, last = replay(self.id, self.events())
         verdict = from_slurm or RUNNING
         if alive is False and not from_slurm:

@@ -8,6 +8,7 @@ from launcher.diagnosis.evidence import RankStatus
 from launcher.diagnosis.frames import Frame
 from launcher.diagnosis.speed.split import NAMES, Split, median, top_lines
 from launcher.render.frames import short
+from launcher.results.report import LineReport, TimeReport
 
 HEADINGS = dict(
     zip(NAMES, ("input", "compute", "waiting for peers", "checkpoints", "garbage collection"), strict=True)
@@ -31,10 +32,10 @@ class TopLine(NamedTuple):
     ranks: list[int]
 
 
-def as_fields(split: Split | None, status: RankStatus, lately: bool) -> dict[str, Any]:
+def as_fields(split: Split | None, status: RankStatus, lately: bool) -> TimeReport:
     if split is None:
         return {"split": None, "lines": []}
-    lines = [
+    lines: list[LineReport] = [
         {
             "file": at.file,
             "line": at.line,

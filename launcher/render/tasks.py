@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from launcher import wording
 from launcher.diagnosis.outcome import CUT_CODES, Verdict
+from launcher.results.causes import Outcome
+from launcher.results.report import TaskReport
 
 if TYPE_CHECKING:  # the announcer needs this module before the diagnosis is loaded
     from launcher.diagnosis.attempt_state import AttemptState
@@ -13,23 +15,24 @@ if TYPE_CHECKING:  # the announcer needs this module before the diagnosis is loa
 _MOST_ROWS = 40
 
 
-def task_reports(state: "AttemptState") -> list[dict[str, Any]]:
+def task_reports(state: "AttemptState") -> list[TaskReport]:
     skipped = set(state.settings.skipped)
     return [_task_report(state, n) for n in range(len(state.settings.tasks)) if n not in skipped]
 
 
-def _task_report(state: "AttemptState", number: int) -> dict[str, Any]:
+def _task_report(state: "AttemptState", number: int) -> TaskReport:
     last = state.tasks.latest.get(number)
-    worker, facts = last and state.plan.workers[last.assigned.rank], last and last.facts
+    worker = state.plan.workers[last.assigned.rank] if last else None
+    facts = last.facts if last else None
     peak = facts.evidence.peak_gpu_memory if facts else None
     is_withdrawn = number in state.tasks.withdrawn
     return {
         "task": number,
         "args": list(state.settings.tasks[number]),
-        "rank": worker and worker.rank,
-        "host": worker and worker.host,
-        "gpu": worker and worker.gpu,
-        "exit_code": facts and facts.exit_code,
+        "rank": worker.rank if worker else None,
+        "host": worker.host if worker else None,
+        "gpu": worker.gpu if worker else None,
+        "exit_code": facts.exit_code if facts else None,
         "stopped": bool(
             facts and (facts.cut == "stopped" or (facts.exit and facts.exit.asked and not facts.cut))
         ),
@@ -41,7 +44,7 @@ def _task_report(state: "AttemptState", number: int) -> dict[str, Any]:
         else None,
         "peak_gpu_memory": peak,
         "would_fit": worker.device.memory // peak if worker and peak and worker.device.memory else None,
-        "error": facts and error_of(facts),
+        "error": error_of(facts) if facts else None,
     }
 
 
@@ -75,9 +78,14 @@ def judge_tasks(state: "AttemptState") -> Verdict:
         how = wording.clip(each["error"] or f"exit code {each['exit_code']}", 200)
         lines.append(f"task {each['task']} (rank {each['rank']}, {each['host']}): {how}")
     lines += ["To run them again: launch retry"] * any(state.settings.tasks)
-    outcome = "host-lost" if all(each["ended_by"] == "host-lost" for each in failed) else "failed"
-    code = CUT_CODES.get(failed[0]["ended_by"], failed[0]["exit_code"])
-    return Verdict(outcome, code, "\n  ".join(lines), tuple(sorted({each["rank"] for each in failed})))
+    outcome: Outcome = "host-lost" if all(each["ended_by"] == "host-lost" for each in failed) else "failed"
+    code = CUT_CODES.get(failed[0]["ended_by"] or "", failed[0]["exit_code"] or 1)
+    return Verdict(
+        outcome,
+        code,
+        "\n  ".join(lines),
+        tuple(sorted({each["rank"] for each in failed if each["rank"] is not None})),
+    )
 
 
 def _ending(task: Mapping[str, Any]) -> object:
@@ -86,7 +94,7 @@ def _ending(task: Mapping[str, Any]) -> object:
     return task.get("ended_by") or ("stopped" if task["stopped"] else task["exit_code"])
 
 
-def task_table(reports: list[dict[str, Any]], everything: bool = False) -> str:
+def task_table(reports: list[TaskReport], everything: bool = False) -> str:
     """Of a long list, the failed tasks and the hungriest are shown."""
     notable = sorted(reports, key=lambda each: (not has_failed(each), -(each["peak_gpu_memory"] or 0)))
     shown = reports if everything else sorted(notable[:_MOST_ROWS], key=lambda each: each["task"])

@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from launcher import wording
 from launcher.common import debuglog
@@ -15,6 +15,7 @@ from launcher.options.record import Options
 from launcher.output.console import Console
 from launcher.record.history import HistoryKeeper
 from launcher.record.recorder import Recorder
+from launcher.render.report import AttemptSummary
 from launcher.supervisor.services import requeued
 from launcher.supervisor.services.announcer import Announcer
 from launcher.supervisor.services.notifier import Notifier
@@ -30,7 +31,7 @@ class RunContext(NamedTuple):
     announcer: Announcer
     notifier: Notifier
     history: HistoryKeeper
-    earlier: Sequence[dict[str, Any]] = ()
+    earlier: Sequence[AttemptSummary] = ()
     """The summaries of the attempts in earlier allocations of a Slurm job."""
     is_reopened: bool = False
     """Whether an earlier launcher's folder was found."""

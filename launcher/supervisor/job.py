@@ -15,6 +15,7 @@ from launcher.planning.hosts import Host
 from launcher.render.report import RUNNING, build_report
 from launcher.render.sparklines import trends_of
 from launcher.render.verdict import judge
+from launcher.results.report import Report
 from launcher.slurm.verdicts import with_line
 from launcher.supervisor.attempt import Attempt
 from launcher.supervisor.context import RunContext, open_context
@@ -68,7 +69,7 @@ class Job:
         """What each rank's function returned in the last attempt, still pickled."""
         return self._supervisor.attempt.results if self._supervisor.attempt else {}
 
-    async def run(self, only_to_stop: bool = False, hurry: bool = False) -> dict[str, Any]:
+    async def run(self, only_to_stop: bool = False, hurry: bool = False) -> Report:
         """Supervises the run to its end, and returns the report."""
         supervisor = self._supervisor
         self.on_hosts([])
@@ -133,7 +134,7 @@ class Job:
             self._slurm.note_stop(cause, self._report_before_slurms_kill)
         self._supervisor.interrupt(cause, hurry)
 
-    def _build_report(self, verdict: Verdict) -> dict[str, Any]:
+    def _build_report(self, verdict: Verdict) -> Report:
         supervisor = self._supervisor
         last = supervisor.attempt.state if supervisor.attempt else None
         return build_report(self.run_id, verdict, supervisor.earlier, last) | {"synced": supervisor.synced}
@@ -143,13 +144,13 @@ class Job:
         if not self._slurm and verdict.outcome != "taken-over":  # Slurm may yet give another reason
             self._recorder.document("report.json", self._build_report(verdict), indent=None)
 
-    def _report(self, verdict: Verdict) -> dict[str, Any]:
+    def _report(self, verdict: Verdict) -> Report:
         """The report with this verdict, of which --on-event is told once."""
         report = self._build_report(verdict)
         if verdict.outcome != "taken-over" and not self._has_told_the_end:
             self._has_told_the_end = True
             event = "restart" if verdict.outcome == "requeued" else "end"
-            outcome = {key: report[key] for key in ("outcome", "exit_code", "restarts")}
+            outcome = {key: report[key] for key in ("outcome", "cause", "exit_code", "restarts")}
             self._notifier.tell(event, verdict.summary, verdict.culprits, **outcome)
         return report
 

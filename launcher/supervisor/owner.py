@@ -1,10 +1,11 @@
 """What a supervisor needs from whoever has made it."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from launcher.diagnosis.outcome import Verdict
 from launcher.planning.hosts import Host
+from launcher.results.report import Report
 from launcher.supervisor.context import RunContext
 
 LoadHosts = Callable[[], list[Host]]
@@ -14,7 +15,7 @@ LoadHosts = Callable[[], list[Host]]
 class TaskRun(Protocol):
     """The run of a task that has several GPUs, as its sweep sees it."""
 
-    async def run(self) -> dict[str, Any]:
+    async def run(self) -> Report:
         """Returns the report."""
 
     def interrupt(self, signum: int, by: str, hurry: bool) -> None: ...

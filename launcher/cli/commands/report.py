@@ -1,7 +1,5 @@
 """`launch report`."""
 
-from typing import Any
-
 from launcher import wording
 from launcher.cli import terminal
 from launcher.cli.parser import run_parser
@@ -11,6 +9,7 @@ from launcher.record.runs import Run, find_run
 from launcher.render.closing import describe_time, output_places
 from launcher.render.split import split_table
 from launcher.render.tasks import task_table
+from launcher.results.report import RankReport, Report
 
 _BAR = 10
 
@@ -53,7 +52,7 @@ def main(words: list[str]) -> int:
     return 0
 
 
-def _write_page(run: Run, report: dict[str, Any], path: str) -> None:
+def _write_page(run: Run, report: Report, path: str) -> None:
     from launcher.diagnosis.history import History
     from launcher.render.page.document import render_page
 
@@ -68,14 +67,14 @@ def _write_page(run: Run, report: dict[str, Any], path: str) -> None:
     terminal.say(f"wrote {path}")
 
 
-def _step(rank: dict[str, Any]) -> str | None:
+def _step(rank: RankReport) -> str | None:
     usual, recent = rank["step_seconds"], rank.get("recent_step_seconds")
     if usual and recent and not 0.8 < recent / usual < 1.25:
         return f"{wording.duration(usual)}, lately {wording.duration(recent)}"
     return wording.duration(usual) if usual else None
 
 
-def _row(rank: dict[str, Any]) -> list[object]:
+def _row(rank: RankReport) -> list[object]:
     share = rank["waiting_share"]
     waiting = round((share or 0) * _BAR)
     return [

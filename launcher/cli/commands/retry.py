@@ -157,7 +157,7 @@ def _tasks_to_run(run: Run, force: bool) -> dict[int, list[str]]:
 
 
 def _may_still_run(run: Run, tasks: list[retries.Task]) -> str:
-    hosts = wording.some(sorted({each["host"] for each in tasks}))
+    hosts = wording.some(sorted({each["host"] for each in tasks if each["host"]}))
     numbers = wording.spans(each["task"] for each in tasks)
     remedy = f"`launch cleanup {run.id}` ends them. If that host is off, pass --force."
     if run.about.survive:

@@ -7,6 +7,7 @@ from launcher.cli.commands import wait_for_slurm
 from launcher.cli.parser import run_parser
 from launcher.client import live
 from launcher.record.runs import Run, all_runs, find_run
+from launcher.results.report import exit_code_of
 
 _DESCRIPTION = """\
 Wait for a run to end, show its verdict, and exit with its code.
@@ -25,7 +26,7 @@ def main(words: list[str]) -> int:
 def _wait_for(run: Run) -> int:
     report = live.await_end(run)
     terminal.say_closing_words(report, run.folder.file("logs"))
-    return int(report["exit_code"])
+    return exit_code_of(report)
 
 
 def _latest_run() -> Run:

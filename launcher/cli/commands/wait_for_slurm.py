@@ -8,6 +8,7 @@ from launcher.cli import terminal
 from launcher.client import live
 from launcher.errors import Refused, Unreachable
 from launcher.record.runs import Run, all_runs, open_run
+from launcher.results.report import exit_code_of
 from launcher.slurm import controller, listing
 from launcher.slurm.job_state import FORGOTTEN, JobState
 from launcher.slurm.listing import ListedJob
@@ -149,7 +150,7 @@ def _conclude(job: ListedJob, runs: list[Run], is_alone: bool) -> int:
         if run.slurm_restarts < latest_allocation:  # a requeue has made the script start anew
             continue
         report = live.await_end(run)
-        codes.append(int(report["exit_code"]))
+        codes.append(exit_code_of(report))
         if not is_alone:
             report = report | {"summary": f"{job.name}: {report['summary']}"}
         terminal.say_closing_words(report, run.folder.file("logs"))

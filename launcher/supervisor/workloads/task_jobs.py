@@ -21,6 +21,7 @@ from launcher.output.console import STDERR, STDOUT, Console
 from launcher.planning.hosts import Host, with_gpus
 from launcher.planning.model import Worker
 from launcher.record.folder import task_folder
+from launcher.results.report import Report, exit_code_of
 from launcher.supervisor.context import RunContext, open_context
 from launcher.supervisor.journal import Journal
 from launcher.supervisor.owner import RunOwner, TaskRun
@@ -63,10 +64,10 @@ class TaskResult(NamedTuple):
     peak_gpu_memory: int | None = None
 
     @staticmethod
-    def from_report(report: dict[str, Any]) -> "TaskResult":
+    def from_report(report: Report) -> "TaskResult":
         peak = max((each["peak_gpu_memory"] or 0 for each in report["ranks"]), default=0)
         return TaskResult(
-            report["exit_code"],
+            exit_code_of(report),
             report["summary"],
             is_over=report["clean"] or not report["ranks"],
             is_timed_out=(report["outcome"], report["exit_code"]) == ("stopped", EXIT_TIME_LIMIT),
@@ -186,7 +187,7 @@ class TaskJobs:
         await asyncio.sleep(0)  # its last lines are on their way to the relay
         return result
 
-    async def _supervise(self, task: int, job: TaskRun) -> dict[str, Any]:
+    async def _supervise(self, task: int, job: TaskRun) -> Report:
         if task in self._stops:
             asyncio.get_running_loop().call_soon(
                 job.interrupt, signal.SIGTERM, "the sweep", self._stops[task]
