@@ -34,7 +34,7 @@ class Host(Protocol):
     def start(self, order: p.Start) -> None: ...
     def sweep(self, stop: p.Stop) -> Awaitable[p.Swept]: ...
     def hurry(self, stop: p.Stop) -> None: ...
-    def serve(self, command: p.Message, payload: bytes) -> Awaitable[p.Message] | None: ...
+    def serve(self, command: p.HostCommand, payload: bytes) -> Awaitable[p.Report] | None: ...
     def tell_neighbours(self, mesh: Mesh) -> None: ...
     def with_statuses(self, beat: p.Beat) -> p.Beat: ...
     def lease(self) -> tuple[int, str]: ...
@@ -211,8 +211,8 @@ class Agent:
         elif frame.request:
             self._uplink.send(p.Done(), request=frame.request)
 
-    def _dispatch(self, frame: p.Frame) -> Awaitable[p.Message] | None:
-        command = frame.message
+    def _dispatch(self, frame: p.Frame) -> Awaitable[p.Report] | None:
+        command = p.as_agent_command(frame.message)
         if isinstance(command, p.Begin):
             self._yield_to(*self._host.lease())
             if self._uplink.connected and self.state in (AgentState.IDLE, AgentState.STOPPED):
@@ -225,10 +225,11 @@ class Agent:
                 self._start_workers()
         elif isinstance(command, p.NoMoreTasks):
             self._expects_workers = False
-        elif isinstance(command, p.Forget) and command.host == self._mesh.host:
-            self.end("cut-off")
         elif isinstance(command, p.Forget):
-            self._mesh.forget(command.host)
+            if command.host == self._mesh.host:
+                self.end("cut-off")
+            else:
+                self._mesh.forget(command.host)
         elif isinstance(command, p.Stop):
             self._stop, self._cause = command, self._cause or command.cause
             self._fire(Trigger.STOP)
@@ -253,7 +254,7 @@ class Agent:
             self._uplink.send(p.Accepted(tasks))
             self._host.start(order)
 
-    async def _reply(self, frame: p.Frame, answer: Awaitable[p.Message]) -> None:
+    async def _reply(self, frame: p.Frame, answer: Awaitable[p.Report]) -> None:
         try:
             self._uplink.send(await answer, request=frame.request)
         except Exception as error:

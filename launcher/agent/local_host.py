@@ -173,11 +173,11 @@ class LocalHost:
         if self._sweep and stop.hurry:
             self._sweep.skip_gpu_wait()
 
-    def serve(self, command: p.Message, payload: bytes) -> Awaitable[p.Message] | None:
+    def serve(self, command: p.HostCommand, payload: bytes) -> Awaitable[p.Report] | None:
         if isinstance(command, p.TakeInventory):
             return self._observer.inventory()
         if isinstance(command, p.Claim):
-            return in_thread(lambda: p.Claimed(self._registration.claim(*command)))
+            return in_thread(lambda: p.Claimed(self._registration.claim(command.gpus, command.force)))
         if isinstance(command, p.Reach):
             return self._peers.reach(command)
         if isinstance(command, p.Reserve):
@@ -186,8 +186,8 @@ class LocalHost:
             return in_thread(lambda: p.Matched(host_info.has_match(command.pattern)))
         if isinstance(command, p.WatchShared):
             return self._watch_shared(command)
-        if isinstance(command, p.LookAtShared) and self._shared:
-            return self._shared.answer(command)
+        if isinstance(command, p.LookAtShared):
+            return self._shared.answer(command) if self._shared else None
         if isinstance(command, p.Survey):
             return survey(self._children, self._request.target, self._env)
         if isinstance(command, p.Inspect):
@@ -212,10 +212,13 @@ class LocalHost:
             self._group.take_chunk(command.offset, payload)
         elif isinstance(command, p.DebuggerInput):
             self._group.debuggers.answer(command)
-        elif isinstance(command, p.Forward) and self._signals:
-            self._signals.note(command.signum, Way.LAUNCHER)
         elif isinstance(command, p.Forward):
-            self._group.forward(command.signum)
+            if self._signals:
+                self._signals.note(command.signum, Way.LAUNCHER)
+            else:
+                self._group.forward(command.signum)
+        elif not isinstance(command, p.Ping):
+            p.unhandled(command)
         return None
 
     def tell_neighbours(self, mesh: Mesh) -> None:

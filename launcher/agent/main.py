@@ -25,41 +25,49 @@ _FILES_PATIENCE = 300
 
 
 def main() -> None:
-    request, _ = _read()
-    if isinstance(request, protocol.Open):
-        _open(request)
-    else:
-        with debuglog.suppress(BrokenPipeError):
-            _answer_once(request)
+    message, _ = _read()
+    with debuglog.suppress(BrokenPipeError):
+        _obey(protocol.as_opening(message))
     os._exit(0)
 
 
-def _answer_once(request: protocol.Message) -> None:
-    if isinstance(request, protocol.Cleanup):
-        return _answer(clean(request))
-    if isinstance(request, protocol.AskLauncher):
-        return _answer(protocol.LauncherAnswer(ask_launcher(*request)))
-    if isinstance(request, (protocol.OpenFiles, protocol.Sync, protocol.PruneCopies)):
-        return _serve_files(request)
+def _obey(request: protocol.Opening) -> None:
+    if isinstance(request, protocol.Open):
+        _open(request)
+    elif isinstance(request, protocol.Cleanup):
+        _answer(clean(request))
+    elif isinstance(request, protocol.AskLauncher):
+        answer = ask_launcher(request.run_id, request.request, request.patience)
+        _answer(protocol.LauncherAnswer(answer))
+    elif isinstance(request, (protocol.OpenFiles, protocol.Sync, protocol.PruneCopies)):
+        _serve_files(request)
+    else:
+        _relay(request)
+
+
+def _relay(request: protocol.Attach | protocol.Query | protocol.Abandon) -> None:
+    """Passes a request on to the agents that run on this host."""
     with open(1, "wb", closefd=False) as launcher:  # sys.stdout is unbuffered under PYTHONUNBUFFERED
         if isinstance(request, protocol.Attach):
             relay.attach(request, launcher)
         elif isinstance(request, protocol.Query):
             relay.query(request, launcher)
-        elif isinstance(request, protocol.Abandon):
+        else:
             relay.abandon(request, launcher)
 
 
-def _serve_files(request: protocol.Message) -> None:
+def _serve_files(first: protocol.FileCommand) -> None:
     """Answers requests about files until the launcher leaves, or has been silent for too long."""
     system.disregard(signal.SIGUSR1, signal.SIGUSR2)
     for signum in (signal.SIGALRM, signal.SIGTERM, signal.SIGHUP):
         signal.signal(signum, lambda *_: sys.exit(1))
-    service, payload = FileService(), b""
+    service = FileService()
+    request: protocol.Message = first
+    payload = b""
     try:
         while not isinstance(request, protocol.Exit):
             if not isinstance(request, protocol.Ping):  # which only shows that the launcher is there
-                _answer(*service.answer(request, payload))
+                _answer(*service.answer(protocol.as_file_command(request), payload))
             if isinstance(request, protocol.PruneCopies):
                 return
             signal.alarm(_FILES_PATIENCE)
@@ -94,6 +102,6 @@ def _read() -> tuple[protocol.Message, bytes]:
     sys.exit(0)
 
 
-def _answer(message: protocol.Message, payload: bytes = b"") -> None:
+def _answer(message: protocol.Report, payload: bytes = b"") -> None:
     sys.stdout.buffer.write(protocol.encode(message, payload))
     sys.stdout.buffer.flush()

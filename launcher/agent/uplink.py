@@ -65,7 +65,7 @@ class Uplink:
             self._pipe.close()
 
     def send(
-        self, message: p.Message, payload: bytes = b"", lane: Lane = Lane.URGENT, request: int = 0
+        self, message: p.Report, payload: bytes = b"", lane: Lane = Lane.URGENT, request: int = 0
     ) -> None:
         frame = p.Frame(message, payload, request, self._clock.real())
         self.channel.send(frame, lane)
@@ -75,7 +75,7 @@ class Uplink:
             self._keep_recent(frame)
         self._flush()
 
-    def signal(self, message: p.Message) -> None:
+    def signal(self, message: p.Report) -> None:
         """Writes a message past the channel: it is lost if the stream is."""
         if self._pipe:
             self._pipe.write(p.encode(message, at=self._clock.real()))

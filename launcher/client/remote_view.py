@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from launcher import protocol as p
-from launcher.diagnosis.events import Assigned, Began, Event
+from launcher.diagnosis.events import Assigned, Began, Event, Message
 from launcher.diagnosis.workload_states import state_for
 from launcher.hosts.inspection import combined
 from launcher.hosts.oneshot import Sighting
@@ -51,7 +51,7 @@ def source_of(output: p.Output) -> int:
     return output.rank if output.task is None else output.task
 
 
-def _events(message: p.Message) -> Iterator[p.Message]:
+def _events(message: p.Message) -> Iterator[Message]:
     if isinstance(message, p.Accepted):
         yield from (Assigned(*each) for each in message.tasks)
     else:

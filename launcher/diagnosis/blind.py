@@ -1,10 +1,9 @@
 """Saying once, as soon as it is known, where the diagnosis is blind."""
 
 from launcher.diagnosis.attempt_state import AttemptState
-from launcher.diagnosis.events import Blind
+from launcher.diagnosis.events import Blind, Message
 from launcher.diagnosis.evidence import BlindSpot
 from launcher.diagnosis.support import blind_spots
-from launcher.protocol import Message
 
 _PROBE_PATIENCE = 10.0
 

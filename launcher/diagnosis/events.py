@@ -4,7 +4,9 @@ from typing import Any, NamedTuple
 
 from launcher import protocol
 from launcher.common.reports import Snapshot
-from launcher.protocol import Message
+
+Message = protocol.Message | tuple[Any, ...]
+"""An agent's message, or one of the records below."""
 
 
 class Began(NamedTuple):

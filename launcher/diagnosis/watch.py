@@ -2,10 +2,9 @@
 
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.cpu_only import CpuWatch
-from launcher.diagnosis.events import Examined, Progress
+from launcher.diagnosis.events import Examined, Message, Progress
 from launcher.diagnosis.evidence import RankStatus
 from launcher.diagnosis.speed.watch import SpeedWatch
-from launcher.protocol import Message
 
 _FIRST_PROGRESS_RECORD = 5.0
 _FIGURES_RECORDED = (

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.blind import BlindSpotWatch
-from launcher.diagnosis.events import Examined, Recovered, Unwinding
+from launcher.diagnosis.events import Examined, Message, Recovered, Unwinding
 from launcher.diagnosis.evidence import BlindSpot, Snapshots
 from launcher.diagnosis.mistakes.ungrouped import UngroupedWatch
 from launcher.diagnosis.stall import proof
@@ -21,7 +21,6 @@ from launcher.diagnosis.standstill import (
     usual_gap,
 )
 from launcher.diagnosis.watch import Watch
-from launcher.protocol import Message
 
 _FIRST_REMINDER = 600.0
 _ABORT_TIME = 90.0  # from NCCL's timeout to the end of the ranks that waited

@@ -16,7 +16,7 @@ from launcher.protocol.channel import Channel, Lane
 from launcher.transport.dialer import Dialer
 from launcher.transport.stream import HostError, Stream
 
-Reply = TypeVar("Reply", bound=p.Message)
+Reply = TypeVar("Reply", bound=p.Report)
 
 _REPLY_TIMEOUT = 300.0
 _HELLO_TIMEOUT = 30.0  # an agent that is still loading sends no beats, and a busy NFS server makes that slow
@@ -35,7 +35,7 @@ class Owner(Protocol):
 
 
 class _Request(NamedTuple):
-    answer: "asyncio.Future[p.Message | None]"
+    answer: "asyncio.Future[p.Report | None]"
     """None if none will come."""
     deadline: float
 
@@ -134,24 +134,24 @@ class Link:
         self._fire(Trigger.MISS)
 
     def send(
-        self, message: p.Message, payload: bytes = b"", lane: Lane = Lane.URGENT, request: int = 0
+        self, message: p.AgentCommand, payload: bytes = b"", lane: Lane = Lane.URGENT, request: int = 0
     ) -> None:
         self._channel.send(p.Frame(message, payload, request), lane)
         self._flush()
 
     async def ask(
-        self, message: p.Message, kind: type[Reply], payload: bytes = b"", lane: Lane = Lane.URGENT
+        self, message: p.AgentCommand, kind: type[Reply], payload: bytes = b"", lane: Lane = Lane.URGENT
     ) -> Reply:
         """Sends a request and returns its answer, over however many streams that takes. Raises HostError."""
         return await self._answer(self.submit(message, payload, lane), kind)
 
     def submit(
         self,
-        message: p.Message,
+        message: p.AgentCommand,
         payload: bytes = b"",
         lane: Lane = Lane.URGENT,
         timeout: float = _REPLY_TIMEOUT,
-    ) -> "asyncio.Future[p.Message | None]":
+    ) -> "asyncio.Future[p.Report | None]":
         """Sends a request. The future gets its answer, or None."""
         number = next(self._request_ids)
         answer = self._expect(number, timeout)
@@ -223,13 +223,13 @@ class Link:
             if self._stream:
                 self._stream.abort()
 
-    def _expect(self, number: int, timeout: float) -> "asyncio.Future[p.Message | None]":
+    def _expect(self, number: int, timeout: float) -> "asyncio.Future[p.Report | None]":
         self._requests[number] = _Request(
             asyncio.get_running_loop().create_future(), self._clock.now() + timeout
         )
         return self._requests[number].answer
 
-    def _settle(self, number: int, answer: p.Message | None) -> None:
+    def _settle(self, number: int, answer: p.Report | None) -> None:
         if (request := self._requests.pop(number, None)) and not request.answer.done():
             request.answer.set_result(answer)
 
@@ -237,7 +237,7 @@ class Link:
         for number in [number for number, request in self._requests.items() if is_hopeless(request)]:
             self._settle(number, None)
 
-    async def _answer(self, awaited: "asyncio.Future[p.Message | None]", kind: type[Reply]) -> Reply:
+    async def _answer(self, awaited: "asyncio.Future[p.Report | None]", kind: type[Reply]) -> Reply:
         answer = await awaited
         if isinstance(answer, kind):
             return answer
@@ -369,6 +369,6 @@ class Link:
             self._may_have_left_a_file = is_late or not message.hears_launcher
             self._fire(Trigger.FAREWELL)
         elif frame.request:
-            self._settle(frame.request, message)
+            self._settle(frame.request, p.as_report(message))
         elif not (isinstance(message, p.HISTORY) and frame.sequence <= self._known_up_to):
             self._owner.on_frame(self, frame)

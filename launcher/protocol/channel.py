@@ -31,6 +31,8 @@ class Lane(enum.Enum):
 
 
 class Channel:
+    """Numbers the messages that it sends, keeps them until they are confirmed, and drops repeats that it receives."""
+
     def __init__(self, output: Spool | None = None) -> None:
         self.received = 0
         self.confirmed = 0

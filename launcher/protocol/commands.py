@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 from launcher.protocol.facts import AgentAddress, WorkerSpec
-from launcher.protocol.tags import tagged
+from launcher.protocol.message import Message, tagged
 
 SWEEP_VARIABLE = "LAUNCH_SWEEP_RUN_ID"
 """In `Open.env`, for a run that is one task of a sweep: the sweep's id."""
@@ -14,7 +15,8 @@ SWEEP_VARIABLE = "LAUNCH_SWEEP_RUN_ID"
 
 
 @tagged("open")
-class Open(NamedTuple):
+@dataclass(frozen=True)
+class Open(Message):
     """Makes the connection an agent. Answered by `Hello`."""
 
     version: int
@@ -37,7 +39,8 @@ class Open(NamedTuple):
 
 
 @tagged("attach")
-class Attach(NamedTuple):
+@dataclass(frozen=True)
+class Attach(Message):
     """Resumes an agent's channel. Answered by `Attached`, `Missing` or `Superseded`."""
 
     address: AgentAddress
@@ -46,7 +49,8 @@ class Attach(NamedTuple):
 
 
 @tagged("query")
-class Query(NamedTuple):
+@dataclass(frozen=True)
+class Query(Message):
     """Asks a host's agents about their runs. Each answers `Found` and what was asked for; `NoMore` ends it."""
 
     run_id: str  # or its prefix
@@ -58,14 +62,16 @@ class Query(NamedTuple):
 
 
 @tagged("abandon")
-class Abandon(NamedTuple):
+@dataclass(frozen=True)
+class Abandon(Message):
     """Tells an agent that its launcher has died. Answered by `NoMore`."""
 
     address: AgentAddress
 
 
 @tagged("ask-launcher")
-class AskLauncher(NamedTuple):
+@dataclass(frozen=True)
+class AskLauncher(Message):
     """Passes a request to a launcher on this host, for a command on a login node. Answered by `LauncherAnswer`."""
 
     run_id: str
@@ -74,7 +80,8 @@ class AskLauncher(NamedTuple):
 
 
 @tagged("cleanup")
-class Cleanup(NamedTuple):
+@dataclass(frozen=True)
+class Cleanup(Message):
     """Ends what dead runs, or the named one, have left. Answered by `Cleaned` or `Superseded`."""
 
     run_id: str | None
@@ -87,7 +94,8 @@ class Cleanup(NamedTuple):
 
 
 @tagged("ack")
-class Ack(NamedTuple):
+@dataclass(frozen=True)
+class Ack(Message):
     """Confirms messages. It is not numbered itself, and the agent sends it too."""
 
     received: int
@@ -95,17 +103,20 @@ class Ack(NamedTuple):
 
 
 @tagged("ping")
-class Ping(NamedTuple):
+@dataclass(frozen=True)
+class Ping(Message):
     """Answered by `Done`."""
 
 
 @tagged("take-inventory")
-class TakeInventory(NamedTuple):
+@dataclass(frozen=True)
+class TakeInventory(Message):
     """Answered by `Inventory`."""
 
 
 @tagged("claim")
-class Claim(NamedTuple):
+@dataclass(frozen=True)
+class Claim(Message):
     """Answered by `Claimed`."""
 
     gpus: list[str]  # replaces the earlier claim
@@ -113,7 +124,8 @@ class Claim(NamedTuple):
 
 
 @tagged("reach")
-class Reach(NamedTuple):
+@dataclass(frozen=True)
+class Reach(Message):
     """A reachability test. Answered by `Reached`."""
 
     targets: list[tuple[int, int, list[str]]]  # agent, port, addresses
@@ -121,7 +133,8 @@ class Reach(NamedTuple):
 
 
 @tagged("reserve")
-class Reserve(NamedTuple):
+@dataclass(frozen=True)
+class Reserve(Message):
     """Asks for an attempt's ports. Answered by `Reserved`."""
 
     master_port: int
@@ -130,14 +143,16 @@ class Reserve(NamedTuple):
 
 
 @tagged("match")
-class Match(NamedTuple):
+@dataclass(frozen=True)
+class Match(Message):
     """Asks whether any file fits a pattern, from the workers' folder. Answered by `Matched`."""
 
     pattern: str
 
 
 @tagged("begin")
-class Begin(NamedTuple):
+@dataclass(frozen=True)
+class Begin(Message):
     """Begins an attempt. For some hosts the bytes of a handover follow, to keep for a later supervisor."""
 
     attempt: int
@@ -152,7 +167,8 @@ class Begin(NamedTuple):
 
 
 @tagged("start")
-class Start(NamedTuple):
+@dataclass(frozen=True)
+class Start(Message):
     """Starts workers."""
 
     workers: list[WorkerSpec]
@@ -168,70 +184,80 @@ class Start(NamedTuple):
 
 
 @tagged("no-more-tasks")
-class NoMoreTasks(NamedTuple):
+@dataclass(frozen=True)
+class NoMoreTasks(Message):
     """The queue is empty, so a host has finished when its present tasks have."""
 
 
 @tagged("end-task")
-class EndTask(NamedTuple):
+@dataclass(frozen=True)
+class EndTask(Message):
     """Withdraws a task. `Withdrawn` follows, and then `Cut` and `Exited` if it runs on this host."""
 
     task: int
 
 
 @tagged("forget")
-class Forget(NamedTuple):
+@dataclass(frozen=True)
+class Forget(Message):
     """The tasks go on without that host. The others no longer miss it, and it ends its own, should it hear this."""
 
     host: int
 
 
 @tagged("input")
-class Input(NamedTuple):
+@dataclass(frozen=True)
+class Input(Message):
     """The next bytes of --stdin, or none at its end. Answered by `Done` when the worker's pipe has them."""
 
 
 @tagged("compare-variables")
-class CompareVariables(NamedTuple):
+@dataclass(frozen=True)
+class CompareVariables(Message):
     """Answered by `Differing`."""
 
     checksums: dict[str, int]  # of the launcher's values
 
 
 @tagged("survey")
-class Survey(NamedTuple):
+@dataclass(frozen=True)
+class Survey(Message):
     """Answered by `Surveyed`."""
 
 
 @tagged("chunk")
-class Chunk(NamedTuple):
+@dataclass(frozen=True)
+class Chunk(Message):
     """A piece of the pickled function for `launcher.run`."""
 
     offset: int
 
 
 @tagged("forward")
-class Forward(NamedTuple):
+@dataclass(frozen=True)
+class Forward(Message):
     """Passes a signal on to the workers."""
 
     signum: int
 
 
 @tagged("inspect")
-class Inspect(NamedTuple):
+@dataclass(frozen=True)
+class Inspect(Message):
     """Answered by `Inspected`."""
 
     activity: bool  # also watch for a moment what each worker is busy with
     operations: bool  # also read the flight recorder, which costs each worker some 50 ms
     module: str  # also say whether this can be imported
     detail: str = ""  # "none" leaves the surroundings out; `launch stacks` has "fresh", "all" and "native"
-    questions: dict[str, Any] = {}  # noqa: RUF012 - about the things that an error names
+    questions: dict[str, Any] = field(default_factory=dict)  # about the things that an error names
     spy: str = ""  # the name of the launcher's py-spy in a host's cache, if it can run there
     seconds: float = 1.2  # within which the agent answers
 
 
 @tagged("spy-piece")
-class SpyPiece(NamedTuple):
+@dataclass(frozen=True)
+class SpyPiece(Message):
     """A piece of py-spy, compressed, for an agent that has asked for it."""
 
     name: str
@@ -240,7 +266,8 @@ class SpyPiece(NamedTuple):
 
 
 @tagged("profile")
-class Profile(NamedTuple):
+@dataclass(frozen=True)
+class Profile(Message):
     """Has these ranks profile so many steps. With no steps, it withdraws that."""
 
     ranks: list[int]
@@ -249,12 +276,14 @@ class Profile(NamedTuple):
 
 
 @tagged("ask-profile")
-class AskProfile(NamedTuple):
+@dataclass(frozen=True)
+class AskProfile(Message):
     """Answered by `Profiled`."""
 
 
 @tagged("read-trace")
-class ReadTrace(NamedTuple):
+@dataclass(frozen=True)
+class ReadTrace(Message):
     """Answered by `TracePiece`."""
 
     rank: int
@@ -262,7 +291,8 @@ class ReadTrace(NamedTuple):
 
 
 @tagged("debugger-input")
-class DebuggerInput(NamedTuple):
+@dataclass(frozen=True)
+class DebuggerInput(Message):
     """A line for a worker's pdb."""
 
     session: int
@@ -270,7 +300,8 @@ class DebuggerInput(NamedTuple):
 
 
 @tagged("stop")
-class Stop(NamedTuple):
+@dataclass(frozen=True)
+class Stop(Message):
     """Ends the workers. `Swept` and `Drained` follow."""
 
     grace: float
@@ -280,10 +311,12 @@ class Stop(NamedTuple):
 
 
 @tagged("detach")
-class Detach(NamedTuple):
+@dataclass(frozen=True)
+class Detach(Message):
     """The launcher is stepping aside, and the job is to go on when its stream closes."""
 
 
 @tagged("exit")
-class Exit(NamedTuple):
+@dataclass(frozen=True)
+class Exit(Message):
     """Dismisses the agent."""

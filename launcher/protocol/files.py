@@ -6,9 +6,10 @@ message that it names or by `Failed`. Only `WatchShared` and `LookAtShared` go t
 
 from __future__ import annotations
 
-from typing import NamedTuple, TypedDict
+from dataclasses import dataclass
+from typing import TypedDict
 
-from launcher.protocol.tags import tagged
+from launcher.protocol.message import Message, tagged
 
 FILE_PIECE_BYTES = 256 << 10
 MOST_FILES = 50_000
@@ -60,14 +61,16 @@ class SyncEntry(TypedDict):
 
 
 @tagged("open-files")
-class OpenFiles(NamedTuple):
+@dataclass(frozen=True)
+class OpenFiles(Message):
     """Begins such a connection. Relative paths start at `folder`. Answered by `Done`."""
 
     folder: str
 
 
 @tagged("list-shared")
-class ListShared(NamedTuple):
+@dataclass(frozen=True)
+class ListShared(Message):
     """Answered by `SharedFiles`."""
 
     patterns: list[str]
@@ -75,7 +78,10 @@ class ListShared(NamedTuple):
 
 
 @tagged("shared-files")
-class SharedFiles(NamedTuple):
+@dataclass(frozen=True)
+class SharedFiles(Message):
+    """The files that the patterns of `--share` match on this host."""
+
     entries: list[FileEntry]
     pinned: list[str]  # never to be removed: folders that were named, and what only a link leads to
     logs: list[str]  # left out
@@ -85,7 +91,8 @@ class SharedFiles(NamedTuple):
 
 
 @tagged("list-results")
-class ListResults(NamedTuple):
+@dataclass(frozen=True)
+class ListResults(Message):
     """Answered by `Results`. The times are on the host's clock, and serve where no writer is on record."""
 
     paths: list[str]  # empty for all that the run wrote
@@ -95,13 +102,17 @@ class ListResults(NamedTuple):
 
 
 @tagged("results")
-class Results(NamedTuple):
+@dataclass(frozen=True)
+class Results(Message):
+    """The files that `launch fetch` may bring from this host."""
+
     files: list[ResultFile]
     missing: list[str]  # of the paths
 
 
 @tagged("read-file")
-class ReadFile(NamedTuple):
+@dataclass(frozen=True)
+class ReadFile(Message):
     """Answered by `Content` with a piece, as long as the file is as it was listed."""
 
     entry: FileEntry
@@ -109,19 +120,24 @@ class ReadFile(NamedTuple):
 
 
 @tagged("digest-file")
-class DigestFile(NamedTuple):
+@dataclass(frozen=True)
+class DigestFile(Message):
     """Answered by `Content` without a piece."""
 
     entry: FileEntry
 
 
 @tagged("content")
-class Content(NamedTuple):
+@dataclass(frozen=True)
+class Content(Message):
+    """A piece of a file follows, if one was asked for."""
+
     digest: str  # of the whole file; empty before its last piece
 
 
 @tagged("reserve-room")
-class ReserveRoom(NamedTuple):
+@dataclass(frozen=True)
+class ReserveRoom(Message):
     """Says what will be written. Answered by `Done` if the disks can take that, and keep `spare` bytes free."""
 
     sizes: dict[str, int]
@@ -129,7 +145,8 @@ class ReserveRoom(NamedTuple):
 
 
 @tagged("write-file")
-class WriteFile(NamedTuple):
+@dataclass(frozen=True)
+class WriteFile(Message):
     """A piece follows. It is written under another name until `PlaceFiles` or `Commit`. Answered by `Done`."""
 
     entry: FileEntry
@@ -139,7 +156,8 @@ class WriteFile(NamedTuple):
 
 
 @tagged("place-files")
-class PlaceFiles(NamedTuple):
+@dataclass(frozen=True)
+class PlaceFiles(Message):
     """Removes entries, and gives all that was written its real names. Answered by `Placed`."""
 
     removals: list[Removal]
@@ -148,13 +166,17 @@ class PlaceFiles(NamedTuple):
 
 
 @tagged("placed")
-class Placed(NamedTuple):
+@dataclass(frozen=True)
+class Placed(Message):
+    """The written files have their real names now."""
+
     stamps: dict[str, str]  # of the additions
     set_aside: dict[str, list[str]]  # for each folder, what has been moved into it
 
 
 @tagged("sync")
-class Sync(NamedTuple):
+@dataclass(frozen=True)
+class Sync(Message):
     """Begins a copy of the working folder. Answered by `Wanted`."""
 
     root: str | None
@@ -169,17 +191,22 @@ class Sync(NamedTuple):
 
 
 @tagged("wanted")
-class Wanted(NamedTuple):
+@dataclass(frozen=True)
+class Wanted(Message):
+    """The entries of a `Sync` that the host lacks, by their positions."""
+
     entries: list[int]
 
 
 @tagged("commit")
-class Commit(NamedTuple):
+@dataclass(frozen=True)
+class Commit(Message):
     """Follows the wanted files of a sync. Answered by `Synced`."""
 
 
 @tagged("synced")
-class Synced(NamedTuple):
+@dataclass(frozen=True)
+class Synced(Message):
     """Each list of paths is cut short."""
 
     folder: str
@@ -192,7 +219,8 @@ class Synced(NamedTuple):
 
 
 @tagged("prune-copies")
-class PruneCopies(NamedTuple):
+@dataclass(frozen=True)
+class PruneCopies(Message):
     """Removes the old copies that syncs have made. Answered by `Pruned`."""
 
     root: str | None
@@ -203,14 +231,18 @@ class PruneCopies(NamedTuple):
 
 
 @tagged("pruned")
-class Pruned(NamedTuple):
+@dataclass(frozen=True)
+class Pruned(Message):
+    """What `PruneCopies` has removed, and what it has kept."""
+
     removed: list[tuple[str, int]]  # folder, bytes
     kept: list[tuple[str, int]]  # old, but they may hold a job's only copy of a file
     errors: list[str]
 
 
 @tagged("watch-shared")
-class WatchShared(NamedTuple):
+@dataclass(frozen=True)
+class WatchShared(Message):
     """Has the agent watch these files through the next attempt. Answered by `Activity`."""
 
     patterns: list[str]
@@ -220,7 +252,8 @@ class WatchShared(NamedTuple):
 
 
 @tagged("look-at-shared")
-class LookAtShared(NamedTuple):
+@dataclass(frozen=True)
+class LookAtShared(Message):
     """Answered by `Activity`."""
 
     is_ending: bool = False  # the attempt has failed, perhaps on another host
@@ -228,14 +261,16 @@ class LookAtShared(NamedTuple):
 
 
 @tagged("read-activity")
-class ReadActivity(NamedTuple):
+@dataclass(frozen=True)
+class ReadActivity(Message):
     """Answered by the `Activity` that an agent has left, or by `Done`."""
 
     key: str
 
 
 @tagged("activity")
-class Activity(NamedTuple):
+@dataclass(frozen=True)
+class Activity(Message):
     """What an agent has seen happen to the shared files on its host during one attempt."""
 
     attempt: int

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import json
 import struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from launcher.protocol.tags import KINDS, TAGS, Message
+from launcher.protocol.message import KINDS, TAGS, Message
 
 VERSION = 5
 MAX_FRAME_BYTES = 32 << 20
@@ -21,10 +21,12 @@ _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class ProtocolError(Exception):
-    pass
+    """What came over a stream is not a message, or not one that belongs there."""
 
 
 class Frame(NamedTuple):
+    """A message, with all that travels beside it."""
+
     message: Message
     payload: bytes = b""
     request: int = 0
@@ -38,8 +40,7 @@ class Frame(NamedTuple):
 def encode(
     message: Message, payload: bytes = b"", request: int = 0, at: float = 0, sequence: int = 0
 ) -> bytes:
-    fields: Any = message
-    head = _to_json([TAGS[type(message)], fields._asdict()]).encode()
+    head = _to_json([TAGS[type(message)], message._asdict()]).encode()
     if len(head) + len(payload) > MAX_FRAME_BYTES:
         raise ProtocolError(f"a {type(message).__name__} message is too large")
     return _HEADER.pack(len(head), len(payload), sequence, request, at) + head + payload + b"\n"
@@ -55,6 +56,8 @@ def time_of(encoded: bytes) -> float:
 
 
 class Decoder:
+    """Cuts a stream of bytes into frames."""
+
     def __init__(self) -> None:
         self._buffer = bytearray()
 

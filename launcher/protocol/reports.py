@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 from launcher.common.identity import ProcessIdentity
 from launcher.common.reports import Error, Snapshot, Status
 from launcher.protocol.facts import FirstEnding, Gpu, Interface, LostGpu, ProcessInfo
-from launcher.protocol.tags import tagged
+from launcher.protocol.message import Message, tagged
 
 
 @tagged("hello")
-class Hello(NamedTuple):
+@dataclass(frozen=True)
+class Hello(Message):
     """What a new agent says of its host."""
 
     hostname: str
@@ -32,43 +34,51 @@ class Hello(NamedTuple):
     device_order: str = ""  # the host's own CUDA_DEVICE_ORDER
     architecture: str = ""  # of a Linux host, as `uname -m` has it
     identity: ProcessIdentity | None = None
-    unattended: list[str] = []  # noqa: RUF012 - other runs that go on there without a launcher
+    unattended: list[str] = field(default_factory=list)  # other runs that go on there without a launcher
     time: float = 0.0  # on the host's own calendar clock
 
 
 @tagged("done")
-class Done(NamedTuple):
+@dataclass(frozen=True)
+class Done(Message):
     """The answer to a request that has no other."""
 
 
 @tagged("failed")
-class Failed(NamedTuple):
+@dataclass(frozen=True)
+class Failed(Message):
     """The answer to a request that raised an exception."""
 
     error: str
 
 
 @tagged("attached")
-class Attached(NamedTuple):
+@dataclass(frozen=True)
+class Attached(Message):
+    """The agent has resumed its channel on this connection."""
+
     received: int
 
 
 @tagged("missing")
-class Missing(NamedTuple):
+@dataclass(frozen=True)
+class Missing(Message):
     """The agent does not answer, and has left no word."""
 
     is_dead: bool  # if not, nothing is known
 
 
 @tagged("superseded")
-class Superseded(NamedTuple):
+@dataclass(frozen=True)
+class Superseded(Message):
     """Another launcher has taken the run over."""
 
     launcher_host: str
 
 
 @tagged("found")
-class Found(NamedTuple):
+@dataclass(frozen=True)
+class Found(Message):
     """One agent's answer to `Query`. The bytes of the handover follow, if it has one."""
 
     run_id: str
@@ -80,7 +90,7 @@ class Found(NamedTuple):
     attempt: int = -1
     host: int = -1
     began: float = 0.0  # the attempt, on the host's clock
-    secrets: dict[str, Any] = {}  # noqa: RUF012
+    secrets: dict[str, Any] = field(default_factory=dict)
     cause: dict[str, Any] | None = None  # from `Stop`
     received: int = 0
     sent: int = 0
@@ -90,42 +100,52 @@ class Found(NamedTuple):
 
 
 @tagged("no-more")
-class NoMore(NamedTuple):
-    pass
+@dataclass(frozen=True)
+class NoMore(Message):
+    """Ends the answers to `Query` or `Abandon`."""
 
 
 @tagged("cleaned")
-class Cleaned(NamedTuple):
+@dataclass(frozen=True)
+class Cleaned(Message):
+    """The processes that `Cleanup` has found."""
+
     machine: str
     processes: list[ProcessInfo]
     is_certain: bool = True  # False if the agent's processes may be out of sight
 
 
 @tagged("beat")
-class Beat(NamedTuple):
+@dataclass(frozen=True)
+class Beat(Message):
     """The agent's heartbeat. It is not numbered, and never sent again."""
 
     stamp: float
     attempt: int
     peers: list[tuple[int, float]]  # host, seconds of silence
     ranks: list[Status]
-    idle: list[tuple[int, float]] = []  # noqa: RUF012 - rank, seconds since its last sign of work
+    idle: list[tuple[int, float]] = field(default_factory=list)  # rank, seconds since its last sign of work
     finished: int = 0  # a bit for each host whose workers are known to have succeeded
     ending: FirstEnding | None = None
     suspended: float = 0.0  # for how long the host has not run, in all
-    supplies: list[tuple[str, str, int, int]] = []  # noqa: RUF012 - resource, name, free and total bytes
+    supplies: list[tuple[str, str, int, int]] = field(
+        default_factory=list
+    )  # resource, name, free and total bytes
 
 
 @tagged("inventory")
-class Inventory(NamedTuple):
+@dataclass(frozen=True)
+class Inventory(Message):
+    """The host's GPUs, and which runs have claimed them."""
+
     gpus: list[Gpu]
     machine: str = ""
     mask: str | None = None
     in_slurm: bool = False
-    claims: dict[str, str] = {}  # noqa: RUF012 - GPU to the live run that holds it
+    claims: dict[str, str] = field(default_factory=dict)  # GPU to the live run that holds it
     error: str = ""
     remedy: str = ""
-    lost: list[LostGpu] = []  # noqa: RUF012 - cards that do not answer, and are not among `gpus`
+    lost: list[LostGpu] = field(default_factory=list)  # cards that do not answer, and are not among `gpus`
     mps: bool = False
     is_unnamed: bool = False  # Slurm hands out this host's GPUs, but has set no mask; ours is then empty
     other_accelerator: str = ""  # on a host without NVIDIA's GPUs, another maker's device, as "an Intel GPU"
@@ -133,56 +153,75 @@ class Inventory(NamedTuple):
 
 
 @tagged("claimed")
-class Claimed(NamedTuple):
+@dataclass(frozen=True)
+class Claimed(Message):
+    """The outcome of a `Claim` of GPUs."""
+
     conflicts: dict[str, str]  # GPU to run; nothing was claimed unless it is empty or the claim was forced
 
 
 @tagged("reached")
-class Reached(NamedTuple):
+@dataclass(frozen=True)
+class Reached(Message):
+    """Which addresses of the other agents this host could connect to."""
+
     results: list[tuple[int, dict[str, str]]]  # agent, each address's error or ""
     sources: list[str]  # this host's addresses as the others saw them
 
 
 @tagged("reserved")
-class Reserved(NamedTuple):
+@dataclass(frozen=True)
+class Reserved(Message):
+    """The ports for an attempt, or why there are none."""
+
     master_port: int
     horovod_port: int
     error: str
 
 
 @tagged("matched")
-class Matched(NamedTuple):
+@dataclass(frozen=True)
+class Matched(Message):
+    """Whether a file fits the pattern of `Match`."""
+
     found: bool
 
 
 @tagged("surveyed")
-class Surveyed(NamedTuple):
+@dataclass(frozen=True)
+class Surveyed(Message):
+    """The host's libraries and limits, for `launch check`."""
+
     facts: dict[str, Any]
 
 
 @tagged("result")
-class Result(NamedTuple):
+@dataclass(frozen=True)
+class Result(Message):
     """A piece of what a rank's function returned, still pickled."""
 
     rank: int
 
 
 @tagged("accepted")
-class Accepted(NamedTuple):
+@dataclass(frozen=True)
+class Accepted(Message):
     """A `Start` has been obeyed."""
 
     tasks: list[tuple[int, int, int]]  # task, rank, earlier tries; none for a group
 
 
 @tagged("withdrawn")
-class Withdrawn(NamedTuple):
+@dataclass(frozen=True)
+class Withdrawn(Message):
     """The user has stopped this task, so it must not be started again. Every host keeps that for a later launcher."""
 
     task: int
 
 
 @tagged("cut")
-class Cut(NamedTuple):
+@dataclass(frozen=True)
+class Cut(Message):
     """The agent is ending this rank's task."""
 
     rank: int
@@ -191,24 +230,34 @@ class Cut(NamedTuple):
 
 
 @tagged("differing")
-class Differing(NamedTuple):
+@dataclass(frozen=True)
+class Differing(Message):
+    """The answer to `CompareVariables`."""
+
     names: list[str]  # of the variables that this host lacks, or has with another value
 
 
 @tagged("started")
-class Started(NamedTuple):
+@dataclass(frozen=True)
+class Started(Message):
+    """The processes of these workers exist now."""
+
     pids: list[tuple[int, int]]  # rank, pid
 
 
 @tagged("output")
-class Output(NamedTuple):
+@dataclass(frozen=True)
+class Output(Message):
+    """A piece of a worker's stdout or stderr."""
+
     rank: int
     stream: int  # 1 or 2; the bytes follow, and none mean the end
     task: int | None
 
 
 @tagged("raised")
-class Raised(NamedTuple):
+@dataclass(frozen=True)
+class Raised(Message):
     """An exception has ended the worker's main thread. Its exit may take much longer."""
 
     rank: int
@@ -216,7 +265,8 @@ class Raised(NamedTuple):
 
 
 @tagged("debugger-event")
-class DebuggerEvent(NamedTuple):
+@dataclass(frozen=True)
+class DebuggerEvent(Message):
     """News from a worker's pdb."""
 
     session: int
@@ -227,21 +277,30 @@ class DebuggerEvent(NamedTuple):
 
 
 @tagged("inspected")
-class Inspected(NamedTuple):
+@dataclass(frozen=True)
+class Inspected(Message):
+    """What each worker and GPU is doing now."""
+
     snapshots: list[Snapshot]
     gpus: list[Gpu]
     has_module: bool = False
-    clues: dict[str, Any] = {}  # noqa: RUF012 - the answers to Inspect.questions
+    clues: dict[str, Any] = field(default_factory=dict)  # the answers to Inspect.questions
     wants_spy: bool = False
 
 
 @tagged("spy-receipt")
-class SpyReceipt(NamedTuple):
+@dataclass(frozen=True)
+class SpyReceipt(Message):
+    """The answer to `SpyPiece`."""
+
     is_done: bool  # no more pieces are wanted
 
 
 @tagged("exited")
-class Exited(NamedTuple):
+@dataclass(frozen=True)
+class Exited(Message):
+    """A worker's process has ended."""
+
     rank: int
     code: int  # negative for a signal
     asked: bool  # it had been told to stop
@@ -251,21 +310,24 @@ class Exited(NamedTuple):
 
 
 @tagged("note")
-class Note(NamedTuple):
+@dataclass(frozen=True)
+class Note(Message):
     """A warning for the user."""
 
     text: str
 
 
 @tagged("signalled")
-class Signalled(NamedTuple):
+@dataclass(frozen=True)
+class Signalled(Message):
     """Slurm has sent the agent's step a signal that is meant for the workers."""
 
     signum: int
 
 
 @tagged("forwarded")
-class Forwarded(NamedTuple):
+@dataclass(frozen=True)
+class Forwarded(Message):
     """The workers have had such a signal, from Slurm or from `Forward`."""
 
     signum: int
@@ -273,12 +335,16 @@ class Forwarded(NamedTuple):
 
 
 @tagged("launcher-answer")
-class LauncherAnswer(NamedTuple):
+@dataclass(frozen=True)
+class LauncherAnswer(Message):
+    """What a launcher on this host has answered to `AskLauncher`, if anything."""
+
     answer: dict[str, Any] | None
 
 
 @tagged("shortage")
-class Shortage(NamedTuple):
+@dataclass(frozen=True)
+class Shortage(Message):
     """A warning that the host is running out of something."""
 
     resource: str  # memory or disk
@@ -286,7 +352,8 @@ class Shortage(NamedTuple):
 
 
 @tagged("gpu-trouble")
-class GpuTrouble(NamedTuple):
+@dataclass(frozen=True)
+class GpuTrouble(Message):
     """What NVML says against the GPU of these ranks."""
 
     ranks: list[int]
@@ -299,25 +366,33 @@ class GpuTrouble(NamedTuple):
 
 
 @tagged("profiled")
-class Profiled(NamedTuple):
+@dataclass(frozen=True)
+class Profiled(Message):
+    """The ranks that have finished profiling."""
+
     done: list[tuple[int, str]]  # rank, and why it has no trace, if it has none
     time: float  # on the host's own calendar clock, which is that of its traces
 
 
 @tagged("trace-piece")
-class TracePiece(NamedTuple):
+@dataclass(frozen=True)
+class TracePiece(Message):
+    """A piece of a rank's profiler trace."""
+
     data: str  # compressed, in Base64; empty at the end
 
 
 @tagged("debug")
-class Debug(NamedTuple):
+@dataclass(frozen=True)
+class Debug(Message):
     """A line of the agent's debug log."""
 
     text: str
 
 
 @tagged("ending")
-class Ending(NamedTuple):
+@dataclass(frozen=True)
+class Ending(Message):
     """The agent is ending its workers by its own decision."""
 
     reason: str
@@ -328,19 +403,24 @@ class Ending(NamedTuple):
 
 
 @tagged("swept")
-class Swept(NamedTuple):
+@dataclass(frozen=True)
+class Swept(Message):
+    """The teardown is over. Lists the processes that did not end by themselves."""
+
     forced: list[ProcessInfo]
     leftovers: list[ProcessInfo]
     survivors: list[ProcessInfo]
 
 
 @tagged("drained")
-class Drained(NamedTuple):
+@dataclass(frozen=True)
+class Drained(Message):
     """Follows the last output of a sweep."""
 
 
 @tagged("left")
-class Left(NamedTuple):
+@dataclass(frozen=True)
+class Left(Message):
     """The last message of an agent that was not dismissed."""
 
     hears_launcher: bool

@@ -3,13 +3,13 @@
 from launcher import wording
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.cpu_only import OnCpu
-from launcher.diagnosis.events import Blind, Drag, Recovered, Slow, Stalled, Ungrouped
+from launcher.diagnosis.events import Blind, Drag, Message, Recovered, Slow, Stalled, Ungrouped
 from launcher.diagnosis.frames import Frame
 from launcher.diagnosis.speed.findings import SpeedFinding
 from launcher.diagnosis.standstill import Standstill
 from launcher.diagnosis.watchdog import StallFinding
 from launcher.probe.pytorch import tested
-from launcher.protocol import GpuTrouble, Message
+from launcher.protocol import GpuTrouble
 from launcher.render import stacks, standstill
 from launcher.render.cpu_only import cpu_finding
 from launcher.render.hardware import evidence_for, trouble_warning

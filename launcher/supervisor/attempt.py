@@ -13,6 +13,7 @@ from launcher.diagnosis.events import (
     Assigned,
     Examined,
     Interrupted,
+    Message,
     Stopping,
     Unchecked,
     Unwinding,
@@ -277,12 +278,12 @@ class Attempt:
                 self._has_told_fault = True
                 self._env.say(describe_fault(error), "warning")
 
-    def _announce(self, findings: list[p.Message]) -> None:
+    def _announce(self, findings: list[Message]) -> None:
         for finding in (as_event(each, self.state) for each in findings):
             self.note(None, finding)
             self._tell(finding)
 
-    def _tell(self, finding: p.Message) -> None:
+    def _tell(self, finding: Message) -> None:
         if said := announcement(finding, self.state):
             self._env.say(*said)
             if notice := as_notice(finding):

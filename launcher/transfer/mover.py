@@ -160,14 +160,14 @@ class LocalConnection:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._requests: queue.SimpleQueue[tuple[p.Message, bytes] | None] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[tuple[p.FileCommand, bytes] | None] = queue.SimpleQueue()
         self._answers: asyncio.Queue[tuple[p.Message, bytes]] = asyncio.Queue()
         self._is_closing = False
         self._closed = asyncio.Event()
         threading.Thread(target=self._serve, daemon=True).start()
 
     def send(self, request: p.Message, payload: bytes) -> None:
-        self._requests.put((request, payload))
+        self._requests.put((p.as_file_command(request), payload))
 
     async def receive(self, patience: float) -> tuple[p.Message, bytes]:
         try:

@@ -53,7 +53,7 @@ def query(request: p.Query, launcher: BinaryIO) -> None:
     launcher.write(p.encode(p.NoMore()))
 
 
-def _ask(run_id: str, agent: int, request: p.Message) -> bytes:
+def _ask(run_id: str, agent: int, request: p.Query | p.Abandon) -> bytes:
     """The agent's whole answer; nothing if there is none."""
     if connection := sockets.call(run_id, agent, _AGENT_PATIENCE):
         with connection, debuglog.suppress(OSError, p.ProtocolError), connection.makefile("rb") as answer:

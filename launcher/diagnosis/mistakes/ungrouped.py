@@ -3,8 +3,7 @@
 from collections import Counter
 
 from launcher.diagnosis.attempt_state import AttemptState
-from launcher.diagnosis.events import Ungrouped
-from launcher.protocol import Message
+from launcher.diagnosis.events import Message, Ungrouped
 
 _INTERVAL = 2.0
 _PATIENCE = 20.0

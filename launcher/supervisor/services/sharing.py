@@ -234,7 +234,7 @@ class _Host:
     def open_files(self) -> contextlib.AbstractAsyncContextManager[Files]:
         return open_files(self._link.dialer, self.folder, self._link.hello.python)
 
-    async def ask_agent(self, request: p.Message) -> p.Activity:
+    async def ask_agent(self, request: p.WatchShared | p.LookAtShared) -> p.Activity:
         answer = await self._link.submit(request, timeout=_AGENT_PATIENCE)
         if isinstance(answer, p.Activity):
             return answer

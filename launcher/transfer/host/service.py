@@ -31,12 +31,10 @@ class FileService:
         # Named by host, so that a later connection knows which parts a killed one has left.
         self._part_prefix = f"{p.PART_PREFIX}{zlib.crc32(os.fsencode(os.uname().nodename)):08x}."
 
-    def answer(self, request: p.Message, payload: bytes) -> tuple[p.Message, bytes]:
+    def answer(self, request: p.FileCommand, payload: bytes) -> tuple[p.Report, bytes]:
+        """Carries out one request. Returns the answer, and the bytes that follow it."""
         try:
-            if isinstance(request, p.ReadFile):
-                data, digest = self._open(request.entry).read(request.offset)
-                return p.Content(digest), data
-            return self._obey(request, payload) or p.Done(), b""
+            return self._obey(request, payload)
         except OSError as error:
             self._discard_parts()
             where = f"{error.filename}: " if error.filename else ""
@@ -48,34 +46,42 @@ class FileService:
         if self._delivery:
             self._delivery.close()
 
-    def _obey(self, request: p.Message, payload: bytes) -> p.Message | None:
+    def _obey(self, request: p.FileCommand, payload: bytes) -> tuple[p.Report, bytes]:
+        if isinstance(request, p.ReadFile):
+            data, digest = self._open(request.entry).read(request.offset)
+            return p.Content(digest), data
         if isinstance(request, p.WriteFile):
             self._write(request, zlib.decompress(payload) if request.is_compressed else payload)
-            return None
+            return p.Done(), b""
         self._stop_reading()
+        answer: p.Report = p.Done()
         if isinstance(request, p.OpenFiles):
             self._folder = os.path.abspath(os.path.expanduser(request.folder))
             os.stat(self._folder)
         elif isinstance(request, p.ListShared):
-            return list_shared(self._folder, request.patterns, request.logs)
+            answer = list_shared(self._folder, request.patterns, request.logs)
         elif isinstance(request, p.ListResults):
-            return list_results(self._folder, request)
+            answer = list_results(self._folder, request)
         elif isinstance(request, p.DigestFile):
-            return p.Content(self._open(request.entry).read(request.entry["size"])[1])
+            _, digest = self._open(request.entry).read(request.entry["size"])
+            answer = p.Content(digest)
         elif isinstance(request, p.ReserveRoom):
             self._reserve(request)
         elif isinstance(request, p.PlaceFiles):
-            return self._place(request)
+            answer = self._place(request)
         elif isinstance(request, p.ReadActivity):
-            return witness.read_left_activity(request.key)
+            answer = witness.read_left_activity(request.key) or p.Done()
         elif isinstance(request, p.PruneCopies):
-            return prune(request)
+            answer = prune(request)
         elif isinstance(request, p.Sync):
             self._delivery = Delivery(request)
-            return self._delivery.choose_copy()
-        elif isinstance(request, p.Commit) and self._delivery:
-            return self._delivery.commit(self._parts)
-        return None
+            answer = self._delivery.choose_copy()
+        elif isinstance(request, p.Commit):
+            if self._delivery:
+                answer = self._delivery.commit(self._parts)
+        else:
+            p.unhandled(request)
+        return answer, b""
 
     def _open(self, entry: p.FileEntry) -> Source:
         if self._source is None or self._source.entry != entry:

@@ -1,0 +1,164 @@
+"""Which messages may arrive where.
+
+Code that handles one of these unions ends with `unhandled`, so mypy reports a kind that it has left out.
+"""
+
+from __future__ import annotations
+
+from typing import NoReturn, Union, cast, get_args
+
+from launcher.protocol import commands, files, reports
+from launcher.protocol.framing import ProtocolError
+from launcher.protocol.message import Message
+
+Opening = Union[
+    commands.Open,
+    commands.Attach,
+    commands.Query,
+    commands.Abandon,
+    commands.AskLauncher,
+    commands.Cleanup,
+    files.OpenFiles,
+    files.Sync,
+    files.PruneCopies,
+]
+"""The first message on a connection, which says what the connection is for."""
+
+HostCommand = Union[
+    commands.Ping,
+    commands.TakeInventory,
+    commands.Claim,
+    commands.Reach,
+    commands.Reserve,
+    commands.Match,
+    commands.EndTask,
+    commands.Input,
+    commands.CompareVariables,
+    commands.Survey,
+    commands.Chunk,
+    commands.Forward,
+    commands.Inspect,
+    commands.SpyPiece,
+    commands.Profile,
+    commands.AskProfile,
+    commands.ReadTrace,
+    commands.DebuggerInput,
+    files.WatchShared,
+    files.LookAtShared,
+]
+"""The commands that an agent carries out on its machine, whatever its own state is."""
+
+AgentCommand = Union[
+    commands.Begin,
+    commands.Start,
+    commands.NoMoreTasks,
+    commands.Forget,
+    commands.Stop,
+    commands.Detach,
+    commands.Exit,
+    HostCommand,
+]
+"""All that an agent obeys once it is open."""
+
+FileCommand = Union[
+    files.OpenFiles,
+    files.ListShared,
+    files.ListResults,
+    files.ReadFile,
+    files.DigestFile,
+    files.ReserveRoom,
+    files.WriteFile,
+    files.PlaceFiles,
+    files.Sync,
+    files.Commit,
+    files.PruneCopies,
+    files.ReadActivity,
+]
+"""The requests on a connection for files."""
+
+Command = Union[Opening, AgentCommand, FileCommand, commands.Ack]
+"""All that a launcher sends."""
+
+Report = Union[
+    commands.Ack,
+    reports.Hello,
+    reports.Done,
+    reports.Failed,
+    reports.Attached,
+    reports.Missing,
+    reports.Superseded,
+    reports.Found,
+    reports.NoMore,
+    reports.Cleaned,
+    reports.Beat,
+    reports.Inventory,
+    reports.Claimed,
+    reports.Reached,
+    reports.Reserved,
+    reports.Matched,
+    reports.Surveyed,
+    reports.Result,
+    reports.Accepted,
+    reports.Withdrawn,
+    reports.Cut,
+    reports.Differing,
+    reports.Started,
+    reports.Output,
+    reports.Raised,
+    reports.DebuggerEvent,
+    reports.Inspected,
+    reports.SpyReceipt,
+    reports.Exited,
+    reports.Note,
+    reports.Signalled,
+    reports.Forwarded,
+    reports.LauncherAnswer,
+    reports.Shortage,
+    reports.GpuTrouble,
+    reports.Profiled,
+    reports.TracePiece,
+    reports.Debug,
+    reports.Ending,
+    reports.Swept,
+    reports.Drained,
+    reports.Left,
+    files.SharedFiles,
+    files.Results,
+    files.Content,
+    files.Placed,
+    files.Wanted,
+    files.Synced,
+    files.Pruned,
+    files.Activity,
+]
+"""All that a host sends."""
+
+
+def as_opening(message: Message) -> Opening:
+    _require(message, get_args(Opening))
+    return cast(Opening, message)
+
+
+def as_agent_command(message: Message) -> AgentCommand:
+    _require(message, get_args(AgentCommand))
+    return cast(AgentCommand, message)
+
+
+def as_file_command(message: Message) -> FileCommand:
+    _require(message, get_args(FileCommand))
+    return cast(FileCommand, message)
+
+
+def as_report(message: Message) -> Report:
+    _require(message, get_args(Report))
+    return cast(Report, message)
+
+
+def unhandled(message: NoReturn) -> NoReturn:
+    """`typing.assert_never`, which Python 3.9 lacks."""
+    raise AssertionError(f"nothing handles {message!r}")
+
+
+def _require(message: Message, kinds: tuple[type, ...]) -> None:
+    if not isinstance(message, kinds):
+        raise ProtocolError(f"a {type(message).__name__} message does not belong here")
