@@ -91,7 +91,8 @@ def pack(handover: Handover) -> tuple[bytes, Secrets]:
         "network": [[route._asdict() for route in handover.network.routes], handover.network.members],
         "rendezvous": handover.rendezvous._asdict(),
         "agents": [
-            [each.agent, each.hello._replace(leftovers=[]), each.sync_lease] for each in handover.agents
+            [each.agent, each.hello._replace(leftovers=[])._asdict(), each.sync_lease]
+            for each in handover.agents
         ],
         "spares": list(map(_pack_host, handover.spares)),
         "absent": [[_pack_host(host), workers] for host, workers in handover.absent],
@@ -125,7 +126,7 @@ def unpack(packed: bytes, secrets: Secrets, own: Options) -> Handover:
             "network": Network([Route(**route) for route in routes], members),
             "rendezvous": Rendezvous(**document["rendezvous"]),
             "agents": [
-                AgentEntry(agent, p.Hello(*hello), lease) for agent, hello, lease in document["agents"]
+                AgentEntry(agent, p.Hello(**hello), lease) for agent, hello, lease in document["agents"]
             ],
             "spares": hosts[size:present],
             "absent": list(map(Absentee, hosts[present:], (workers for _, workers in document["absent"]))),
