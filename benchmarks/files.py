@@ -1,12 +1,12 @@
-"""The state machine of tests/filemodel for many sequences: `files.py [SEQUENCES [FIRST SEED]]`."""
+"""The state machine of tests/simulation/files for many sequences: `files.py [SEQUENCES [FIRST SEED]]`."""
 
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
 import harness  # noqa: F401 - puts the tests' folder on the path
-from filemodel.machine import run_sequences
-from filemodel.world import TALLY
+from simulation.files.machine import run_sequences
+from simulation.files.world import TALLY
 
 PER_SEED = 100
 

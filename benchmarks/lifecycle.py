@@ -1,11 +1,11 @@
-"""The simulation of tests/simulation for many seeds: `lifecycle.py [SEEDS [FIRST]]`."""
+"""The simulation of tests/simulation/lifecycle for many seeds: `lifecycle.py [SEEDS [FIRST]]`."""
 
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
 import harness  # noqa: F401 - puts the tests' folder on the path
-from simulation.world import simulate
+from simulation.lifecycle.world import simulate
 
 
 def one_seed(seed):

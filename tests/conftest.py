@@ -3,7 +3,6 @@ import signal
 import subprocess
 import sys
 import sysconfig
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -49,13 +48,10 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(items):
     items[:] = [i for i in items if "build" not in i.fixturenames or suits(i.callspec.params["build"], i)]
-    cases_seen = Counter()
     for item in items:
         if "make_cluster" in item.fixturenames:
             item.add_marker("cluster")
-        cases_seen[item.function] += 1
-        first = item.get_closest_marker("repeat_after")
-        if item.get_closest_marker("exhaustive") or (first and cases_seen[item.function] > first.args[0]):
+        if item.get_closest_marker("exhaustive"):
             item.add_marker("repeat")
     # Long tests that came last would leave the cores idle.
     items.sort(key=lambda item: not item.get_closest_marker("slow"))

@@ -12,7 +12,7 @@ LIBRARIES = (
     "torchmetrics",
     "transformers",
 )
-"""tests/test_standby_libraries.py shows, for each of these, that importing it a second time disturbs no job."""
+"""test_standby_libraries.py shows, for each of these, that importing it a second time disturbs no job."""
 
 OF_ONE_ATTEMPT = (
     "MASTER_ADDR",

@@ -1,4 +1,1 @@
-"""The real supervisor, agents and channel, on a virtual clock and a virtual network, under seeded faults.
-
-Stood in for: the operating system, ssh, the workers, and the sockets among the agents.
-"""
+"""Models that run the real code through many sequences of events, without real processes or clocks."""

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 from support import EXAMPLES, until
+from support.marks import repeat
 
 pytestmark = [pytest.mark.torch, pytest.mark.own]
 TRAINS = """
@@ -94,15 +95,15 @@ def start_training(box, build, script):
     [
         ("train_until_traced(); fork()", "it ended first"),
         ("train_until_traced(lambda: [pool.submit(step).result() for pool in pools])", "several threads"),
-        ("train_until_traced(lambda: in_thread(step).join())", "has ended"),
-        ("in_thread(train_until_traced).join()", "has ended"),
-        (
+        repeat("train_until_traced(lambda: in_thread(step).join())", "has ended"),
+        repeat("in_thread(train_until_traced).join()", "has ended"),
+        repeat(
             "traced = threading.Event()\n"
             "in_thread(lambda: (train_until_traced(), traced.set(), time.sleep(999)), daemon=True)\n"
             "traced.wait()",
             "it ended first",
         ),
-        (
+        repeat(
             "model.bias.register_post_accumulate_grad_hook(lambda _: optimizer.step())\n"
             "train_until_traced(lambda: (model(inputs).sum().backward(), time.sleep(0.05)))",
             "inside backward",
@@ -111,7 +112,6 @@ def start_training(box, build, script):
     ids=["the end", "a pool", "a thread for each step", "a thread's end", "a daemon", "in backward"],
 )
 @pytest.mark.gloo
-@pytest.mark.repeat_after(2)
 def test_a_trace_that_cannot_be_finished_costs_the_job_nothing(box, build, script, problem):
     launch = start_training(box, build, script)
     said = box.run("profile", expect=2).err
@@ -120,9 +120,10 @@ def test_a_trace_that_cannot_be_finished_costs_the_job_nothing(box, build, scrip
     launch.wait(0)
 
 
-@pytest.mark.parametrize("script", ["validate()", "in_thread(validate).join()"], ids=["main", "thread"])
+@pytest.mark.parametrize(
+    "script", ["validate()", repeat("in_thread(validate).join()")], ids=["main", "thread"]
+)
 @pytest.mark.gloo
-@pytest.mark.repeat_after(1)
 def test_validation_ends_a_trace_and_the_next_one_is_taken(box, build, script):
     launch = start_training(box, build, script + "\nfork()")
     assert "other work came between the steps" in box.run("profile", expect=2).err
@@ -153,9 +154,8 @@ while not os.path.exists("finish"):
 """
 
 
-@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("signum", [signal.SIGINT, repeat(signal.SIGKILL)])
 @pytest.mark.gloo
-@pytest.mark.repeat_after(1)
 def test_a_trace_ends_with_its_command(box, build, signum):
     launch = start_training(box, build, WAITS_FOR_THE_END)
     command = box.start("profile")

@@ -1,0 +1,26 @@
+"""The names and fields of events on disk."""
+
+import json
+
+from support import ROOT
+
+from launcher import protocol as p
+from launcher.diagnosis import events
+from launcher.record import schema
+
+
+def test_every_event_has_a_place_in_the_journal_and_keeps_all_its_fields():
+    own = [kind for kind in vars(events).values() if getattr(kind, "__module__", "") == events.__name__]
+    for kind in {*own, *p.HISTORY} - {events.Event, p.Accepted}:
+        what = kind(*([] for _ in kind._fields))
+        kept = schema.from_line(json.loads(json.dumps(schema.to_line(events.Event(1, 2, what, 3, 4), 5))))
+        expected = what._replace(**p.Ending._field_defaults) if kind is p.Ending else what
+        assert kept == events.Event(1, 2, expected, 3, 4) and type(kept.what) is kind
+
+
+def test_format_1_keeps_its_names_on_disk():
+    lines = (ROOT / "tests/formats/1/killed/events.jsonl").read_text().splitlines()
+    (old,) = [line for line in map(json.loads, lines) if line["event"] == "Examined"]
+    event = schema.from_line(old)
+    assert {"idle_seconds", "progress_count"} <= event.what.snapshots[0].keys()
+    assert schema.to_line(event, 0)["snapshots"] == old["snapshots"]
