@@ -1,15 +1,16 @@
 """A resource file's text to entries, with all of its mistakes."""
 
+import difflib
 import ipaddress
 import re
 
 from launcher import wording
 from launcher.common import debuglog
 from launcher.spec.entry import MAX_WORKERS, Entry, GpuId
+from launcher.spec.grammar import tokenize
 from launcher.spec.hostlist import BadRange, HostPattern
 from launcher.spec.schedulers import GRID_ENGINE_LINE
 from launcher.spec.text import Mistake, Place, split_lines
-from launcher.spec.tokens import tokenize
 
 _KEYS = ("slots", "port", "python", "workdir", "interface", "address", "setup")
 _IGNORED_KEYS = ("max_slots", "max-slots")
@@ -180,8 +181,6 @@ class _Line:
         if key in _IGNORED_KEYS:
             return
         if key not in _KEYS:
-            import difflib
-
             close = difflib.get_close_matches(key, _KEYS, 1)
             remedy = f"Did you mean {close[0]}=?" if close else f"The settings are: {', '.join(_KEYS)}."
             self._wrong(place, f"there is no setting {wording.clip(key, 30)}=", remedy)

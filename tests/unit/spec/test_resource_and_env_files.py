@@ -2,12 +2,9 @@
 
 import contextlib
 import re
-import subprocess
-import sys
-from unittest import mock
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT
 
@@ -15,7 +12,6 @@ from launcher.errors import Refused
 from launcher.hosts.dialing import load_hosts, parse_hosts
 from launcher.planning.assign import make_plan
 from launcher.planning.model import PlanOptions
-from launcher.spec import tokens
 from launcher.spec.envfile import parse_env_file
 from launcher.spec.text import decode
 
@@ -263,31 +259,10 @@ def test_any_env_file_gives_usable_variables_or_a_refusal(text):
         assert "\x00" not in "".join(parse_env_file(text, "f").values())
 
 
-USUAL_PIECES = [*":-, =#.é0x", "12", "0-3", " slots=2", " port=22", " python=/a/b", " setup=~/x-y", " # é"]
-
-
-@given(
-    st.sampled_from(["gpu1", "me@gpu-1.lab", "n[01-03,7]x", "[1]"]),
-    st.lists(st.sampled_from(USUAL_PIECES), max_size=6).map("".join),
-)
-@example("gpu1", ":0,2-3 port=22 python=/a/b  # a comment")
-@settings(max_examples=2000)
-def test_the_short_cut_for_usual_lines_agrees_with_the_grammar(host, rest):
-    tokens._tokenize_rest.cache_clear()
-    quick = tokens.tokenize(host + rest)
-    never = re.compile("(?!)")
-    with mock.patch.multiple(tokens, _PLAIN_START=never, _PLAIN_REST=never):
-        tokens._tokenize_rest.cache_clear()
-        assert tokens.tokenize(host + rest) == quick
-
-
-def test_usual_lines_do_not_load_pyparsing():
-    code = (
-        "import sys; from launcher.hosts.dialing import parse_hosts\n"
-        "for text in 'a:0,1\\nme@b slots=2 port=22  # ours', 'c spare\\nd':\n"
-        "    parse_hosts(text, 'f'); print('pyparsing' in sys.modules)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["False", "True"]
+def test_lines_with_the_same_settings_each_point_to_their_own_column():
+    with pytest.raises(Refused) as caught:
+        parse_hosts("a slots=0\nme@longer slots=0", "f")
+    assert re.findall(r"f:\d+:\d+", str(caught.value)) == ["f:1:3", "f:2:11"]
 
 
 def test_a_file_of_nothing_but_mistakes_is_not_read_to_its_end():
