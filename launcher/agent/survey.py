@@ -16,6 +16,7 @@ from launcher.agent.processes.children import Children
 from launcher.agent.workers import activity
 from launcher.common import debuglog
 from launcher.common.threads import in_thread
+from launcher.common.waiting import within
 from launcher.protocol import Surveyed
 
 _VERSIONS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "probe", "versions.py")
@@ -52,7 +53,7 @@ async def _versions(children: Children, env: dict[str, str]) -> dict[str, Any]:
         return last
 
     try:
-        found: dict[str, Any] = json.loads(await asyncio.wait_for(last_line(), _IMPORT_TIMEOUT))
+        found: dict[str, Any] = json.loads(await within(_IMPORT_TIMEOUT, last_line()))
         return found
     except (asyncio.TimeoutError, ValueError):
         debuglog.passed_over()

@@ -14,6 +14,7 @@ from typing import IO, Any
 
 from launcher import protocol as p
 from launcher.common import debuglog
+from launcher.common.waiting import within
 from launcher.hosts import oneshot
 from launcher.planning.hosts import Host
 from launcher.transport.dialer import ConnectOptions, Dialer
@@ -78,7 +79,7 @@ async def _tell(entry: dict[str, Any]) -> None:
     )
     with debuglog.suppress(HostError, asyncio.TimeoutError):
         asking = oneshot.ask(dialer, p.Abandon(entry["address"]), _PATIENCE, entry["python"])
-        await asyncio.wait_for(asking, _PATIENCE)
+        await within(_PATIENCE, asking)
 
 
 async def _tell_all(entries: list[dict[str, Any]]) -> None:

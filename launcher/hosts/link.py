@@ -10,6 +10,7 @@ from launcher import protocol as p
 from launcher import wording
 from launcher.common import debuglog
 from launcher.common.timing import BEAT_INTERVAL, RunningClock, hearing_window, silence_limit
+from launcher.common.waiting import within
 from launcher.hosts import host_state, oneshot
 from launcher.hosts.host_state import Action, HostState, Trigger
 from launcher.protocol.channel import Channel, Lane
@@ -200,7 +201,7 @@ class Link:
         """Lets the host remove reports that it kept, since the agent left before our acknowledgement came."""
         request = p.Attach(self.address, self._channel.received, ends_on_close=False)
         with debuglog.suppress(HostError, asyncio.TimeoutError):
-            await asyncio.wait_for(oneshot.ask(self.dialer, request, timeout, self.hello.python), timeout)
+            await within(timeout, oneshot.ask(self.dialer, request, timeout, self.hello.python))
 
     def _fire(self, trigger: Trigger) -> None:
         before = self.state

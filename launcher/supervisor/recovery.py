@@ -8,6 +8,7 @@ from launcher import protocol as p
 from launcher import wording
 from launcher.common import debuglog
 from launcher.common.timing import KILL_WAIT, SWEEP_MARGIN, kill_wait, silence_limit
+from launcher.common.waiting import within
 from launcher.diagnosis.hosts import neighbours
 from launcher.errors import LaunchError, Refused, Unreachable
 from launcher.hosts.absent import Absentee, AbsentHosts
@@ -166,7 +167,7 @@ class Recovery:
     async def _sweep_from_outside(self, old: Link) -> None:
         limit = 2 * self._options.grace + KILL_WAIT + kill_wait(self._attempt.state.plan.uses_gpus) + 30
         with debuglog.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._attempt.presence.sweep_from_outside(old, self._options.grace), limit)
+            await within(limit, self._attempt.presence.sweep_from_outside(old, self._options.grace))
 
     def _say_what_comes(self, old: Link, seconds: float) -> None:
         if old.host.label not in self._said:

@@ -16,6 +16,7 @@ from launcher.agent.processes import procs, registry
 from launcher.agent.processes.children import Children
 from launcher.common import debuglog
 from launcher.common.threads import in_thread
+from launcher.common.waiting import within
 from launcher.protocol import Gpu, Holder, Inventory, LostGpu, WorkerSpec
 
 
@@ -116,7 +117,7 @@ class GpuReader:
             show = ["scontrol", "--oneliner", "show", "node", node]
             helper = self._children.start_helper(show, self._env, with_stdout=True)
             try:
-                line = await asyncio.wait_for(helper.read_line(), self._nvml.timeout)
+                line = await within(self._nvml.timeout, helper.read_line())
             finally:
                 helper.end(signal.SIGKILL)
             return b" Gres=" not in line or b"gpu" in line.partition(b" Gres=")[2].partition(b" ")[0]

@@ -15,6 +15,7 @@ from launcher.agent.devices import presence
 from launcher.agent.processes.children import Children, Helper
 from launcher.common import debuglog
 from launcher.common.threads import in_thread
+from launcher.common.waiting import within
 
 _TIMEOUT = 30.0
 # Without persistence mode the first call starts up every card, which has taken over 25 s for eight of them.
@@ -80,7 +81,8 @@ class NvmlClient:
 
     async def _read_in_time(self) -> dict[str, Any]:
         timeout = self._first_timeout if self._is_first else self.timeout
-        reading = asyncio.ensure_future(asyncio.wait_for(self._read(min(self.timeout, timeout / 2)), timeout))
+        query_timeout = min(self.timeout, timeout / 2)
+        reading = asyncio.ensure_future(within(timeout, self._read(query_timeout)))
         try:
             await asyncio.wait([reading], timeout=_SLOW_START)
             if self._is_first and not reading.done():
@@ -131,7 +133,7 @@ async def _last_message(helper: Helper, query_timeout: float) -> tuple[dict[str,
     while not message or "calling" in message:
         try:
             timeout = query_timeout if message.get("is_optional") else None
-            lines = await asyncio.wait_for(helper.read_line(after=request), timeout)
+            lines = await within(timeout, helper.read_line(after=request))
         except asyncio.TimeoutError:
             debuglog.passed_over()
             return message, "hung"

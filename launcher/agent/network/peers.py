@@ -13,6 +13,7 @@ from launcher.agent.network.interfaces import bind_everywhere, plain_address
 from launcher.agent.network.mesh import RUNNING, Mesh
 from launcher.common import debuglog
 from launcher.common.timing import BEAT_INTERVAL, RunningClock
+from launcher.common.waiting import within
 from launcher.protocol import Reach, Reached
 
 _LINE_LIMIT = 32 << 10
@@ -78,10 +79,10 @@ class Peers:
     async def _call(self, host: int, address: str, port: int) -> None:
         with debuglog.suppress(*_FAILURES):
             dial = asyncio.open_connection(address, port, limit=_LINE_LIMIT)
-            reader, writer = await asyncio.wait_for(dial, _DIAL_TIMEOUT)
+            reader, writer = await within(_DIAL_TIMEOUT, dial)
             try:
                 writer.write(self._news(host))
-                line = await asyncio.wait_for(reader.readline(), _DIAL_TIMEOUT)
+                line = await within(_DIAL_TIMEOUT, reader.readline())
                 self._answered[self._take_news(line)] = self._clock.now()
                 if host in self._lines:
                     self._lines[host].transport.abort()
@@ -113,7 +114,7 @@ class Peers:
             oldest.transport.abort()
         self._strangers[writer] = None
         try:
-            return await asyncio.wait_for(reader.readline(), _DIAL_TIMEOUT)
+            return await within(_DIAL_TIMEOUT, reader.readline())
         finally:
             self._strangers.pop(writer, None)
 

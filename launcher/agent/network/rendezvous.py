@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator
 
 from launcher.agent.network.interfaces import bind_everywhere, plain_address
 from launcher.common import debuglog
-from launcher.common.waiting import Wakeup
+from launcher.common.waiting import Wakeup, within
 from launcher.protocol import Reserve, Reserved
 
 _MAX_VALUE_BYTES = 8 << 20
@@ -147,10 +147,10 @@ class RendezvousServer:
 
     async def _serve(self, connection: socket.socket) -> None:
         with connection, debuglog.suppress(OSError, ValueError, EOFError, asyncio.TimeoutError):
-            await asyncio.wait_for(self._answer(connection), _CONNECTION_TIMEOUT)
+            await within(_CONNECTION_TIMEOUT, self._answer(connection))
 
     async def _answer(self, connection: socket.socket) -> None:
-        head, start = await asyncio.wait_for(_read_head(connection), _TRANSFER_TIMEOUT)
+        head, start = await within(_TRANSFER_TIMEOUT, _read_head(connection))
         method, path, length = _parse_head(head)
         if length > _MAX_VALUE_BYTES:
             return await _send(connection, 413, b"")
@@ -159,7 +159,7 @@ class RendezvousServer:
         async with self._room_for(length + answer_length):
             body = start[:length]
             if len(body) < length:
-                body = await asyncio.wait_for(_read_body(connection, start, length), _TRANSFER_TIMEOUT)
+                body = await within(_TRANSFER_TIMEOUT, _read_body(connection, start, length))
             status, answer = self._store.handle(method, path, body)
             if len(answer) > max(answer_length, _SMALL_BODY_BYTES):
                 raise ValueError("the value outgrew its room")  # Horovod tries again
@@ -220,4 +220,4 @@ async def _receive(connection: socket.socket, most: int) -> bytes:
 async def _send(connection: socket.socket, status: int, body: bytes) -> None:
     head = f"HTTP/1.0 {status} {_STATUS[status]}\r\nContent-Length: {len(body)}\r\n\r\n"
     sending = asyncio.get_running_loop().sock_sendall(connection, head.encode() + body)
-    await asyncio.wait_for(sending, _TRANSFER_TIMEOUT)
+    await within(_TRANSFER_TIMEOUT, sending)

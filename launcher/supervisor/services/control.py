@@ -10,6 +10,7 @@ from typing import Any
 
 from launcher.common import debuglog, runtime
 from launcher.common.control import launcher_file
+from launcher.common.waiting import within
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Examined
 from launcher.protocol import Inspect
@@ -40,7 +41,7 @@ async def serving(run_id: str, answer: Answer, warn: Callable[[str], None]) -> A
     async def on_caller(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # Whatever a caller does, or fails to do, is its own trouble.
         with debuglog.suppress(Exception, asyncio.CancelledError):
-            await asyncio.wait_for(converse(reader, writer), _CALLER_PATIENCE)
+            await within(_CALLER_PATIENCE, converse(reader, writer))
         writer.transport.abort()
 
     async def serve() -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from launcher import wording
 from launcher.common import debuglog
+from launcher.common.waiting import within
 
 _TIME_ALLOWED = 60.0
 _TIME_ALLOWED_AT_THE_END = 10.0
@@ -93,7 +94,7 @@ async def _run_guarded(command: str, document: bytes) -> str:
             stderr=subprocess.PIPE,
             start_new_session=True,
         )
-        code = await asyncio.wait_for(_converse(process, document, output), _TIME_ALLOWED)
+        code = await within(_TIME_ALLOWED, _converse(process, document, output))
         problem = "" if not code else f"ended with status {code}" if output else _NOT_BEGUN
     except asyncio.TimeoutError:
         problem = f"was killed after {_TIME_ALLOWED:g} s"
@@ -102,7 +103,7 @@ async def _run_guarded(command: str, document: bytes) -> str:
         os.close(lifeline)
         if process:
             with debuglog.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(process.wait(), 1)
+                await within(1, process.wait())
     return problem and "\n  | ".join([problem, *output.decode(errors="replace").strip().splitlines()[-3:]])
 
 
