@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import socket
 import stat
@@ -188,20 +189,15 @@ def test_the_agents_cache_mends_itself(box):
     assert victim.exists()
 
 
-def test_packed_bytecode_is_used_and_may_be_damaged(box):
-    env = {"XDG_CACHE_HOME": str(box.root / "cache")}
-    box.write("x.py", "1 / 0")
-    box.run("--cpu", "x.py", env=env, expect=1)
-    (package,) = box.root.glob("cache/launcher/*/launcher")
-    packs = list(package.rglob("*.packed"))
-    sources = {path: path.read_bytes() for path in (package / "agent/core.py", package / "probe/errors.py")}
-    assert len(packs) == 2
-    for path in sources:
-        path.write_text("raise ImportError")
-    assert "in <module> (x.py:1)" in box.run("--cpu", "x.py", env=env, expect=1).err
-    for path, content in {**sources, packs[0]: b"", packs[1]: packs[1].read_bytes()[:1000]}.items():
-        path.write_bytes(content)
-    assert "in <module> (x.py:1)" in box.run("--cpu", "x.py", env=env, expect=1).err
+def test_an_agent_goes_on_working_when_its_code_is_deleted(box):
+    cache = box.root / "cache"
+    box.write("x.py", "import time\nprint('up')\ntime.sleep(600)")
+    launch = box.start("--cpu", "x.py", env={"XDG_CACHE_HOME": str(cache)})
+    launch.wait_for("up\n")
+    shutil.rmtree(cache / "launcher")
+    assert "x.py:3" in box.run("stacks").out
+    launch.signal(signal.SIGINT)
+    assert "internal error" not in launch.wait(130).err
 
 
 def test_a_busy_master_port_is_refused(box):

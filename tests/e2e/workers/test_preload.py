@@ -1,6 +1,5 @@
 """A forked worker behaves as if it had been started afresh."""
 
-import re
 import signal
 
 import pytest
@@ -208,43 +207,6 @@ def test_the_scripts_own_module_is_not_hidden_by_a_preloaded_one(box):
     box.write("queue.py", "WHOSE = 'mine'")
     launch = box.run(*WITH_STAND_IN, "--no-tag", box.write("x.py", "import queue; print(queue.WHOSE)"))
     assert launch.out.split() == ["mine", "mine"] and "the workers start normally" in launch.err
-
-
-SLOW_TO_STOP = """
-import os, signal, sys, time
-def wait_for(name):
-    while not os.path.exists(name):
-        time.sleep(0.05)
-if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1":
-    print("rank", os.environ["RANK"], "is", os.getpid(), "torch" in sys.modules)
-elif os.environ["RANK"] == "1":
-    wait_for("armed")
-    sys.exit(1)
-else:
-    signal.signal(signal.SIGTERM, lambda *_: print("asked to stop"))
-    open("armed", "w")
-    wait_for("go")
-"""
-
-
-@pytest.mark.parametrize("killed", [None, repeat("server"), repeat("spare")])
-def test_a_restarts_first_worker_is_forked_during_the_teardown(box, killed):
-    def forked_ahead():
-        servers = box.processes(having="LAUNCH_PRELOAD")
-        return [each for each in servers if each.parent() in servers and each.parent().parent() in servers]
-
-    box.write("lib/torch.py", "class default_generator: seed = int")
-    launch = box.start(*WITH_STAND_IN, "--max-restarts", 1, "--grace", 300, box.write("x.py", SLOW_TO_STOP))
-    launch.wait_for("asked to stop")
-    (spare,) = until(forked_ahead)
-    if killed:
-        victim = spare if killed == "spare" else spare.parent().parent()
-        victim.kill()
-        until(lambda: victim not in box.processes())
-    box.write("go", "")
-    launch.wait(0)
-    assert (f"rank 0 is {spare.pid} True" in launch.out) == (not killed)
-    assert len(re.findall(r"rank . is", launch.out)) == 2 and "--preload" not in launch.err
 
 
 def test_a_forked_worker_flushes_what_the_script_leaves_open(box):

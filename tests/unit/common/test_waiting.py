@@ -30,6 +30,23 @@ def test_work_that_takes_too_long_is_cancelled_and_other_work_gives_its_result()
     assert asyncio.run(main()) == (True, "done")
 
 
+def test_work_has_unwound_by_the_time_that_its_timeout_is_raised():
+    unwound = []
+
+    async def work():
+        try:
+            await within(60, asyncio.Event().wait())
+        finally:
+            unwound.append(True)
+
+    async def main():
+        with pytest.raises(asyncio.TimeoutError):
+            await within(0, work())
+        return list(unwound)
+
+    assert asyncio.run(main()) == [True]
+
+
 def test_a_wakeup_counts_only_for_those_who_wait_already():
     async def main():
         wakeup = Wakeup()

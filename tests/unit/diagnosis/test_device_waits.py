@@ -94,7 +94,7 @@ def test_a_stall_that_nccl_gives_up_on_has_not_recovered(culprits_idleness, expe
     ],
 )
 def test_a_rank_that_the_new_backend_times_out_is_not_the_cause(code, last_words, has_only_waited):
-    exit = Exited(**dict.fromkeys(Exited._fields) | {"code": code})
+    exit = Exited(rank=1, code=code, asked=False, stderr="", peak_memory=0, evidence={})
     assert Failure(1, 0, exit, details=last_words).is_timeout == has_only_waited
 
 

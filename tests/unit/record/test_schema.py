@@ -1,5 +1,6 @@
 """The names and fields of events on disk."""
 
+import inspect
 import json
 
 from support import ROOT
@@ -12,9 +13,9 @@ from launcher.record import schema
 def test_every_event_has_a_place_in_the_journal_and_keeps_all_its_fields():
     own = [kind for kind in vars(events).values() if getattr(kind, "__module__", "") == events.__name__]
     for kind in {*own, *p.HISTORY} - {events.Event, p.Accepted}:
-        what = kind(*([] for _ in kind._fields))
+        what = kind(*([] for _ in inspect.signature(kind).parameters))
         kept = schema.from_line(json.loads(json.dumps(schema.to_line(events.Event(1, 2, what, 3, 4), 5))))
-        expected = what._replace(**p.Ending._field_defaults) if kind is p.Ending else what
+        expected = p.Ending(what.reason, what.lost) if kind is p.Ending else what
         assert kept == events.Event(1, 2, expected, 3, 4) and type(kept.what) is kind
 
 
