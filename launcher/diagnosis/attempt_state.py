@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from typing import Literal, NamedTuple
 
 from launcher import protocol as p
 from launcher.diagnosis import events as e
@@ -25,7 +26,8 @@ _ENDINGS_THAT_ARE_CAUSES = (
 )
 _SIGNS_OF_RUNNING = (p.Started, p.Exited, e.Progress, e.Stalled, e.HostLost, e.Interrupted)
 _UNREADABLE = Error("an exception")
-_STATUSES_IN_A_SECOND, _LONGEST_INTERVAL = 1024, 4
+_STATUSES_IN_A_SECOND = 1024
+_LONGEST_INTERVAL = 4
 
 
 def status_interval(world_size: int, settings: e.Began) -> int:
@@ -39,8 +41,19 @@ def without_stale_exit(last: RankSnapshot, code: int) -> RankSnapshot:
     return last._replace(exit=None) if last.exit and last.exit.code not in (None, code) else last
 
 
+class Tally(NamedTuple):
+    """How much an attempt has done, when nothing of it has failed."""
+
+    unit: Literal["worker", "task"]
+    finished: int
+    stopped: int = 0
+
+
 class AttemptState(ABC):
-    """What the two workloads share. `workload_states.py` has what differs."""
+    """What is known about one attempt. `workload_states.py` has what differs between a group and tasks."""
+
+    reuses_ranks: bool
+    """Whether a rank runs one process after another, so that its facts last only until the next one starts."""
 
     def __init__(self, plan: Plan, began: e.Event) -> None:
         assert isinstance(began.what, e.Began)
@@ -100,6 +113,10 @@ class AttemptState(ABC):
     def sources(self) -> Mapping[int, int]:
         """For each rank, the number under which its output is logged."""
 
+    @property
+    @abstractmethod
+    def tally(self) -> Tally: ...
+
     @abstractmethod
     def has_finished(self, host: int) -> bool:
         """Losing such a host costs the job nothing."""
@@ -152,7 +169,8 @@ class AttemptState(ABC):
                 self.causes.append(event)
         if isinstance(what, p.Started):
             for rank, pid in what.pids:
-                self.ranks[rank].pid, self.ranks[rank].started = pid, event.time
+                self.ranks[rank].pid = pid
+                self.ranks[rank].started = event.time
                 self.ranks[rank].started_at = event.happened
                 self.starts += 1
         elif isinstance(what, e.TakenOver):
@@ -163,8 +181,11 @@ class AttemptState(ABC):
             self.ranks[what.rank].raised = self.seen.get(what.rank, UNHEARD).handling or _UNREADABLE
         elif isinstance(what, p.Exited):
             facts = self.ranks[what.rank]
-            self.exits += facts.exit is None
-            facts.exit, facts.exited, facts.exited_at = what, event.time, event.happened
+            if facts.exit is None:
+                self.exits += 1
+            facts.exit = what
+            facts.exited = event.time
+            facts.exited_at = event.happened
             facts.evidence = read_or_none(ExitEvidence, what.evidence) or facts.evidence
             if facts.evidence.last.progress_count is not None:
                 facts.figures = read_or_none(RankStatus, what.evidence["last"]) or facts.figures
@@ -175,12 +196,16 @@ class AttemptState(ABC):
                 if rank not in self.statuses:  # as in a replay
                     self.ranks[rank].figures = read_or_none(RankStatus, figures) or self.ranks[rank].figures
         elif isinstance(what, e.Examined):
-            self.examined, self.examined_at_failure = what, bool(self.causes)
+            self.examined = what
+            self.examined_at_failure = bool(self.causes)
         elif isinstance(what, e.Stalled):
-            self.stall, self.timed_out, self.stall_began = what, None, event.time - what.seconds
+            self.stall = what
+            self.stall_began = event.time - what.seconds
+            self.timed_out = None
         elif isinstance(what, e.Recovered):
             limit = self.stall.timeout if self.stall else None
-            self.stall, self.timed_out = None, self.stall if limit and what.seconds >= limit else None
+            self.timed_out = self.stall if limit and what.seconds >= limit else None
+            self.stall = None
         elif isinstance(what, e.Slow):
             self.slow.append(what)
         elif isinstance(what, e.Drag):
@@ -198,6 +223,11 @@ class AttemptState(ABC):
     def put_first(self, cause: e.Event) -> None:
         """Makes this the first cause. Hosts' histories come one after another, and not in the order of time."""
         self.causes.sort(key=lambda each: (each.host, each.what) != (cause.host, cause.what))
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether enough has happened for a verdict."""
+        return bool(self.causes) or self.all_exited
 
     @property
     def took(self) -> float:

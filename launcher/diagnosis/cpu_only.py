@@ -56,7 +56,7 @@ def _evidence(facts: RankFacts) -> CpuOnly | None:
 
 
 class CpuWatch:
-    """It speaks once in an attempt of each kind of evidence."""
+    """Finds GPU workers that run on the CPU. It reports each kind of evidence once in an attempt."""
 
     def __init__(self, state: AttemptState) -> None:
         self._state = state
@@ -68,10 +68,11 @@ class CpuWatch:
 
     def tick(self, now: float) -> list[OnCpu]:
         # A task's facts are replaced soon after its exit.
-        has_task_ended = self._state.settings.tasks and self._state.exits != self._exits
+        has_task_ended = self._state.reuses_ranks and self._state.exits != self._exits
         if now < self._look_at and not has_task_ended:
             return []
-        self._look_at, self._exits = now + _INTERVAL, self._state.exits
+        self._look_at = now + _INTERVAL
+        self._exits = self._state.exits
         self._gather()
         if not self._gathered:
             return []
@@ -102,5 +103,6 @@ class CpuWatch:
         for rank, seen in sorted(self._gathered.items()):
             by_evidence.setdefault(seen, []).append(rank)
         self._told.update(by_evidence)
-        self._gathered, self._speak_at = {}, None
+        self._gathered = {}
+        self._speak_at = None
         return [OnCpu(ranks, seen) for seen, ranks in by_evidence.items()]

@@ -91,6 +91,8 @@ class Stalled(NamedTuple):
     """After which the backend gives up."""
     seconds: float = 0.0
     """For how long it had lasted."""
+    ended_by: str = ""
+    """The rule that `ending` puts into words: proof, timeout or progress. Early releases did not record it."""
 
 
 class Unwinding(NamedTuple):

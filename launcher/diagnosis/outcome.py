@@ -1,22 +1,9 @@
-"""How a run, or one attempt of it, ended."""
-
-from typing import NamedTuple
+"""The exit codes of workers and tasks, as reports give them."""
 
 from launcher.errors import EXIT_STALLED, EXIT_UNREACHABLE
-from launcher.results.causes import Outcome
 
 CUT_CODES = {"timeout": EXIT_STALLED, "host-lost": EXIT_UNREACHABLE}
 """What stands for the exit code of a task that failed without ending by itself."""
-
-
-class Verdict(NamedTuple):
-    outcome: Outcome
-    exit_code: int
-    summary: str
-    culprits: tuple[int, ...] = ()
-    traceback: str = ""
-    signature: str = ""
-    """Equal for two attempts that failed with the same error."""
 
 
 def shell_code(code: int) -> int:

@@ -1,21 +1,37 @@
 """Whether another attempt is worth making, and after what pause."""
 
+import enum
 import signal
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from launcher.diagnosis.attempt_state import AttemptState
-from launcher.diagnosis.outcome import Verdict
+from launcher.diagnosis.verdict import Verdict
+from launcher.results.causes import Outcome
+
+REPEATS = 3
+"""After so many quick failures with the same error, restarting is given up."""
 
 _AT_ONCE = 60.0
-_REPEATS = 3
 _SETTLED = 600.0
 _TRAINED = 10.0
 _LONGEST_PAUSE = 60.0
 
 
+class Objection(enum.Enum):
+    """A reason not to restart, though restarts remain."""
+
+    FINAL_EXIT_CODE = enum.auto()
+    SURVIVORS = enum.auto()
+    SAME_ERROR = enum.auto()
+
+
 class Ended(NamedTuple):
-    verdict: Verdict
+    """What the decision to restart needs to know of an attempt that is over."""
+
+    outcome: Outcome
+    exit_code: int
+    signature: str
     seconds: float
     steps: int
     survivors: bool
@@ -24,32 +40,42 @@ class Ended(NamedTuple):
     @staticmethod
     def of(state: AttemptState, verdict: Verdict) -> "Ended":
         steps = max(facts.figures.steps or 0 for facts in state.ranks)
-        survivors = any(swept.survivors for swept in state.sweeps.values())
-        training = (state.training_seconds or 0.0) if steps else 0.0
-        return Ended(verdict, state.latest_at - state.began_at, steps, survivors, training)
+        return Ended(
+            verdict.outcome,
+            verdict.exit_code,
+            verdict.signature,
+            seconds=state.latest_at - state.began_at,
+            steps=steps,
+            survivors=any(swept.survivors for swept in state.sweeps.values()),
+            training_seconds=(state.training_seconds or 0.0) if steps else 0.0,
+        )
 
 
 def may_restart(history: Sequence[Ended], max_restarts: int) -> bool:
-    return len(history) <= max_restarts and history[-1].verdict.outcome in ("failed", "stalled", "host-lost")
+    return len(history) <= max_restarts and history[-1].outcome in ("failed", "stalled", "host-lost")
 
 
-def objection(history: Sequence[Ended], final_codes: Container[int] = ()) -> str:
-    """Why not, though restarts remain."""
-    if (code := history[-1].verdict.exit_code) in final_codes:
-        return f"--no-restart-on names its exit code, {code}"
+def objection(history: Sequence[Ended], final_codes: Container[int] = ()) -> Objection | None:
+    if history[-1].exit_code in final_codes:
+        return Objection.FINAL_EXIT_CODE
     if history[-1].survivors:
-        return "processes of the last attempt are still running"
-    recent = history[-_REPEATS:]
+        return Objection.SURVIVORS
+    recent = history[-REPEATS:]
+    if len(recent) == REPEATS and _have_one_error(recent) and all(map(_failed_at_once, recent[1:])):
+        return Objection.SAME_ERROR
+    return None
+
+
+def _have_one_error(attempts: Sequence[Ended]) -> bool:
     # SIGKILL comes from outside, and says nothing about the script.
-    errors = {
-        each.verdict.signature if each.verdict.exit_code != 128 + signal.SIGKILL else "" for each in recent
-    }
-    at_once = all(
-        each.seconds < _AT_ONCE or (not each.steps and each.seconds < _SETTLED) for each in recent[1:]
-    )
-    if len(recent) == _REPEATS and len(errors) == 1 and "" not in errors and at_once:
-        return f"the same error came at once, {_REPEATS} times in a row"
-    return ""
+    if any(each.exit_code == 128 + signal.SIGKILL for each in attempts):
+        return False
+    signatures = {each.signature for each in attempts}
+    return len(signatures) == 1 and "" not in signatures
+
+
+def _failed_at_once(attempt: Ended) -> bool:
+    return attempt.seconds < _AT_ONCE or (not attempt.steps and attempt.seconds < _SETTLED)
 
 
 def pause(history: Sequence[Ended]) -> float:
@@ -62,4 +88,6 @@ def pause(history: Sequence[Ended]) -> float:
         if each.seconds >= _SETTLED or each.training_seconds >= _TRAINED:
             break
         streak += 1
-    return min(_LONGEST_PAUSE, 2.0 ** min(streak - 1, 10)) if streak else 0.0
+    if not streak:
+        return 0.0
+    return min(_LONGEST_PAUSE, 2.0 ** min(streak - 1, 10))

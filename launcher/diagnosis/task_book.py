@@ -9,8 +9,15 @@ from launcher.diagnosis.rank_facts import RankFacts
 
 
 class Try(NamedTuple):
+    """One start of a task, and what came of it."""
+
     assigned: Assigned
     facts: RankFacts
+
+    @property
+    def exit_code(self) -> int | None:
+        """Its own, or the code that stands for the way in which it was cut short."""
+        return CUT_CODES.get(self.facts.cut, self.facts.exit_code)
 
     @property
     def has_failed(self) -> bool:
@@ -55,6 +62,18 @@ class TaskBook:
         return not (self._waiting or self.running)
 
     @property
+    def failed(self) -> list[int]:
+        """The tasks whose last try has failed, in their order."""
+        return sorted(
+            task for task, last in self.latest.items() if last.has_failed and task not in self.withdrawn
+        )
+
+    @property
+    def stopped(self) -> set[int]:
+        """The tasks that the user has stopped, whether they ran or waited."""
+        return self.withdrawn | {task for task, last in self.latest.items() if last.facts.cut == "stopped"}
+
+    @property
     def may_start_more(self) -> bool:
         return bool(self._waiting) or any(
             self.tries_of(task) <= self.retries for task in self.running.values()
@@ -83,7 +102,8 @@ class TaskBook:
         if assigned.tries >= self.tries_of(task):
             if task in self.latest and self.running.get(before := self.latest[task].assigned.rank) == task:
                 del self.running[before]
-            self.latest[task], self.running[rank] = Try(assigned, facts), task
+            self.latest[task] = Try(assigned, facts)
+            self.running[rank] = task
             self._waiting.pop(task, None)
 
     def withdraw(self, task: int) -> None:
@@ -107,8 +127,7 @@ class TaskBook:
         last = self.latest[task]
         if not last.has_failed or task in self.withdrawn:
             return False
-        code = CUT_CODES.get(last.facts.cut, last.facts.exit_code)
-        return self.tries_of(task) <= self.retries and code not in self._final_codes
+        return self.tries_of(task) <= self.retries and last.exit_code not in self._final_codes
 
     def note_sweep(self, ranks: Container[int]) -> None:
         for task, facts in self._uncertain.items():

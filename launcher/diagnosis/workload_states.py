@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from launcher import protocol as p
 from launcher.diagnosis import events as e
-from launcher.diagnosis.attempt_state import AttemptState
+from launcher.diagnosis.attempt_state import AttemptState, Tally
 from launcher.diagnosis.checked import read_or_none
 from launcher.diagnosis.evidence import RankStatus
 from launcher.diagnosis.frames import Frame
@@ -23,6 +23,8 @@ def state_for(plan: Plan, began: e.Event) -> AttemptState:
 class GroupState(AttemptState):
     """The workers wait for one another, and fail as one."""
 
+    reuses_ranks = False
+
     @property
     def has_started(self) -> bool:
         return self.starts >= len(self.ranks)
@@ -38,6 +40,10 @@ class GroupState(AttemptState):
     @property
     def sources(self) -> Mapping[int, int]:
         return {rank: rank for rank in range(len(self.ranks))}
+
+    @property
+    def tally(self) -> Tally:
+        return Tally("worker", len(self.ranks))
 
     def has_finished(self, host: int) -> bool:
         exits = [self.ranks[rank].exit for rank in self.plan.ranks_on(host)]
@@ -59,9 +65,11 @@ class GroupState(AttemptState):
 class TasksState(AttemptState):
     """Each task fails for itself, and the rest go on for as long as any host is left."""
 
+    reuses_ranks = True
+
     @property
     def has_started(self) -> bool:
-        """Whether those have that could be given a place at once."""
+        """True once every task of the first batch has started."""
         return self.starts >= min(len(self.ranks), self.tasks.handed_out) > 0
 
     @property
@@ -75,6 +83,11 @@ class TasksState(AttemptState):
     @property
     def sources(self) -> Mapping[int, int]:
         return self.tasks.last_on
+
+    @property
+    def tally(self) -> Tally:
+        stopped = len(self.tasks.stopped)
+        return Tally("task", self.tasks.count - stopped, stopped)
 
     def has_finished(self, host: int) -> bool:
         return not (self.tasks.may_start_more or any(map(self.is_busy, self.plan.ranks_on(host))))
@@ -97,14 +110,14 @@ class TasksState(AttemptState):
             self.tasks.withdraw(what.task)
         elif isinstance(what, e.TaskLost):
             facts = self.ranks[what.rank]
-            facts.is_lost, facts.may_still_run, facts.cut = True, not what.is_over, facts.cut or "host-lost"
+            facts.is_lost = True
+            facts.may_still_run = not what.is_over
+            facts.cut = facts.cut or "host-lost"
             self.statuses.pop(what.rank, None)
             self.tasks.end(what.rank)
         elif isinstance(what, p.Cut):
-            self.ranks[what.rank].cut, self.ranks[what.rank].cut_at = (
-                what.reason,
-                read_or_none(Frame, what.at),
-            )
+            self.ranks[what.rank].cut = what.reason
+            self.ranks[what.rank].cut_at = read_or_none(Frame, what.at)
         elif isinstance(what, p.Exited):
             self._end_task(what, event.host)
         elif isinstance(what, p.Swept) and event.host is not None:

@@ -1,68 +1,59 @@
 """The last words on a run, from its report."""
 
-import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 from launcher import wording
+from launcher.render.conclusion import Conclusion
 from launcher.results.report import Report
-
-_QUOTE = "  | "
-_FRAME = re.compile(r"  \| (\[rank\d+\]: )?  ")
 
 
 def closing_words(report: Report, logs: str) -> list[tuple[str, str]]:
     """Each text with its level. The verdict comes last, where the eye is."""
     words = [(note, "warning") for note in report["notes"]]
-    words += [(text, "") for text in output_places(report["synced"]) if report["ranks"]]
-    words += [(describe_time(report), "")] if report["restarts"] else []
-    failed = report["outcome"] not in ("succeeded", "stopped", "requeued")
-    where = f"\n  logs: {logs}" if failed and report["ranks"] else ""
-    return [*words, (report["summary"] + where, "error" if failed else "")]
+    if report["ranks"]:
+        words += [(text, "") for text in output_places(report["synced"])]
+    if report["restarts"]:
+        words.append((describe_time(report), ""))
+    if report["outcome"] in ("succeeded", "stopped", "requeued"):
+        return [*words, (report["summary"], "")]
+    where = f"\n  logs: {logs}" if report["ranks"] else ""
+    return [*words, (report["summary"] + where, "error")]
 
 
 def describe_time(report: Report) -> str:
     """The run's length, its restarts, and the share of it that went to training."""
-    share = report["training_share"]
-    parts = [wording.duration(report["seconds"])]
-    parts += [f"with {wording.count(report['restarts'], 'restart')}"] if report["restarts"] else []
-    return " ".join(parts) + ("" if share is None else f"; {share:.0%} of that went to training")
+    text = wording.duration(report["seconds"])
+    if report["restarts"]:
+        text += f" with {wording.count(report['restarts'], 'restart')}"
+    if report["training_share"] is not None:
+        text += f"; {report['training_share']:.0%} of that went to training"
+    return text
 
 
-def quoted_lines(summary: str) -> list[str]:
-    """What a verdict quotes of a worker's error."""
-    lines = [line.removeprefix(_QUOTE) for line in summary.split("\n") if line.startswith(_QUOTE)]
-    return [line for line in lines if line != "..."]
+def beside_tracebacks(conclusion: Conclusion, shown_by: int | None, left_out: Collection[int]) -> str:
+    """The summary for a terminal, on which the traceback that it quotes may stand already.
 
-
-def beside_tracebacks(
-    summary: str, culprits: Sequence[int], shown_by: int | None, left_out: Collection[int]
-) -> str:
-    """The verdict for a terminal, on which the traceback that it quotes may stand already, from rank `shown_by`."""
-    lines, notes = summary.split("\n"), []
-    if shown_by is not None:
-        lines = _without_frames(lines)
-        notes.append(
-            f"Its traceback is above{'' if shown_by in culprits else f', as rank {shown_by} printed it'}."
-        )
-    elif quoted_lines(summary) and f"{_QUOTE}..." not in lines:
+    `shown_by` is the rank that printed it there. The tracebacks of the ranks in `left_out` were not shown.
+    """
+    lines = list(conclusion.lines)
+    quote = conclusion.quote
+    culprits = conclusion.verdict.culprits
+    notes = []
+    if quote and shown_by is not None:
+        del lines[quote.repeated.start : quote.repeated.stop]
+        if shown_by in culprits:
+            notes.append("Its traceback is above.")
+        else:
+            notes.append(f"Its traceback is above, as rank {shown_by} printed it.")
+    elif quote and quote.is_whole:
         left_out = set(left_out) - set(culprits)
-    if left_out:
-        whose = wording.ranks(left_out)
-        many = len(left_out) > 1
-        notes.append(
-            f"The tracebacks of {whose} are only in the logs."
-            if many
-            else f"The traceback of {whose} is only in the logs."
-        )
-    return "\n".join([*lines, f"  {' '.join(notes)}"] if notes else lines)
-
-
-def _without_frames(lines: list[str]) -> list[str]:
-    """The message below the quoted frames goes too, if the headline gives it. Without a probe it does not."""
-    quotes = [index for index, line in enumerate(lines) if line.startswith(_QUOTE)]
-    last_frame = max((index for index in quotes if _FRAME.match(lines[index])), default=quotes[-1])
-    dropped = [index for index in quotes if index <= last_frame or " raised " in lines[0]]
-    return [line for index, line in enumerate(lines) if index not in dropped]
+    if len(left_out) == 1:
+        notes.append(f"The traceback of {wording.ranks(left_out)} is only in the logs.")
+    elif left_out:
+        notes.append(f"The tracebacks of {wording.ranks(left_out)} are only in the logs.")
+    if notes:
+        lines.append(" ".join(notes))
+    return "\n  ".join(lines)
 
 
 def output_places(synced: Mapping[str, str]) -> list[str]:

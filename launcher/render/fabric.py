@@ -1,12 +1,13 @@
-"""The verdict on an attempt that a failed InfiniBand or RoCE transfer ended."""
+"""The words for an attempt that a failed InfiniBand or RoCE transfer ended."""
 
 from collections.abc import Sequence
 
 from launcher import wording
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.failure.causes import Failure
-from launcher.diagnosis.failure.fabric import FailedTransfer, peers_that_left
-from launcher.diagnosis.outcome import Verdict
+from launcher.diagnosis.failure.fabric import FailedTransfer
+from launcher.diagnosis.verdict import Verdict
+from launcher.render.conclusion import remedy_lines
 
 _LONGEST_QUOTE = 220
 _CHECK_THE_LINK = "Check `ibstat` and `dmesg` on both hosts, and try ib_write_bw between them."
@@ -34,28 +35,20 @@ _BY_STATUS = {
 }
 
 
-def blame_the_fabric(
-    state: AttemptState, transfers: Sequence[FailedTransfer], found: Sequence[Failure]
-) -> Verdict:
-    """No rank is a culprit, unless one at the other end had left."""
+def describe_failed_transfers(
+    verdict: Verdict, transfers: Sequence[FailedTransfer], found: Sequence[Failure], state: AttemptState
+) -> list[str]:
     first = transfers[0]
-    failure = first.failure
-    host = state.plan.hosts[state.plan.workers[failure.rank].host_index].label
-    transfer = f"an InfiniBand or RoCE transfer between {host} and {_peer(first, state)}"
-    quote = wording.clip(first.words, _LONGEST_QUOTE)
-    left = peers_that_left(first, found, state)
-    if left:
-        lines = [
-            f"{wording.ranks(left)} left while the others were still at work, and {transfer} failed",
-            f"Rank {failure.rank} reported it: {quote}",
-            "Every rank must make the same calls: look for an early return, or unequal numbers of batches.",
-        ]
+    reporter = state.plan.workers[first.failure.rank]
+    host = state.plan.hosts[reporter.host_index].label
+    headline = f"an InfiniBand or RoCE transfer between {host} and {_peer(first, state)} failed"
+    if verdict.cause == "rank-left":
+        headline = f"{wording.ranks(verdict.culprits)} left while the others were still at work, and {headline}"
+        advice = remedy_lines(verdict)
     else:
-        lines = [f"{transfer} failed", f"Rank {failure.rank} reported it: {quote}"]
-        lines += [line.format(host=host) for line in _BY_STATUS.get(first.status, [_CHECK_THE_LINK])]
-    lines += _others(transfers, found)
-    signature = f"InfiniBand status {first.status}"
-    return Verdict("failed", failure.exit_code, "\n  ".join(lines), tuple(left), failure.details, signature)
+        advice = [line.format(host=host) for line in _BY_STATUS.get(first.status, [_CHECK_THE_LINK])]
+    quote = f"Rank {reporter.rank} reported it: {wording.clip(first.words, _LONGEST_QUOTE)}"
+    return [headline, quote, *advice, *_others(transfers, found)]
 
 
 def _peer(transfer: FailedTransfer, state: AttemptState) -> str:

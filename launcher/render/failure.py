@@ -1,77 +1,83 @@
-"""The verdict on an attempt in which workers failed."""
+"""The words for an attempt in which workers failed."""
 
+import re
 from collections.abc import Sequence
 
 from launcher import wording
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Stalled, Unwinding
-from launcher.diagnosis.evidence import RankSnapshot
-from launcher.diagnosis.failure.absence import Absence, find_absence, stall_that_timed_out
+from launcher.diagnosis.evidence import RankSnapshot, Snapshots
+from launcher.diagnosis.failure.absence import Absence
 from launcher.diagnosis.failure.causes import Failure, own_earlier
-from launcher.diagnosis.failure.mistakes import Mistake, find_mistake
+from launcher.diagnosis.failure.mistakes import Mistake
+from launcher.diagnosis.frames import Stack
 from launcher.diagnosis.mistakes.children import ChildJoin
 from launcher.diagnosis.mistakes.joining import Misjoin
-from launcher.diagnosis.outcome import Verdict
+from launcher.diagnosis.mistakes.parting import Parting
+from launcher.diagnosis.verdict import Verdict
 from launcher.render import exceptions, joining, parting, rows, stacks
+from launcher.render.conclusion import Conclusion, Quote, remedy_lines
 from launcher.render.explanations import explain
 from launcher.render.findings import stall_until
 
 _MOST_LINES = 21  # with the closing lines, the verdict fits in the last 25
+_MOST_LINES_OF_STDERR = 6
 _LONGEST_LINE = 240
+_QUOTE_MARK = "| "
+_FRAME = re.compile(r"(\[rank\d+\]: )?  ")  # Python indents a traceback's frames, and torch may tag them
 
 
-def blame(state: AttemptState, found: Sequence[Failure]) -> Verdict:
+def describe_failure(verdict: Verdict, found: Sequence[Failure], state: AttemptState) -> Conclusion:
+    """The first failure, with the end of its traceback, and what is known about its error."""
     first = found[0]
-    if mistake := find_mistake(state, found):
-        return _blame_the_mistake(state, mistake, found)
-    if stall := stall_that_timed_out(state, found):
-        return _blame_the_stall(state, stall, found)
-    if first.is_consequence and (absence := find_absence(state, found)):
-        return _blame_the_absent(state, absence, found)
-    if first.by_watchdog:
-        return _blame_nobody(found)
-    lines = [_headline(state, first)]
-    frame = stacks.own_frame(first.stack)
-    last = state.ranks[first.rank].evidence.last
-    if frame:
-        lines.append(f"in {stacks.short(frame)}")
-    elif first.exit and first.signum and last.at and last.stack is None:
-        before = f"{wording.duration(max(last.age, 0.1))} earlier"
-        lines.append(f"where it died is not known; {before} it was last seen in {stacks.short(last.at)}")
-    if first.signum and not first.error and last.calls and last.stack is None:
-        lines.append(parting.last_calls(last.calls))
-    advice = explain(first, state)
-    if any(isinstance(cause.what, Unwinding) and cause.what.rank == first.rank for cause in state.causes):
-        advice.append(
-            "Its traceback was held back by destroy_process_group(), which waits for the other ranks."
-        )
-    if first.hidden_by:
-        advice.append(exceptions.HELD_BACK)
-    if first.received_too_much:
-        advice.append("A peer sent it a larger tensor than its own, so the fault may be that peer's.")
-    if first.is_consequence:
-        advice.append(
-            "This error speaks of a peer, but no rank shows a fault of its own. It may be the network."
-        )
-    closing = advice + _others(first, found[1:])
-    lines += _excerpt(first, _MOST_LINES - len(lines) - len(closing)) + closing
-    signature = first.error.message if first.error else f"exit {first.exit_code}"
-    culprits = () if first.is_timeout and len(state.ranks) > 1 else (first.rank,)
-    return Verdict("failed", first.exit_code, _joined(lines), culprits, first.details, signature)
+    opening = [_headline(state, first), *_last_place(state, first)]
+    closing = [*_advice(state, first), *_others(first, found[1:])]
+    excerpt, is_whole = _excerpt(first, _MOST_LINES - len(opening) - len(closing))
+    quoted = [] if is_whole else ["..."]
+    quoted += excerpt
+    lines = _clipped([*opening, *(_QUOTE_MARK + line for line in quoted), *closing])
+    if not excerpt:
+        return Conclusion(verdict, tuple(lines))
+    start = len(opening)
+    quote = Quote(tuple(excerpt), is_whole, range(start, start + _count_repeated(quoted, first)))
+    return Conclusion(verdict, tuple(lines), quote)
 
 
-def _joined(lines: Sequence[str]) -> str:
-    return "\n  ".join(wording.clip(line, _LONGEST_LINE) for line in lines)
+def _count_repeated(quoted: Sequence[str], failure: Failure) -> int:
+    """How many of the quoted lines a traceback on the screen makes needless.
+
+    The message below the frames is among them only if the headline gives it, which takes a probe.
+    """
+    frames = [index for index, line in enumerate(quoted) if _FRAME.match(line)]
+    if not frames or (failure.error and failure.certain):
+        return len(quoted)
+    return frames[-1] + 1
+
+
+def _clipped(lines: Sequence[str]) -> list[str]:
+    return [wording.clip(line, _LONGEST_LINE) for line in lines]
 
 
 def _who(state: AttemptState, rank: int) -> str:
     return f"rank {rank} ({stacks.whereabouts(state.plan, rank, state.ranks[rank].pid)})"
 
 
+def _where(stack: Stack) -> list[str]:
+    """A line that names the script's own frame, if there is one."""
+    frame = stacks.own_frame(stack)
+    return [f"in {stacks.short(frame)}"] if frame else []
+
+
+def _as_did_the_rest(culprits: Sequence[int]) -> str:
+    return f", as did {wording.ranks(culprits[1:])}" if culprits[1:] else ""
+
+
 def _headline(state: AttemptState, failure: Failure) -> str:
     who = _who(state, failure.rank)
+    if failure.error and failure.certain:
+        return f"{who} raised {failure.message}"
     if failure.error:
-        return f"{who} {'raised' if failure.certain else 'probably failed first, handling'} {failure.message}"
+        return f"{who} probably failed first, handling {failure.message}"
     if failure.message:
         return f"{who} was aborted by {failure.message}"
     if failure.signum:
@@ -79,155 +85,167 @@ def _headline(state: AttemptState, failure: Failure) -> str:
     return f"{who} exited with code {failure.exit_code}"
 
 
-def _excerpt(failure: Failure, room: int) -> list[str]:
+def _last_place(state: AttemptState, failure: Failure) -> list[str]:
+    lines = _where(failure.stack)
+    last = state.ranks[failure.rank].evidence.last
+    if not failure.signum or last.stack is not None:
+        return lines
+    if not lines and last.at:
+        before = f"{wording.duration(max(last.age, 0.1))} earlier"
+        lines.append(f"where it died is not known; {before} it was last seen in {stacks.short(last.at)}")
+    if last.calls and not failure.error:
+        lines.append(parting.last_calls(last.calls))
+    return lines
+
+
+def _advice(state: AttemptState, failure: Failure) -> list[str]:
+    advice = explain(failure, state)
+    if any(isinstance(cause.what, Unwinding) and cause.what.rank == failure.rank for cause in state.causes):
+        advice.append(
+            "Its traceback was held back by destroy_process_group(), which waits for the other ranks."
+        )
+    if failure.hidden_by:
+        advice.append(exceptions.HELD_BACK)
+    if failure.received_too_much:
+        advice.append("A peer sent it a larger tensor than its own, so the fault may be that peer's.")
+    if failure.is_consequence:
+        advice.append(
+            "This error speaks of a peer, but no rank shows a fault of its own. It may be the network."
+        )
+    return advice
+
+
+def _excerpt(failure: Failure, room: int) -> tuple[list[str], bool]:
+    """The lines to quote, and whether that is all of them. If not, one line of `room` is left to say so."""
     if failure.signum and failure.stack and not failure.error:
-        lines = [f'  File "{f.file}", line {f.line}, in {f.function}' for f in reversed(failure.stack[:8])]
-        lines = [*failure.details.splitlines()[-3:], "Python stack (most recent call last):", *lines]
+        frames = [f'  File "{f.file}", line {f.line}, in {f.function}' for f in reversed(failure.stack[:8])]
+        lines = [*failure.details.splitlines()[-3:], "Python stack (most recent call last):", *frames]
     else:
         # Progress bars, and the carets under a traceback's lines, would crowd out what matters.
-        lines = [
-            line.rpartition("\r")[2] for line in failure.details.rstrip().split("\n") if line.strip(" ^~\r")
-        ]
-        room = room if failure.error or "Traceback" in failure.details else min(room, 6)
-    if len(lines) > room:
-        lines = ["...", *lines[1 - max(room, 2) :]]
-    return [f"| {line}" for line in lines]
+        printed = failure.details.rstrip().split("\n")
+        lines = [line.rpartition("\r")[2] for line in printed if line.strip(" ^~\r")]
+        if not (failure.error or "Traceback" in failure.details):
+            room = min(room, _MOST_LINES_OF_STDERR)
+    lines = [wording.clip(line, _LONGEST_LINE - len(_QUOTE_MARK)) for line in lines]
+    if len(lines) <= room:
+        return lines, True
+    return lines[1 - max(room, 2) :], False
+
+
+def _gist(failure: Failure) -> object:
+    """What makes two failures alike. Messages differ in ranks and pids, so errors go by their type and place."""
+    error = failure.error
+    if error is None:
+        return failure.exit_code
+    if not error.stack:
+        return error.message
+    return error.message.partition(":")[0], error.stack[0][1:]
 
 
 def _others(first: Failure, rest: Sequence[Failure]) -> list[str]:
-    def gist(failure: Failure) -> object:
-        """Messages differ in ranks and pids, so errors are alike by their type and place."""
-        error = failure.error
-        if error is None:
-            return failure.exit_code
-        return (
-            (error.message.partition(":")[0], *(frame[1:] for frame in error.stack[:1]))
-            if error.stack
-            else error.message
-        )
-
-    following = [each.rank for each in rest if each.is_consequence]
-    alike = [each.rank for each in rest if not each.is_consequence and gist(each) == gist(first)]
-    different = [
-        each.rank for each in rest if not each.is_consequence and gist(each) != gist(first) and each.certain
-    ]
-    parts = [
-        f"{wording.ranks(ranks)} {what}"
-        for ranks, what in (
-            (alike, "failed in the same way"),
-            (following, "lost a peer and failed as a consequence"),
-            (different, "failed later with other errors"),
-        )
-        if ranks
-    ]
+    own = [each for each in rest if not each.is_consequence]
+    groups = {
+        "failed in the same way": [each.rank for each in own if _gist(each) == _gist(first)],
+        "lost a peer and failed as a consequence": [each.rank for each in rest if each.is_consequence],
+        "failed later with other errors": [
+            each.rank for each in own if each.certain and _gist(each) != _gist(first)
+        ],
+    }
+    parts = [f"{wording.ranks(ranks)} {what}" for what, ranks in groups.items() if ranks]
     return ["; ".join(parts)] if parts else []
 
 
-def _blame_the_stall(state: AttemptState, stall: Stalled, found: Sequence[Failure]) -> Verdict:
-    """A timeout ends the ranks that wait, so those are the last to be blamed."""
-    timed_out = [each for each in found if each.certain and each.is_consequence]
-    first, ranks = timed_out[0], wording.ranks(each.rank for each in timed_out)
+def describe_timeout(stall: Stalled, timed_out: Sequence[Failure], state: AttemptState) -> list[str]:
+    """A stall on which the backend gave up."""
+    first = timed_out[0]
     lines = [line.removeprefix("  ") for line in stall_until(stall, state, first.time).splitlines()]
     if stall.culprits:
-        others = f", as did {wording.ranks(stall.culprits[1:])}" if stall.culprits[1:] else ""
-        lines.insert(0, f"{_who(state, stall.culprits[0])} held the job up until it timed out{others}")
-    latest = state.seen.get(stall.culprits[0]) if stall.culprits and state.examined_at_failure else None
-    if latest and latest.stack and stacks.place(latest) not in stall.text:
-        lines.append(f"By the end, rank {latest.rank} was {stacks.doing(latest)}.")
+        who = _who(state, stall.culprits[0])
+        lines.insert(0, f"{who} held the job up until it timed out{_as_did_the_rest(stall.culprits)}")
+    if stall.culprits and state.examined_at_failure:
+        latest = state.seen.get(stall.culprits[0])
+        if latest and latest.stack and stacks.place(latest) not in stall.text:
+            lines.append(f"By the end, rank {latest.rank} was {stacks.doing(latest)}.")
+    ranks = wording.ranks(each.rank for each in timed_out)
     if first.by_watchdog:
         after = f" after {wording.duration(stall.timeout)}" if stall.timeout else ""
         lines.append(f"NCCL's watchdog gave up{after}, and aborted {ranks}.")
     else:
         lines.append(_consequence(first, ranks))
-    return Verdict(
-        "failed", first.exit_code, _joined(lines), tuple(stall.culprits), first.details, "timed out"
-    )
+    return _clipped(lines)
 
 
-def _blame_the_absent(state: AttemptState, absence: Absence, found: Sequence[Failure]) -> Verdict:
-    first, (culprits, snapshot, divergence, gone) = found[0], absence
-    consequence = _consequence(first, wording.ranks(each.rank for each in found))
-    if divergence and culprits != gone:
-        frame = stacks.own_frame(first.stack)
-        lines = [
-            f"{_who(state, culprits[0])} called a collective that {wording.ranks(gone)} finished without"
-        ]
-        lines += [f"in {stacks.short(frame)}"] if frame else []
-        lines += [*parting.divergence_advice(divergence), f"It failed with {first.message}"]
-        return Verdict(
-            "failed", first.exit_code, _joined(lines), tuple(culprits), first.details, "a lone call"
-        )
-    what = (
-        "never arrived, and the others timed out"
-        if first.is_timeout
-        else "left while the others still needed it"
-    )
-    others = f"; so did {wording.ranks(culprits[1:])}" if culprits[1:] else ""
-    lines = [f"{_who(state, culprits[0])} {what}{others}", stacks.doing(snapshot)]
-    if first.has_lost_the_store and culprits == [0]:
-        lines.append(
-            "It serves the store, which NCCL needs to start a group. End the script with dist.barrier()."
-        )
-    elif not first.is_timeout and not (divergence and divergence.reason):
-        lines.append(
-            "Every rank must make the same calls: look for an early return, or unequal numbers of batches."
-        )
-    lines += parting.divergence_advice(divergence) if divergence else []
+def describe_absence(
+    verdict: Verdict, absence: Absence, found: Sequence[Failure], state: AttemptState
+) -> list[str]:
+    """Ranks that left or never came, or a collective that was called without them."""
+    first = found[0]
+    who = _who(state, verdict.culprits[0])
+    advice = parting.divergence_advice(absence.divergence) if absence.divergence else []
+    if verdict.cause == "extra-collective":
+        headline = f"{who} called a collective that {wording.ranks(absence.gone)} finished without"
+        return _clipped([headline, *_where(first.stack), *advice, f"It failed with {first.message}"])
+    if verdict.cause == "rank-absent":
+        headline = f"{who} never arrived, and the others timed out"
+    else:
+        headline = f"{who} left while the others still needed it"
+    if others := verdict.culprits[1:]:
+        headline += f"; so did {wording.ranks(others)}"
     hidden = {each.rank: RankSnapshot(handling=own_earlier(each.error)) for each in found if each.error}
+    lines = [headline, stacks.doing(absence.snapshot), *remedy_lines(verdict), *advice]
     lines += exceptions.also_handling(hidden, len(state.ranks))
-    return Verdict(
-        "failed", first.exit_code, _joined([*lines, consequence]), tuple(culprits), first.details, what
-    )
+    lines.append(_consequence(first, wording.ranks(each.rank for each in found)))
+    return _clipped(lines)
 
 
-def _blame_the_mistake(state: AttemptState, mistake: Mistake, found: Sequence[Failure]) -> Verdict:
-    first, what = found[0], mistake.found
-    details = first.details
+def describe_mistake(mistake: Mistake, first: Failure, state: AttemptState) -> list[str]:
+    """One of the usual mistakes, and the failure that came of it."""
+    what = mistake.found
     if isinstance(what, ChildJoin):
-        culprits = [what.rank]
-        lines = [
-            f"a child process of {_who(state, what.rank)} tried to join the job",
-            *joining.child_join_advice(what),
-        ]
+        lines = [f"a child process of {_who(state, what.rank)} tried to join the job"]
+        lines += joining.child_join_advice(what)
     elif isinstance(what, Misjoin):
-        culprits = what.culprits
         lines = ["the ranks cannot meet in init_process_group"]
         lines += rows.aligned(rows.at_most(joining.misjoin_rows(what, state.plan)))
         lines += joining.misjoin_advice(what, state.plan)
     else:
-        culprits, seq = what.culprits, what.disagreement.calls[first.rank].seq
-        lines = [f"the ranks made different calls as collective {seq} of a group"]
-        if what.error:
-            frame, details = stacks.own_frame(what.error.stack), what.error.traceback
-            lines = [f"{_who(state, culprits[0])} raised {what.error.message.splitlines()[0]}"]
-            lines += [f"in {stacks.short(frame)}"] if frame else []
-        elif len(culprits) < len(what.disagreement.calls):
-            others = f", as did {wording.ranks(culprits[1:])}" if culprits[1:] else ""
-            lines = [
-                f"{_who(state, culprits[0])} made another call than its peers as collective {seq}{others}"
-            ]
-        lines += rows.aligned(rows.at_most(parting.parting_rows(what, mistake.snapshots)))
-        lines += parting.parting_advice(what)
+        lines = _describe_parting(what, mistake.snapshots, first, state)
     if first.received_too_much:
         lines.append(f"Gloo stopped rank {first.rank}, which received more than it expected.")
     else:
         lines.append(_consequence(first, f"rank {first.rank}"))
-    return Verdict("failed", first.exit_code, _joined(lines), tuple(culprits), details, type(what).__name__)
+    return _clipped(lines)
 
 
-def _blame_nobody(found: Sequence[Failure]) -> Verdict:
-    first, ranks = found[0], wording.ranks(each.rank for each in found)
+def _describe_parting(what: Parting, snapshots: Snapshots, first: Failure, state: AttemptState) -> list[str]:
+    culprits = what.culprits
+    seq = what.disagreement.calls[first.rank].seq
+    if what.error:
+        lines = [f"{_who(state, culprits[0])} raised {what.error.message.splitlines()[0]}"]
+        lines += _where(what.error.stack)
+    elif len(culprits) < len(what.disagreement.calls):
+        who = _who(state, culprits[0])
+        lines = [f"{who} made another call than its peers as collective {seq}{_as_did_the_rest(culprits)}"]
+    else:
+        lines = [f"the ranks made different calls as collective {seq} of a group"]
+    lines += rows.aligned(rows.at_most(parting.parting_rows(what, snapshots)))
+    return lines + parting.parting_advice(what)
+
+
+def describe_abort(found: Sequence[Failure]) -> list[str]:
+    """NCCL's watchdog gave up before a stall was seen."""
+    first = found[0]
+    ranks = wording.ranks(each.rank for each in found)
     lines = [
         f"NCCL's watchdog aborted {ranks} for waiting too long, before it could be seen who was waited for",
         first.message or first.details.strip().splitlines()[-1],
     ]
-    return Verdict("failed", first.exit_code, _joined(lines), (), first.details, "timed out")
+    return _clipped(lines)
 
 
 def _consequence(first: Failure, ranks: str) -> str:
     frame = stacks.own_frame(first.stack)
     where = f" in {stacks.short(frame)}" if frame else ""
-    words = (
-        first.message or "".join(first.details.strip().splitlines()[-1:]) or f"exit code {first.exit_code}"
-    )
+    last_line = "".join(first.details.strip().splitlines()[-1:])
+    words = first.message or last_line or f"exit code {first.exit_code}"
     return f"{ranks} failed as a consequence{where}: {words}"

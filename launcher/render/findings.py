@@ -47,37 +47,46 @@ def as_event(finding: Message, state: AttemptState) -> Message:
         return cpu_finding(finding, state)
     if not isinstance(finding, StallFinding):
         return finding
-    stall, snapshots, is_news, ending = finding
-    timeout, progress_timeout = state.settings.stall_timeout, state.settings.progress_timeout
+    return _stall_in_words(finding, state)
+
+
+def _stall_in_words(finding: StallFinding, state: AttemptState) -> Stalled:
+    stall = finding.stall
+    timeout = state.settings.stall_timeout
+    progress_timeout = state.settings.progress_timeout
     if isinstance(stall, Standstill):
-        text, backend_timeout = standstill.describe_standstill(stall, state.plan), None
+        text = standstill.describe_standstill(stall, state.plan)
+        backend_timeout = None
         folded = "\n".join(f"  {line}" for line in stacks.folded_stacks(stall.snapshots, stall.culprits))
         outlook = standstill.describe_outlook(stall, timeout, progress_timeout)
     else:
-        text, backend_timeout = (
-            describe_stall(stall, snapshots, state.plan),
-            stall.waits[0].operation.timeout,
-        )
-        folded, outlook = (
-            describe_stacks(stall, snapshots),
-            describe_outlook(stall, timeout, progress_timeout),
-        )
-    details = "\n".join([folded] if ending else filter(None, [folded, outlook])) if is_news else ""
-    reasons = {
+        text = describe_stall(stall, finding.snapshots, state.plan)
+        backend_timeout = stall.waits[0].operation.timeout
+        folded = describe_stacks(stall, finding.snapshots)
+        outlook = describe_outlook(stall, timeout, progress_timeout)
+    if not finding.is_news:
+        details = ""
+    elif finding.ending:
+        details = folded
+    else:
+        details = "\n".join(filter(None, [folded, outlook]))
+    endings = {
         "proof": "The job was ended, since it could not go on.",
         "timeout": f"The job was ended at --stall-timeout ({wording.duration(timeout or 0)}).",
         "progress": f"The job was ended at --progress-timeout ({wording.duration(progress_timeout or 0)}).",
     }
-    return Stalled(text, details, stall.culprits, reasons.get(ending, ""), backend_timeout, stall.seconds)
+    ending = endings.get(finding.ending, "")
+    return Stalled(text, details, stall.culprits, ending, backend_timeout, stall.seconds, finding.ending)
 
 
 def stall_until(stall: Stalled, state: AttemptState, time: float) -> str:
-    """The text of the attempt's latest stall, with the length that it had reached at that later time."""
-    then, lasted = (
-        wording.duration(stall.seconds),
-        wording.duration(max(stall.seconds, time - state.stall_began)),
-    )
-    return stall.text.replace(f"stalled for {then} ", f"stalled for {lasted} ", 1)
+    """The text of the attempt's latest stall, with the length that it had reached at that later time.
+
+    A stall is recorded in words. Whatever those are, the first duration in them is `stall.seconds`.
+    """
+    recorded = wording.duration(stall.seconds)
+    lasted = wording.duration(max(stall.seconds, time - state.stall_began))
+    return stall.text.replace(recorded, lasted, 1)
 
 
 def announcement(finding: Message, state: AttemptState) -> tuple[str, str] | None:

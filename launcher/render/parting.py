@@ -77,15 +77,21 @@ _CAUSES = {
 
 
 def describe_call(call: Call) -> str:
+    return f"calling {_call_with_its_tensor(call)}"
+
+
+def _call_with_its_tensor(call: Call) -> str:
     if call.op == "barrier" or not call.dtype:
-        return f"calling {call.op}"
-    return f"calling {call.op} on {call.dtype}" + ("" if call.shape is None else f" {list(call.shape)}")
+        return call.op
+    if call.shape is None:
+        return f"{call.op} on {call.dtype}"
+    return f"{call.op} on {call.dtype} {list(call.shape)}"
 
 
 def last_calls(calls: Sequence[Call]) -> str:
     def one(call: Call) -> str:
         frame = stacks.own_frame(call.stack)
-        return describe_call(call).removeprefix("calling ") + (f" in {stacks.short(frame)}" if frame else "")
+        return _call_with_its_tensor(call) + (f" in {stacks.short(frame)}" if frame else "")
 
     return f"its last collectives, the latest first: {'; '.join(map(one, calls[:-3:-1]))}"
 

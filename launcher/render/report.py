@@ -5,7 +5,8 @@ from typing import TypedDict
 
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Began, Drag, Event, Slow
-from launcher.diagnosis.outcome import Verdict
+from launcher.diagnosis.judge import judge
+from launcher.render.conclusion import Conclusion
 from launcher.diagnosis.speed.split import Split
 from launcher.diagnosis.workload_states import state_for
 from launcher.errors import EXIT_UNREACHABLE
@@ -16,7 +17,7 @@ from launcher.render.hardware import describe_trouble
 from launcher.render.split import as_fields
 from launcher.render.tasks import task_reports
 from launcher.render.teardown import is_clean, teardown_notes
-from launcher.render.verdict import judge
+from launcher.render.verdict import describe_verdict
 from launcher.results.report import (
     AttemptReport,
     FindingReport,
@@ -26,7 +27,6 @@ from launcher.results.report import (
     SlowReport,
 )
 
-RUNNING = Verdict("running", 0, "running")
 
 
 class AttemptSummary(TypedDict):
@@ -64,8 +64,8 @@ def _attempt_report(state: AttemptState) -> AttemptReport | None:
     verdict = judge(state)
     return {
         "outcome": verdict.outcome,
-        "cause": verdict.outcome,
-        "summary": verdict.summary,
+        "cause": verdict.cause,
+        "summary": describe_verdict(verdict, state).summary,
         "culprits": list(verdict.culprits),
         "workers": state.plan.world_size,
     }
@@ -96,8 +96,9 @@ def _hardware_report(trouble: GpuTrouble, plan: Plan) -> HardwareReport:
 
 
 def build_report(
-    run_id: str, verdict: Verdict, earlier: Sequence[AttemptSummary] = (), last: AttemptState | None = None
+    run_id: str, conclusion: Conclusion, earlier: Sequence[AttemptSummary] = (), last: AttemptState | None = None
 ) -> Report:
+    verdict = conclusion.verdict
     attempts = list(earlier)
     restarts = max(0, len(earlier) - 1)
     if last:
@@ -113,9 +114,9 @@ def build_report(
         "format": 1,
         "run_id": run_id,
         "outcome": verdict.outcome,
-        "cause": verdict.outcome,
+        "cause": verdict.cause,
         "exit_code": verdict.exit_code if is_over else None,
-        "summary": verdict.summary,
+        "summary": conclusion.summary,
         "culprits": list(verdict.culprits),
         "traceback": verdict.traceback,
         "slow_ranks": sorted({*(each["rank"] for each in slow), *slow_devices}),
@@ -154,23 +155,6 @@ def replay(run_id: str, events: Iterable[Event]) -> tuple[list[AttemptSummary], 
         elif last:
             last.apply(event)
     return earlier, last
-
-
-def verdict_without_a_launcher(run_id: str, last: AttemptState | None, survives: bool) -> Verdict:
-    """The verdict on a run whose launcher died before it could write one."""
-    summary = "the launcher died before the run ended; agents that could hear it then ended their workers"
-    verdict = Verdict("launcher-lost", EXIT_UNREACHABLE, summary)
-    if last and (last.causes or last.all_exited):
-        before = judge(last)
-        summary = f"the launcher died while the run was ending. Before that:\n{before.summary}"
-        return verdict._replace(summary=summary, culprits=before.culprits, traceback=before.traceback)
-    if last and last.stall:
-        summary = f"the launcher died while the job had {last.stall.text}"
-        verdict = verdict._replace(summary=summary, culprits=tuple(last.stall.culprits))
-    elif survives:
-        verdict = verdict._replace(summary="the launcher died, and with --survive the job went on")
-    remedy = f"\n  To take it over, or to get its verdict: launch attach {run_id}" if survives else ""
-    return verdict._replace(summary=verdict.summary + remedy)
 
 
 def rank_reports(state: AttemptState, lately: bool = False) -> list[RankReport]:

@@ -1,138 +1,133 @@
-"""The one verdict that closes an attempt."""
+"""The words for the verdict on an attempt."""
 
-import signal
+from typing import NoReturn
 
-from launcher import protocol as p
 from launcher import wording
-from launcher.diagnosis.attempt_state import AttemptState
-from launcher.diagnosis.events import Event, HostLost, Interrupted, Overheard, Stalled, Unwinding
-from launcher.diagnosis.failure.causes import failures
-from launcher.diagnosis.failure.decision import outside_cause
-from launcher.diagnosis.failure.fabric import failed_transfers, is_explained_by
-from launcher.diagnosis.outcome import Verdict, shell_code
-from launcher.diagnosis.workload_states import TasksState
-from launcher.errors import EXIT_STALLED, EXIT_TIME_LIMIT, EXIT_UNREACHABLE
+from launcher.diagnosis import grounds
+from launcher.diagnosis.attempt_state import AttemptState, Tally
+from launcher.diagnosis.events import HostLost, Interrupted
+from launcher.diagnosis.verdict import Verdict
+from launcher.render import failure
+from launcher.render.conclusion import Conclusion, remedy_lines
 from launcher.render.cpu_only import closing_remark
 from launcher.render.exceptions import also_handling
-from launcher.render.fabric import blame_the_fabric
-from launcher.render.failure import blame
+from launcher.render.fabric import describe_failed_transfers
 from launcher.render.findings import stall_until
 from launcher.render.hardware import evidence_in_a_verdict
-from launcher.render.tasks import judge_tasks
+from launcher.render.tasks import error_of
+from launcher.results.causes import Cause
 
-_ENDINGS = {
+_MOST_FAILED_TASKS = 5
+_WHY_HOSTS_ARE_LOST = {
     "stream-closed": "its connection to the launcher was closed",
     "keeper-died": "its keeper process was killed",
     "worker-failed": "a worker failed there, while the launcher could not hear it",
     "stopped": "an earlier launcher told it to stop",
     "launcher-silent": "it stopped hearing the launcher before the workers started",
+    "cut-off": "{host} heard neither it nor the launcher for --peer-timeout",
+}
+_WHY_AGENTS_END: dict[Cause, str] = {
+    "agent-terminated": "stopped: the agent on {host} got SIGTERM, from `launch cleanup`, a scheduler or a shutdown",
+    "time-limit": "stopped by --time-limit, while the launcher was away",
+    "launcher-timeout": "{host} ended its workers: it had not heard the launcher for --launcher-timeout",
+    "launcher-lost": "the launcher died, and the hosts ended their workers",
 }
 
 
-def judge(state: AttemptState) -> Verdict:
-    """A fault in the diagnosis must not cost the job its exit code or its restart."""
+def describe_verdict(verdict: Verdict, state: AttemptState) -> Conclusion:
+    """Puts the verdict on this attempt into words."""
     try:
-        return _judge(state)
-    except Exception as error:
-        if not state.causes:
-            raise
-        return _bare_verdict(state, f"{type(error).__name__}: {error}")
+        conclusion = _describe(verdict, state)
+        if state.causes and verdict.outcome != "stopped":
+            return conclusion.with_lines(*evidence_in_a_verdict(verdict.culprits, state))
+        return conclusion
+    except Exception as fault:  # a fault in the words must not cost the job its verdict
+        headline = f"the job has ended ({verdict.cause})"
+        if verdict.culprits:
+            headline += f", and the diagnosis names {wording.ranks(verdict.culprits)}"
+        return Conclusion(verdict, (headline, _describe_fault(fault)))
 
 
-def _bare_verdict(state: AttemptState, fault: str) -> Verdict:
-    what = state.causes[0].what
-    if not isinstance(what, p.Exited | p.Raised | Unwinding):
-        return _from_cause(state, state.causes[0])
-    summary = f"the job failed, and the first to report it was rank {what.rank}, which may not be the cause"
-    code = shell_code(what.code) if isinstance(what, p.Exited) else 1
-    return Verdict("failed", code, f"{summary}\n  The diagnosis broke down ({fault}); see the logs.")
+def stopped_by(request: Interrupted) -> str:
+    return f"stopped by {request.by or wording.signal_name(request.signum)}"
 
 
-def _judge(state: AttemptState) -> Verdict:
-    if state.causes:
-        verdict = _judge_an_early_end(state)
-        hardware = evidence_in_a_verdict(verdict.culprits, state) if verdict.outcome != "stopped" else []
-        return verdict._replace(summary="\n  ".join([verdict.summary, *hardware]))
-    if state.all_exited and not any(
-        facts.exit and facts.exit.asked and not facts.cut for facts in state.ranks
-    ):
-        verdict = _judge_a_full_run(state)
-        if verdict.outcome != "succeeded":
-            return verdict
-        return verdict._replace(summary=verdict.summary + closing_remark(state))
-    silent = sorted(state.unchecked) or list(range(len(state.plan.hosts)))
-    return _hosts_lost(state, silent, "the job ended while the launcher could not hear it")
+def _describe(verdict: Verdict, state: AttemptState) -> Conclusion:
+    assert verdict.grounds
+    match verdict.grounds:
+        case grounds.RankFailed(failures):
+            return failure.describe_failure(verdict, failures, state)
+        case grounds.StopRequested() as stop:
+            return _describe_stop(verdict, stop, state)
+        case grounds.AllFinished(tally):
+            lines = [_describe_success(tally, state)]
+        case grounds.TasksFailed(tasks):
+            lines = [*_describe_failed_tasks(list(tasks), state), *remedy_lines(verdict)]
+        case grounds.MistakeMade(mistake, first):
+            lines = failure.describe_mistake(mistake, first, state)
+        case grounds.RanksAbsent(absence, failures):
+            lines = failure.describe_absence(verdict, absence, failures, state)
+        case grounds.StallTimedOut(stall, failures):
+            lines = failure.describe_timeout(stall, failures, state)
+        case grounds.WatchdogAborted(failures):
+            lines = failure.describe_abort(failures)
+        case grounds.TransfersFailed(transfers, failures):
+            lines = describe_failed_transfers(verdict, transfers, failures, state)
+        case grounds.StallEnded(stall):
+            lines = [stall.text, stall.ending]
+        case grounds.HostsLost() as loss:
+            lines = [_describe_loss(verdict, loss, state)]
+        case grounds.AgentEnded(host):
+            headline = _WHY_AGENTS_END[verdict.cause].format(host=state.plan.hosts[host].label)
+            lines = [headline, *remedy_lines(verdict)]
+        case grounds.Undiagnosed(rank, fault):
+            headline = f"the job failed, and the first to report it was rank {rank}, which may not be the cause"
+            lines = [headline, _describe_fault(fault)]
+        case _:
+            unexpected: NoReturn = verdict.grounds  # mypy refuses this line if a case is missing
+            raise TypeError(unexpected)
+    return Conclusion(verdict, tuple(lines))
 
 
-def _judge_a_full_run(state: AttemptState) -> Verdict:
-    if isinstance(state, TasksState):
-        return judge_tasks(state)
-    workers = wording.count(len(state.ranks), "worker")
-    return Verdict("succeeded", 0, f"{workers} finished in {wording.duration(state.took)}")
+def _describe_fault(fault: Exception) -> str:
+    return f"The diagnosis broke down ({type(fault).__name__}: {fault}); see the logs."
 
 
-def _judge_an_early_end(state: AttemptState) -> Verdict:
-    found = failures(state)
-    transfers = failed_transfers(state, found)
-    # A rank that reports a failed transfer yields to a lost host, and to a peer that has died.
-    reporters = {each.failure.rank: each.failure for each in transfers}
-    others = [each for each in found if each.rank not in reporters]
-    if cause := outside_cause(state, others):
-        return _from_cause(state, cause)
-    if transfers and not any(is_explained_by(each, transfers, state) for each in others):
-        return blame_the_fabric(state, transfers, found)
-    return blame(state, [*others, *reporters.values()])
+def _describe_success(tally: Tally, state: AttemptState) -> str:
+    text = f"{wording.count(tally.finished, tally.unit)} finished in {wording.duration(state.took)}"
+    if tally.stopped:
+        text += f", and {tally.stopped} stopped"
+    return text + closing_remark(state)
 
 
-def _from_cause(state: AttemptState, cause: Event) -> Verdict:
-    what = cause.what
-    if isinstance(what, Interrupted):
-        summary = f"stopped by {what.by or wording.signal_name(what.signum)}"
-        if state.stall:
-            return Verdict(
-                "stopped",
-                what.code,
-                f"{summary}, having {stall_until(state.stall, state, cause.time)}",
-                tuple(state.stall.culprits),
-            )
-        last = {rank: facts.evidence.last for rank, facts in enumerate(state.ranks)}
-        held_back = also_handling({rank: each for rank, each in last.items() if each.waiting}, len(last))
-        return Verdict("stopped", what.code, "\n  ".join([summary, *held_back]))
-    if isinstance(what, Stalled):
-        return Verdict("stalled", EXIT_STALLED, f"{what.text}\n  {what.ending}", tuple(what.culprits))
-    assert cause.host is not None
-    if isinstance(what, HostLost):
-        alike = [
-            e.host
-            for e in state.causes
-            if isinstance(e.what, HostLost) and e.what == what and e.host is not None
-        ]
-        return _hosts_lost(state, alike, what.reason)
-    assert isinstance(what, p.Ending | Overheard)
-    host = state.plan.hosts[cause.host].label
-    if what.reason == "terminated":
-        summary = (
-            f"stopped: the agent on {host} got SIGTERM, from `launch cleanup`, a scheduler or a shutdown"
-        )
-        return Verdict("stopped", 128 + signal.SIGTERM, summary)
-    if what.reason == "time-limit":
-        return Verdict("stopped", EXIT_TIME_LIMIT, "stopped by --time-limit, while the launcher was away")
-    if what.reason == "launcher-timeout":
-        summary = f"{host} ended its workers: it had not heard the launcher for --launcher-timeout"
-        return Verdict("launcher-lost", EXIT_UNREACHABLE, summary)
-    if what.reason == "stream-closed" and state.was_taken_over:
-        summary = (
-            "the launcher died, and the hosts ended their workers\n  With --survive they would have gone on."
-        )
-        return Verdict("launcher-lost", EXIT_UNREACHABLE, summary)
-    if what.reason == "cut-off":
-        return _hosts_lost(state, what.lost, f"{host} heard neither it nor the launcher for --peer-timeout")
-    return _hosts_lost(state, [cause.host], _ENDINGS.get(what.reason, "it ended its workers"))
+def _describe_failed_tasks(failed: list[int], state: AttemptState) -> list[str]:
+    lines = [f"{len(failed)} of {wording.count(state.tasks.count, 'task')} failed"]
+    for task in failed[:_MOST_FAILED_TASKS]:
+        last = state.tasks.latest[task]
+        worker = state.plan.workers[last.assigned.rank]
+        how = error_of(last.facts) or f"exit code {last.facts.exit_code}"
+        lines.append(f"task {task} (rank {worker.rank}, {worker.host}): {wording.clip(how, 200)}")
+    return lines
 
 
-def _hosts_lost(state: AttemptState, hosts: list[int], reason: str) -> Verdict:
-    ranks = sorted({rank for host in hosts for rank in state.plan.ranks_on(host)})
-    names = wording.some([state.plan.hosts[host].label for host in sorted(set(hosts))])
-    return Verdict(
-        "host-lost", EXIT_UNREACHABLE, f"lost {names} ({wording.ranks(ranks)}): {reason}", tuple(ranks)
-    )
+def _describe_stop(verdict: Verdict, stop: grounds.StopRequested, state: AttemptState) -> Conclusion:
+    headline = stopped_by(stop.request)
+    if stop.stall:
+        stall = stall_until(stop.stall, state, stop.time)
+        return Conclusion(verdict, (f"{headline}, having {stall}",), stall=stall)
+    last = [facts.evidence.last for facts in state.ranks]
+    waiting = {rank: snapshot for rank, snapshot in enumerate(last) if snapshot.waiting}
+    return Conclusion(verdict, (headline, *also_handling(waiting, len(last))))
+
+
+def _describe_loss(verdict: Verdict, loss: grounds.HostsLost, state: AttemptState) -> str:
+    hosts = state.plan.hosts
+    if loss.sign is None or loss.witness is None:
+        reason = "the job ended while the launcher could not hear it"
+    elif isinstance(loss.sign, HostLost):
+        reason = loss.sign.reason
+    else:
+        template = _WHY_HOSTS_ARE_LOST.get(loss.sign.reason, "it ended its workers")
+        reason = template.format(host=hosts[loss.witness].label)
+    names = wording.some([hosts[host].label for host in sorted(set(loss.hosts))])
+    return f"lost {names} ({wording.ranks(verdict.culprits)}): {reason}"

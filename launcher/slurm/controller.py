@@ -16,7 +16,11 @@ _answers: dict[str, tuple[float, JobState | None]] = {}
 
 
 class SlurmError(Exception):
-    pass
+    """One of Slurm's commands failed, or gave no answer."""
+
+
+class UnknownJob(SlurmError):
+    """The controller has no such job, or has forgotten it."""
 
 
 def run(*argv: str, timeout: float = 15.0) -> str:
@@ -35,6 +39,8 @@ def run(*argv: str, timeout: float = 15.0) -> str:
         raise SlurmError(f"{argv[0]} gave no answer in {timeout:g} s") from None
     except OSError as error:
         raise SlurmError(str(error)) from None
+    if done.returncode and "Invalid job id" in done.stderr:
+        raise UnknownJob(done.stderr.strip())
     if done.returncode:
         raise SlurmError(done.stderr.strip() or f"{argv[0]} ended with status {done.returncode}")
     return done.stdout
@@ -44,9 +50,12 @@ def state_of(job: str) -> JobState | None:
     """None if Slurm cannot say."""
     try:
         return read_job_state(run("scontrol", "show", "job", job), job)
-    except SlurmError as error:
+    except UnknownJob:
         debuglog.passed_over()
-        return _from_the_accounts(job) if "Invalid job id" in str(error) else None
+        return _from_the_accounts(job)
+    except SlurmError:
+        debuglog.passed_over()
+        return None
 
 
 def recent_state_of(job: str) -> JobState | None:

@@ -6,6 +6,7 @@ import signal
 from typing import NamedTuple
 
 from launcher.common import debuglog
+from launcher.common import debuglog
 from launcher.diagnosis.outcome import shell_code
 from launcher.errors import EXIT_UNREACHABLE
 from launcher.slurm import controller
@@ -54,10 +55,9 @@ def in_the_queue(name: str) -> list[ListedJob]:
     without = [f"--unset={variable}" for variable in os.environ if variable.startswith("SQUEUE_")]
     try:
         return read_queue(controller.run("env", *without, "squeue", *options), os.getuid())
-    except controller.SlurmError as error:
-        if "Invalid job id" in str(error):
-            return []
-        raise
+    except controller.UnknownJob:
+        debuglog.passed_over()
+        return []
 
 
 def in_the_accounts(name: str) -> list[ListedJob]:

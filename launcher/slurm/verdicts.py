@@ -2,38 +2,36 @@
 
 import signal
 
-from launcher.diagnosis.outcome import Verdict
+from launcher.diagnosis.grounds import StopRequested
+from launcher.diagnosis.verdict import Remedy, Verdict
 from launcher.errors import EXIT_REQUEUED, EXIT_UNREACHABLE
-from launcher.results.causes import Outcome
+from launcher.results.causes import Cause
 from launcher.slurm.job_state import Ending
 
 _TERMINATED = 128 + signal.SIGTERM
-_OUTCOMES: dict[Ending, tuple[Outcome, int]] = {
+_KILLED = 128 + signal.SIGKILL
+_CAUSES_AND_CODES: dict[Ending, tuple[Cause, int]] = {
+    Ending.TIME_LIMIT: ("slurm-time-limit", _TERMINATED),
+    Ending.PREEMPTED: ("slurm-preempted", _TERMINATED),
+    Ending.CANCELLED: ("slurm-cancelled", _TERMINATED),
     Ending.REQUEUED: ("requeued", EXIT_REQUEUED),
-    Ending.NODE_FAILURE: ("host-lost", EXIT_UNREACHABLE),
-    Ending.OUT_OF_MEMORY: ("failed", 128 + signal.SIGKILL),
+    Ending.NODE_FAILURE: ("slurm-node-failure", EXIT_UNREACHABLE),
+    Ending.OUT_OF_MEMORY: ("slurm-out-of-memory", _KILLED),
     Ending.UNKNOWN: ("launcher-lost", EXIT_UNREACHABLE),
 }
-_HOW_TO_GO_ON = "To save and go on instead, use `launch --requeue` with `#SBATCH --signal=B:USR1@120`."
+
+REQUEUED = Verdict(*_CAUSES_AND_CODES[Ending.REQUEUED])
 
 
 def may_be_slurms_doing(verdict: Verdict) -> bool:
     """Slurm signals every process at once, so the launcher may first hear of a dead worker or a lost host."""
-    return verdict.outcome == "host-lost" or verdict.exit_code in (_TERMINATED, 128 + signal.SIGKILL)
+    return verdict.outcome == "host-lost" or verdict.exit_code in (_TERMINATED, _KILLED)
 
 
-def ended_by_slurm(job: str, ending: Ending, before: Verdict | None = None) -> Verdict:
-    """`before` is the launcher's own verdict. What it says of a stall is kept."""
-    outcome, code = _OUTCOMES.get(ending, ("stopped", _TERMINATED))
-    lines = [f"Slurm job {job} {ending.value}"]
-    stalled = before and before.outcome == "stopped" and before.summary.partition(", having ")[2]
-    lines += [f"It had {stalled}"] if stalled else [_HOW_TO_GO_ON] * (ending is Ending.TIME_LIMIT)
-    return Verdict(outcome, code, "\n  ".join(lines), before.culprits if before and stalled else ())
-
-
-def requeued(job: str, why: str) -> Verdict:
-    return Verdict("requeued", EXIT_REQUEUED, f"Slurm job {job} {why}, and is requeued")
-
-
-def with_line(verdict: Verdict, line: str) -> Verdict:
-    return verdict._replace(summary=f"{verdict.summary}\n  {line}")
+def ended_by_slurm(ending: Ending, before: Verdict | None = None) -> Verdict:
+    """`before` is the launcher's own verdict. If it found the job stalled, its culprits are kept."""
+    cause, code = _CAUSES_AND_CODES[ending]
+    if before and isinstance(before.grounds, StopRequested) and before.grounds.stall:
+        return Verdict(cause, code, culprits=before.culprits)
+    remedies = (Remedy.USE_REQUEUE,) if ending is Ending.TIME_LIMIT else ()
+    return Verdict(cause, code, remedies=remedies)

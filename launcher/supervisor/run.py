@@ -13,7 +13,9 @@ from launcher.common import debuglog, identity
 from launcher.diagnosis import restarts
 from launcher.diagnosis.events import Interrupted, TakenOver
 from launcher.diagnosis.evidence import BlindSpot
-from launcher.diagnosis.outcome import Verdict
+from launcher.diagnosis.judge import judge
+from launcher.render import endings
+from launcher.render.conclusion import Conclusion
 from launcher.errors import EXIT_TAKEN_OVER, LaunchError, Refused, Unreachable
 from launcher.hosts.absent import AbsentHosts
 from launcher.hosts.link import Link
@@ -30,7 +32,7 @@ from launcher.planning.text import summarise
 from launcher.record.folder import rank_log
 from launcher.render.findings import NO_PROBE
 from launcher.render.report import AttemptSummary, summarise_attempt
-from launcher.render.verdict import judge
+from launcher.render.verdict import describe_verdict
 from launcher.results.causes import Outcome
 from launcher.supervisor import phases
 from launcher.supervisor.assembly import assemble_attempt
@@ -90,15 +92,16 @@ class Supervisor(HostListener):
             self._sharing = RunSharing(context.env, context.recorder.folder.path, self.pool, context.notifier)
         self._history: list[restarts.Ended] = []
         self._recovery: Recovery | None = None
-        self._verdict: Verdict | None = None
+        self._conclusion: Conclusion | None = None
         self._blind_spots: set[BlindSpot] = set()
         self._work: asyncio.Task[None] | None = None
-        self._interruption = Interrupted(signal.SIGINT), False
+        self._latest_stop = Interrupted(signal.SIGINT)
+        self._is_hurried = False
 
     def start(self) -> None:
         self._fire(Trigger.TAKE_OVER if isinstance(self._source, Takeover) else Trigger.LAUNCH)
 
-    async def run(self) -> Verdict:
+    async def run(self) -> Conclusion:
         """Takes the run through its phases, and dismisses the agents."""
         work: dict[RunPhase, Callable[[], Awaitable[Trigger | None]]] = {
             RunPhase.CONNECTING: self._connect,
@@ -119,22 +122,23 @@ class Supervisor(HostListener):
         finally:
             if self.attempt:
                 self.attempt.close()
-                if self._verdict and self.phase is RunPhase.OVER:
-                    self._owner.on_verdict(self._verdict)
+                if self._conclusion and self.phase is RunPhase.OVER:
+                    self._owner.on_verdict(self._conclusion)
             await self._absent.close()
             if self._sharing:
                 await self._sharing.close()
             await self.pool.close()
-        assert self._verdict
-        return self._verdict
+        assert self._conclusion
+        return self._conclusion
 
     def interrupt(self, cause: Interrupted, hurry: bool) -> None:
-        self.stop, self._interruption = self.stop or cause, (cause, hurry)
+        self.stop = self.stop or cause
+        self._latest_stop = cause
+        self._is_hurried = hurry
         if self._sharing and (hurry or cause.signum == signal.SIGINT):
             self._sharing.hurry()
         if self.phase not in (*phases.WITH_WORKERS, RunPhase.OVER):
-            summary = f"stopped by {cause.by or wording.signal_name(cause.signum)} with no worker running"
-            self._verdict = Verdict("stopped", cause.code, summary)
+            self._conclusion = endings.stopped_without_workers(cause)
         self._fire(Trigger.INTERRUPT)
 
     def on_frame(self, link: Link, frame: p.Frame) -> None:
@@ -153,8 +157,7 @@ class Supervisor(HostListener):
 
     def on_superseded(self, launcher_host: str) -> None:
         if self.phase is not RunPhase.OVER:
-            summary = f"another launcher, on {launcher_host}, has taken this run over"
-            self._verdict = Verdict("taken-over", EXIT_TAKEN_OVER, summary)
+            self._conclusion = endings.taken_over(launcher_host)
             self._fire(Trigger.SUPERSEDED)
 
     @property
@@ -176,7 +179,7 @@ class Supervisor(HostListener):
         elif action is Action.ADOPT_ATTEMPT:
             self._adopt_attempt()
         elif action is Action.STOP_WORKERS:
-            self._current.interrupt(*self._interruption)
+            self._current.interrupt(self._latest_stop, self._is_hurried)
         elif action is Action.LET_GO:
             self.pool.let_go()
         elif self._work:
@@ -199,11 +202,10 @@ class Supervisor(HostListener):
         ):
             self._announcer.say(str(error), "warning")
             return Trigger.HOST_TROUBLE
-        if self._verdict:
-            self._verdict = _not_restarted(self._verdict, str(error))
+        if self._conclusion:
+            self._conclusion = endings.not_restarted(self._conclusion, str(error))
         else:
-            outcome: Outcome = "host-lost" if isinstance(error, Unreachable) else "refused"
-            self._verdict = Verdict(outcome, error.exit_code, str(error))
+            self._conclusion = endings.not_started(error)
         return Trigger.GIVE_UP
 
     async def _connect(self) -> None:
@@ -251,7 +253,8 @@ class Supervisor(HostListener):
             await pool.on_each(_confirm_presence)
 
     async def _should_resume(self) -> bool:
-        pattern, first = self._options.resume_if, self.pool.links[0]
+        pattern = self._options.resume_if
+        first = self.pool.links[0]
         if pattern is None:
             job = self._options.slurm
             has_run = bool(self.earlier) or bool(job and job.restarts and not self._context.is_reopened)
@@ -266,7 +269,8 @@ class Supervisor(HostListener):
         return matched.found
 
     async def _make_plan(self) -> None:
-        pool, command = self.pool, self._options.command
+        pool = self.pool
+        command = self._options.command
         preflight.warn_about_hosts(self._env, pool)
         if command and command.call:
             await preflight.deliver_function(command.call, pool)
@@ -294,7 +298,9 @@ class Supervisor(HostListener):
         self._announcer.say(f"run {self._env.run_id}: {summarise(plan)}{extras}")
         if len(plan.hosts) > 1:
             self._announcer.say(describe_routes(plan.hosts, network.routes))
-        self._plan, self._network, self._planned_for = plan, network, list(pool.links)
+        self._plan = plan
+        self._network = network
+        self._planned_for = list(pool.links)
 
     def _begin_attempt(self) -> None:
         pool = self.pool
@@ -306,7 +312,7 @@ class Supervisor(HostListener):
             self._recorder.log(
                 rank_log(worker.rank), f"[launch: restart {number}, on {worker.host}]\n".encode()
             )
-        self._recovery = self._verdict = None
+        self._recovery = self._conclusion = None
         current = Handover(
             spec=RunSpec(self._env.run_id, self._env.started, self._options),
             launcher=dict(identity.of_this_process()),
@@ -328,11 +334,16 @@ class Supervisor(HostListener):
             self._sharing.follow()
 
     def _adopt_attempt(self) -> None:
-        takeover, pool = self._source, self.pool
+        takeover = self._source
+        pool = self.pool
         assert isinstance(takeover, Takeover)
-        current, secrets = takeover.handover, takeover.secrets
-        self._plan, self._network, self._rendezvous = current.plan, current.network, current.rendezvous
-        self._spares, self._history, self.earlier = current.spares, current.history, current.earlier
+        current = takeover.handover
+        self._plan = current.plan
+        self._network = current.network
+        self._rendezvous = current.rendezvous
+        self._spares = current.spares
+        self._history = current.history
+        self.earlier = current.earlier
         self.synced = current.synced
         self._absent.add(current.absent)
         pool.links = [
@@ -344,7 +355,7 @@ class Supervisor(HostListener):
         self._note_hosts(list(current.plan.hosts))
         self._recorder.document("plan.json", current.plan.to_json())
         self._announcer.say(f"run {self._env.run_id}: taken over, with {summarise(current.plan)}")
-        attempt = self._make_attempt(current, secrets.get("mesh", ""))
+        attempt = self._make_attempt(current, takeover.secrets.get("mesh", ""))
         attempt.note(None, TakenOver(os.uname().nodename))
         for link, entry in zip(pool.links, current.agents, strict=True):
             link.adopt(entry.hello, current.attempt, takeover.sightings.get(entry.agent))
@@ -373,33 +384,36 @@ class Supervisor(HostListener):
                 self._current.announce_last_findings()
 
     async def _tear_down(self) -> Trigger:
-        attempt, budget = self._current, self._options.max_restarts
+        attempt = self._current
+        budget = self._options.max_restarts
         await attempt.tear_down()
         if self._sharing:
             was_stopped = any(isinstance(cause.what, Interrupted) for cause in attempt.state.causes[:1])
-            await self._sharing.end_attempt(was_stopped, is_hurried=self._interruption[1])
-        verdict = self._verdict = judge(attempt.state)
+            await self._sharing.end_attempt(was_stopped, is_hurried=self._is_hurried)
+        verdict = judge(attempt.state)
+        conclusion = self._conclusion = describe_verdict(verdict, attempt.state)
         self._history.append(restarts.Ended.of(attempt.state, verdict))
         if self.stop or not restarts.may_restart(self._history, budget):
             return Trigger.DONE
-        if (
-            objection := restarts.objection(self._history, self._options.no_restart_on)
-            or self._objection_after_takeover()
-        ):
-            self._verdict = _not_restarted(verdict, objection)
+        if objection := restarts.objection(self._history, self._options.no_restart_on):
+            why_not = endings.describe_objection(objection, verdict)
+        else:
+            why_not = self._objection_after_takeover()
+        if why_not:
+            self._conclusion = endings.not_restarted(conclusion, why_not)
             return Trigger.DONE
-        pause = restarts.pause(self._history)
-        self._announcer.say_verdict(verdict)
-        restart = (
-            f"restart {len(self._history)} of {budget}{f' in {wording.duration(pause)}' if pause else ''}"
-        )
+        restart = f"restart {len(self._history)} of {budget}"
+        if pause := restarts.pause(self._history):
+            restart += f" in {wording.duration(pause)}"
+        self._announcer.say_verdict(conclusion)
         self._announcer.say(restart)
-        self._context.notifier.tell("restart", f"{restart}: {verdict.summary}", verdict.culprits)
+        self._context.notifier.tell("restart", f"{restart}: {conclusion.summary}", verdict.culprits)
         self._recovery = Recovery(self._env, self.pool, attempt, self._spares, self._absent)
         return Trigger.RESTART
 
     def _objection_after_takeover(self) -> str:
-        takeover, command = self._source, self._options.command
+        takeover = self._source
+        command = self._options.command
         if not isinstance(takeover, Takeover):
             return ""
         if not takeover.secrets:
@@ -430,7 +444,3 @@ async def _confirm_presence(link: Link) -> None:
     await link.ask(p.Ping(), p.Done)
     if link.is_leaving:
         raise HostError("its agent gave up waiting for the launcher", "A new one is started.")
-
-
-def _not_restarted(verdict: Verdict, why: str) -> Verdict:
-    return verdict._replace(summary=f"{verdict.summary}\n  not restarted: {why}")

@@ -37,6 +37,7 @@ _ABORT_MESSAGE = re.compile(
     r"(?:thread terminated with exception: |^ +what\(\): +)(?!.*with exception: )(.+)", re.M
 )
 _TOO_MUCH = re.compile(r"op\.preamble\.length <= op\.nbytes")
+_MISSING_MODULE = re.compile(r"ModuleNotFoundError: No module named '(\w+)'")
 _FATAL_SIGNALS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 _PROBES_THREAD = 'File "<launch probe: thread.py>"'
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
@@ -45,6 +46,8 @@ EVIDENCE_WAIT = 2.0
 
 
 class Failure(NamedTuple):
+    """One rank that went wrong, whether by its own fault or by a peer's."""
+
     rank: int
     time: float
     exit: Exited | None
@@ -65,11 +68,17 @@ class Failure(NamedTuple):
     def signum(self) -> int | None:
         """Also behind a wrapper, whose shell reports a signal as 128 plus its number."""
         code = self.exit.code if self.exit else 0
-        return -code if code < 0 else code - 128 if code - 128 in _FATAL_SIGNALS else None
+        if code < 0:
+            return -code
+        return code - 128 if code - 128 in _FATAL_SIGNALS else None
 
     @property
     def exit_code(self) -> int:
-        return shell_code(self.exit.code if self.exit else self.error.exit_code if self.error else 0) or 1
+        if self.exit:
+            return shell_code(self.exit.code) or 1
+        if self.error:
+            return shell_code(self.error.exit_code) or 1
+        return 1
 
     @property
     def is_consequence(self) -> bool:
@@ -145,16 +154,15 @@ def failures(state: AttemptState) -> list[Failure]:
             found.append(_failure(rank, when, own_exit, evidence, error or handled, bool(own_exit or error)))
     snapshots = state.snapshots(state.examined, state.latest) if len(state.ranks) > 1 else {}
     found = _with_hidden_errors(_without_bystanders(_with_followers(found, snapshots), snapshots))
-    # A killed process's connections close a moment before its exit is seen.
-    return sorted(
-        found,
-        key=lambda f: (
-            f.is_consequence,
-            not f.certain,
-            rank_at_fault(f, state) != f.rank,
-            f.time - _SIGNAL_HEAD_START * bool(f.signum and not f.error),
-        ),
-    )
+    return sorted(found, key=lambda failure: _order_of_suspicion(failure, state))
+
+
+def _order_of_suspicion(failure: Failure, state: AttemptState) -> tuple[bool, bool, bool, float]:
+    time = failure.time
+    if failure.signum and not failure.error:
+        time -= _SIGNAL_HEAD_START  # a killed process's connections close a moment before its exit is seen
+    is_relayed = rank_at_fault(failure, state) != failure.rank
+    return failure.is_consequence, not failure.certain, is_relayed, time
 
 
 def rank_at_fault(failure: Failure, state: AttemptState) -> int:
@@ -272,8 +280,14 @@ def _crashed_thread(dump: str) -> str:
 
 
 def missing_module(found: Sequence[Failure]) -> str:
-    match = found and re.search(r"ModuleNotFoundError: No module named '(\w+)'", found[0].details)
+    """The module that the first failure's rank could not import, if any."""
+    match = found and _MISSING_MODULE.search(found[0].details)
     return match[1] if match else ""
+
+
+def missing_modules(*errors: str) -> frozenset[str]:
+    """The modules of which Python says, in any of these texts, that it could not import them."""
+    return frozenset(module for error in errors for module in _MISSING_MODULE.findall(error))
 
 
 def is_worth_waiting(state: AttemptState, now: float, grace: float) -> bool:

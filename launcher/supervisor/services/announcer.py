@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 
 from launcher import wording
-from launcher.diagnosis.outcome import Verdict
+from launcher.render.conclusion import Conclusion
 from launcher.output.console import STDERR, STDOUT, Console, announcement
 from launcher.output.relay import tagged
 from launcher.output.tracebacks import TracebackFilter
 from launcher.record.folder import JOINT_LOG
 from launcher.record.recorder import Recorder
-from launcher.render.closing import beside_tracebacks, closing_words, quoted_lines
+from launcher.render.closing import beside_tracebacks, closing_words
 from launcher.render.tasks import task_table
 from launcher.results.report import Report
 
@@ -18,6 +18,8 @@ _PATIENCE = 30.0
 
 
 class Announcer:
+    """Says the launcher's own words, on the console and in the joint log."""
+
     def __init__(self, console: Console, recorder: Recorder) -> None:
         self.last_words = ""
         self.tracebacks: TracebackFilter | None = None
@@ -31,11 +33,11 @@ class Announcer:
         self._log(announcement(text, level, colour=False))
         self._console.say(text, level)
 
-    def say_verdict(self, verdict: Verdict) -> None:
+    def say_verdict(self, conclusion: Conclusion) -> None:
         """For an attempt that is not the last."""
-        self.last_words = verdict.summary
-        self._log(announcement(verdict.summary, "warning", colour=False))
-        self._console.say(self._for_console(verdict.summary, verdict.culprits), "warning")
+        self.last_words = conclusion.summary
+        self._log(announcement(conclusion.summary, "warning", colour=False))
+        self._console.say(self._for_console(conclusion), "warning")
 
     def tag_for(self, sources: int) -> None:
         self._tag_width = len(str(sources - 1))
@@ -51,7 +53,7 @@ class Announcer:
         await self._console.drain(STDERR, lambda: _PATIENCE)
 
     async def conclude(
-        self, report: Report, hurried: Callable[[], bool], last_work: Callable[[], Awaitable[None]]
+        self, conclusion: Conclusion, report: Report, hurried: Callable[[], bool], last_work: Callable[[], Awaitable[None]]
     ) -> None:
         """The record is closed first: it must not wait for a pager, nor for `last_work`, which may still warn."""
 
@@ -72,18 +74,19 @@ class Announcer:
             )
         if table:
             self._console.show(table)
-        summary = self._for_console(report["summary"], report["culprits"])
+        summary = self._for_console(conclusion)
         for text, level in closing_words(report | {"summary": summary}, logs):
             self._console.say(text, level)
         await last_work()
         await self._console.drain(STDERR, patience)
 
-    def _for_console(self, summary: str, culprits: Sequence[int]) -> str:
+    def _for_console(self, conclusion: Conclusion) -> str:
         if self.tracebacks is None:
-            return summary
-        quoted = quoted_lines(summary)
-        shown_by = self.tracebacks.rank_that_showed(quoted, culprits) if quoted else None
-        return beside_tracebacks(summary, culprits, shown_by, self.tracebacks.left_out)
+            return conclusion.summary
+        shown_by = None
+        if conclusion.quote:
+            shown_by = self.tracebacks.rank_that_showed(conclusion.quote.lines, conclusion.verdict.culprits)
+        return beside_tracebacks(conclusion, shown_by, self.tracebacks.left_out)
 
     def _log(self, text: str) -> None:
         self._recorder.log(JOINT_LOG, text.encode())
