@@ -38,7 +38,7 @@ class Checkup:
         return EXIT_UNREACHABLE if self.unreachable else EXIT_REFUSED if failed else 0
 
     def fail(self, error: LaunchError) -> None:
-        self.problems.append(_problem("error", str(error)))
+        self.problems.append(Problem("error", [], error.problem, "\n  ".join(error.remedies)))
         self.unreachable |= error.exit_code == EXIT_UNREACHABLE
 
 

@@ -11,17 +11,18 @@ from launcher import wording
 from launcher.common import debuglog, identity, runtime
 from launcher.common.control import launcher_file
 from launcher.diagnosis.events import Event
-from launcher.diagnosis.outcome import Verdict
 from launcher.errors import Refused
 from launcher.planning.model import Plan
 from launcher.record import schema
 from launcher.record.description import RunDescription, read_description
 from launcher.record.folder import FORMAT, RunFolder, runs_dir, runs_dirs
-from launcher.render.report import RUNNING, build_report, replay, verdict_without_a_launcher
+from launcher.render.conclusion import Conclusion
+from launcher.render.endings import RUNNING, describe_slurm_ending, without_a_launcher
+from launcher.render.report import build_report, replay
 from launcher.results.report import Report, read_report
 from launcher.slurm import controller
 from launcher.slurm.job_state import Ending, JobState
-from launcher.slurm.verdicts import ended_by_slurm, with_line
+from launcher.slurm.verdicts import ended_by_slurm
 
 UNFINISHED = ("running", "requeued")
 RUN_ID = re.compile("[0-9a-f]{10}")
@@ -116,11 +117,11 @@ class Run:
     def outcome(self) -> str:
         alive = self.launcher_is_alive
         written = self.written_outcome
-        if verdict := self._verdict_from_slurm(written, alive):
-            return verdict.outcome
+        if from_slurm := self._verdict_from_slurm(written, alive):
+            return from_slurm.verdict.outcome
         return "launcher-lost" if written == "running" and alive is False else written
 
-    def _verdict_from_slurm(self, written: str, launcher_is_alive: bool | None) -> Verdict | None:
+    def _verdict_from_slurm(self, written: str, launcher_is_alive: bool | None) -> Conclusion | None:
         """Slurm's word, where the launcher was killed before it gave its own, or no next launcher has come."""
         is_open = (written == "running" and launcher_is_alive is False) or written == "requeued"
         state = self._slurm_state if is_open else None
@@ -132,7 +133,9 @@ class Run:
             if written == "running"
             else "It had been requeued."
         )
-        return with_line(ended_by_slurm(str(self.slurm_name), ending), how)
+        return describe_slurm_ending(ended_by_slurm(ending), str(self.slurm_name), ending.value).with_lines(
+            how
+        )
 
     @property
     def is_over(self) -> bool:
@@ -174,7 +177,7 @@ class Run:
         earlier, last = replay(self.id, self.events())
         verdict = from_slurm or RUNNING
         if alive is False and not from_slurm:
-            verdict = verdict_without_a_launcher(self.id, last, self.about.survive)
+            verdict = without_a_launcher(self.id, last, self.about.survive)
         return build_report(self.id, verdict, earlier, last) | {"synced": self.about.synced}
 
     def plan(self) -> Plan | None:

@@ -56,7 +56,9 @@ def without_a_launcher(run_id: str, last: AttemptState | None, survives: bool) -
     elif survives:
         headline = "the launcher died, and with --survive the job went on"
     else:
-        headline = "the launcher died before the run ended; agents that could hear it then ended their workers"
+        headline = (
+            "the launcher died before the run ended; agents that could hear it then ended their workers"
+        )
     return Conclusion(verdict, (headline, *remedy_lines(verdict, run_id)))
 
 

@@ -43,7 +43,9 @@ def describe_failed_transfers(
     host = state.plan.hosts[reporter.host_index].label
     headline = f"an InfiniBand or RoCE transfer between {host} and {_peer(first, state)} failed"
     if verdict.cause == "rank-left":
-        headline = f"{wording.ranks(verdict.culprits)} left while the others were still at work, and {headline}"
+        headline = (
+            f"{wording.ranks(verdict.culprits)} left while the others were still at work, and {headline}"
+        )
         advice = remedy_lines(verdict)
     else:
         advice = [line.format(host=host) for line in _BY_STATUS.get(first.status, [_CHECK_THE_LINK])]

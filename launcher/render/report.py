@@ -6,12 +6,11 @@ from typing import TypedDict
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Began, Drag, Event, Slow
 from launcher.diagnosis.judge import judge
-from launcher.render.conclusion import Conclusion
 from launcher.diagnosis.speed.split import Split
 from launcher.diagnosis.workload_states import state_for
-from launcher.errors import EXIT_UNREACHABLE
 from launcher.planning.model import Plan, Worker
 from launcher.protocol import GpuTrouble
+from launcher.render.conclusion import Conclusion
 from launcher.render.findings import describe_slow
 from launcher.render.hardware import describe_trouble
 from launcher.render.split import as_fields
@@ -26,7 +25,6 @@ from launcher.results.report import (
     Report,
     SlowReport,
 )
-
 
 
 class AttemptSummary(TypedDict):
@@ -96,7 +94,10 @@ def _hardware_report(trouble: GpuTrouble, plan: Plan) -> HardwareReport:
 
 
 def build_report(
-    run_id: str, conclusion: Conclusion, earlier: Sequence[AttemptSummary] = (), last: AttemptState | None = None
+    run_id: str,
+    conclusion: Conclusion,
+    earlier: Sequence[AttemptSummary] = (),
+    last: AttemptState | None = None,
 ) -> Report:
     verdict = conclusion.verdict
     attempts = list(earlier)

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from launcher import wording
-from launcher.diagnosis.outcome import CUT_CODES, Verdict
-from launcher.results.causes import Outcome
+from launcher.diagnosis.outcome import CUT_CODES
 from launcher.results.report import TaskReport
 
 if TYPE_CHECKING:  # the announcer needs this module before the diagnosis is loaded
@@ -63,29 +62,6 @@ def has_failed(task: Mapping[str, Any]) -> bool:
     """Takes an entry of a report's `tasks`."""
     ended_by = task.get("ended_by")
     return ended_by in CUT_CODES or (bool(task["exit_code"]) and not (ended_by or task["stopped"]))
-
-
-def judge_tasks(state: "AttemptState") -> Verdict:
-    reports = task_reports(state)
-    if not (failed := list(filter(has_failed, reports))):
-        stopped = sum(each["ended_by"] == "stopped" for each in reports)
-        finished = (
-            f"{wording.count(len(reports) - stopped, 'task')} finished in {wording.duration(state.took)}"
-        )
-        return Verdict("succeeded", 0, finished + f", and {stopped} stopped" * bool(stopped))
-    lines = [f"{len(failed)} of {wording.count(len(reports), 'task')} failed"]
-    for each in failed[:5]:
-        how = wording.clip(each["error"] or f"exit code {each['exit_code']}", 200)
-        lines.append(f"task {each['task']} (rank {each['rank']}, {each['host']}): {how}")
-    lines += ["To run them again: launch retry"] * any(state.settings.tasks)
-    outcome: Outcome = "host-lost" if all(each["ended_by"] == "host-lost" for each in failed) else "failed"
-    code = CUT_CODES.get(failed[0]["ended_by"] or "", failed[0]["exit_code"] or 1)
-    return Verdict(
-        outcome,
-        code,
-        "\n  ".join(lines),
-        tuple(sorted({each["rank"] for each in failed if each["rank"] is not None})),
-    )
 
 
 def _ending(task: Mapping[str, Any]) -> object:

@@ -81,7 +81,9 @@ def _describe(verdict: Verdict, state: AttemptState) -> Conclusion:
             headline = _WHY_AGENTS_END[verdict.cause].format(host=state.plan.hosts[host].label)
             lines = [headline, *remedy_lines(verdict)]
         case grounds.Undiagnosed(rank, fault):
-            headline = f"the job failed, and the first to report it was rank {rank}, which may not be the cause"
+            headline = (
+                f"the job failed, and the first to report it was rank {rank}, which may not be the cause"
+            )
             lines = [headline, _describe_fault(fault)]
         case _:
             unexpected: NoReturn = verdict.grounds  # mypy refuses this line if a case is missing

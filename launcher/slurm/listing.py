@@ -6,7 +6,6 @@ import signal
 from typing import NamedTuple
 
 from launcher.common import debuglog
-from launcher.common import debuglog
 from launcher.diagnosis.outcome import shell_code
 from launcher.errors import EXIT_UNREACHABLE
 from launcher.slurm import controller

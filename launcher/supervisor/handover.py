@@ -6,7 +6,6 @@ import zlib
 from typing import Any, NamedTuple
 
 from launcher import protocol as p
-from launcher.diagnosis.outcome import Verdict
 from launcher.diagnosis.restarts import Ended
 from launcher.hosts.absent import Absentee
 from launcher.options.record import Command, Options, RunSpec
@@ -96,10 +95,6 @@ def pack(handover: Handover) -> tuple[bytes, Secrets]:
         ],
         "spares": list(map(_pack_host, handover.spares)),
         "absent": [[_pack_host(host), workers] for host, workers in handover.absent],
-        "history": [
-            [each.verdict._replace(summary="", traceback="")._asdict(), *each[1:]]
-            for each in handover.history
-        ],
     }
     return zlib.compress(json.dumps(document).encode(), 1), secrets
 
@@ -130,7 +125,7 @@ def unpack(packed: bytes, secrets: Secrets, own: Options) -> Handover:
             ],
             "spares": hosts[size:present],
             "absent": list(map(Absentee, hosts[present:], (workers for _, workers in document["absent"]))),
-            "history": [Ended(Verdict(**verdict), *rest) for verdict, *rest in document["history"]],
+            "history": [Ended(*each) for each in document["history"]],
         }
     )
 

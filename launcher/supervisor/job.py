@@ -7,16 +7,17 @@ from typing import Any
 from launcher import wording
 from launcher.common import debuglog
 from launcher.diagnosis.events import Interrupted
-from launcher.diagnosis.outcome import Verdict
+from launcher.diagnosis.judge import judge
 from launcher.errors import EXIT_TIME_LIMIT
 from launcher.options.record import Options
 from launcher.output.console import Console
 from launcher.planning.hosts import Host
-from launcher.render.report import RUNNING, build_report
+from launcher.render.conclusion import Conclusion
+from launcher.render.endings import RUNNING
+from launcher.render.report import build_report
 from launcher.render.sparklines import trends_of
-from launcher.render.verdict import judge
+from launcher.render.verdict import describe_verdict
 from launcher.results.report import Report
-from launcher.slurm.verdicts import with_line
 from launcher.supervisor.attempt import Attempt
 from launcher.supervisor.context import RunContext, open_context
 from launcher.supervisor.description import describe_run
@@ -85,19 +86,21 @@ class Job:
             ]
             if self._env.options.stdin:
                 watches.append(asyncio.create_task(pass_stdin_on(lambda: self.attempt)))
-            verdict = await supervisor.run()
+            conclusion = await supervisor.run()
             for watch in watches:
                 watch.cancel()
             self._profiler.close()
         if self._slurm:
-            verdict = await self._slurm.settle(verdict)
+            conclusion = await self._slurm.settle(conclusion)
             self._slurm.close()
         options = self._env.options
-        if "No module named 'torch'" in verdict.summary and not options.setup:
+        if "torch" in conclusion.verdict.missing_modules and not options.setup:
             hint = unused_venv(options.python or options.default_python)
-            verdict = with_line(verdict, hint) if hint else verdict
-        report = self._report(verdict)
-        await self.announcer.conclude(report, lambda: supervisor.stop is not None, self._notifier.close)
+            conclusion = conclusion.with_lines(hint) if hint else conclusion
+        report = self._report(conclusion)
+        await self.announcer.conclude(
+            conclusion, report, lambda: supervisor.stop is not None, self._notifier.close
+        )
         if options.verbose:  # never a task's, whose sweep logs on
             debuglog.show_with(None)
         return report
@@ -134,33 +137,36 @@ class Job:
             self._slurm.note_stop(cause, self._report_before_slurms_kill)
         self._supervisor.interrupt(cause, hurry)
 
-    def _build_report(self, verdict: Verdict) -> Report:
+    def _build_report(self, conclusion: Conclusion) -> Report:
         supervisor = self._supervisor
         last = supervisor.attempt.state if supervisor.attempt else None
-        return build_report(self.run_id, verdict, supervisor.earlier, last) | {"synced": supervisor.synced}
+        return build_report(self.run_id, conclusion, supervisor.earlier, last) | {"synced": supervisor.synced}
 
-    def on_verdict(self, verdict: Verdict) -> None:
+    def on_verdict(self, conclusion: Conclusion) -> None:
         """Keeps the verdict, should this launcher be killed while it dismisses the agents."""
-        if not self._slurm and verdict.outcome != "taken-over":  # Slurm may yet give another reason
-            self._recorder.document("report.json", self._build_report(verdict), indent=None)
+        # Slurm may yet give another reason.
+        if not self._slurm and conclusion.verdict.outcome != "taken-over":
+            self._recorder.document("report.json", self._build_report(conclusion), indent=None)
 
-    def _report(self, verdict: Verdict) -> Report:
+    def _report(self, conclusion: Conclusion) -> Report:
         """The report with this verdict, of which --on-event is told once."""
-        report = self._build_report(verdict)
-        if verdict.outcome != "taken-over" and not self._has_told_the_end:
+        report = self._build_report(conclusion)
+        if conclusion.verdict.outcome != "taken-over" and not self._has_told_the_end:
             self._has_told_the_end = True
-            event = "restart" if verdict.outcome == "requeued" else "end"
+            event = "restart" if conclusion.verdict.outcome == "requeued" else "end"
             outcome = {key: report[key] for key in ("outcome", "cause", "exit_code", "restarts")}
-            self._notifier.tell(event, verdict.summary, verdict.culprits, **outcome)
+            self._notifier.tell(event, report["summary"], report["culprits"], **outcome)
         return report
 
     async def _report_before_slurms_kill(self) -> None:
         """Writes the verdict while the workers are still stopping. They lose none of their time for it."""
         if self._slurm and self.attempt and self.attempt.state.causes:
-            verdict = await self._slurm.settle(judge(self.attempt.state))
-            verdict = with_line(verdict, "The workers were still running as Slurm's KillWait ran out.")
-            self._recorder.document("report.json", self._report(verdict))
-            self.announcer.say_verdict(verdict)
+            conclusion = await self._slurm.settle(
+                describe_verdict(judge(self.attempt.state), self.attempt.state)
+            )
+            conclusion = conclusion.with_lines("The workers were still running as Slurm's KillWait ran out.")
+            self._recorder.document("report.json", self._report(conclusion))
+            self.announcer.say_verdict(conclusion)
 
     async def _warn_of_lightning(self) -> None:
         options = self._env.options

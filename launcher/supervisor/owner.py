@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from launcher.diagnosis.outcome import Verdict
 from launcher.planning.hosts import Host
+from launcher.render.conclusion import Conclusion
 from launcher.results.report import Report
 from launcher.supervisor.context import RunContext
 
@@ -40,7 +40,7 @@ class RunOwner(Protocol):
     def on_signalled(self, signum: int) -> None:
         """Slurm has sent an agent a signal that is meant for the job."""
 
-    def on_verdict(self, verdict: Verdict) -> None:
+    def on_verdict(self, conclusion: Conclusion) -> None:
         """Called before the agents are dismissed, and take with them what another launcher would need."""
 
     def make_task_run(self, context: RunContext, load_hosts: LoadHosts) -> TaskRun: ...

@@ -14,9 +14,7 @@ from launcher.diagnosis import restarts
 from launcher.diagnosis.events import Interrupted, TakenOver
 from launcher.diagnosis.evidence import BlindSpot
 from launcher.diagnosis.judge import judge
-from launcher.render import endings
-from launcher.render.conclusion import Conclusion
-from launcher.errors import EXIT_TAKEN_OVER, LaunchError, Refused, Unreachable
+from launcher.errors import LaunchError, Refused, Unreachable
 from launcher.hosts.absent import AbsentHosts
 from launcher.hosts.link import Link
 from launcher.hosts.listener import HostListener
@@ -30,10 +28,11 @@ from launcher.planning.model import Plan
 from launcher.planning.network import describe_routes
 from launcher.planning.text import summarise
 from launcher.record.folder import rank_log
+from launcher.render import endings
+from launcher.render.conclusion import Conclusion
 from launcher.render.findings import NO_PROBE
 from launcher.render.report import AttemptSummary, summarise_attempt
 from launcher.render.verdict import describe_verdict
-from launcher.results.causes import Outcome
 from launcher.supervisor import phases
 from launcher.supervisor.assembly import assemble_attempt
 from launcher.supervisor.attempt import Attempt

@@ -1,16 +1,16 @@
 """The launcher's own words, which go to the console and, among the workers' lines, to the joint log."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 
 from launcher import wording
-from launcher.render.conclusion import Conclusion
 from launcher.output.console import STDERR, STDOUT, Console, announcement
 from launcher.output.relay import tagged
 from launcher.output.tracebacks import TracebackFilter
 from launcher.record.folder import JOINT_LOG
 from launcher.record.recorder import Recorder
 from launcher.render.closing import beside_tracebacks, closing_words
+from launcher.render.conclusion import Conclusion
 from launcher.render.tasks import task_table
 from launcher.results.report import Report
 
@@ -53,7 +53,11 @@ class Announcer:
         await self._console.drain(STDERR, lambda: _PATIENCE)
 
     async def conclude(
-        self, conclusion: Conclusion, report: Report, hurried: Callable[[], bool], last_work: Callable[[], Awaitable[None]]
+        self,
+        conclusion: Conclusion,
+        report: Report,
+        hurried: Callable[[], bool],
+        last_work: Callable[[], Awaitable[None]],
     ) -> None:
         """The record is closed first: it must not wait for a pager, nor for `last_work`, which may still warn."""
 

@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable
 
 from launcher.common.threads import in_thread
 from launcher.diagnosis.events import Interrupted
-from launcher.render.conclusion import Conclusion
-from launcher.render.endings import describe_slurm_ending
 from launcher.errors import EXIT_TIME_LIMIT
 from launcher.hosts.env import RunEnv
 from launcher.hosts.pool import HostPool
+from launcher.render.conclusion import Conclusion
+from launcher.render.endings import describe_slurm_ending
 from launcher.slurm import controller, verdicts
 from launcher.slurm.job_state import Ending
 from launcher.spec.slurm import SlurmJob

@@ -10,7 +10,8 @@ from support.disks import mount_for_launches, small_disk
 from support.marks import repeat
 
 from launcher.record.runs import find_run
-from launcher.render.report import RUNNING, build_report, replay
+from launcher.render.endings import RUNNING
+from launcher.render.report import build_report, replay
 
 TWO = ["--cpu", "--nproc-per-node", "2"]
 FORKED = [*TWO, "--preload", "torch"]

@@ -4,7 +4,8 @@ import pytest
 from support.marks import repeat
 
 from launcher.record.runs import find_run
-from launcher.render.report import RUNNING, build_report, replay
+from launcher.render.endings import RUNNING
+from launcher.render.report import build_report, replay
 
 TWO = ["--cpu", "--nproc-per-node", "2"]
 PRELUDE = """

@@ -1,12 +1,11 @@
 """The pause between restarts."""
 
 from launcher.diagnosis import restarts
-from launcher.diagnosis.outcome import Verdict
 
 
 def test_the_pause_doubles_only_while_attempts_fail_to_train():
     def ended(seconds, trained):
-        return restarts.Ended(Verdict("failed", 1, "failed"), seconds, int(trained > 0), False, trained)
+        return restarts.Ended("failed", 1, "exit 1", seconds, int(trained > 0), False, trained)
 
     early, trained, long = ended(20, 0), ended(20, 15), ended(700, 0)
     assert [restarts.pause([early] * count) for count in (1, 2, 3, 4, 20)] == [0, 1, 2, 4, 60]
