@@ -10,8 +10,6 @@ from launcher import wording
 from launcher.common import debuglog
 from launcher.errors import LaunchError
 from launcher.output.console import STDERR, STDOUT, announcement, terminal_width, wants_colour
-from launcher.render.closing import closing_words
-from launcher.results.report import Report
 
 _HOME, _ERASE_LINE, _ERASE_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
 
@@ -23,11 +21,6 @@ def say(text: str, level: str = "") -> None:
         sys.stderr.flush()
     except OSError:
         _discard(sys.stderr)
-
-
-def say_closing_words(report: Report, logs: str) -> None:
-    for text, level in closing_words(report, logs):
-        say(text, level)
 
 
 def put(text: str) -> None:

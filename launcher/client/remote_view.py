@@ -1,49 +1,119 @@
 """A run as its agents show it, for the commands that look at it without being its supervisor."""
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass, replace
 
 from launcher import protocol as p
+from launcher.client.status import Outline, RunStatus
 from launcher.diagnosis.events import Assigned, Began, Event, Message
 from launcher.diagnosis.workload_states import state_for
 from launcher.hosts.inspection import combined
 from launcher.hosts.oneshot import Sighting
+from launcher.supervisor import takeover
 from launcher.supervisor.handover import Handover
-from launcher.supervisor.services import control
+from launcher.supervisor.services import looks
+from launcher.supervisor.services.answers import Stacks, Status
 from launcher.supervisor.workloads.workload import tasks_of
 
-
-def query_for(run_id: str, question: str) -> p.Query:
-    """The query that answers what a launcher would be asked: `status` or `stacks`."""
-    return p.Query(run_id, wants_history=True, look=control.look_for(question)._asdict(), output_after=0.0)
+_TAIL_BYTES = 300
 
 
-def answer(handover: Handover, sightings: list[Sighting], question: str) -> dict[str, Any]:
-    """The launcher's answer, less the findings that only a supervisor makes."""
-    current = [each for each in sightings if each.found.attempt == handover.attempt]
-    tasks = tasks_of(handover.spec.options, handover.plan)
-    state = state_for(handover.plan, Event(0, None, Began(handover.attempt, 0, None, tasks, {})))
-    looks: dict[int, p.Inspected] = {}
-    tails: dict[int, bytes] = {}
-    for sighting in current:
-        for frame in sighting.frames:
-            message = frame.message
-            if isinstance(message, p.Inspected):
-                looks[sighting.found.host] = message
-            elif isinstance(message, p.Output):
-                tails[source_of(message)] = (tails.get(source_of(message), b"") + frame.payload)[-300:]
-            else:
-                for what in _events(message):
-                    state.apply(Event(0, sighting.found.host, what))
-    seen = combined(looks)
-    state.hear(0, seen.snapshots)
+@dataclass(frozen=True, kw_only=True)
+class RemoteOutline(Outline):
+    """A run's entry in the list of runs, as far as its hosts know it."""
 
-    def last_line(source: int) -> bytes:
-        return b"".join(tails.get(source, b"").rstrip().splitlines()[-1:])
+    hosts: list[str]
+    attended: bool | None
+    """Whether an agent hears a launcher. None if the agents are of another version, and cannot say."""
 
-    seconds = handover.elapsed + max(each.at - each.found.began for each in current)
-    about = {"seconds": round(seconds, 1), "restarts": handover.attempt, "synced": handover.synced}
-    return about | control.answer_from(state, seen, question, last_line, ())
+
+def remote_outline(run_id: str, sightings: list[Sighting], handover: Handover | None) -> RemoteOutline:
+    latest = max(sightings, key=lambda each: each.found.epoch).found
+    is_live = any(map(takeover.is_live, sightings))
+    outline = RemoteOutline(
+        run_id=run_id,
+        started=None,
+        command=[],
+        launcher_host=latest.launcher_host,
+        launcher_pid=None,
+        name=None,
+        outcome="running" if is_live else "launcher-lost",
+        world_size=None,
+        folder=None,
+        slurm_job=None,
+        hosts=sorted({each.dialer.host.label for each in sightings}),
+        attended=None if latest.state == "other-version" else any(map(takeover.is_attended, sightings)),
+    )
+    if handover is None:
+        return outline
+    command = handover.spec.options.command
+    return replace(
+        outline,
+        started=handover.spec.started,
+        command=[command.target, *command.args] if command else [],
+        name=handover.spec.options.name,
+        world_size=handover.plan.world_size,
+    )
+
+
+class RemoteView:
+    """Answers in place of a launcher, from what the agents have told. It lacks the findings of a supervisor."""
+
+    def __init__(self, run_id: str, handover: Handover, sightings: list[Sighting]) -> None:
+        self.outline = remote_outline(run_id, sightings, handover)
+        self._handover = handover
+        self._current = [each for each in sightings if each.found.attempt == handover.attempt]
+        tasks = tasks_of(handover.spec.options, handover.plan)
+        self._state = state_for(handover.plan, Event(0, None, Began(handover.attempt, 0, None, tasks, {})))
+        self._looks: dict[int, p.Inspected] = {}
+        self._tails: dict[int, bytes] = {}
+        for sighting in self._current:
+            for frame in sighting.frames:
+                self._take(sighting.found.host, frame)
+        self._seen = combined(self._looks)
+        self._state.hear(0, self._seen.snapshots)
+
+    @property
+    def is_running(self) -> bool:
+        return self.outline.outcome == "running"
+
+    def stacks(self) -> Stacks:
+        return looks.stacks_from(self._state, self._seen)
+
+    def status(self) -> RunStatus:
+        handover = self._handover
+        seconds = handover.elapsed + max(each.at - each.found.began for each in self._current)
+        status = Status(
+            phase="running" if self.is_running else None,
+            seconds=round(seconds, 1),
+            synced=handover.synced,
+            restarts=handover.attempt,
+        )
+        status = looks.with_workers(status, self._state, self._seen, self._last_line, ())
+        summary = "\n".join(filter(None, [self._about_the_launcher(), status.summary]))
+        return RunStatus(self.outline, replace(status, summary=summary))
+
+    def _take(self, host: int, frame: p.Frame) -> None:
+        message = frame.message
+        if isinstance(message, p.Inspected):
+            self._looks[host] = message
+        elif isinstance(message, p.Output):
+            source = source_of(message)
+            self._tails[source] = (self._tails.get(source, b"") + frame.payload)[-_TAIL_BYTES:]
+        else:
+            for what in _events(message):
+                self._state.apply(Event(0, host, what))
+
+    def _last_line(self, source: int) -> bytes:
+        return b"".join(self._tails.get(source, b"").rstrip().splitlines()[-1:])
+
+    def _about_the_launcher(self) -> str:
+        outline = self.outline
+        if outline.attended:
+            return f"the hosts answered; the launcher is on {outline.launcher_host}"
+        if self.is_running:
+            return f"the job goes on without a launcher. To take it over: launch attach {outline.run_id}"
+        return f"the job has ended without a launcher. To get its verdict: launch attach {outline.run_id}"
 
 
 def source_of(output: p.Output) -> int:

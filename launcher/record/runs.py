@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -78,6 +79,15 @@ class Run:
         return self.slurm_job is not None and controller.is_in_reach(self.about.slurm_cluster)
 
     @property
+    def is_in_own_slurm_job(self) -> bool:
+        """Whether this user can reach the run from here with srun, or cancel it with scancel."""
+        return self.is_own and self.is_known_to_slurm
+
+    @property
+    def is_running_in_own_slurm_job(self) -> bool:
+        return self.is_in_own_slurm_job and self.outcome == "running"
+
+    @property
     def _slurm_state(self) -> JobState | None:
         return controller.recent_state_of(str(self.slurm_job)) if self.is_known_to_slurm else None
 
@@ -102,6 +112,11 @@ class Run:
         if self.about.launcher is None or self.written_outcome != "running":
             return False
         return identity.is_alive(self.about.launcher, may_be_elsewhere=True)
+
+    @property
+    def launcher_is_awake(self) -> bool:
+        """Whether the launcher is alive on this machine, and not suspended."""
+        return bool(self.launcher_is_alive) and identity.state_of(self.about.launcher_pid) != "T"
 
     @property
     def is_own(self) -> bool:
@@ -146,6 +161,21 @@ class Run:
         if self.launcher_is_alive or self.folder.read("cleaned.json"):
             return False
         return not (self.folder.read("report.json") or {}).get("clean")
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether the run is known to have a launcher, or to be waiting in Slurm's queue for its next."""
+        return bool(self.launcher_is_alive) or (not self.is_over and self.is_known_to_slurm)
+
+    @property
+    def may_be_on_hosts(self) -> bool:
+        """Whether anything of the run may still be running, for all that its folder says."""
+        return bool(self.launcher_is_alive) or self.needs_cleanup
+
+    @property
+    def lacks_a_verdict(self) -> bool:
+        """Whether only the hosts can say what became of the run."""
+        return self.written_outcome in ("running", "taken-over") and self.may_be_on_hosts
 
     @property
     def last_written(self) -> float:
@@ -238,6 +268,27 @@ def find_run(name: str | None) -> Run:
         ids = wording.some([run.id for run in matches])
         raise Refused(f"{name} fits several runs: {ids}\n  Give one's id.")
     return matches[0]
+
+
+def find_live_run() -> Run:
+    """The run that `launch stop` means when none is named: the only live one, or else the latest."""
+    runs = [
+        run for run in all_runs() if run.outcome in UNFINISHED or (run.about.survive and run.needs_cleanup)
+    ]
+    runs = [run for run in runs if run.launched_here] or runs
+    if len(runs) > 1:
+        lines = [wording.clip(f"launch stop {run.id}  # {shlex.join(run.about.command)}", 76) for run in runs]
+        raise Refused("\n  ".join([f"{len(runs)} runs are live; say which one to stop", *lines]))
+    return runs[0] if runs else find_run(None)
+
+
+def find_latest_run_of_job(job: str | None) -> Run:
+    """The latest run launched from inside this Slurm job, or else the latest of all."""
+    if job:
+        for run in reversed(all_runs()):
+            if run.about.launcher and run.about.launcher.get("slurm_job") == job:
+                return run
+    return find_run(None)
 
 
 def _matching(name: str, runs: list[Run]) -> list[Run]:

@@ -7,6 +7,8 @@ from launcher import wording
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Examined
 from launcher.diagnosis.evidence import RankSnapshot
+from launcher.render.findings import describe_slow
+from launcher.render.hardware import describe_trouble
 from launcher.render.report import rank_reports
 from launcher.render.split import who
 
@@ -58,6 +60,17 @@ def live_rows(
             row["state"] = "unheard" if facts.pid else state.state_without_a_process(rank)
         rows.append(row)
     return rows
+
+
+def live_summary(state: AttemptState) -> str:
+    """The latest findings, a line for each, and how many tasks have ended."""
+    texts = [state.stall.text] if state.stall else []
+    texts += [describe_slow(slow, state) for slow in state.slow[:2]]
+    texts += [drag.text.partition("\n")[0] for drag in state.drags[-3:]]
+    texts += [describe_trouble(each, state.plan) for each in state.troubles[:2]]
+    if state.tasks.count:
+        texts.append(f"{state.tasks.ended} of {state.tasks.count} tasks have ended")
+    return "\n".join(texts)
 
 
 def _state(snapshot: RankSnapshot, mark: str | None) -> str:

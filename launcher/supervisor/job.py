@@ -2,7 +2,7 @@
 
 import asyncio
 import signal
-from typing import Any
+from dataclasses import replace
 
 from launcher import wording
 from launcher.common import debuglog
@@ -24,8 +24,18 @@ from launcher.supervisor.description import describe_run
 from launcher.supervisor.owner import LoadHosts
 from launcher.supervisor.phases import WITH_WORKERS, RunPhase
 from launcher.supervisor.run import Supervisor
-from launcher.supervisor.services import control
+from launcher.supervisor.services import control, looks
+from launcher.supervisor.services.answers import Accepted, Answer, Refusal, Stacks, Status
 from launcher.supervisor.services.profiler import Profiler
+from launcher.supervisor.services.requests import (
+    CancelProfileRequest,
+    ProfileRequest,
+    Request,
+    StacksRequest,
+    StatusRequest,
+    StopRequest,
+    StopTaskRequest,
+)
 from launcher.supervisor.services.slurm_watch import EARLY_SIGNAL, LIGHTNING_WARNING, SlurmWatch
 from launcher.supervisor.services.stdin import pass_stdin_on
 from launcher.supervisor.takeover import Takeover
@@ -170,9 +180,11 @@ class Job:
 
     async def _warn_of_lightning(self) -> None:
         options = self._env.options
-        if options.slurm and options.slurm.is_batch and not (options.requeue or options.rules.independent):
-            while not (self.attempt and self.attempt.state.ranks[0].figures.uses_lightning):
-                await asyncio.sleep(1)
+        if options.requeue or not (options.slurm and options.slurm.is_batch):
+            return
+        while not (self.attempt and self.attempt.state.ranks[0].figures.uses_lightning):
+            await asyncio.sleep(1)
+        if self.attempt.workload.fails_as_one:
             self.announcer.say(LIGHTNING_WARNING, "warning")
 
     async def _keep_the_time_limit(self) -> None:
@@ -182,28 +194,67 @@ class Job:
             cause = Interrupted(signal.SIGTERM, f"--time-limit ({wording.duration(limit)})", EXIT_TIME_LIMIT)
             self._stop(cause)
 
-    async def _answer(self, request: dict[str, Any]) -> dict[str, Any]:
+    async def _answer(self, request: Request) -> Answer:
+        """No case is a catch-all, so that mypy notices a request which is missing here."""
+        match request:
+            case StatusRequest():
+                return await self._status(request)
+            case StacksRequest():
+                return await self._stacks(request)
+            case StopRequest():
+                self.interrupt(signal.SIGTERM, "`launch stop`", hurry=request.now)
+                return Accepted()
+            case StopTaskRequest():
+                return self._stop_task(request.task)
+            case ProfileRequest():
+                return self._profiler.answer(self.attempt, request)
+            case CancelProfileRequest():
+                self._profiler.cancel(request.token)
+                return Accepted()
+
+    async def _status(self, request: StatusRequest) -> Status:
         supervisor = self._supervisor
-        if request["ask"] == "stop":
-            self.interrupt(signal.SIGTERM, "`launch stop`", hurry=request["now"])
-            return {}
-        if request["ask"] == "stop-task":
-            no_workers = "the run has no workers at the moment\n  See `launch status`."
-            return {"refusal": self.attempt.stop_task(request["task"]) if self.attempt else no_workers}
-        if request["ask"] == "profile":
-            return self._profiler.answer(self.attempt, request)
+        status = Status(
+            phase=self._phase_in_words(),
+            seconds=round(self._env.elapsed, 1),
+            synced=supervisor.synced,
+            restarts=supervisor.attempt.number if supervisor.attempt else 0,
+            trends=trends_of(self._history.history) if request.with_trends else None,
+        )
+        if attempt := self.attempt:
+            seen = await attempt.look(looks.STATUS_LOOK)
+            status = looks.with_workers(
+                status, attempt.state, seen, attempt.relay.last_line, attempt.prompts.ranks
+            )
+        if self.attempt is None:  # it may have ended during the look
+            status = replace(status, summary=self.announcer.last_words)
+        return status
+
+    def _phase_in_words(self) -> str:
+        supervisor = self._supervisor
         if supervisor.stop or supervisor.phase is RunPhase.STOPPING:
-            phase = "stopping"
-        elif self._is_waiting:
-            phase = "waiting"
-        else:
-            phase = "running" if self.attempt else "restarting" if supervisor.attempt else "starting"
-        about = {"phase": phase, "seconds": round(self._env.elapsed, 1), "synced": supervisor.synced}
-        about["restarts"] = supervisor.attempt.number if supervisor.attempt else 0
-        if request.get("with_trends"):
-            about["trends"] = trends_of(self._history.history)
-        answer = await control.answer_about(self.attempt, request["ask"])
-        return about | answer | ({} if self.attempt else {"summary": self.announcer.last_words})
+            return "stopping"
+        if self._is_waiting:
+            return "waiting"
+        if self.attempt:
+            return "running"
+        if supervisor.attempt:
+            return "restarting"
+        return "starting"
+
+    async def _stacks(self, request: StacksRequest) -> Stacks:
+        attempt = self.attempt
+        if attempt is None:
+            return Stacks([])
+        seen = await attempt.look(looks.stacks_look(request))
+        return looks.stacks_from(attempt.state, seen)
+
+    def _stop_task(self, task: int) -> Accepted | Refusal:
+        if self.attempt is None:
+            return Refusal("the run has no workers at the moment\n  See `launch status`.")
+        if reason := self.attempt.stop_task(task):
+            return Refusal(reason)
+        return Accepted()
 
     def on_hosts(self, hosts: list[Host]) -> None:
         about = describe_run(

@@ -7,7 +7,7 @@ from launcher import protocol as p
 from launcher import wording
 from launcher.cli import options as shared
 from launcher.cli import terminal
-from launcher.cli.hosts import listed_dialers
+from launcher.client.on_hosts import listed_dialers
 from launcher.errors import Refused
 from launcher.hosts import oneshot
 from launcher.hosts.pool import hosts_error
@@ -22,7 +22,7 @@ def prune_copies(parsed: argparse.Namespace) -> int:
     if root is not None and not root.startswith(("/", "~")):
         raise Refused("--sync-dir is a place on the hosts\n  Begin it with / or ~.")
     request = p.PruneCopies(root, parsed.older_than, parsed.force, parsed.dry_run, live_runs())
-    dialers = listed_dialers(parsed, shared.read_options(parsed, []))
+    dialers = listed_dialers(parsed.resources, shared.read_options(parsed, []))
 
     async def ask_all() -> list[p.Message | BaseException]:
         asking = (oneshot.ask(dialer, request, _PATIENCE) for dialer in dialers)

@@ -4,16 +4,13 @@ from typing import Any
 
 from launcher import wording
 from launcher.cli import terminal
+from launcher.cli.handles import open_handle
 from launcher.cli.parser import live_run_parser
-from launcher.client import live
-from launcher.diagnosis import checked
 from launcher.diagnosis.evidence import RankSnapshot
 from launcher.diagnosis.frames import Stack
 from launcher.diagnosis.surroundings import Awaited, BlockedOn
-from launcher.errors import Refused
 from launcher.render.stacks import folded_stacks, group_by, other_stacks
-
-_PATIENCE = 30.0  # py-spy may have to reach the hosts first
+from launcher.supervisor.services.requests import StacksRequest
 
 
 def main(words: list[str]) -> int:
@@ -22,24 +19,8 @@ def main(words: list[str]) -> int:
     parser.add_argument("--native", action="store_true", help="add C frames; only this pauses the workers")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parsed = parser.parse_args(words)
-    run = live.recorded_run(parsed)
-    wishes = ["all"] * parsed.all + ["native"] * parsed.native
-    question, run_id = " ".join(["stacks", *wishes]), run.id if run else ""
-    answer = live.ask(run, _PATIENCE, ask=question) if run else None
-    if answer is None and live.should_ask_hosts(parsed, run):
-        from launcher.cli import hosts
-
-        target = hosts.on_hosts(parsed, run)
-        answer, run_id = hosts.ask(target, question), target.run_id
-    if answer is None and run and run.outcome == "requeued":
-        raise Refused(
-            f"run {run_id} waits in Slurm's queue, so it has no stacks\n  See `squeue -j {run.slurm_job}`."
-        )
-    if answer is None or answer.get("outcome", "running") != "running":
-        raise Refused(f"run {run_id} is over, so it has no stacks\n  See `launch report {run_id}`.")
-    if "snapshots" not in answer:
-        raise Refused(f"run {run_id} was started by an older launcher\n  Leave out --all and --native.")
-    snapshots = {each.rank: each for each in (checked.read(RankSnapshot, s) for s in answer["snapshots"])}
+    request = StacksRequest(with_others=parsed.all, with_native=parsed.native)
+    run_id, snapshots = open_handle(parsed, parsed.run).stacks(request)
     if parsed.json:
         ranks = [_rank(each, parsed.all, parsed.native) for each in snapshots.values()]
         terminal.show_json({"run_id": run_id, "ranks": ranks})
@@ -47,7 +28,7 @@ def main(words: list[str]) -> int:
         lines = folded_stacks(snapshots, brief=False) + other_stacks(snapshots)
         terminal.show("\n".join(lines) or f"run {run_id} has no worker at the moment")
     for reason, affected in group_by({rank: each.surroundings.unread for rank, each in snapshots.items()}):
-        if reason and wishes:
+        if reason and request.extras:
             terminal.say(f"not all of {wording.ranks(affected)} is shown, since {reason}", "warning")
     return 0
 

@@ -3,10 +3,10 @@
 import os
 
 from launcher.cli import terminal
-from launcher.cli.commands import wait_for_slurm
 from launcher.cli.parser import run_parser
-from launcher.client import live
-from launcher.record.runs import Run, all_runs, find_run
+from launcher.client import slurm_wait
+from launcher.client.handle import RunHandle
+from launcher.record.runs import Run, find_latest_run_of_job, find_run
 from launcher.results.report import exit_code_of
 
 _DESCRIPTION = """\
@@ -17,22 +17,16 @@ For a Slurm job or array, wait for all of it, also while it is in the queue."""
 def main(words: list[str]) -> int:
     name = run_parser("wait", _DESCRIPTION).parse_args(words).run
     if name is None:
-        return _wait_for(_latest_run())
-    if (code := wait_for_slurm.wait(name)) is not None:
+        # Other Slurm jobs record their runs in the same home.
+        return _wait_for(find_latest_run_of_job(os.environ.get("SLURM_JOB_ID")))
+    code = slurm_wait.wait(name, terminal.say)
+    if code is not None:
         return code
     return _wait_for(find_run(name))
 
 
 def _wait_for(run: Run) -> int:
-    report = live.await_end(run)
-    terminal.say_closing_words(report, run.folder.file("logs"))
+    handle = RunHandle(run, terminal.say)
+    report = handle.wait()
+    handle.say_closing_words(report)
     return exit_code_of(report)
-
-
-def _latest_run() -> Run:
-    """Inside a Slurm job, that job's: other jobs record their runs in the same home."""
-    job = os.environ.get("SLURM_JOB_ID")
-    own = [
-        run for run in all_runs() if job and run.about.launcher and run.about.launcher.get("slurm_job") == job
-    ]
-    return own[-1] if own else find_run(None)

@@ -9,8 +9,6 @@ import math
 import os
 import time
 import zlib
-from dataclasses import asdict, dataclass, field
-from typing import Any
 
 from launcher import protocol as p
 from launcher import wording
@@ -19,6 +17,8 @@ from launcher.common.threads import in_thread
 from launcher.hosts.link import Link
 from launcher.record.folder import RunFolder, private, trace_part
 from launcher.supervisor.attempt import Attempt
+from launcher.supervisor.services.answers import Profile, Refusal, Trace
+from launcher.supervisor.services.requests import ProfileRequest
 from launcher.transport.stream import HostError
 
 MOST_RANKS = 64
@@ -30,64 +30,60 @@ _CLOCK_READINGS = 5
 _LEAST_PATIENCE = 120.0
 
 
-@dataclass
-class Profile:
-    token: str
-    """Of the command that has asked for it."""
-    first_step: int
-    ranks: list[int]
-    began: float = field(default_factory=time.time)
-    is_over: bool = False
-    traces: list[dict[str, Any]] = field(default_factory=list)
-    """Each has the rank, its host, and the seconds by which the host's clock is ahead of ours."""
-    problems: list[tuple[int, str]] = field(default_factory=list)
-
-
 class Profiler:
+    """Takes one profile at a time, for as long as the command that wants it keeps asking."""
+
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._profile: Profile | None = None
         self._work: asyncio.Task[None] | None = None
         self._abandoning: asyncio.TimerHandle | None = None
 
-    def answer(self, attempt: Attempt | None, request: dict[str, Any]) -> dict[str, Any]:
+    def answer(self, attempt: Attempt | None, request: ProfileRequest) -> Profile | Refusal:
         """Begins a profile, or says how far the caller's has got. It ends unless the caller asks again in time."""
-        if self._profile and self._profile.token == request["token"]:
-            self._renew(self._profile, request)
-            return asdict(self._profile)
-        if request.get("withdraw"):
-            return {}
+        if self._profile and self._profile.token == request.token:
+            self._renew(self._profile, request.returns_within)
+            return self._profile
         if self._profile and not self._profile.is_over:
-            return {"refusal": "another profile of this run is under way\n  Try again when it is done."}
-        ranks = request["ranks"] or list(range(len(attempt.state.ranks) if attempt else 0))
-        if refusal := _objection(attempt, ranks):
-            return {"refusal": refusal}
-        assert attempt
+            return Refusal("another profile of this run is under way\n  Try again when it is done.")
+        if attempt is None or attempt.state.causes:
+            return Refusal(
+                "the run has no workers that train at the moment\n  See `launch status`, and try again."
+            )
+        ranks = request.ranks or list(range(len(attempt.state.ranks)))
+        if reason := _objection(attempt, ranks):
+            return Refusal(reason)
         leader = max(attempt.state.statuses.values(), key=lambda status: status.steps or 0)
         step_seconds = max(leader.step_seconds_lately or leader.step_seconds or _NOTICE, 1e-5)
         notice = attempt.state.status_interval + _NOTICE  # the steps that we know of are that old
         first_step = (leader.steps or 0) + math.ceil(notice / step_seconds) + 3
-        patience = _LEAST_PATIENCE + 5 * step_seconds * (request["steps"] + 4)
-        self._profile = Profile(request["token"], first_step, ranks)
-        order = p.Profile(ranks, first_step, request["steps"])
+        patience = _LEAST_PATIENCE + 5 * step_seconds * (request.steps + 4)
+        self._profile = Profile(request.token, first_step, ranks, began=time.time())
+        order = p.Profile(ranks, first_step, request.steps)
         self._work = asyncio.create_task(self._take(attempt, order, patience, self._profile))
-        self._renew(self._profile, request)
-        return asdict(self._profile)
+        self._renew(self._profile, request.returns_within)
+        return self._profile
+
+    def cancel(self, token: str) -> None:
+        """Ends the current profile, if it is the one with this token."""
+        if self._profile and self._profile.token == token:
+            self._stop_timer()
+            self._abandon()
 
     def close(self) -> None:
         if self._abandoning:
-            self._abandoning.cancel()
+            self._stop_timer()
             self._abandon()
 
-    def _renew(self, profile: Profile, request: dict[str, Any]) -> None:
+    def _renew(self, profile: Profile, seconds: float) -> None:
+        self._stop_timer()
+        if not profile.is_over:  # or else the caller is being told so, and sees to the files
+            self._abandoning = asyncio.get_running_loop().call_later(seconds, self._abandon)
+
+    def _stop_timer(self) -> None:
         if self._abandoning:
             self._abandoning.cancel()
             self._abandoning = None
-        if request.get("withdraw"):
-            self._abandon()
-        elif not profile.is_over:  # or else the caller is being told so, and sees to the files
-            loop = asyncio.get_running_loop()
-            self._abandoning = loop.call_later(request.get("returns_within", _LEAST_PATIENCE), self._abandon)
 
     def _abandon(self) -> None:
         """Ends the profile, for which nobody is waiting any more."""
@@ -105,25 +101,28 @@ class Profiler:
                 outcomes = await _trace(link, order._replace(ranks=ranks), patience)
                 for rank in [rank for rank in ranks if not outcomes[rank]]:
                     await self._fetch(link, rank)
-                    profile.traces.append({"rank": rank, "host": link.host.label, "clock_lead": ahead})
+                    profile.traces.append(Trace(rank, link.host.label, ahead))
             except (HostError, OSError) as error:
                 outcomes = dict.fromkeys(ranks, error.problem if isinstance(error, HostError) else str(error))
             finally:  # this stops a trace that is still on, and removes one that was not fetched
                 link.send(p.Profile(ranks, 0, 0))
-            fetched = {each["rank"] for each in profile.traces}
+            fetched = {each.rank for each in profile.traces}
             profile.problems += [(rank, outcomes[rank]) for rank in ranks if rank not in fetched]
 
-        wanted, plan = set(order.ranks), attempt.state.plan
+        wanted = set(order.ranks)
+        plan = attempt.state.plan
         shares = {link: sorted(wanted.intersection(plan.ranks_on(link.index))) for link in attempt.links}
         attempt.is_profiled = True
         try:
             await asyncio.gather(*(on_host(link, ranks) for link, ranks in shares.items() if ranks))
         finally:
-            attempt.is_profiled, profile.is_over = False, True
+            attempt.is_profiled = False
+            profile.is_over = True
 
     async def _fetch(self, link: Link, rank: int) -> None:
         """One small piece at a time, so that no heartbeat waits long."""
-        path, size = self._folder.file(trace_part(rank)), 0
+        path = self._folder.file(trace_part(rank))
+        size = 0
         while piece := (await link.ask(p.ReadTrace(rank, size), p.TracePiece)).data:
             size += await in_thread(lambda: _store(piece, path, size))  # noqa: B023 - it is awaited here
             if size > _LARGEST_TRACE:
@@ -133,9 +132,8 @@ class Profiler:
                 )
 
 
-def _objection(attempt: Attempt | None, ranks: list[int]) -> str:
-    if attempt is None or attempt.state.causes:
-        return "the run has no workers that train at the moment\n  See `launch status`, and try again."
+def _objection(attempt: Attempt, ranks: list[int]) -> str:
+    """Why these ranks cannot be profiled; empty if they can."""
     state = attempt.state
     if objection := attempt.workload.objection_to_profiling:
         return objection

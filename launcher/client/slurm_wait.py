@@ -1,12 +1,12 @@
-"""`launch wait JOB`: waiting for a Slurm job or array, from the queue to the end of all its runs."""
+"""Waiting for a Slurm job or array, from the queue to the end of all its runs."""
 
 import os
 import time
 
 from launcher import wording
-from launcher.cli import terminal
-from launcher.client import live
+from launcher.client.handle import RunHandle
 from launcher.errors import Refused, Unreachable
+from launcher.hosts.env import Say
 from launcher.record.runs import Run, all_runs, open_run
 from launcher.results.report import exit_code_of
 from launcher.slurm import controller, listing
@@ -14,18 +14,19 @@ from launcher.slurm.job_state import FORGOTTEN, JobState
 from launcher.slurm.listing import ListedJob
 from launcher.spec.slurm import read_job
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0
+_FIRST_PAUSE = 0.25
+_LONGEST_PAUSE = 5.0
 _CONTROLLER_PATIENCE = 600.0
 _MOST_NAMED = 10
 
 
-def wait(name: str) -> int | None:
+def wait(name: str, say: Say) -> int | None:
     """Returns the exit code; None if `name` is to be taken for one run."""
     if not listing.JOB_NAME.fullmatch(name) or _is_this_job(name) or _names_a_run(name):
         return None
     if not controller.is_in_reach(None):
         return _wait_without_slurm(name)
-    jobs = _await_jobs(name)
+    jobs = _await_jobs(name, say)
     if not all(job.is_batch for job in jobs):
         return None
     jobs = _with_forgotten_ones(name, jobs)
@@ -35,13 +36,11 @@ def wait(name: str) -> int | None:
     for run in all_runs():
         if run.is_known_to_slurm:
             runs.setdefault(run.slurm_name, []).append(run)
-    codes = {job.name: _conclude(job, runs.get(job.name, []), is_alone=len(jobs) == 1) for job in jobs}
+    codes = {job.name: _conclude(job, runs.get(job.name, []), say, is_alone=len(jobs) == 1) for job in jobs}
     if failed := [job for job, code in codes.items() if code]:
         if len(jobs) > 1:
             which = wording.some(failed, _MOST_NAMED)
-            terminal.say(
-                f"{len(failed)} of the {len(jobs)} elements of array {name} failed: {which}", "error"
-            )
+            say(f"{len(failed)} of the {len(jobs)} elements of array {name} failed: {which}", "error")
         return codes[failed[0]]
     if not runs.keys() & codes.keys():
         raise Refused(f"Slurm job {name} has ended, and no run of it is on record\n  See the job's output.")
@@ -73,13 +72,13 @@ def _wait_without_slurm(name: str) -> int | None:
     return None
 
 
-def _await_jobs(name: str) -> list[ListedJob]:
+def _await_jobs(name: str, say: Say) -> list[ListedJob]:
     """Returns the jobs once they are over. They are noted all along, since Slurm forgets those that end early."""
     seen: dict[str, ListedJob] = {}
     told: set[str] = set()
     pause = _FIRST_PAUSE
     while True:
-        listed = [job for job in _ask_patiently(name) if not _is_this_job(job.name)]
+        listed = [job for job in _ask_patiently(name, say) if not _is_this_job(job.name)]
         seen = {job.name: job if job.may_be_over else ListedJob(job.name) for job in seen.values()}
         seen |= {job.name: job for job in listed}
         awaited = [job for job in listed if _is_awaited(job)]
@@ -87,7 +86,7 @@ def _await_jobs(name: str) -> list[ListedJob]:
             return list(seen.values())
         if (remark := _remark_on(awaited)) and remark not in told:
             told.add(remark)
-            terminal.say(f"Slurm job {name} {remark}")
+            say(f"Slurm job {name} {remark}", "")
         time.sleep(pause)
         pause = min(_LONGEST_PAUSE, pause * 1.2)
 
@@ -110,7 +109,7 @@ def _is_awaited(job: ListedJob) -> bool:
     return job.is_batch or not any(run.is_in_slurm_job(job.name) for run in all_runs())
 
 
-def _ask_patiently(name: str) -> list[ListedJob]:
+def _ask_patiently(name: str, say: Say) -> list[ListedJob]:
     """Jobs go on while their controller is restarted, and so does the wait."""
     deadline = time.monotonic() + _CONTROLLER_PATIENCE
     has_warned = False
@@ -123,7 +122,7 @@ def _ask_patiently(name: str) -> list[ListedJob]:
             raise Unreachable(f"{problem}\n  Try again when `squeue` works.")
         if not has_warned:
             has_warned = True
-            terminal.say(f"{problem}\n  Trying for {wording.duration(_CONTROLLER_PATIENCE)}.", "warning")
+            say(f"{problem}\n  Trying for {wording.duration(_CONTROLLER_PATIENCE)}.", "warning")
         time.sleep(_LONGEST_PAUSE)
 
 
@@ -142,18 +141,19 @@ def _with_forgotten_ones(name: str, seen: list[ListedJob]) -> list[ListedJob]:
     return sorted(others, key=lambda job: (len(job.name), job.name))
 
 
-def _conclude(job: ListedJob, runs: list[Run], is_alone: bool) -> int:
+def _conclude(job: ListedJob, runs: list[Run], say: Say, is_alone: bool) -> int:
     """Says how a job that is over has fared. Returns the code of its first run that failed, or else Slurm's."""
     codes = []
     latest_allocation = max((run.slurm_restarts for run in runs), default=0)
     for run in runs:
         if run.slurm_restarts < latest_allocation:  # a requeue has made the script start anew
             continue
-        report = live.await_end(run)
+        handle = RunHandle(run, say)
+        report = handle.wait()
         codes.append(exit_code_of(report))
         if not is_alone:
             report = report | {"summary": f"{job.name}: {report['summary']}"}
-        terminal.say_closing_words(report, run.folder.file("logs"))
+        handle.say_closing_words(report)
     if any(codes):
         return next(filter(None, codes))
     if job.state == FORGOTTEN.state and runs:
@@ -161,7 +161,7 @@ def _conclude(job: ListedJob, runs: list[Run], is_alone: bool) -> int:
     if job.state == "PREEMPTED" and runs and _was_preempted_only_earlier(runs[-1]):
         return 0
     if job.exit_code:
-        terminal.say(f"Slurm job {job.name} {_describe(job)}\n  See the job's output.", "error")
+        say(f"Slurm job {job.name} {_describe(job)}\n  See the job's output.", "error")
     return job.exit_code
 
 

@@ -1,0 +1,122 @@
+"""Reading a run's output: from its folder, and from its hosts, each of which keeps its latest."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from launcher import protocol as p
+from launcher.client.on_hosts import Target, warn_of_failures
+from launcher.client.remote_view import source_of
+from launcher.errors import Refused
+from launcher.hosts.env import Say
+from launcher.hosts.oneshot import Sighting
+from launcher.hosts.pool import hosts_error
+from launcher.output.lines import LineAssembler
+from launcher.output.relay import tagged
+from launcher.record.folder import JOINT_LOG, rank_log, task_log
+from launcher.record.log_times import has_times
+from launcher.record.logs import read_log
+from launcher.record.runs import Run
+from launcher.supervisor import takeover
+
+_FOLLOW_INTERVAL = 2.0
+
+
+@dataclass(frozen=True)
+class LogQuery:
+    """Which part of a run's output is wanted. Without a rank or a task, it is everyone's."""
+
+    rank: int | None = None
+    task: int | None = None
+    last_lines: int | None = None
+    follow: bool = False
+    with_times: bool = False
+
+
+def from_folder(run: Run, query: LogQuery) -> Iterator[bytes]:
+    """Yields the output that the run's launchers have written down."""
+
+    def may_grow() -> bool:
+        return query.follow and not run.reopened().is_over
+
+    path = run.folder.file(_log_name(run, query))
+    if query.with_times and os.path.exists(path) and os.path.getsize(path) and not has_times(path):
+        raise Refused(f"run {run.id} has no record of when its lines came\n  Leave --timestamps out.")
+    yield from read_log(path, query.last_lines, may_grow, query.with_times)
+
+
+def _log_name(run: Run, query: LogQuery) -> str:
+    if query.task is not None:
+        tasks = run.about.tasks
+        if query.task >= tasks:
+            remedy = f"Its tasks are 0-{tasks - 1}." if tasks else "Use --rank."
+            raise Refused(f"run {run.id} has no task {query.task}\n  {remedy}")
+        return task_log(query.task)
+    if query.rank is None:
+        return JOINT_LOG
+    plan = run.plan()
+    if plan and query.rank >= plan.world_size:
+        raise Refused(f"run {run.id} has no rank {query.rank}\n  Its last rank is {plan.world_size - 1}.")
+    return rank_log(query.rank)
+
+
+def from_hosts(target: Target, query: LogQuery, say: Say) -> Iterator[bytes]:
+    """Yields the output that the hosts hold. If the run has a folder here, that is only what the folder lacks."""
+    request = p.Query(target.run_id, output_after=0.0)
+    seen = target.survey(request)
+    if target.run is None and not seen.sightings:
+        if seen.failures:
+            raise hosts_error(seen.failures, "could not be asked")
+        raise Refused(f"these hosts have no run {target.run_id}\n  Its logs are where its launcher was.")
+    warn_of_failures(seen, say)
+
+    reader = _OutputReader(query, skips_recorded=target.run is not None)
+    lines = reader.new_output(seen.sightings).splitlines(keepends=True)
+    if query.last_lines is not None:
+        lines = lines[max(0, len(lines) - query.last_lines) :]
+    yield b"".join(lines)
+
+    while query.follow and any(map(takeover.is_live, seen.sightings)):
+        time.sleep(_FOLLOW_INTERVAL)
+        seen = target.survey(request)
+        yield reader.new_output(seen.sightings)
+
+
+class _OutputReader:
+    """Makes lines of the hosts' answers. Each answer repeats the earlier output, which is given only once."""
+
+    def __init__(self, query: LogQuery, skips_recorded: bool) -> None:
+        self._query = query
+        self._skips_recorded = skips_recorded
+        self._read_until: dict[int, float] = {}
+        """By agent, and on its host's clock."""
+        self._assemblers: dict[tuple[int, int], LineAssembler] = defaultdict(LineAssembler)
+
+    def new_output(self, sightings: list[Sighting]) -> bytes:
+        # The hosts' clocks differ, so frames are put in order by their age.
+        aged = [(each.at - frame.at, frame) for each in sightings for frame in self._new_frames(each)]
+        aged.sort(key=lambda pair: pair[0], reverse=True)
+        return b"".join(self._lines_of(frame) for _, frame in aged)
+
+    def _new_frames(self, sighting: Sighting) -> list[p.Frame]:
+        found = sighting.found
+        start = found.output_confirmed if self._skips_recorded else 0.0
+        after = self._read_until.setdefault(found.agent, start)
+        frames = [frame for frame in sighting.frames if frame.at > after]
+        if frames:
+            self._read_until[found.agent] = frames[-1].at
+        return frames
+
+    def _lines_of(self, frame: p.Frame) -> bytes:
+        query = self._query
+        output = frame.message
+        assert isinstance(output, p.Output)
+        if query.rank not in (None, output.rank) or query.task not in (None, output.task):
+            return b""
+        assembler = self._assemblers[source_of(output), output.stream]
+        lines = assembler.feed(frame.payload) if frame.payload else assembler.finish()
+        if not lines or query.rank is not None or query.task is not None:
+            return lines
+        return tagged(b"[%d] " % source_of(output), lines.removesuffix(b"\n") + b"\n")
