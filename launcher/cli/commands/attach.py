@@ -3,13 +3,12 @@
 import asyncio
 from dataclasses import replace
 
-from launcher.cli import hosts
 from launcher.cli.detach import Release, detached
-from launcher.cli.hosts import Target
+from launcher.cli.handles import open_handle
 from launcher.cli.options import add_event_option
 from launcher.cli.parser import live_run_parser, rank_set
 from launcher.cli.supervise import supervise
-from launcher.client import live
+from launcher.client.on_hosts import Target
 from launcher.errors import Refused
 from launcher.output.console import Console
 from launcher.record.retries import family_of
@@ -33,13 +32,14 @@ def main(words: list[str]) -> int:
     add_event_option(parser.add_argument)
     parsed = parser.parse_args(words)
     if parsed.run is None and not parsed.resources:
-        parsed.run = next((run.id for run in reversed(all_runs()) if live.lacks_a_verdict(run)), None)
-    run = live.recorded_run(parsed, needs_launcher=False)
-    if run and not live.lacks_a_verdict(run):
+        parsed.run = next((run.id for run in reversed(all_runs()) if run.lacks_a_verdict), None)
+    handle = open_handle(parsed, parsed.run)
+    run = handle.run
+    if run and not run.lacks_a_verdict:
         raise Refused(f"run {run.id} is over ({run.outcome})\n  See `launch report {run.id}`.")
     if run and run.about.tasks:
         _refuse_if_retried(run)
-    target = hosts.on_hosts(parsed, run)
+    target = handle.target()
 
     async def attach(release: Release | None = None) -> int:
         quiet = replace(target, options=target.options._replace(show_ranks=())) if release else target
