@@ -5,7 +5,6 @@ import sys
 
 import pytest
 from support import EXAMPLES, need_module
-from support.marks import repeat
 
 
 def program(box, code, expect=0):
@@ -179,7 +178,6 @@ def test_sleeps():
 
 
 @pytest.mark.torch
-@pytest.mark.repeat
 def test_a_distributed_test_that_fails_names_its_rank(box):
     box.write("test_users.py", USERS_TESTS)
     out = box.spawn([sys.executable, "-m", "pytest", "-k", "test_fails"]).wait(1).out
@@ -277,13 +275,13 @@ def test_finally():
     ("name", "result", "words"),
     [
         ("raises", "failed", "ValueError: a real failure"),
-        repeat("only_misses_the_skipper", "skipped", "not here"),
-        repeat("finally", "failed", "assert 1 == 2"),
-        repeat("crashes", "failed", "SIGKILL"),
-        repeat("third_rank", "failed", "rank 2 of 3"),
-        repeat("later_size", "failed", "with world size 2"),
-        repeat("exits", "failed", "exited before the test's end"),
-        repeat("awaits", "failed", "ValueError: a real failure"),
+        ("only_misses_the_skipper", "skipped", "not here"),
+        ("finally", "failed", "assert 1 == 2"),
+        ("crashes", "failed", "SIGKILL"),
+        ("third_rank", "failed", "rank 2 of 3"),
+        ("later_size", "failed", "with world size 2"),
+        ("exits", "failed", "exited before the test's end"),
+        ("awaits", "failed", "ValueError: a real failure"),
     ],
 )
 def test_nothing_hides_a_failure_of_a_distributed_test(box, name, result, words):

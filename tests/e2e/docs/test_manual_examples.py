@@ -14,7 +14,6 @@ from launcher.planning.environment import FORWARDED_PREFIXES
 
 
 @pytest.mark.torch
-@pytest.mark.repeat
 def test_the_readmes_make_commands(box):
     """Installing is left out here: `.ci/run` does that on a new machine, and test_packaging offline."""
     need_programs("make")
@@ -28,7 +27,7 @@ def test_the_readmes_make_commands(box):
 
 @pytest.mark.torch
 @pytest.mark.parametrize(("number", "code"), [(0, 0), (1, 124)])
-@pytest.mark.repeat
+@pytest.mark.slow
 def test_the_readmes_output_is_real(box, number, code):
     def steady(text):
         return re.sub(r"(pid|stalled for) \d+", r"\1 N", text)
@@ -57,7 +56,6 @@ def test_every_variable_is_documented(box):
 
 
 @pytest.mark.torch
-@pytest.mark.repeat
 def test_the_python_examples_run(box):
     script, test = blocks("python", page("python-api"))
     box.spawn([sys.executable, box.write("example.py", script)]).wait(0)
