@@ -5,7 +5,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
 import harness  # noqa: F401 - puts the tests' folder on the path
-from simulation.lifecycle.world import simulate
+from simulation.lifecycle.random_runs import simulate
 
 
 def one_seed(seed):

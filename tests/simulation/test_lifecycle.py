@@ -8,22 +8,13 @@ from launcher.agent.network.mesh import Mesh
 from launcher.hosts.presence import Presence
 from launcher.protocol.channel import Channel
 from launcher.supervisor.recovery import Recovery
-from simulation.lifecycle.world import simulate
+from simulation.lifecycle.random_runs import simulate
 
 
 @pytest.mark.parametrize("first", [0, repeat(100), repeat(200)])
 def test_the_promises_hold_under_seeded_faults(first):
     worlds = [simulate(seed) for seed in range(first, first + 100)]
     assert {"succeeded", "host-lost", "launcher-lost"} <= {world.outcome for world in worlds}
-
-
-def test_a_launcher_that_is_killed_while_it_dismisses_the_agents_has_left_its_verdict():
-    world = simulate(5347)
-    assert world.outcome == "succeeded" and ("launcher_killed", "OVER") in world.faults
-
-
-def test_a_returned_host_that_min_workers_needs_is_tried_again():
-    assert any("waiting for a host to return" in line for line in simulate(9990).lines)
 
 
 async def sweep_nothing(presence, link, grace):

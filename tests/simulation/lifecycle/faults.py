@@ -117,6 +117,27 @@ def partition(world):
                 world.network.cut(frozenset((one, other)), seconds)
 
 
+def switch_off(name):
+    """For a schedule: a power cut on this host."""
+
+    def switched_off(world):
+        world.is_harmed = world.has_lost_records = True
+        world.machines[name].power_off()
+
+    return switched_off
+
+
+def switch_on(name, setup_fails_for=0.0):
+    """For a schedule: this host answers again, but its --setup command fails for some seconds."""
+
+    def switched_on(world):
+        machine = world.machines[name]
+        machine.setup_fails_until = world.time.now + setup_fails_for
+        machine.power_on()
+
+    return switched_on
+
+
 HARMLESS = (
     reset_connections,
     launcher_offline,

@@ -43,6 +43,7 @@ class SimulatedDialer(Dialer):
             raise HostError("Connection timed out", "Check the host.")
         await asyncio.sleep(world.rng.uniform(0.05, 0.3))
         if startup is None and world.time.now < machine.setup_fails_until:
+            machine.failed_setups += 1
             raise HostError("the setup command ended with status 1", "Mend it.", reached=True)
         ours, theirs = world.network.connect(self.place, asyncio.get_running_loop(), machine.name)
         machine.accept(theirs)

@@ -177,6 +177,7 @@ class Machine:
     def __init__(self, world, number):
         self.world, self.name, self.address = world, f"h{number}", f"10.0.0.{number + 1}"
         self.agents, self.frozen = {}, 0
+        self.failed_setups = 0
         self.is_on, self.disk_is_full, self.setup_fails_until = True, False, 0.0
         self.wipe()
 

@@ -1,13 +1,11 @@
-"""One seed's run, and the promises that must hold in it."""
+"""One simulated run, and the promises that must hold in it."""
 
 import random
 from unittest import mock
 
 from launcher.hosts.pyspy import SpySender
 from launcher.options.record import Command, Options
-from launcher.planning.hosts import Host
 from launcher.planning.model import PlanOptions
-from launcher.supervisor.phases import RunPhase
 
 from . import faults
 from .launchers import Launcher
@@ -20,40 +18,46 @@ LONGEST_RUN = 1000.0
 AFTER_A_TAKEOVER = ("variables were kept only by its agents", "was never reached")
 
 
+def options_for(tasks=None, **more):
+    """The options of a simulated job, with timeouts that keep its runs short."""
+    return Options(
+        Command("script", "train.py"),
+        PlanOptions(cpu=True, independent=bool(tasks)),
+        tasks=tasks,
+        peer_timeout=faults.PEER_TIMEOUT,
+        launcher_timeout=LAUNCHER_TIMEOUT,
+        grace=2.0,
+        **more,
+    )
+
+
 class World:
-    def __init__(self, seed):
-        rng = self.rng = random.Random(seed)
-        random.seed(seed)
+    """The machines, network and launchers of one run. It checks the promises as the run goes on.
+
+    The hosts must be named h0, h1 and so on. Each worker runs for one of `worker_seconds`.
+    """
+
+    def __init__(self, hosts, options, rng, worker_seconds):
+        self.hosts = hosts
+        self.options = options
+        self.rng = rng
+        self.world_size = sum(host.slots for host in hosts if not host.spare)
         self.time = VirtualTime()
         self.kernel = Loop(self.time)
         self.network = Network(self.kernel, rng)
-        size, spares = rng.choice([1, 2, 2, 2, 3, 3, 6]), rng.choice([0, 0, 1, 2])
-        self.machines = {each.name: each for each in (Machine(self, n) for n in range(size + spares))}
-        self.by_address = {each.address: each for each in self.machines.values()}
-        self.hosts = [Host(name, slots=rng.choice([1, 1, 2])) for name in list(self.machines)[:size]]
-        self.hosts += [
-            Host(name, spare=True, slots=rng.choice([None, 2, 3])) for name in list(self.machines)[size:]
-        ]
-        tasks = tuple((str(n),) for n in range(rng.randint(1, 8))) if rng.random() < 0.15 else None
-        self.options = Options(
-            Command("script", "train.py"),
-            PlanOptions(cpu=True, independent=bool(tasks)),
-            tasks=tasks,
-            peer_timeout=faults.PEER_TIMEOUT,
-            launcher_timeout=LAUNCHER_TIMEOUT,
-            grace=2.0,
-            survive=rng.random() < 0.5,
-            max_restarts=0 if tasks else rng.choice([0, 1, 3, 3]),
-        )
-        self.world_size = sum(host.slots for host in self.hosts[:size])
-        if self.options.max_restarts and seed % 3 == 0:
-            least = 1 + seed // 3 % self.world_size
-            self.options = self.options._replace(min_workers=least)
-        if tasks:
-            self.options = self.options._replace(retries=seed % 3)
-        self.workers, self.launchers, self.delivered, self.lines, self.faults = [], [], set(), [], []
-        self.is_harmed = self.has_lost_records = self.has_lost_a_host = False
+        machines = [Machine(self, number) for number in range(len(hosts))]
+        self.machines = {machine.name: machine for machine in machines}
+        self.by_address = {machine.address: machine for machine in machines}
+        self.workers = []
+        self.launchers = []
+        self.delivered = set()
+        self.lines = []
+        self.faults = []
+        self.is_harmed = self.has_lost_records = self.has_lost_a_host = self.is_over = False
         self.calm_at = 0.0
+        self._worker_seconds = worker_seconds
+        self._attaches_left = 4
+        self._awaiting_phase = []
 
     def trace(self, text):
         self.lines.append(f"{self.time.now - 1000:7.2f} {text}")
@@ -86,7 +90,7 @@ class World:
     # For the hosts and launchers.
 
     def new_worker(self, host, spec):
-        worker = Worker(host, spec, self.rng.choice([2, 5, 8, 14]))
+        worker = Worker(host, spec, self.rng.choice(self._worker_seconds))
         # Nothing can end a worker that has lost its agent, its keeper and its network. The manual says so.
         running = [each.rank for each in self.workers if each.code is None and not each.is_beyond_reach]
         self.require(worker.rank not in running, f"no rank runs twice (rank {worker.rank})")
@@ -156,34 +160,53 @@ class World:
 
     # The run.
 
-    def run(self):
-        rng = self.rng
-        kinds = faults.HARMLESS + (faults.HARMFUL * 2 if rng.random() < 0.6 else (faults.launcher_killed,))
-        pending = [
-            (rng.choice(kinds), rng.choice([*RunPhase, None, None, None])) for _ in range(rng.randint(1, 9))
-        ]
-        if faults.power_cut in kinds:  # so that the phases between attempts are reached
-            self.kernel.call_later(rng.uniform(1, 6), self._strike, rng.choice(faults.HARMFUL[1:]))
-            if rng.random() < 0.5:  # a second failure brings a back-off
-                self.kernel.call_later(rng.uniform(3, 12), self._strike, faults.worker_crashes)
-        for fault, phase in pending:
-            if phase in (None, RunPhase.NEW, RunPhase.OVER):
-                self.kernel.call_later(rng.uniform(0, 18), self._strike, fault)
-        Launcher(self, attaches=False)
-        waiting = [each for each in pending if each[1] not in (None, RunPhase.NEW, RunPhase.OVER)]
+    def at(self, seconds, fault):
+        """Schedules a fault for so many seconds after the launch."""
+        self.kernel.call_later(seconds, self._strike, fault)
 
-        def is_done():
-            phase = waiting and self.launcher.supervisor and self.launcher.supervisor.phase
-            for each in [each for each in waiting if each[1] is phase]:
-                waiting.remove(each)
-                self.kernel.call_later(rng.choice([0, 0.003, rng.uniform(0, 1)]), self._strike, each[0])
-            return self.is_over
+    def in_phase(self, phase, fault, delay=None):
+        """Schedules a fault for `delay` seconds after the launcher first enters this phase, or for a random delay."""
+        self._awaiting_phase.append((phase, fault, delay))
 
-        self.is_over, self._attaches_left = False, 4
-        self.kernel.call_later(5, self._look_in)
-        self.time.run(self.time.now + LONGEST_RUN, is_done)
-        if not self.time.errors:
-            self._check_the_end()
+    def run(self, seed=0):
+        """Launches the job. Raises AssertionError, with all that happened, if a promise is broken."""
+        before = random.getstate()
+        random.seed(seed)  # for the launcher's own random pauses
+        try:
+            with mock.patch.object(SpySender, "prepare", _send_no_spy):
+                Launcher(self, attaches=False)
+                self.kernel.call_later(5, self._look_in)
+                self.time.run(self.time.now + LONGEST_RUN, self._after_each_turn)
+            if not self.time.errors:
+                self._check_the_end()
+            errors = list(self.time.errors)
+            story = self._story() if errors else ""
+        finally:
+            self.time.close()
+            random.setstate(before)
+        if errors:
+            problem = errors[0].get("message") or repr(errors[0]["exception"])
+            raise AssertionError(f"{problem}\n{story}") from errors[0].get("exception")
+
+    def _story(self):
+        options = self.options
+        hosts = " ".join(f"{each.name}{'*' * each.spare}/{each.slots}" for each in self.hosts)
+        setting = (
+            f"survive={options.survive} restarts={options.max_restarts} min_workers={options.min_workers}"
+        )
+        return "\n".join([f"{hosts} {setting} tasks={len(options.tasks or ())}", *self.lines])
+
+    def _after_each_turn(self):
+        """Starts the faults whose phase has come. Returns whether the run is over."""
+        if self._awaiting_phase and self.launcher.supervisor:
+            for entry in list(self._awaiting_phase):
+                phase, fault, delay = entry
+                if phase is self.launcher.supervisor.phase:
+                    self._awaiting_phase.remove(entry)
+                    if delay is None:
+                        delay = self.rng.choice([0, 0.003, self.rng.uniform(0, 1)])
+                    self.kernel.call_later(delay, self._strike, fault)
+        return self.is_over
 
     def _strike(self, fault):
         self.trace(f"FAULT {fault.__name__}")
@@ -223,28 +246,5 @@ class World:
                 )
 
 
-def simulate(seed):
-    """Runs one seed. Returns the world; raises AssertionError, with all that happened, if a promise was broken."""
-
-    async def no_spy(self):
-        pass
-
-    world, before = World(seed), random.getstate()
-    try:
-        with mock.patch.object(SpySender, "prepare", no_spy):
-            world.run()
-        errors, lines = list(world.time.errors), list(world.lines)
-    finally:
-        world.time.close()
-        random.setstate(before)
-    if errors:
-        options, first = world.options, errors[0]
-        setting = (
-            f"survive={options.survive} restarts={options.max_restarts} tasks={len(options.tasks or ())}"
-        )
-        setting += f" min_workers={options.min_workers}"
-        hosts = " ".join(f"{each.name}{'*' * each.spare}/{each.slots}" for each in world.hosts)
-        problem = first.get("message") or repr(first["exception"])
-        story = "\n".join([f"seed {seed}: {problem}", f"{hosts} {setting}", *lines])
-        raise AssertionError(story) from first.get("exception")
-    return world
+async def _send_no_spy(sender):
+    pass
