@@ -8,6 +8,8 @@ from launcher.common.timing import hearing_window, silence_limit
 
 
 class Situation(NamedTuple):
+    """What an agent knows of its launcher, its workers and its peers when it decides."""
+
     launcher_silence: float
     started: bool
     running: bool

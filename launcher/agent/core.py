@@ -13,6 +13,7 @@ from launcher.agent import autonomy, lifecycle
 from launcher.agent.lifecycle import Action, AgentState, Trigger
 from launcher.agent.network.mesh import FINISHED, RUNNING, Mesh
 from launcher.agent.uplink import Uplink
+from launcher.common import faults
 from launcher.common.pipe import Pipe
 from launcher.common.timing import BEAT_INTERVAL, RunningClock, hearing_window, silence_limit
 from launcher.protocol.channel import Lane
@@ -45,15 +46,18 @@ class Host(Protocol):
 
 
 class Agent:
-    def __init__(self, request: p.Open, host: Host, uplink: Uplink, clock: RunningClock) -> None:
+    """Obeys the launcher, moves through the states of `lifecycle`, and ends the workers when `autonomy` says so."""
+
+    def __init__(self, request: p.Open, host: Host, clock: RunningClock, spool_folder: str | None) -> None:
+        self.uplink = Uplink(clock, spool_folder, on_command=self._obey, on_change=self.decide)
         self.state = AgentState.IDLE
         self.reason = ""
         """Why it decided to end its workers, if it did."""
         self._request = request
         self._host = host
-        self._uplink = uplink
         self._clock = clock
-        self._epoch, self._launcher_host = request.epoch, request.launcher_host
+        self._epoch = request.epoch
+        self._launcher_host = request.launcher_host
         self._ends_on_close = request.ends_on_close
         self._begin = p.Frame(p.Begin(-1, -1, "", [], False, {}))
         self._mesh = Mesh()
@@ -67,7 +71,6 @@ class Agent:
         # Where a file would not last or cannot be written, the agent itself waits with its last reports.
         self._holds_reports = request.is_wrapped
         self._tasks: set[asyncio.Future[None]] = set()
-        uplink.on_command, uplink.on_change = self._obey, self.decide
 
     @property
     def _attempt(self) -> p.Begin:
@@ -76,7 +79,7 @@ class Agent:
 
     @property
     def hears_launcher(self) -> bool:
-        return self._uplink.connected and self._uplink.silence < hearing_window(self._request.peer_timeout)
+        return self.uplink.connected and self.uplink.silence < hearing_window(self._request.peer_timeout)
 
     def tick(self) -> None:
         """Sends the heartbeats. To be called every `BEAT_INTERVAL`."""
@@ -89,14 +92,13 @@ class Agent:
         if self.state is AgentState.LEAVING:
             return self._try_to_leave()
         self._start_workers()
-        uplink, mesh, host = self._uplink, self._mesh, self._host
+        uplink = self.uplink
+        mesh = self._mesh
+        host = self._host
         has_begun = self.state is not AgentState.IDLE
         is_busy = host.has_running_workers or self._expects_workers or bool(self._waiting_starts)
-        if (
-            self.state is AgentState.RUNNING
-            and mesh.state == RUNNING
-            and not (is_busy or host.has_failed_worker)
-        ):
+        has_succeeded = not (is_busy or host.has_failed_worker)
+        if has_succeeded and self.state is AgentState.RUNNING and mesh.state == RUNNING:
             mesh.finish()
             host.tell_neighbours(mesh)
         limit = silence_limit(self._request.peer_timeout)
@@ -115,9 +117,8 @@ class Agent:
             launcher_has_died=not uplink.connected and (has_proof or peer_has_proof),
             is_past_time_limit=time_left is not None and self._clock.real() > self._begin.at + time_left,
         )
-        if reason := autonomy.reason_to_end(
-            situation, self._request.peer_timeout, self._request.launcher_timeout
-        ):
+        reason = autonomy.reason_to_end(situation, self._request.peer_timeout, self._request.launcher_timeout)
+        if reason:
             self.end(reason, lost)
 
     def end(self, reason: str, lost: list[int] | None = None) -> None:
@@ -131,7 +132,8 @@ class Agent:
         stays = self._attempt.stays and reason in _WITHOUT_THE_LAUNCHER and not is_final
         if stays and self.state is not AgentState.RUNNING:
             return
-        self.reason, self._lost = reason, lost or []
+        self.reason = reason
+        self._lost = lost or []
         self._stop = p.Stop(self._request.grace, finished=reason == "finished")
         if stays:
             self._report_ending(leaves=False)
@@ -153,8 +155,9 @@ class Agent:
             self.end("stream-closed")
             caller.finish(p.encode(p.NoMore()))
         else:
-            self._epoch, self._ends_on_close = address["epoch"], request.ends_on_close
-            self._uplink.connect(caller, request.received)
+            self._epoch = address["epoch"]
+            self._ends_on_close = request.ends_on_close
+            self.uplink.connect(caller, request.received)
             self._beat()
 
     def _fire(self, trigger: Trigger) -> None:
@@ -168,35 +171,63 @@ class Agent:
         elif action is Action.REPORT_ENDING:
             self._report_ending(leaves=True)
         elif action is Action.SWEEP:
-            self._expects_workers, self._waiting_starts = False, []
-            # A host that has finished may be shut down, and the others need not know.
-            is_own_affair = self._mesh.state == FINISHED and self.reason in ("terminated", "keeper-died")
-            if not (self._stop.finished or is_own_affair):
-                self._mesh.end(self.reason or "stopped", self._lost)
-                self._host.tell_neighbours(self._mesh)
-            self._background(self._report_sweep(self._host.sweep(self._stop)))
+            self._begin_sweep()
         elif action is Action.HURRY:
             self._host.hurry(self._stop)
         elif action is Action.SAY_FAREWELL:
-            self._leaving_since = self._clock.now()
-            self._host.release()
-            self._uplink.send(p.Left(self.hears_launcher), lane=Lane.OUTPUT)
-            asyncio.get_running_loop().call_later(_NEIGHBOURS_WAIT, self.decide)
-            self._try_to_leave()
+            self._say_farewell()
         else:
             self._host.exit()
 
+    def _begin_sweep(self) -> None:
+        self._expects_workers = False
+        self._waiting_starts = []
+        # A host that has finished may be shut down, and the others need not know.
+        is_own_affair = self._mesh.state == FINISHED and self.reason in ("terminated", "keeper-died")
+        if not (self._stop.finished or is_own_affair):
+            self._mesh.end(self.reason or "stopped", self._lost)
+            with faults.contained():
+                self._host.tell_neighbours(self._mesh)
+        try:
+            sweeping = self._host.sweep(self._stop)
+        except Exception as error:
+            return self._give_up_sweep(error)
+        self._background(self._report_sweep(sweeping))
+
+    async def _report_sweep(self, sweeping: Awaitable[p.Swept]) -> None:
+        try:
+            self.uplink.send(await sweeping)
+        except Exception as error:
+            return self._give_up_sweep(error)
+        self._drained_at = self._clock.real()
+        self.uplink.send(p.Drained(), lane=Lane.OUTPUT)
+        self._fire(Trigger.SWEPT)
+
+    def _give_up_sweep(self, error: Exception) -> None:
+        self._host.report_fault(error)
+        self._fire(Trigger.SWEEP_FAILED)
+
+    def _say_farewell(self) -> None:
+        self._leaving_since = self._clock.now()
+        with faults.contained():
+            self._host.release()
+        self.uplink.send(p.Left(self.hears_launcher), lane=Lane.OUTPUT)
+        asyncio.get_running_loop().call_later(_NEIGHBOURS_WAIT, self.decide)
+        self._try_to_leave()
+
     def _report_ending(self, leaves: bool) -> None:
-        self._uplink.send(p.Ending(self.reason, self._lost, leaves, self._mesh.ending, self._mesh.finished))
+        self.uplink.send(p.Ending(self.reason, self._lost, leaves, self._mesh.ending, self._mesh.finished))
 
     def _join(self) -> None:
         # A Begin that an outage held up must not give the host longer than the launcher reckons with.
-        self._mesh = Mesh(
-            self._attempt, heard=self._clock.now() - max(0, self._uplink.silence - BEAT_INTERVAL)
-        )
-        self.reason, self._lost, self._cause = "", [], None
-        self._expects_workers, self._drained_at = True, float("inf")
-        self._uplink.history.clear()
+        delay = max(0, self.uplink.silence - BEAT_INTERVAL)
+        self._mesh = Mesh(self._attempt, heard=self._clock.now() - delay)
+        self.reason = ""
+        self._lost = []
+        self._cause = None
+        self._expects_workers = True
+        self._drained_at = float("inf")
+        self.uplink.history.clear()
         self._host.begin(self._attempt)
         self._host.tell_neighbours(self._mesh)
 
@@ -209,13 +240,13 @@ class Agent:
         if answer is not None:
             self._background(self._reply(frame, answer))
         elif frame.request:
-            self._uplink.send(p.Done(), request=frame.request)
+            self.uplink.send(p.Done(), request=frame.request)
 
     def _dispatch(self, frame: p.Frame) -> Awaitable[p.Report] | None:
         command = p.as_agent_command(frame.message)
         if isinstance(command, p.Begin):
             self._yield_to(*self._host.lease())
-            if self._uplink.connected and self.state in (AgentState.IDLE, AgentState.STOPPED):
+            if self.uplink.connected and self.state in (AgentState.IDLE, AgentState.STOPPED):
                 self._begin = frame._replace(at=self._clock.real())
                 self._fire(Trigger.BEGIN)
         elif isinstance(command, p.Start):
@@ -231,7 +262,8 @@ class Agent:
             else:
                 self._mesh.forget(command.host)
         elif isinstance(command, p.Stop):
-            self._stop, self._cause = command, self._cause or command.cause
+            self._stop = command
+            self._cause = self._cause or command.cause
             self._fire(Trigger.STOP)
         elif isinstance(command, p.Detach):
             self._ends_on_close = False
@@ -251,18 +283,18 @@ class Agent:
                 for each in order.workers
                 if each["task"] is not None
             ]
-            self._uplink.send(p.Accepted(tasks))
+            self.uplink.send(p.Accepted(tasks))
             self._host.start(order)
 
     async def _reply(self, frame: p.Frame, answer: Awaitable[p.Report]) -> None:
         try:
-            self._uplink.send(await answer, request=frame.request)
+            self.uplink.send(await answer, request=frame.request)
         except Exception as error:
             self._fail(frame, error)
 
     def _fail(self, frame: p.Frame, error: Exception) -> None:
         if frame.request:
-            self._uplink.send(p.Failed(f"{type(error).__name__}: {error}"), request=frame.request)
+            self.uplink.send(p.Failed(f"{type(error).__name__}: {error}"), request=frame.request)
         if not (frame.request and isinstance(error, OSError)):
             self._host.report_fault(error)
 
@@ -271,20 +303,25 @@ class Agent:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _report_sweep(self, sweeping: Awaitable[p.Swept]) -> None:
-        self._uplink.send(await sweeping)
-        self._drained_at = self._clock.real()
-        self._uplink.send(p.Drained(), lane=Lane.OUTPUT)
-        self._fire(Trigger.SWEPT)
-
     def _beat(self) -> None:
-        now, mesh = self._clock.now(), self._mesh
-        beat = p.Beat(now, self._attempt.attempt, mesh.silences(now), [], [], mesh.finished, mesh.ending)
-        self._uplink.beat(self._host.with_statuses(beat._replace(suspended=round(self._clock.skipped, 1))))
+        now = self._clock.now()
+        mesh = self._mesh
+        beat = p.Beat(
+            stamp=now,
+            attempt=self._attempt.attempt,
+            peers=mesh.silences(now),
+            ranks=[],
+            finished=mesh.finished,
+            ending=mesh.ending,
+            suspended=round(self._clock.skipped, 1),
+        )
+        self.uplink.beat(self._host.with_statuses(beat))
 
     def _try_to_leave(self) -> None:
-        now, uplink = self._clock.now(), self._uplink
-        waited, limit = now - self._leaving_since, silence_limit(self._request.peer_timeout)
+        now = self._clock.now()
+        uplink = self.uplink
+        waited = now - self._leaving_since
+        limit = silence_limit(self._request.peer_timeout)
         # Neighbours that took a finished host's exit for a power cut would end a healthy job.
         patience = limit if self.reason == "finished" else _NEIGHBOURS_WAIT
         if waited < patience and not self._mesh.all_know(now, limit):
@@ -305,21 +342,24 @@ class Agent:
     def _yield_to(self, epoch: int, launcher_host: str) -> None:
         """Drops the present launcher, if that one outranks it."""
         if epoch > self._epoch:
-            self._epoch, self._launcher_host, self._ends_on_close = epoch, launcher_host, False
+            self._epoch = epoch
+            self._launcher_host = launcher_host
+            self._ends_on_close = False
             self._expects_workers |= bool(self._waiting_starts)
             self._waiting_starts = []  # the next launcher sends its own
-            self._uplink.signal(p.Superseded(launcher_host))
-            self._uplink.disconnect()
+            self.uplink.signal(p.Superseded(launcher_host))
+            self.uplink.disconnect()
 
     def _description(self, secrets: dict[str, Any] | None = None) -> bytes:
-        channel, begin = self._uplink.channel, self._attempt
+        channel = self.uplink.channel
+        begin = self._attempt
         found = p.Found(
             run_id=self._request.run_id,
             agent=self._request.agent,
             launcher_host=self._launcher_host,
             state=self.state.value,
             epoch=self._epoch,
-            launcher_silence=self._uplink.silence if self._uplink.connected else None,
+            launcher_silence=self.uplink.silence if self.uplink.connected else None,
             attempt=begin.attempt,
             host=begin.host,
             began=self._begin.at,
@@ -336,9 +376,10 @@ class Agent:
     async def _answer_query(self, caller: Pipe, query: p.Query) -> None:
         self._yield_to(query.epoch, query.launcher_host)
         frames = [self._description(self._attempt.secrets if query.epoch else None)]
-        frames += self._uplink.history if query.wants_history else []
+        if query.wants_history:
+            frames += self.uplink.history
         if query.output_after is not None:
-            frames += [p.encode(*each) for each in self._uplink.recent_output if each.at > query.output_after]
+            frames += [p.encode(*each) for each in self.uplink.recent_output if each.at > query.output_after]
         try:
             if query.look and (looking := self._host.serve(p.Inspect(**query.look), b"")):
                 frames.append(p.encode(await looking))

@@ -6,6 +6,8 @@ import enum
 
 
 class AgentState(enum.Enum):
+    """Where an agent is between its start and its exit."""
+
     IDLE = "idle"  # no attempt has begun
     RUNNING = "running"
     STOPPING = "stopping"  # sweeping, and ready for another attempt afterwards
@@ -17,15 +19,20 @@ class AgentState(enum.Enum):
 
 
 class Trigger(enum.Enum):
+    """What can happen to an agent."""
+
     BEGIN = enum.auto()  # the launcher begins an attempt
     STOP = enum.auto()  # the workers are to end, and the agent is to stay
     END = enum.auto()  # the agent has decided to end its workers and leave
     DISMISS = enum.auto()  # the launcher needs the agent no more
     SWEPT = enum.auto()
+    SWEEP_FAILED = enum.auto()  # by a fault of ours, so workers may still be alive
     HANDED_IN = enum.auto()  # its last reports are safe, or wanted by nobody
 
 
 class Action(enum.Enum):
+    """What an agent does on its way to the next state."""
+
     JOIN = enum.auto()
     REPORT_ENDING = enum.auto()
     SWEEP = enum.auto()
@@ -57,6 +64,10 @@ TRANSITIONS: dict[tuple[AgentState, Trigger], tuple[AgentState, tuple[Action, ..
     (_S.LEAVING, _T.DISMISS): (_S.GONE, (_A.EXIT,)),
     (_S.LEAVING, _T.HANDED_IN): (_S.GONE, (_A.EXIT,)),
     (_S.DISMISSED, _T.SWEPT): (_S.GONE, (_A.EXIT,)),
+    # An agent that cannot end its workers exits. Its keeper then ends them, as after a crash.
+    (_S.STOPPING, _T.SWEEP_FAILED): (_S.GONE, (_A.EXIT,)),
+    (_S.ENDING, _T.SWEEP_FAILED): (_S.GONE, (_A.EXIT,)),
+    (_S.DISMISSED, _T.SWEEP_FAILED): (_S.GONE, (_A.EXIT,)),
 }
 
 

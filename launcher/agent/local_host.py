@@ -1,24 +1,20 @@
-"""The agent's event loop, and everything that it does on the real machine."""
+"""The agent's event loop, and the wiring of its parts on a real machine."""
 
 from __future__ import annotations
 
 import asyncio
 import os
 import signal
-import socket
-import time
 import traceback
 from collections.abc import Awaitable, Iterable
-
-import psutil
 
 from launcher import protocol as p
 from launcher.agent import host_info, system
 from launcher.agent.callers import sockets, undelivered
+from launcher.agent.callers.listener import take_callers
 from launcher.agent.core import Agent
 from launcher.agent.devices import mps
 from launcher.agent.devices.gpus import GpuReader
-from launcher.agent.devices.shortage import ShortageWatch, read_supplies
 from launcher.agent.inspect import clues
 from launcher.agent.inspect.pyspy import PySpy
 from launcher.agent.keeper import GPU_WORKERS_STARTED, HEARTBEAT
@@ -26,28 +22,26 @@ from launcher.agent.lifecycle import AgentState
 from launcher.agent.network.mesh import Mesh
 from launcher.agent.network.peers import Peers
 from launcher.agent.network.rendezvous import RendezvousServer
-from launcher.agent.processes import procs, registry
+from launcher.agent.processes import registry
 from launcher.agent.processes.children import Children
 from launcher.agent.processes.registry import Registration
-from launcher.agent.processes.sweep import Sweep, is_gpu_worker
+from launcher.agent.processes.sweep import is_gpu_worker
 from launcher.agent.survey import survey
-from launcher.agent.uplink import Uplink
+from launcher.agent.workers.census import Census
 from launcher.agent.workers.group import WorkerGroup
 from launcher.agent.workers.observer import Observer
-from launcher.agent.workers.probes import listen_on
 from launcher.agent.workers.profiles import Profiles
 from launcher.agent.workers.shared_files import SharedFilesWatch
 from launcher.agent.workers.signals import PASSED_ON, SignalRelay, Way
+from launcher.agent.workers.supplies import SupplyPoll
+from launcher.agent.workers.teardown import Teardown
 from launcher.agent.workers.work import WorkMeter
 from launcher.common import debuglog, runtime
 from launcher.common.pipe import Pipe
 from launcher.common.threads import in_thread
-from launcher.common.timing import BEAT_INTERVAL, GPU_KILL_WAIT, RunningClock
-from launcher.common.waiting import Wakeup
+from launcher.common.timing import BEAT_INTERVAL, RunningClock
 
 _MOST_FAULTS_REPORTED = 5
-_CALLER_PATIENCE = 10.0
-_FIRST_SUPPLY_CHECK, _SUPPLY_INTERVAL = 2.0, 5.0
 
 
 def serve(request: p.Open, registration: Registration, keeper: int) -> None:
@@ -62,11 +56,9 @@ def serve(request: p.Open, registration: Registration, keeper: int) -> None:
     asyncio.run(main())
 
 
-def _pids(found: list[psutil.Process]) -> str:
-    return ", ".join(str(process.pid) for process in found[:8]) + (", ..." if len(found) > 8 else "")
-
-
 class LocalHost:
+    """The `core.Host` of a real machine. It builds the agent's parts, and passes each command to the right one."""
+
     def __init__(self, request: p.Open, registration: Registration, keeper: int) -> None:
         self._request = request
         self._registration = registration
@@ -76,37 +68,37 @@ class LocalHost:
         self._loop = asyncio.get_running_loop()
         self._clock = RunningClock()
         self._children = Children()
-        folder = None
+        spool_folder = None
         with debuglog.suppress(OSError):
-            folder = runtime.runtime_dir()
-        self._uplink = Uplink(self._clock, folder)
-        self._agent = Agent(request, self, self._uplink, self._clock)
+            spool_folder = runtime.runtime_dir()
+        self._agent = Agent(request, self, self._clock, spool_folder)
+        self._uplink = self._agent.uplink
+        self._keeper = Pipe(keeper, keeper, self._hear_keeper)
+        self._faults = 0
+
         self._group = WorkerGroup(
             self._children, self._uplink, registration, self._env, self._note_exit, request.grace
         )
-        self._gpus = GpuReader(self._children, request.run_id, self._env, self._warn)
+        self._teardown = Teardown(self._children, self._group, self._warn)
+        self._census = Census(self._children, self._group, registration, self._clock)
         self._uses_gpus = False
-        self._spared: set[int] = set()
         self._withdrawn: set[int] = set()
+        """The tasks that the user has stopped."""
+        self._signals: SignalRelay | None = None
+        if "SLURM_JOB_ID" in os.environ:
+            self._signals = SignalRelay(self._group.forward)
+
+        self._gpus = GpuReader(self._children, request.run_id, self._env, self._warn)
+        self._gpu_poll: asyncio.Future[None] | None = None
         self._spy = PySpy(self._children)
         self._observer = Observer(self._group, self._gpus, self._spy, request.run_id, self._uplink.send)
         self._profiles = Profiles(self._group.probes)
         self._work = WorkMeter(self._group)
+        self._supplies = SupplyPoll(self._folder, self._group, self._uplink.send)
+        self._shared: SharedFilesWatch | None = None
+
         self._peers = Peers(request.agent, request.token, self._clock, self._agent.decide)
         self._rendezvous = RendezvousServer()
-        self._keeper = Pipe(keeper, keeper, self._hear_keeper)
-        self._signals = SignalRelay(self._group.forward) if "SLURM_JOB_ID" in os.environ else None
-        self._sweep: Sweep | None = None
-        self._shared: SharedFilesWatch | None = None
-        self._last_exit = Wakeup()
-        self._gpu_poll: asyncio.Future[None] | None = None
-        self._supply_watch: asyncio.Future[None] | None = None
-        self._supplies: list[tuple[str, str, int, int]] = []
-        """Read, and not yet sent."""
-        self._births = procs.Births()
-        self._counted: dict[int, int] = {}
-        self._faults = 0
-        self._started = self._next_census = 0.0
 
     async def run(self) -> None:
         loop = self._loop
@@ -121,10 +113,11 @@ class LocalHost:
         stream = os.dup(0), os.dup(1)
         os.dup2(os.open(os.devnull, os.O_RDWR), 0)
         os.dup2(0, 1)  # a stray print cannot corrupt the stream now
-        self._uplink.connect(Pipe(*stream, lambda _: None))
+        self._uplink.connect(Pipe(*stream, self._uplink.receive))
         self._listen()
         with debuglog.suppress(OSError):
-            self._take_callers(sockets.abstract_name(self._request.run_id, self._request.agent))
+            address = sockets.abstract_name(self._request.run_id, self._request.agent)
+            take_callers(address, self._agent.welcome)
         if self._registration.error:
             lack = "cleanup, GPU claims and diagnosis may not work there"
             self._warn(f"cannot keep a record of this run ({self._registration.error}): {lack}")
@@ -144,10 +137,9 @@ class LocalHost:
         return self._group.failed
 
     def begin(self, order: p.Begin) -> None:
-        self._sweep = None
         self._group.workers.clear()
         self._observer.begin_attempt(order.status_every)
-        self._supply_watch = self._supply_watch or asyncio.ensure_future(self._watch_supplies())
+        self._supplies.start()
 
     def start(self, order: p.Start) -> None:
         if not self._uses_gpus and any(is_gpu_worker(worker["env"]) for worker in order.workers):
@@ -158,20 +150,13 @@ class LocalHost:
             self._uplink.send(trouble)
         for task in self._withdrawn.intersection(spec["task"] for spec in order.workers):
             self._group.end_task(task)  # an outage held its `Start` up, and `EndTask` passed that
-        self._started = self._next_census = self._clock.now()
+        self._census.note_start()
 
     def sweep(self, stop: p.Stop) -> Awaitable[p.Swept]:
-        first = self._group.dismiss()
-        self._sweep = Sweep(self._children.of_the_job, first, stop.grace, stop.finished, self._uses_gpus)
-        if stop.hurry:
-            self._sweep.skip_gpu_wait()
-        return self._run_sweep(self._sweep, stop.finished)
+        return self._teardown.start(stop, self._uses_gpus, self._shared)
 
     def hurry(self, stop: p.Stop) -> None:
-        if self._sweep and not stop.finished:
-            self._sweep.hurry(stop.grace)
-        if self._sweep and stop.hurry:
-            self._sweep.skip_gpu_wait()
+        self._teardown.hurry(stop)
 
     def serve(self, command: p.HostCommand, payload: bytes) -> Awaitable[p.Report] | None:
         if isinstance(command, p.TakeInventory):
@@ -225,8 +210,9 @@ class LocalHost:
         self._peers.beat(mesh)
 
     def with_statuses(self, beat: p.Beat) -> p.Beat:
-        supplies, self._supplies = self._supplies, []
-        return beat._replace(ranks=self._observer.news(), idle=self._work.idle(beat.stamp), supplies=supplies)
+        return beat._replace(
+            ranks=self._observer.news(), idle=self._work.idle(beat.stamp), supplies=self._supplies.news()
+        )
 
     def lease(self) -> tuple[int, str]:
         return registry.read_lease(self._request.run_id)
@@ -257,13 +243,12 @@ class LocalHost:
         finally:
             os._exit(0)  # nothing here is worth a wait, and the keeper sweeps whatever is left
 
-    # The rest.
+    # What the machine tells the agent, and the commands that take several steps.
 
     def _note_exit(self) -> None:
         if self._shared:
             self._shared.note_exit()
-        if not self._group.running:
-            self._last_exit.wake()
+        self._teardown.note_exit()
         self._agent.decide()
 
     def _hear_keeper(self, signums: bytes) -> None:
@@ -279,32 +264,11 @@ class LocalHost:
 
     def _listen(self) -> None:
         try:
-            self._take_callers(self._registration.path(registry.AGENT_SOCKET))
+            take_callers(self._registration.path(registry.AGENT_SOCKET), self._agent.welcome)
             self._group.probes.listen(self._registration.path("probe"))
             self._group.debuggers.listen(self._registration.path("probe-pdb"))
         except OSError as error:
             self._registration.error = str(error)
-
-    def _take_callers(self, address: str) -> None:
-        def accept() -> None:
-            with debuglog.suppress(OSError), listener.accept()[0] as connection:
-                if not sockets.is_abstract(address) or sockets.is_own_user(connection):
-                    self._await_request(connection.detach(), is_trusted=not sockets.is_abstract(address))
-
-        listener: socket.socket = listen_on(address, accept)
-
-    def _await_request(self, fd: int, is_trusted: bool) -> None:
-        decoder = p.Decoder()
-
-        def on_data(data: bytes) -> None:
-            with debuglog.suppress(p.ProtocolError):
-                for frame in decoder.feed(data)[:1]:  # a caller says no more until it has an answer
-                    timer.cancel()
-                    caller.on_data = lambda _: None
-                    self._agent.welcome(caller, frame.message, is_trusted)
-
-        caller = Pipe(fd, fd, on_data)
-        timer = self._loop.call_later(_CALLER_PATIENCE, caller.close)
 
     async def _inspect(self, request: p.Inspect) -> p.Inspected:
         answer = await self._observer.inspect(request)
@@ -324,43 +288,6 @@ class LocalHost:
         self._shared = watch
         return activity
 
-    async def _run_sweep(self, sweep: Sweep, is_finished: bool) -> p.Swept:
-        told = False
-        if self._shared and not is_finished:
-            await self._shared.before_stop()
-        while (result := sweep.step()) is None:
-            if sweep.lingering and not told:
-                told = True
-                self._warn(
-                    f"killed processes are still there (pid {_pids(sweep.lingering)}), perhaps releasing GPU "
-                    f"memory. They get up to {GPU_KILL_WAIT:g} s; a second Ctrl-C skips the wait"
-                )
-            self._group.debuggers.dismiss()
-            await asyncio.wait([self._last_exit.next()], timeout=sweep.pause)
-        if spared := [process for process in sweep.spared if process.pid not in self._spared]:
-            self._spared.update(process.pid for process in spared)
-            self._warn(
-                f"the job started MPS (pid {_pids(spared)}), which is left running since others may use it\n"
-                "  To end it: echo quit | nvidia-cuda-mps-control"
-            )
-        self._children.reap()
-        self._group.close_output()
-        if self._shared:
-            await self._shared.after_sweep(result, is_finished)
-        return result
-
-    async def _watch_supplies(self) -> None:
-        watch = ShortageWatch()
-        await asyncio.sleep(_FIRST_SUPPLY_CHECK)
-        while not self._group.running:
-            await asyncio.sleep(_FIRST_SUPPLY_CHECK)
-        while True:
-            supplies = await in_thread(lambda: read_supplies(self._folder))
-            self._supplies = list(supplies)
-            for shortage in watch.news(supplies):
-                self._uplink.send(shortage)
-            await asyncio.sleep(_SUPPLY_INTERVAL)
-
     def _warn(self, text: str) -> None:
         self._uplink.send(p.Note(text))
 
@@ -377,23 +304,6 @@ class LocalHost:
         if self._registration.restore():
             self._listen()
         self._registration.note_unattended(self._group.running != [] and not self._agent.hears_launcher)
-        self._take_census()
+        self._census.take_if_due()
         if self._agent.state is AgentState.RUNNING and (poll := self._observer.gpu_poll()):
             self._gpu_poll = asyncio.ensure_future(poll)
-
-    def _take_census(self) -> None:
-        if not self._group.workers or self._clock.now() < self._next_census:
-            return
-        began = time.process_time()
-        ranks = {worker.process.pid: worker.rank for worker in self._group.running if worker.process}
-        if self._births.any_new() or ranks != self._counted:  # a standby becomes a worker without being born
-            self._counted = ranks
-            found = [each.pid for each in self._children.of_the_job()[:4096]]
-            self._registration.note_processes([(pid, procs.start_time(pid), ranks.get(pid)) for pid in found])
-        self._registration.refresh()
-        # Reading the process table is kept to a thousandth of the time, however large it is, except while
-        # the job is young and still starting its helpers.
-        now = self._clock.now()
-        self._next_census = now + max(
-            1.0, min(1000 * (time.process_time() - began), (now - self._started) / 2)
-        )

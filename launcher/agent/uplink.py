@@ -20,10 +20,18 @@ _DROPPED = "some output was dropped: more came than could be kept while the laun
 
 
 class Uplink:
-    def __init__(self, clock: RunningClock, spool_folder: str | None) -> None:
-        self.on_command: Callable[[p.Frame], None] = lambda _: None
-        self.on_change: Callable[[], None] = lambda: None
-        """Called when the stream has closed, or messages were confirmed."""
+    """Sends the agent's reports and receives its commands, over whichever stream leads to the launcher now."""
+
+    def __init__(
+        self,
+        clock: RunningClock,
+        spool_folder: str | None,
+        on_command: Callable[[p.Frame], None],
+        on_change: Callable[[], None],
+    ) -> None:
+        """`on_change` is called when the stream has closed, or messages were confirmed."""
+        self._on_command = on_command
+        self._on_change = on_change
         self.is_proven = False
         """Whether the launcher has answered on this very stream, and not given up on it half way."""
         self.history: list[bytes] = []
@@ -53,8 +61,9 @@ class Uplink:
     def connect(self, pipe: Pipe, launcher_received: int | None = None) -> None:
         """Uses this stream from now on. `launcher_received` is given for all but the first."""
         self.disconnect()
-        self._pipe, self.is_proven = pipe, False
-        pipe.on_data = self._on_data
+        self._pipe = pipe
+        self.is_proven = False
+        pipe.on_data = self.receive
         if launcher_received is not None:
             self.channel.resume(launcher_received)
             self.signal(p.Attached(self.channel.received))
@@ -63,6 +72,31 @@ class Uplink:
     def disconnect(self) -> None:
         if self._pipe:
             self._pipe.close()
+
+    def receive(self, data: bytes) -> None:
+        """Takes the next bytes from the stream, or none at its end."""
+        confirmed = self.channel.confirmed
+        received = self.channel.received
+        try:
+            frames = self.channel.feed(data)
+        except p.ProtocolError:
+            debuglog.passed_over()
+            frames = []
+            self.disconnect()
+        for frame in frames:
+            if isinstance(frame.message, p.Ack):
+                self.is_proven = True
+                self._answered = max(self._answered, frame.message.stamp)
+            else:
+                self._on_command(frame)
+        if self.channel.received > received:
+            self.signal(p.Ack(self.channel.received))
+        if self.channel.confirmed > confirmed:
+            self._progressed = self._clock.now()
+            self.report_drops()
+        self._flush()
+        if self.channel.confirmed > confirmed or not self.connected:
+            self._on_change()
 
     def send(
         self, message: p.Report, payload: bytes = b"", lane: Lane = Lane.URGENT, request: int = 0
@@ -97,26 +131,3 @@ class Uplink:
     def _flush(self) -> None:
         if (data := self.channel.take_outgoing()) and self._pipe:
             self._pipe.write(data)
-
-    def _on_data(self, data: bytes) -> None:
-        confirmed, received = self.channel.confirmed, self.channel.received
-        try:
-            frames = self.channel.feed(data)
-        except p.ProtocolError:
-            debuglog.passed_over()
-            frames = []
-            self.disconnect()
-        for frame in frames:
-            if isinstance(frame.message, p.Ack):
-                self.is_proven = True
-                self._answered = max(self._answered, frame.message.stamp)
-            else:
-                self.on_command(frame)
-        if self.channel.received > received:
-            self.signal(p.Ack(self.channel.received))
-        if self.channel.confirmed > confirmed:
-            self._progressed = self._clock.now()
-            self.report_drops()
-        self._flush()
-        if self.channel.confirmed > confirmed or not self.connected:
-            self.on_change()

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from launcher import protocol as p
 from launcher import wording
-from launcher.common import debuglog
+from launcher.common import debuglog, faults
 from launcher.common.timing import BEAT_INTERVAL, RunningClock, hearing_window, silence_limit
 from launcher.common.waiting import within
 from launcher.hosts import host_state, oneshot
@@ -36,12 +36,16 @@ class Owner(Protocol):
 
 
 class _Request(NamedTuple):
+    """A request that has been sent, and whose answer is awaited."""
+
     answer: "asyncio.Future[p.Report | None]"
     """None if none will come."""
     deadline: float
 
 
 class Link:
+    """Sends one agent its commands, passes its reports to the owner, and dials again when the stream breaks."""
+
     def __init__(
         self, dialer: Dialer, index: int, request: p.Open, clock: RunningClock, owner: Owner
     ) -> None:
@@ -127,7 +131,9 @@ class Link:
 
     def adopt(self, hello: p.Hello, attempt: int, sighting: oneshot.Sighting | None) -> None:
         """Takes an agent that another launcher started. Without a sighting, its host has yet to be reached."""
-        self.hello, self.is_leased, self._adopted_attempt = hello, False, attempt
+        self.hello = hello
+        self.is_leased = False
+        self._adopted_attempt = attempt
         self._owner.on_hello(self)
         if sighting:
             self._take_sighting(sighting)
@@ -164,12 +170,15 @@ class Link:
 
     def check(self) -> None:
         """Notices silence and overdue answers. To be called several times a second."""
-        now, timeout = self._clock.now(), self.request.peer_timeout
+        now = self._clock.now()
+        timeout = self.request.peer_timeout
         silence = now - self._heard
         if silence > hearing_window(timeout) and not self.dialer.is_local:
             self._fire(Trigger.MISS)
         if self._requests:
-            limit = max(silence_limit(timeout), _HELLO_TIMEOUT if self.state is HostState.OPENING else 0)
+            limit = silence_limit(timeout)
+            if self.state is HostState.OPENING:
+                limit = max(limit, _HELLO_TIMEOUT)
             self._fail_requests(lambda request: silence > limit or now > request.deadline)
 
     def witness_loss(self) -> None:
@@ -225,10 +234,9 @@ class Link:
                 self._stream.abort()
 
     def _expect(self, number: int, timeout: float) -> "asyncio.Future[p.Report | None]":
-        self._requests[number] = _Request(
-            asyncio.get_running_loop().create_future(), self._clock.now() + timeout
-        )
-        return self._requests[number].answer
+        answer = asyncio.get_running_loop().create_future()
+        self._requests[number] = _Request(answer, self._clock.now() + timeout)
+        return answer
 
     def _settle(self, number: int, answer: p.Report | None) -> None:
         if (request := self._requests.pop(number, None)) and not request.answer.done():
@@ -266,7 +274,10 @@ class Link:
         pause = 0.5
         while self._is_missed:
             with debuglog.suppress(HostError):
-                await (self._attach() if self.is_leased else self._lease())
+                if self.is_leased:
+                    await self._attach()
+                else:
+                    await self._lease()
                 if not self._is_missed:
                     return
             await asyncio.sleep(pause)
@@ -290,7 +301,8 @@ class Link:
         self._channel.take_over(found.confirmed, found.received)
         self._clock_offset = self._clock.real() - sighting.at
         self._known_up_to = found.sent
-        self.is_leased, self.is_leaving = True, found.state in ("ending", "leaving", "gone")
+        self.is_leased = True
+        self.is_leaving = found.state in ("ending", "leaving", "gone")
         self._owner.on_sighting(self, sighting)
 
     async def _attach(self) -> None:
@@ -316,7 +328,8 @@ class Link:
     def _resume(self, stream: Stream, theirs_received: int) -> None:
         if self._stream:
             self._stream.abort()
-        self._stream, self._heard = stream, self._clock.now()
+        self._stream = stream
+        self._heard = self._clock.now()
         self._channel.resume(theirs_received)
         self._flush()
         self._acknowledge()
@@ -336,19 +349,29 @@ class Link:
         try:
             frames = self._channel.feed(data)
         except p.ProtocolError as error:
-            self._fault, frames, data = str(error), [], b""
+            self._fault = str(error)
             self._stream.abort()
+            return self._note_end_of_stream()
         if not data:
-            return self._fire(Trigger.PROOF_OF_DEATH if self.state is HostState.OPENING else Trigger.MISS)
+            return self._note_end_of_stream()
         self._heard = self._clock.now()
+        # The channel has counted all these frames as received, so one that is dropped here never comes again.
         if self._is_missed:
-            self._fire(Trigger.HEAR)
+            with faults.contained():
+                self._fire(Trigger.HEAR)
         for frame in frames:
             if self.state is not HostState.CLOSED:
-                self._take(frame)
+                with faults.contained():
+                    self._take(frame)
         self._flush()
         if not all(isinstance(frame.message, p.Ack) for frame in frames):
             self._acknowledge()
+
+    def _note_end_of_stream(self) -> None:
+        if self.state is HostState.OPENING:
+            self._fire(Trigger.PROOF_OF_DEATH)
+        else:
+            self._fire(Trigger.MISS)
 
     def _take(self, frame: p.Frame) -> None:
         message = frame.message

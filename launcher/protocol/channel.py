@@ -65,7 +65,8 @@ class Channel:
 
     def take_outgoing(self) -> bytes:
         """The bytes to write now. Without a stream they may be dropped, since `resume` makes them again."""
-        outgoing, self._outgoing = self._outgoing, []
+        outgoing = self._outgoing
+        self._outgoing = []
         return b"".join(outgoing)
 
     def feed(self, data: bytes) -> list[Frame]:
@@ -90,7 +91,8 @@ class Channel:
 
     def take_over(self, received: int, confirmed: int) -> None:
         """Takes the place of an end that had got so far. What was given to `send` follows from there."""
-        self.received, self.confirmed = received, confirmed
+        self.received = received
+        self.confirmed = confirmed
         self._unconfirmed = deque(
             (lane, numbered(encoded, sequence))
             for sequence, (lane, encoded) in enumerate(self._unconfirmed, confirmed + 1)

@@ -6,7 +6,6 @@ import json
 from launcher import protocol as p
 from launcher.agent.callers import undelivered
 from launcher.agent.core import Agent
-from launcher.agent.uplink import Uplink
 from launcher.common.timing import BEAT_INTERVAL, RunningClock
 from launcher.protocol.channel import Lane
 
@@ -33,8 +32,8 @@ class SimulatedHost:
         self.ends = [end]
         self.has_lost_keeper = self.was_reported_dead = False
         self.clock = RunningClock(self.loop.time)
-        self.uplink = Uplink(self.clock, None)
-        self.agent = Agent(request, self, self.uplink, self.clock)
+        self.agent = Agent(request, self, self.clock, None)
+        self.uplink = self.agent.uplink
         self.independent, self.kill_at = False, 0.0
         end.loop = self.loop
         self.uplink.connect(end)
