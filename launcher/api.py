@@ -16,13 +16,15 @@ from launcher import wording
 from launcher.cli import options as shared
 from launcher.cli import terminal
 from launcher.cli.parser import Parser
-from launcher.cli.values import option_for, words_for
 from launcher.client.dry_run import dry_run
 from launcher.client.embedded import on_own_thread, python_streams, run_embedded
 from launcher.common import debuglog
 from launcher.errors import Refused, RunFailed
 from launcher.hosts.dialing import in_the_copy, load_hosts, parse_hosts
+from launcher.options.keywords import words_for
 from launcher.options.record import Command, Options
+from launcher.options.row import Group
+from launcher.options.table import BY_FLAG
 from launcher.planning.dialects import unused_count_warnings
 from launcher.planning.hosts import Host
 from launcher.planning.model import Plan
@@ -33,13 +35,6 @@ T = TypeVar("T")
 Resources = str | os.PathLike[str] | Sequence[str] | None
 
 PICKLE_LIMIT = 256 << 20
-# Switches of the command line that cannot be on here, and what to do instead.
-_NOT_FROM_PYTHON = {
-    "requeue": "It needs Slurm's signals, which belong to this program. Use the command line.",
-    "detach": "Use the command line, or call launcher.run from a thread.",
-    "dry_run": "Call launcher.plan.",
-    "json": "launcher.plan returns the plan as an object.",
-}
 
 
 def plan(resources: Resources = None, **options: Any) -> Plan:
@@ -123,17 +118,17 @@ def raise_unless_succeeded(report: Report) -> None:
 def parse_options(
     keywords: Mapping[str, Any], script: list[str], resources: Resources
 ) -> tuple[Options, list[Host]]:
-    """Every keyword is obeyed or refused. One that is None keeps its default."""
+    """Returns the options and the hosts. Every keyword is obeyed or refused, and one that is None keeps its default."""
     parser = Parser("launch", "", add_help=False)
-    shared.add_job_options(parser)
-    shared.add_supervision_options(parser)
+    parser.add_groups(list(Group))
     given = {"resources": resources, **keywords}
     places = [name for name in ("resources", "hostfile", "hosts") if given.get(name) is not None]
     if len(places) > 1:
         raise Refused(f"{places[0]}= and {places[1]}= both name the hosts\n  Drop one.")
-    parsed = parser.parse_args(
-        [word for name, value in keywords.items() for word in _words(name, value, parser)]
-    )
+    words = []
+    for name, value in keywords.items():
+        words += _words(name, value, parser)
+    parsed = parser.parse_args(words)
     lines = None
     if isinstance(resources, str | bytes | os.PathLike):
         parsed.resources = os.fsdecode(resources)
@@ -154,18 +149,23 @@ def _as_lines(resources: Sequence[str]) -> str:
 
 
 def _words(name: str, value: Any, parser: Parser) -> list[str]:
-    if name in _NOT_FROM_PYTHON:
-        if value:
-            raise Refused(f"{name}= cannot be used from Python\n  {_NOT_FROM_PYTHON[name]}")
-        return []
+    """Returns the words of the command line for one keyword."""
     try:
-        option = option_for(name, parser)
-        return [] if value is None else words_for(option, value, parser)
+        option = BY_FLAG[parser.flag_for(name)]
+        if value is None:
+            return []
+        if not option.not_from_python:
+            return words_for(option, value)
     except Refused as error:
         raise Refused(f"{name}=: {error}") from None
+    if value:
+        raise Refused(f"{name}= cannot be used from Python\n  {option.not_from_python}")
+    return []
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles a function for the workers."""
+
     def reducer_override(self, obj: object) -> Any:
         """cloudpickle's own way with code drops the file's name, which a verdict needs."""
         if isinstance(obj, types.CodeType):
@@ -178,7 +178,7 @@ def with_call(
 ) -> Options:
     if options.survive:
         raise Refused(
-            "a function's results need this program, so it cannot go with survive=\n  Pass a script."
+            "a function's results need this program, so it cannot be used with survive=\n  Pass a script."
         )
     if options.tasks is not None:
         raise Refused("each= gives arguments to a script, not to a function\n  Pass a script.")
@@ -195,8 +195,9 @@ def with_call(
         )
     # Functions from the caller's own modules travel by name, and must be found again.
     folders = [os.path.abspath(entry) for entry in sys.path if is_users(os.path.abspath(entry) + "/")]
-    folders = list(map(in_the_copy, folders)) if options.sync else folders
+    if options.sync:
+        folders = [in_the_copy(folder) for folder in folders]
     name = getattr(function, "__qualname__", "a function")
-    return options._replace(
-        command=Command("function", name, call=pickle.dumps((folders, PICKLE_LIMIT)) + call)
+    return dataclasses.replace(
+        options, command=Command("function", name, call=pickle.dumps((folders, PICKLE_LIMIT)) + call)
     )

@@ -11,20 +11,21 @@ import sys
 import tempfile
 import unittest
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, ParamSpec
+from typing import Any, Literal, NamedTuple, ParamSpec
 
 import cloudpickle
 import pytest
 from _pytest.assertion import util as assertions
 
-from launcher import wording
+from launcher import api, wording
+from launcher.client.embedded import python_streams, run_embedded
 from launcher.common import debuglog
 from launcher.diagnosis.failure.causes import CONSEQUENCE
+from launcher.render.stacks import folded_stacks
 from launcher.results.report import Report
-
-if TYPE_CHECKING:
-    from launcher.supervisor.job import Job
+from launcher.supervisor.job import Job
 
 __all__ = ["distributed_test"]
 
@@ -52,7 +53,12 @@ def distributed_test(
     `backend` is "nccl", "gloo", or None for NCCL where there are GPUs. A world size for which there are too few
     is skipped. A wait for other ranks fails after `stall_timeout` seconds, and anything else after `timeout`.
     """
-    sizes = [world_size] if isinstance(world_size, int) else [] if callable(world_size) else list(world_size)
+    if isinstance(world_size, int):
+        sizes = [world_size]
+    elif callable(world_size):  # the decorator was written without parentheses
+        sizes = []
+    else:
+        sizes = list(world_size)
     if not sizes or min(sizes) < 1 or backend not in (None, "gloo", "nccl"):
         raise ValueError('write @distributed_test(world_size=[1, 2]), with backend "gloo", "nccl" or None')
 
@@ -85,9 +91,7 @@ def distributed_test(
 
 @functools.cache
 def _count_gpus() -> int:
-    from launcher.api import plan
-
-    return sum(worker.gpu is not None for worker in plan(["localhost"]).workers)
+    return sum(worker.gpu is not None for worker in api.plan(["localhost"]).workers)
 
 
 def _run(
@@ -95,13 +99,9 @@ def _run(
 ) -> list[_Ending]:
     """Runs the test with one world size. Raises if it has failed on any rank."""
     __tracebackhide__ = True
-    from launcher import api
-    from launcher.client.embedded import python_streams, run_embedded
-    from launcher.render.stacks import folded_stacks
-
     overdue: list[str] = []
 
-    async def enforce_timeout(job: "Job") -> None:
+    async def enforce_timeout(job: Job) -> None:
         await asyncio.sleep(timeout)
         snapshots = job.attempt.state.read(await job.attempt.look()) if job.attempt else {}
         overdue.extend([f"not finished after {timeout:g} s", *folded_stacks(snapshots)])
@@ -113,8 +113,6 @@ def _run(
             "nproc_per_node": size,
             "python": sys.executable,
             "preload": "torch",
-        }
-        settings |= {
             "stall_timeout": stall_timeout,
             "grace": 2,
             "allow_busy_gpus": True,
@@ -124,7 +122,7 @@ def _run(
         with _travelling_whole(function):
             options = api.with_call(options, _in_worker, (function, arguments, backend, folder), {})
         report, _ = run_embedded(
-            options._replace(listed=False), lambda: hosts, python_streams(), enforce_timeout
+            replace(options, listed=False), lambda: hosts, python_streams(), enforce_timeout
         )
         endings = _read_endings(folder)
     if overdue:

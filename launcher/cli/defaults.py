@@ -7,35 +7,22 @@ import re
 import stat
 from typing import Any, NamedTuple
 
+import tomli
+
 from launcher import wording
 from launcher.cli import terminal, trust
-from launcher.cli.parser import Parser
-from launcher.cli.values import REPEATABLE, option_for, words_for
+from launcher.cli.parser import Parser, add_option
 from launcher.errors import Refused
+from launcher.options.keywords import words_for
+from launcher.options.row import Option
+from launcher.options.table import BY_FLAG, option_of, subject_of
 from launcher.planning.hosts import Host
 from launcher.spec.text import MAX_FILE_BYTES, read_text
 
 _OWN_FILE, _PROJECT_FILE = "launch.toml", "pyproject.toml"
 _OUR_TABLE = re.compile(rb"""tool["' ]{0,9}\.["' ]{0,9}launch|(?m:^\[tool\])""")
 _MOST_VALUES = 1000  # argparse takes quadratic time
-_NOT_A_DEFAULT = (
-    "detach",
-    "dry-run",
-    "json",
-    "help",
-    "help-all",
-    "version",
-    "module",
-    "no-python",
-    "no-defaults",
-)
-_WHICH_HOSTS = ("--resources", "--hostfile", "--hosts", "--standalone")
-# Options of the command line, and the defaults that each replaces besides its own.
-_REPLACES = {
-    **dict.fromkeys(_WHICH_HOSTS, _WHICH_HOSTS),
-    **dict.fromkeys(("--cpu", "--nproc-per-node"), ("--gpus", "--gpu-memory")),
-    "--gpus": ("--cpu", "--nproc-per-node"),
-}
+_READ_NO_DEFAULTS = ("--no-defaults", "--help", "-h", "--help-all", "--version")
 
 
 class Defaults(NamedTuple):
@@ -48,7 +35,7 @@ class Defaults(NamedTuple):
     """The words that a command which runs no script must leave out; see `trust`."""
 
     def guarded(self) -> "Defaults":
-        """For a command that runs no script."""
+        """Returns the defaults that a command which runs no script may use."""
         withheld = trust.untrusted_words(self.words)
         left_out = set(withheld)
         return Defaults([word for word in self.words if word not in left_out], self.file, tuple(withheld))
@@ -73,54 +60,80 @@ class Defaults(NamedTuple):
 
     def remember_use(self, hosts: list[Host]) -> None:
         """For a real launch: other commands may use these settings from now on."""
-        trust.remember(self.words, hosts if self._names_the_hosts else [])
+        if not self._names_the_hosts:
+            hosts = []
+        trust.remember(self.words, hosts)
 
     @property
     def _names_the_hosts(self) -> bool:
-        return any(word.partition("=")[0] in _WHICH_HOSTS for word in self.words)
+        return any(option_of(word).name == "resources" for word in self.words)
 
 
 def add_defaults_option(parser: Parser) -> None:
-    parser.add_argument("--no-defaults", action="store_true", help="ignore launch.toml and pyproject.toml")
+    add_option(parser, BY_FLAG["--no-defaults"])
 
 
 def read_defaults(parser: Parser, given: list[str], every_option: Parser) -> Defaults:
-    """The defaults that `given` does not replace. `parser` may know only some of `every_option`."""
-    names = {word.partition("=")[0] for word in given}
-    if names & {"--no-defaults", "--help", "-h", "--help-all", "--version"} or not (found := _find_table()):
+    """Returns the defaults that the words `given` do not replace. `parser` may know only some of `every_option`."""
+    if any(subject_of(word) in _READ_NO_DEFAULTS for word in given):
+        return Defaults([])
+    found = _find_table()
+    if not found:
         return Defaults([])
     file, table = found
     _refuse_if_others_can_write(file)
-    replaced = {other for name in names for other in _REPLACES.get(name, ())}
-    replaced |= names.difference(REPEATABLE)
-    given_variables = set(map(_variable_set_by, given)) - {None}
+    words = _words_of(table, file, every_option)
+    words = [word for word in _not_replaced(words, given) if option_of(word).flag in parser.options]
+    if not words:
+        return Defaults([])
+    return Defaults(words, file)
+
+
+def _words_of(table: dict[str, Any], file: str, parser: Parser) -> list[str]:
+    """Returns the whole table as words of a command line. Refuses the first key that is wrong."""
     words: list[str] = []
     keys: dict[str, str] = {}
     for key, value in table.items():
         try:
-            option = _default_option(key, every_option)
-            if (earlier := keys.setdefault(every_option.options[option].dest, key)) != key:
+            option = _option_for(key, parser)
+            earlier = keys.setdefault(option.name, key)
+            if earlier != key:
                 raise Refused(f"{earlier} sets the same\n  Keep one of the two.")
-            own = words_for(option, _with_booleans_as_written(value), every_option)
+            own = words_for(option, _with_booleans_as_written(value))
             if len(own) > _MOST_VALUES:
                 raise Refused(
                     f"it has more than {_MOST_VALUES:,} values\n  Check that this is the right file."
                 )
-            every_option.parse_args(own)
+            parser.parse_args(own)
         except Refused as error:
             raise Refused(f"{file}: {wording.clip(key, 40)}: {error}") from None
-        if option in parser.options and option not in replaced:
-            words += [word for word in own if _variable_set_by(word) not in given_variables]
-    return Defaults(words, file if words else None)
+        words += own
+    return words
 
 
-def _variable_set_by(word: str) -> str | None:
-    return word.split("=")[1] if word.startswith("--env=") else None
+def _not_replaced(words: list[str], given: list[str]) -> list[str]:
+    """Returns those of the file's words that the command line leaves in force."""
+    replaced_options: set[str] = set()
+    replaced_variables = set()
+    for word in given:
+        option = BY_FLAG.get(word.partition("=")[0])
+        if option is None:  # it is the command's own, such as --watch
+            continue
+        replaced_options.update(BY_FLAG[flag].name for flag in option.replaces)
+        if option.sets_variables:
+            replaced_variables.add(subject_of(word))
+        elif not option.repeatable:
+            replaced_options.add(option.name)
+    return [
+        word
+        for word in words
+        if option_of(word).name not in replaced_options and subject_of(word) not in replaced_variables
+    ]
 
 
-def _default_option(key: str, parser: Parser) -> str:
-    option = option_for(key, parser)
-    if option.removeprefix("--") in _NOT_A_DEFAULT:
+def _option_for(key: str, parser: Parser) -> Option[Any]:
+    option = BY_FLAG.get(parser.flag_for(key))
+    if option is None or not option.in_file:
         raise Refused("this cannot be a default\n  Give it on the command line.")
     return option
 
@@ -129,7 +142,11 @@ def _with_booleans_as_written(value: object) -> object:
     """A variable that is set to TOML's `true` holds "true", and not Python's "True"."""
     if not isinstance(value, dict):
         return value
-    return {name: str(each).lower() if isinstance(each, bool) else each for name, each in value.items()}
+    written = dict(value)
+    for name, each in value.items():
+        if isinstance(each, bool):
+            written[name] = str(each).lower()
+    return written
 
 
 def _find_table() -> tuple[str, dict[str, Any]] | None:
@@ -166,7 +183,9 @@ def _project_table() -> dict[str, Any]:
 
 def _tool_table(document: dict[str, Any], file: str) -> dict[str, Any]:
     tools = document.get("tool")
-    table = tools.get("launch", {}) if isinstance(tools, dict) else {}
+    if not isinstance(tools, dict):
+        return {}
+    table = tools.get("launch", {})
     if not isinstance(table, dict):
         raise Refused(
             f"{file}: tool.launch is not a table\n  Write [tool.launch], with the options below it."
@@ -175,8 +194,6 @@ def _tool_table(document: dict[str, Any], file: str) -> dict[str, Any]:
 
 
 def _parse(text: str, file: str) -> dict[str, Any]:
-    import tomli
-
     try:
         return tomli.loads(text.lstrip("\ufeff"))
     except tomli.TOMLDecodeError as error:
@@ -190,12 +207,13 @@ def _parse(text: str, file: str) -> dict[str, Any]:
 
 def _refuse_if_others_can_write(file: str) -> None:
     status = os.stat(file)
+    shared_group_can_write = status.st_mode & stat.S_IWGRP and not _is_own_group(status.st_gid)
     if status.st_uid not in (os.getuid(), 0):
-        problem, remedy = "belongs to another user", "Read it, and replace it with a copy of your own."
-    elif status.st_mode & stat.S_IWOTH or (
-        status.st_mode & stat.S_IWGRP and not _is_own_group(status.st_gid)
-    ):
-        problem, remedy = "can be written by other users", f"Run: chmod go-w {file}"
+        problem = "belongs to another user"
+        remedy = "Read it, and replace it with a copy of your own."
+    elif status.st_mode & stat.S_IWOTH or shared_group_can_write:
+        problem = "can be written by other users"
+        remedy = f"Run: chmod go-w {file}"
     else:
         return
     raise Refused(
@@ -206,7 +224,8 @@ def _refuse_if_others_can_write(file: str) -> None:
 def _is_own_group(gid: int) -> bool:
     """Many systems give each user a group of the same name, and let that write to all new files."""
     try:
-        group, user = grp.getgrgid(gid), pwd.getpwuid(os.getuid())
+        group = grp.getgrgid(gid)
+        user = pwd.getpwuid(os.getuid())
     except KeyError:
         return False
     return group.gr_name == user.pw_name and set(group.gr_mem) <= {user.pw_name}

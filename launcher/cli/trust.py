@@ -10,30 +10,17 @@ import os
 from collections.abc import Iterable, Sequence
 
 from launcher.common import debuglog
+from launcher.options.table import BY_FLAG, option_of
 from launcher.planning.hosts import Host
 from launcher.record.folder import runs_dirs
 from launcher.spec.text import MAX_FILE_BYTES
 
-# Variables such as BASH_ENV name code, srun has --prolog, and a folder decides what a relative path finds.
-CAN_RUN_CODE = (
-    "--setup",
-    "--wrap",
-    "--python",
-    "--ssh-config",
-    "--srun-args",
-    "--env",
-    "--env-file",
-    "--on-event",
-    "--workdir",
-    "--sync-dir",
-)
-_NAME_A_FILE = ("--ssh-config", "--env-file")
 _HOST_SETTINGS = ("setup", "python", "workdir")
 
 
 def remember(words: Iterable[str], hosts: Sequence[Host]) -> None:
     """Notes that a real launch uses these options, and these hosts' own settings."""
-    settings = {word for word in words if word.partition("=")[0] in CAN_RUN_CODE} | _own_settings(hosts)
+    settings = {word for word in words if option_of(word).runs_code} | _own_settings(hosts)
     for digest in filter(None, map(_digest, settings)):
         for store in _stores():
             with debuglog.suppress(OSError):
@@ -43,8 +30,8 @@ def remember(words: Iterable[str], hosts: Sequence[Host]) -> None:
 
 
 def untrusted_words(words: Iterable[str]) -> list[str]:
-    """Those that can run code, and that no launch has used."""
-    return [word for word in words if word.partition("=")[0] in CAN_RUN_CODE and not _was_used(word)]
+    """Returns the words that can run code, and that no launch has used."""
+    return [word for word in words if option_of(word).runs_code and not _was_used(word)]
 
 
 def without_untrusted_settings(hosts: Sequence[Host]) -> tuple[list[Host], list[str]]:
@@ -73,15 +60,17 @@ def _stores() -> list[str]:
 
 
 def _digest(setting: str) -> str | None:
-    """Covers the folder too, since `source ./env.sh` is other code in another clone. None for what cannot be read."""
-    option, _, value = setting.partition("=")
+    """Returns a digest of the setting, the file that it names and this folder; None if that file cannot be read."""
+    flag, _, value = setting.partition("=")
+    names_a_file = flag in BY_FLAG and BY_FLAG[flag].code_is_in_file
     content = b""
     with debuglog.suppress(OSError):
-        if option in _NAME_A_FILE and value != os.devnull:
+        if names_a_file and value != os.devnull:
             if not os.path.isfile(value):  # a pipe gives its text only once
                 return None
             with open(value, "rb") as file:
                 content = file.read(MAX_FILE_BYTES)
+        # The folder counts, since `source ./env.sh` is other code in another clone.
         parts = [os.getcwdb(), setting.encode(errors="surrogateescape"), content]
         return hashlib.sha256(b"\0".join(parts)).hexdigest()
     return None

@@ -1,6 +1,7 @@
 """Which hosts a launch is for, and how each gets to its interpreter."""
 
 import os
+from dataclasses import replace
 
 from launcher.common import debuglog
 from launcher.options.record import Options
@@ -16,14 +17,14 @@ from launcher.transport.script import Startup
 
 
 def load_hosts(path: str | None, access: ConnectOptions | None = None) -> list[Host]:
-    """Spares included."""
+    """Returns the hosts of --resources or --hosts, spares included, or else Slurm's nodes or this machine."""
     if isinstance(path, InlineHosts):
         return parse_hosts(path.as_lines(), "--hosts")
     if path is not None:
         text = read_text(path, "resource file")
-        return parse_hosts(
-            from_torques_gpu_file(text) if is_torques_gpu_file(path, os.environ) else text, path
-        )
+        if is_torques_gpu_file(path, os.environ):
+            text = from_torques_gpu_file(text)
+        return parse_hosts(text, path)
     if access and access.allocation:
         return [Host(node, cpu_workers=tasks) for node, tasks in access.allocation.tasks.items()]
     return [Host("localhost")]
@@ -40,12 +41,18 @@ def make_dialer(host: Host, options: Options) -> Dialer:
     access = options.access
     inherits = access.transport_for(host).inherits_environment and not access.wrap
     python = chosen_python(host, options)
+    workdir = None
+    if not options.sync:
+        workdir = host.settings.get("workdir") or _workdir(options)
+    exports = options.exports or {}
+    if not (exports or inherits):
+        exports = forwarded(os.environ)
     startup = Startup(
         python=python or fallback_python(options),
         python_is_default=not python,
-        workdir=None if options.sync else host.settings.get("workdir") or _anchored(options.workdir or "."),
+        workdir=workdir,
         setup=host.settings.get("setup") or options.setup,
-        exports=options.exports or ({} if inherits else forwarded(os.environ)),
+        exports=exports,
         extend_path=not (inherits and access.is_local(host)) or bool(python),
         any_python=bool(access.wrap) and not python,  # a container seldom has the launcher's
         patience=max(options.peer_timeout, 10),
@@ -58,12 +65,15 @@ def pinned(options: Options) -> Options:
     here = ""
     with debuglog.suppress(OSError):  # with --workdir, the job can do without this folder
         here = os.getcwd()
-    workdir = None if options.sync else _anchored(options.workdir or ".")
-    is_here = workdir is None or os.path.normpath(options.workdir or ".") in (".", here)
-    return options._replace(
+    workdir = _workdir(options)
+    origin = here
+    if workdir and os.path.normpath(options.workdir or ".") not in (".", here):
+        origin = f"{here}, in {workdir}"
+    return replace(
+        options,
         python=_named_python(options),
         workdir=workdir,
-        origin=here if is_here else f"{here}, in {workdir}",
+        origin=origin,
         default_python=fallback_python(options),
     )
 
@@ -96,7 +106,16 @@ def fallback_python(options: Options) -> str:
     return options.default_python or default_python()
 
 
+def _workdir(options: Options) -> str | None:
+    """Returns the workers' folder. With --sync there is none yet, since each host chooses its copy."""
+    if options.sync:
+        return None
+    return _anchored(options.workdir or ".")
+
+
 def _anchored(path: str, is_program: bool = False) -> str:
     if path.startswith(("/", "~")) or (is_program and "/" not in path):
         return path
-    return os.path.abspath(path) if ".." in path else os.path.normpath(os.path.join(current_folder(), path))
+    if ".." in path:
+        return os.path.abspath(path)
+    return os.path.normpath(os.path.join(current_folder(), path))

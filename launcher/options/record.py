@@ -1,18 +1,21 @@
-"""Everything that the user chose for a launch."""
+"""Everything that the user chose for a launch, and what the launcher has worked out from that."""
 
-from collections.abc import Container, Mapping
+import dataclasses
+import functools
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from launcher.options.row import Heir, Row
+from launcher.options.table import OptionTable
 from launcher.planning.model import PlanOptions
 from launcher.protocol import Hello
-from launcher.spec.slurm import SlurmJob
+from launcher.spec.slurm import Allocation, SlurmJob
 from launcher.transport.dialer import ConnectOptions
-
-PRELOADABLE = ("torch", "numpy", "torch._dynamo", "horovod.torch")
-"""Each is tested to keep nothing about its rank from the time of its import."""
 
 
 class Command(NamedTuple):
+    """What each worker runs."""
+
     kind: Literal["script", "module", "program", "function", "builtin"]
     target: str
     args: tuple[str, ...] = ()
@@ -21,78 +24,85 @@ class Command(NamedTuple):
 
     def start(self, host: Hello) -> list[str]:
         """The command line up to the arguments."""
+        python = [host.python, "-u"]
+        if self.call:
+            return [*python, f"{host.code}/probe/call.py"]
         if self.kind in ("function", "builtin"):
-            return [host.python, "-u", f"{host.code}/probe/{'call.py' if self.call else self.target}"]
-        return [
-            *{"script": [host.python, "-u"], "module": [host.python, "-u", "-m"]}.get(self.kind, []),
-            self.target,
-        ]
+            return [*python, f"{host.code}/probe/{self.target}"]
+        if self.kind == "script":
+            return [*python, self.target]
+        if self.kind == "module":
+            return [*python, "-m", self.target]
+        return [self.target]
 
 
-class Options(NamedTuple):
-    command: Command | None = None
-    rules: PlanOptions = PlanOptions()
-    access: ConnectOptions = ConnectOptions()
-    setup: str | None = None
-    python: str | None = None
-    workdir: str | None = None
-    env: Mapping[str, str] = {}
-    interface: str | None = None
-    master_addr: str | None = None
-    master_port: int | None = None
-    allow_busy_gpus: bool = False
-    wait_for_gpus: bool = False
-    probe: bool = True
-    stall_warning: float = 30.0
-    stall_timeout: float | None = None
-    progress_timeout: float | None = None
-    peer_timeout: float = 30.0
-    launcher_timeout: float = 86400.0
-    survive: bool = False
-    grace: float = 30.0
-    max_restarts: int = 0
-    restart_args: tuple[str, ...] = ()
-    resume_if: str | None = None
-    no_restart_on: tuple[int, ...] = ()
-    min_workers: int | None = None
-    time_limit: float | None = None
-    on_event: str | None = None
-    share: tuple[str, ...] = ()
-    share_from: str | None = None
-    standby: bool = False
-    requeue: bool = False
-    slurm: SlurmJob | None = None
-    preload: tuple[str, ...] = ()
-    tasks: tuple[tuple[str, ...], ...] | None = None
-    skipped_tasks: tuple[int, ...] = ()
-    retries: int = 0
-    task_timeout: float | None = None
-    gpus_per_task: int = 1
-    is_task: bool = False
-    """Of a sweep, which holds its GPUs."""
-    gpus: int | None = None
-    gpu_memory: int | None = None
-    stdin: bool = False
-    name: str | None = None
-    config: str | None = None
-    """The file that has given defaults."""
-    words: dict[str, list[str]] | None = None
+@dataclass(frozen=True, kw_only=True)
+class Options(OptionTable):
+    """The options of one launch. Those that have a flag are in `OptionTable`; the launcher sets the ones here."""
+
+    command: Command | None = Row(default=None, secret=False, inherited_by=Heir.TAKEOVER | Heir.TASKS).field()
+
+    allocation: Allocation | None = Row(default=None, secret=False, inherited_by=Heir.TASKS).field()
+    """The nodes that Slurm has given us."""
+
+    slurm: SlurmJob | None = Row(default=None, secret=False, inherited_by=Heir.NOBODY).field()
+    """The Slurm job in which this launcher runs."""
+
+    tasks: tuple[tuple[str, ...], ...] | None = Row(
+        default=None, secret=False, inherited_by=Heir.TAKEOVER
+    ).field()
+    """The arguments of each task of --each."""
+
+    skipped_tasks: tuple[int, ...] = Row(default=(), secret=False, inherited_by=Heir.TAKEOVER).field()
+    """The tasks that this retry does not run again."""
+
+    is_task: bool = Row(default=False, secret=False, inherited_by=Heir.TAKEOVER).field()
+    """True if this job is one task of a sweep. The sweep has claimed its GPUs already."""
+
+    config: str | None = Row(default=None, secret=False, inherited_by=Heir.TAKEOVER).field()
+    """The file from which defaults were read."""
+
+    words: dict[str, list[str]] | None = Row(default=None, secret=False, inherited_by=Heir.TAKEOVER).field()
     """For `launch retry`: the options that may be recorded, and the names of those that may not."""
-    local_rank_arg: bool = False
-    sync: bool = False
-    sync_include: tuple[str, ...] = ()
-    sync_dir: str | None = None
-    listed: bool = True
+
+    listed: bool = Row(default=True, secret=False, inherited_by=Heir.NOBODY).field()
     """Whether commands such as `launch status` find the run."""
-    run_dir: str | None = None
-    tag: bool = True
-    show_ranks: Container[int] | None = None
-    verbose: bool = False
-    origin: str = ""
-    """Names the working folder. Successive runs that have the same origin are one line, for --share."""
-    default_python: str | None = None
-    exports: dict[str, str] | None = None
-    """After a takeover, these two are the first launcher's interpreter and the variables that it forwarded."""
+
+    origin: str = Row(default="", secret=False, inherited_by=Heir.TAKEOVER | Heir.TASKS).field()
+    """Names the working folder. For --share, a run continues the earlier runs that have the same origin."""
+
+    default_python: str | None = Row(
+        default=None, secret=False, inherited_by=Heir.TAKEOVER | Heir.TASKS
+    ).field()
+    """The interpreter of the run's first launcher."""
+
+    exports: dict[str, str] | None = Row(
+        default=None, secret=True, inherited_by=Heir.TAKEOVER | Heir.TASKS
+    ).field()
+    """After a takeover, the variables that the run's first launcher forwarded."""
+
+    @functools.cached_property
+    def rules(self) -> PlanOptions:
+        """The options that shape the plan."""
+        return PlanOptions(
+            cpu=self.cpu,
+            nproc_per_node=self.nproc_per_node,
+            workers_per_gpu=self.workers_per_gpu,
+            gpu_check=self.gpu_check,
+            independent=self.independent,
+            bind=self.bind,
+        )
+
+    @functools.cached_property
+    def access(self) -> ConnectOptions:
+        """The options that say how hosts are reached."""
+        return ConnectOptions(
+            transport=self.transport,
+            ssh_config=self.ssh_config,
+            wrap=self.wrap,
+            srun_args=self.srun_args,
+            allocation=self.allocation,
+        )
 
     @property
     def takes_gpus_as_they_free_up(self) -> bool:
@@ -100,8 +110,8 @@ class Options(NamedTuple):
 
 
 def for_looking(options: Options) -> Options:
-    """For agents that start nothing, and so need neither the script nor its folder."""
-    return options._replace(command=None, sync=False, workdir="~", survive=False)
+    """Returns the options for agents that start nothing, and so need neither the script nor its folder."""
+    return dataclasses.replace(options, command=None, sync=False, workdir="~", survive=False)
 
 
 class RunSpec(NamedTuple):

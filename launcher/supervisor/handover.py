@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from launcher import protocol as p
 from launcher.diagnosis.restarts import Ended
 from launcher.hosts.absent import Absentee
+from launcher.options.inheritance import after_takeover, for_takeover
 from launcher.options.record import Command, Options, RunSpec
 from launcher.planning.environment import Rendezvous, forwarded
 from launcher.planning.hosts import Host
@@ -21,25 +22,14 @@ HOSTS_WITH_A_HANDOVER = 16
 """Only the first so many get one, since it grows with the job."""
 
 _LARGEST = 256 << 20
-# These say how one launcher reaches the hosts and shows the run. Each has its own: no host sets its --on-event.
-_PERSONAL_OPTIONS = (
-    "access",
-    "run_dir",
-    "listed",
-    "show_ranks",
-    "verbose",
-    "on_event",
-    "requeue",
-    "slurm",
-    "stdin",
-)
-_SECRET_OPTIONS = ("env", "setup", "exports")
 
 Secrets = dict[str, Any]
 """Variables, setup commands and tokens. They stay in the agents' memory, and are lost with the last of them."""
 
 
 class AgentEntry(NamedTuple):
+    """One host's agent, as a later launcher must know it."""
+
     agent: int
     hello: p.Hello
     sync_lease: str
@@ -68,18 +58,17 @@ class Handover(NamedTuple):
 
 def pack(handover: Handover) -> tuple[bytes, Secrets]:
     """The part that an agent may write to its disk, and the rest."""
-    spec, plan = handover.spec, handover.plan
-    options = {name: value for name, value in spec.options._asdict().items() if name not in _PERSONAL_OPTIONS}
-    secrets = {name: options.pop(name) for name in _SECRET_OPTIONS}
+    spec = handover.spec
+    plan = handover.plan
+    options, secrets = for_takeover(spec.options)
     if secrets["exports"] is None:  # this is the run's first launcher
         secrets["exports"] = forwarded(os.environ)
     hosts = (*plan.hosts, *handover.spares, *(each.host for each in handover.absent))
     secrets["setups"] = [host.settings.get("setup") for host in hosts]
-    command = spec.options.command
-    options |= {
-        "rules": spec.options.rules._asdict(),
-        "command": command and [command.kind, command.target, command.args],
-    }
+    # The layout is a part of the protocol's version, since another release may take the run over.
+    options["rules"] = {name: options.pop(name) for name in PlanOptions._fields}
+    if command := spec.options.command:
+        options["command"] = [command.kind, command.target, command.args]
     document = {
         **handover._asdict(),
         "spec": [spec.run_id, spec.started, options],
@@ -103,10 +92,6 @@ def unpack(packed: bytes, secrets: Secrets, own: Options) -> Handover:
     """The reverse of `pack`. `own` are the options of the launcher that reads it."""
     document = json.loads(zlib.decompressobj().decompress(packed, _LARGEST))
     run_id, started, given = document["spec"]
-    kind, target, args = given["command"]
-    given |= {name: secrets[name] for name in _SECRET_OPTIONS if name in secrets}
-    given |= {name: getattr(own, name) for name in _PERSONAL_OPTIONS}
-    given |= {"rules": PlanOptions(**given["rules"]), "command": Command(kind, target, tuple(args))}
     listed = [*document["plan"]["hosts"], *document["spares"], *(host for host, _ in document["absent"])]
     hosts = list(map(_unpack_host, listed, secrets.get("setups") or [None] * len(listed)))
     size = len(document["plan"]["hosts"])
@@ -116,7 +101,7 @@ def unpack(packed: bytes, secrets: Secrets, own: Options) -> Handover:
     return Handover(
         **document
         | {
-            "spec": RunSpec(run_id, started, Options(**given)),
+            "spec": RunSpec(run_id, started, _unpack_options(given, secrets, own)),
             "plan": Plan(tuple(hosts[:size]), tuple(workers)),
             "network": Network([Route(**route) for route in routes], members),
             "rendezvous": Rendezvous(**document["rendezvous"]),
@@ -128,6 +113,13 @@ def unpack(packed: bytes, secrets: Secrets, own: Options) -> Handover:
             "history": [Ended(*each) for each in document["history"]],
         }
     )
+
+
+def _unpack_options(packed: dict[str, Any], secrets: Secrets, own: Options) -> Options:
+    kind, target, args = packed["command"]
+    values = packed | packed["rules"] | secrets
+    values["command"] = Command(kind, target, tuple(args))
+    return after_takeover(values, own)
 
 
 def _pack_host(host: Host) -> dict[str, Any]:
@@ -145,5 +137,6 @@ def _unpack_host(fields: dict[str, Any], setup: str | None) -> Host:
 
     fields["places"] = tuple(place(*each) for each in fields["places"])
     fields["gpus"] = tuple((gpu, place(*each)) for gpu, each in fields["gpus"])
-    fields["settings"] |= {"setup": setup} if setup else {}
+    if setup:
+        fields["settings"]["setup"] = setup
     return Host(**fields)

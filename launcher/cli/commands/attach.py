@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from launcher.cli.detach import Release, detached
 from launcher.cli.handles import open_handle
-from launcher.cli.options import add_event_option
-from launcher.cli.parser import live_run_parser, rank_set
+from launcher.cli.parser import add_option, live_run_parser
 from launcher.cli.supervise import supervise
 from launcher.client.on_hosts import Target
 from launcher.errors import Refused
+from launcher.options.table import BY_FLAG
 from launcher.output.console import Console
 from launcher.record.retries import family_of
 from launcher.record.runs import Run, all_runs
@@ -28,8 +28,8 @@ def main(words: list[str]) -> int:
     parser.add_argument(
         "--detach", action="store_true", help="return once it is taken over, and print the id"
     )
-    parser.add_argument("--show-ranks", type=rank_set, metavar="LIST", help="print only these ranks")
-    add_event_option(parser.add_argument)
+    add_option(parser, BY_FLAG["--show-ranks"])
+    add_option(parser, BY_FLAG["--on-event"])
     parsed = parser.parse_args(words)
     if parsed.run is None and not parsed.resources:
         parsed.run = next((run.id for run in reversed(all_runs()) if run.lacks_a_verdict), None)
@@ -40,12 +40,15 @@ def main(words: list[str]) -> int:
     if run and run.about.tasks:
         _refuse_if_retried(run)
     target = handle.target()
+    if parsed.detach:
+        target = replace(target, options=replace(target.options, show_ranks=()))
 
     async def attach(release: Release | None = None) -> int:
-        quiet = replace(target, options=target.options._replace(show_ranks=())) if release else target
-        return await supervise(await taken_over(quiet), release)
+        return await supervise(await taken_over(target), release)
 
-    return detached(lambda release: asyncio.run(attach(release))) if parsed.detach else asyncio.run(attach())
+    if parsed.detach:
+        return detached(lambda release: asyncio.run(attach(release)))
+    return asyncio.run(attach())
 
 
 def _refuse_if_retried(run: Run) -> None:
@@ -60,6 +63,8 @@ def _refuse_if_retried(run: Run) -> None:
 
 async def taken_over(target: Target, even_if_attended: bool = False) -> Job:
     """A job for the run, which no other launcher commands any more. It writes on in the run's folder."""
-    options = target.options._replace(run_dir=target.run.folder.path if target.run else None)
+    options = target.options
+    if target.run:
+        options = replace(options, run_dir=target.run.folder.path)
     takeover = await take_over(target.run_id, target.dialers, options, even_if_attended)
     return Job(open_context(options, Console(), takeover), takeover)

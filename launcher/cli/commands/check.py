@@ -14,6 +14,7 @@ from launcher.cli.defaults import add_defaults_option, read_defaults
 from launcher.cli.parser import Parser
 from launcher.client.check import Checkup, check_hosts
 from launcher.hosts.dialing import load_hosts
+from launcher.options.row import Group
 from launcher.planning.dialects import unused_count_warnings
 from launcher.planning.fitness import HostFacts, Problem
 from launcher.planning.speed import in_flops
@@ -29,12 +30,12 @@ def main(words: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--speed", action="store_true", help="also time each device, and each pair of hosts")
     add_defaults_option(parser)
-    shared.add_job_options(parser)
+    parser.add_groups([Group.HOSTS, Group.WORKERS, Group.SYNC, Group.NETWORK])
     ours, script = parser.split(words)
     defaults = read_defaults(parser, ours, make_parser()).guarded()
     parsed = parser.parse_args([*defaults.words, *ours])
     # Any of the GPUs may be the free ones next time, so all are checked.
-    options = shared.read_options(parsed, script)._replace(gpus=None, gpu_memory=None)
+    options = dataclasses.replace(shared.read_options(parsed, script), gpus=None, gpu_memory=None)
     hosts, left_out = defaults.guard_hosts(load_hosts(parsed.resources, options.access))
     for warning in unused_count_warnings(hosts, options.rules):
         terminal.say(warning, "warning")

@@ -14,6 +14,7 @@ from launcher.cli.commands import run as launching
 from launcher.cli.parser import run_parser
 from launcher.common import debuglog
 from launcher.errors import Refused
+from launcher.options.table import subject_of
 from launcher.record import retries
 from launcher.record.runs import Run, all_runs, find_run
 
@@ -63,7 +64,9 @@ def _parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
     if unexpected:
         raise Refused(f"unexpected {shlex.join(unexpected)}\n  Write: launch retry [RUN] [OPTIONS]")
     if any(word.startswith("--each") for word in options):
-        raise Refused("a retry runs the tasks on record, so it cannot go with --each\n  Launch a new sweep.")
+        raise Refused(
+            "a retry runs the tasks on record, so it cannot be used with --each\n  Launch a new sweep."
+        )
     return parsed, [word for word in options if word not in own.options]
 
 
@@ -139,12 +142,20 @@ def _recorded_words(run: Run) -> dict[str, list[str]]:
 
 
 def _require_withheld(run: Run, withheld: list[str], added: list[str]) -> None:
-    given = {" ".join(word.split("=")[: 2 if word.startswith("--env=") else 1]) for word in added}
-    if missing := [each for each in withheld if each not in given]:
-        again = " ".join(f"{each}{'=' if ' ' in each else ' '}..." for each in missing)
+    """Refuses unless the secret options, which were not recorded, have been given again."""
+    given = {subject_of(word) for word in added}
+    if missing := [subject for subject in withheld if subject not in given]:
+        again = " ".join(map(_with_dots, missing))
         raise Refused(
             f"run {run.id} had options whose values are never recorded\n  Repeat them: launch retry {run.id} {again}"
         )
+
+
+def _with_dots(subject: str) -> str:
+    """Returns `--setup ...` for `--setup`, and `--env A=...` for `--env A`."""
+    if " " in subject:
+        return f"{subject}=..."
+    return f"{subject} ..."
 
 
 def _tasks_to_run(run: Run, force: bool) -> dict[int, list[str]]:

@@ -16,6 +16,7 @@ from launcher.diagnosis.events import Assigned, TaskLost
 from launcher.errors import EXIT_TIME_LIMIT, LaunchError
 from launcher.hosts import oneshot
 from launcher.hosts.link import Link
+from launcher.options.inheritance import for_task
 from launcher.options.record import Options
 from launcher.output.console import STDERR, STDOUT, Console
 from launcher.planning.hosts import Host, with_gpus
@@ -31,26 +32,6 @@ FeedOutput = Callable[[int, int, bytes], None]
 """Takes a task, a stream and its next bytes. No bytes end the stream."""
 
 _FOLDER_WAIT = 1.0  # for a task that is to stop
-_THE_SWEEPS_OWN = (
-    "tasks",
-    "skipped_tasks",
-    "gpus_per_task",
-    "retries",
-    "restart_args",
-    "no_restart_on",
-    "task_timeout",
-    "gpus",
-    "gpu_memory",
-    "wait_for_gpus",
-    "name",
-    "words",
-    "config",
-    "sync",
-    "slurm",
-    "on_event",
-    "show_ranks",
-    "verbose",
-)
 
 
 class TaskResult(NamedTuple):
@@ -141,7 +122,8 @@ class TaskJobs:
 
     async def _run(self, link: Link, assigned: Assigned, args: Sequence[str]) -> None:
         """Runs one task. The sweep waits for word of its end, so that must come whatever goes wrong."""
-        task, rank = assigned.task, assigned.rank
+        task = assigned.task
+        rank = assigned.rank
         try:
             result = await self._launch(link, assigned, args)
         except LaunchError as error:
@@ -165,7 +147,8 @@ class TaskJobs:
             self._feed_output(task, stream, b"")
 
     async def _launch(self, link: Link, assigned: Assigned, args: Sequence[str]) -> TaskResult:
-        task, loop = assigned.task, asyncio.get_running_loop()
+        task = assigned.task
+        loop = asyncio.get_running_loop()
         ranks = [assigned.rank, *assigned.partners]
         host = _host_for(link.host, [self._journal.state.plan.workers[rank] for rank in ranks])
 
@@ -209,9 +192,9 @@ class TaskJobs:
     def _options_for(self, link: Link, assigned: Assigned, args: Sequence[str]) -> Options:
         options = self._options
         assert options.command
-        return options._replace(
+        return replace(
+            for_task(options),
             command=options.command._replace(args=(*options.command.args, *args)),
-            rules=options.rules._replace(independent=False, nproc_per_node=None),
             env={
                 **options.env,
                 "LAUNCH_TASK": str(assigned.task),
@@ -222,7 +205,6 @@ class TaskJobs:
             workdir=link.hello.workdir,
             time_limit=options.task_timeout,
             is_task=True,
-            **{name: Options._field_defaults[name] for name in _THE_SWEEPS_OWN},
             listed=False,
         )
 
