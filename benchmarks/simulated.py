@@ -19,7 +19,6 @@ from launcher.common.timing import BEAT_INTERVAL, real_time
 from launcher.hosts.dialing import parse_hosts
 from launcher.options.record import Command, Options
 from launcher.output.console import Console
-from launcher.planning.model import PlanOptions
 from launcher.protocol.channel import Channel
 from launcher.supervisor.job import Job
 from launcher.transport.dialer import Dialer
@@ -176,7 +175,7 @@ async def coordinate(path, fault_at, fault):
         fd = connection.detach()
         return SocketStream(fd, fd)
 
-    options = Options(Command("script", "train.py"), PlanOptions(cpu=True), stall_timeout=STALL_TIMEOUT)
+    options = Options(command=Command("script", "train.py"), cpu=True, stall_timeout=STALL_TIMEOUT)
     job = Job.new(
         options, lambda: parse_hosts(f"sim[1-{HOSTS}] slots={SLOTS}", "hosts"), Console(lambda *_: None)
     )

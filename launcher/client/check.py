@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from launcher import protocol as p
@@ -168,14 +168,11 @@ def _measure(
     """Runs a worker of our own on the plan's devices, and returns what it prints."""
     printed = bytearray()
     with tempfile.TemporaryDirectory() as folder:
-        command, rules = (
-            Command("builtin", words[0], tuple(words[1:])),
-            options.rules._replace(independent=False),
+        command = Command("builtin", words[0], tuple(words[1:]))
+        options = replace(
+            options, command=command, independent=False, tasks=None, local_rank_arg=False, wait_for_gpus=False
         )
-        options = options._replace(
-            command=command, rules=rules, tasks=None, local_rank_arg=False, wait_for_gpus=False
-        )
-        options = options._replace(run_dir=folder, listed=False, stall_timeout=60, grace=2)
+        options = replace(options, run_dir=folder, listed=False, stall_timeout=60, grace=2)
         report, _ = run_embedded(
             options, lambda: list(plan.hosts), lambda fd, data: printed.extend(data * (fd == STDOUT))
         )

@@ -51,7 +51,7 @@ def as_recorded(run: Run, options: Options) -> Options:
         srun_args=given.srun_args or tuple(about.srun_args),
         allocation=Allocation(str(about.slurm_job), nodes) if nodes else None,
     )
-    return options._replace(access=access)
+    return replace(options, **access._asdict())
 
 
 def recorded_dialers(run: Run, options: Options) -> list[Dialer]:

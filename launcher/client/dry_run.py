@@ -1,6 +1,7 @@
 """The plan that a launch would make, without starting a worker."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from launcher.hosts.env import RunEnv, Say
 from launcher.hosts.pool import HostPool
@@ -27,8 +28,8 @@ async def dry_run(options: Options, hosts: Sequence[Host], say: Say) -> Plan:
         if needs_detection(host, rules) or host.is_picked or (checks_gpus and options.access.is_local(host))
     ]
     if options.sync:  # nothing is copied, so the folder is not there
-        options = options._replace(sync=False, workdir="~")
-    env = RunEnv.for_a_look("dry-run", options._replace(command=None), say)
+        options = replace(options, sync=False, workdir="~")
+    env = RunEnv.for_a_look("dry-run", replace(options, command=None), say)
     pool = HostPool(env)
     try:
         await pool.connect([hosts[index] for index in asked])

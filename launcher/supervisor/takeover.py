@@ -195,7 +195,7 @@ def as_reached_from_here(handover: Handover, sightings: Sequence[Sighting]) -> H
     absent = (
         [] if handover.synced else [each._replace(host=rename(each.host, None)) for each in handover.absent]
     )
-    spec = handover.spec._replace(options=options._replace(sync=False))
+    spec = handover.spec._replace(options=replace(options, sync=False))
     return handover._replace(
         spec=spec, plan=replace(handover.plan, hosts=hosts), spares=spares, absent=absent
     )

@@ -6,8 +6,8 @@ import shlex
 from support import ROOT
 from support.manual import PAGES, README, blocks, page
 
+from launcher.cli.command_list import COMMANDS
 from launcher.cli.commands.run import make_parser
-from launcher.cli.main import COMMANDS
 from launcher.hosts.dialing import parse_hosts
 
 

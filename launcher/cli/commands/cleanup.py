@@ -7,12 +7,13 @@ import re
 from launcher import wording
 from launcher.cli import options as shared
 from launcher.cli import terminal
-from launcher.cli.parser import Parser, add_access_options, seconds
+from launcher.cli.parser import Parser, add_access_options
 from launcher.client import cleanup
 from launcher.common import debuglog
 from launcher.errors import EXIT_UNREACHABLE
 from launcher.hosts.dialing import load_hosts, make_dialer
 from launcher.hosts.pool import hosts_error
+from launcher.options.values import seconds
 from launcher.planning.hosts import Host
 from launcher.protocol import LIVE, Cleanup
 from launcher.record.runs import Run, all_runs, find_run
@@ -28,7 +29,9 @@ def main(words: list[str]) -> int:
     parser.add_argument("run", nargs="?", metavar="RUN", help="only this run: an id, its prefix or a folder")
     parser.add_argument("--dry-run", action="store_true", help="list them, and end none")
     parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.add_argument("--grace", type=seconds, default=5.0, metavar="S", help="from SIGTERM to SIGKILL (5)")
+    parser.add_argument(
+        "--grace", type=seconds, default=5.0, metavar="TIME", help="from SIGTERM to SIGKILL (5s)"
+    )
     add_access_options(parser, "clean these hosts")
     parsed = parser.parse_args(words)
     options = shared.read_options(parsed, [])

@@ -3,8 +3,9 @@
 import sys
 
 from launcher.cli.handles import open_handle
-from launcher.cli.parser import live_run_parser, whole
+from launcher.cli.parser import live_run_parser
 from launcher.client.logs import LogQuery
+from launcher.options.values import whole
 from launcher.output.relay import tame
 
 

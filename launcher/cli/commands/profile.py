@@ -4,10 +4,11 @@ import os
 
 from launcher import wording
 from launcher.cli import terminal
-from launcher.cli.parser import rank_set, run_parser, whole
+from launcher.cli.parser import run_parser
 from launcher.client.handle import RunHandle
 from launcher.client.traces import join_traces
 from launcher.errors import Refused
+from launcher.options.values import rank_set, whole
 from launcher.record.runs import find_run
 from launcher.render.stacks import group_by
 

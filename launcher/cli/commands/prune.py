@@ -1,26 +1,24 @@
 """`launch prune`."""
 
-import argparse
-import re
 import time
 
 from launcher import wording
 from launcher.cli import terminal
 from launcher.cli.parser import Parser, add_access_options
 from launcher.errors import Refused
+from launcher.options import values
 from launcher.record.runs import Run, all_runs, forget_vanished_runs
 from launcher.transfer.share.store import Store
 
 _DESCRIPTION = """\
 Remove the folders of runs that ended long ago. A live run is never removed,
 and a folder that was named with --run-dir is only taken off the list."""
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "": 86400}
 
 
 def main(words: list[str]) -> int:
     parser = Parser("launch prune", _DESCRIPTION, usage="launch prune [OPTIONS]")
     add = parser.add_argument
-    add("--older-than", type=_age, default="30d", metavar="AGE", help="such as 12h, 7d or 0 (30d)")
+    add("--older-than", type=values.age, default="30d", metavar="AGE", help="such as 12h, 7d or 0 (30d)")
     add("--force", action="store_true", help="also what may be the only copy of a file")
     add("--dry-run", action="store_true", help="list them, and remove none")
     add("--copies", action="store_true", help="not runs, but the copies that --sync made on hosts")
@@ -77,9 +75,3 @@ def _keeping_checkpoints(old: list[Run], runs: list[Run]) -> list[str]:
             keeping.append(run.id)
         in_later_runs |= store.blobs
     return keeping
-
-
-def _age(text: str) -> float:
-    if not (match := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([smhd]?)", text)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not an age such as 12h or 7d")
-    return float(match[1]) * _UNITS[match[2]]

@@ -6,10 +6,11 @@ from dataclasses import replace
 from launcher.cli import signals, terminal
 from launcher.cli.commands.attach import taken_over
 from launcher.cli.handles import host_access, open_handle
-from launcher.cli.parser import live_run_parser, whole
+from launcher.cli.parser import live_run_parser
 from launcher.client.handle import RunHandle
 from launcher.client.on_hosts import Target
 from launcher.errors import EXIT_UNREACHABLE, Refused
+from launcher.options.values import whole
 from launcher.record.runs import find_live_run, find_run
 
 
@@ -40,7 +41,7 @@ def _stop_task(name: str | None, task: int, now: bool) -> None:
 
 def _take_over_and_stop(target: Target, now: bool) -> int:
     """This process becomes the run's launcher, so it needs a launcher's signal handlers."""
-    quiet = replace(target, options=target.options._replace(show_ranks=()))
+    quiet = replace(target, options=replace(target.options, show_ranks=()))
 
     async def stop() -> int:
         job = await taken_over(quiet, even_if_attended=True)

@@ -9,7 +9,7 @@ import pytest
 from support import EXAMPLES, ROOT, WORKERS, need_programs
 from support.manual import README, blocks, page
 
-from launcher.cli.main import COMMANDS
+from launcher.cli.command_list import COMMANDS
 from launcher.planning.environment import FORWARDED_PREFIXES
 
 

@@ -297,9 +297,9 @@ def test_refusals_and_a_dry_run_copy_nothing(box):
     box.write("scratch/x.py", "")
     for options, words in [
         (["--sync"], "Add --sync-include scratch/"),
-        (["--sync", "--workdir", "/"], "cannot go with --workdir"),
+        (["--sync", "--workdir", "/"], "cannot be used with --workdir"),
         (["--sync", *box.hosts("localhost workdir=/")], "has workdir="),
-        (["--sync-include", "scratch"], "go with --sync"),
+        (["--sync-include", "scratch"], "does nothing without --sync"),
     ]:
         assert words in box.run(*options, "scratch/x.py", expect=2).err
     assert "your whole home" in box.run("--sync", "x.py", cwd=box.home, expect=2).err

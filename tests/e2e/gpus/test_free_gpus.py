@@ -116,7 +116,7 @@ def test_launches_at_the_same_moment_get_different_gpus(box, gpus):
     ("options", "words"),
     [
         (["--gpus", "0,1"], "--hosts localhost:0,1"),
-        (["--gpus", "2", "--cpu"], "--gpus cannot go with --cpu"),
+        (["--gpus", "2", "--cpu"], "--gpus cannot be used with --cpu"),
         (["--gpu-memory", "8G"], "does nothing without --gpus"),
         (["--gpus", "1", "--gpu-memory", "8"], "such as 24G"),
         (["--gpus", "1", "--wait-for-gpus"], "these hosts have: 0 GPUs"),

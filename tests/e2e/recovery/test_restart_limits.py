@@ -60,9 +60,9 @@ def test_some_exit_codes_are_final(box):
         ("--min-workers 2", "does nothing without --max-restarts"),
         ("--max-restarts 1 --no-restart-on 256", "from 1 to 255"),
         ("--max-restarts 1 --min-workers 2", "1 worker, fewer than --min-workers 2"),
-        ("--max-restarts 1 --standby --no-probe", "cannot go with --no-probe"),
+        ("--max-restarts 1 --standby --no-probe", "cannot be used with --no-probe"),
         ("--time-limit soon", "such as 45s"),
-        ("--independent --share a", "is for a group"),
+        ("--independent --share a", "--share cannot be used with --independent"),
         ("--run-dir out/run --share out", "holds the run's own folder"),
     ],
 )

@@ -82,7 +82,7 @@ def test_the_retry_of_one_sweep_says_nothing_of_another_with_the_same_command(bo
     sweeps = [box.run(*sweep(box, "a", fail_a="3"), expect=3) for _ in range(2)]
     remove(box, "fail-a")
     assert [column(box.run("retry", each.run_id), "exit_code") for each in sweeps] == [[0], [0]]
-    assert "cannot go with --each" in box.run("retry", "--each", "tasks", expect=2).err
+    assert "cannot be used with --each" in box.run("retry", "--each", "tasks", expect=2).err
     assert "RUN is empty" in box.run("retry", "", expect=2).err
 
 
@@ -242,12 +242,14 @@ def test_a_fault_in_one_look_at_the_gpus_does_not_hang_the_sweep(box, gpus):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ("--each tasks --stall-timeout 5", "cannot go with --each\n  Use --task-timeout."),
+        ("--each tasks --stall-timeout 5", "cannot be used with --each\n  Use --task-timeout."),
         ("--restart-args=--resume", "does nothing without --max-restarts"),
-        repeat("--independent --stall-timeout 5", "cannot go with --independent"),
-        repeat("--each tasks --master-addr 127.0.0.1", "--master-addr is for a group"),
-        repeat("--each tasks --gpus-per-task 2 --master-port 29500", "--master-port is for a group"),
-        repeat("--each tasks --min-workers 1", "--min-workers is for a group"),
+        repeat("--independent --stall-timeout 5", "cannot be used with --independent"),
+        repeat("--each tasks --master-addr 127.0.0.1", "--master-addr cannot be used with --each"),
+        repeat(
+            "--each tasks --gpus-per-task 2 --master-port 29500", "--master-port cannot be used with --each"
+        ),
+        repeat("--each tasks --min-workers 1", "--min-workers cannot be used with --each"),
         repeat("--each tasks --restart-args=--resume", "does nothing without --retries"),
         repeat("--each tasks --no-restart-on 2", "does nothing without --retries"),
     ],

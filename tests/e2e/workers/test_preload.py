@@ -7,7 +7,7 @@ from support import WORKERS, need_module, until
 from support.gpus import gpu
 from support.marks import repeat
 
-from launcher.options.record import PRELOADABLE
+from launcher.options.values import PRELOADABLE
 
 pytestmark = pytest.mark.torch
 TWO = ["--cpu", "--nproc-per-node", "2"]

@@ -134,10 +134,9 @@ from launcher.supervisor.job import Job
 from launcher.hosts.dialing import load_hosts
 from launcher.options.record import Command, Options
 from launcher.output.console import Console
-from launcher.planning.model import PlanOptions
 
 async def main():
-    options = Options(Command("script", sys.argv[1]), PlanOptions(cpu=True, nproc_per_node=2))
+    options = Options(command=Command("script", sys.argv[1]), cpu=True, nproc_per_node=2)
     job = Job.new(options, lambda: load_hosts(None), Console())
     running = asyncio.create_task(job.run())
     stacks = []

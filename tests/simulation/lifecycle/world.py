@@ -5,7 +5,6 @@ from unittest import mock
 
 from launcher.hosts.pyspy import SpySender
 from launcher.options.record import Command, Options
-from launcher.planning.model import PlanOptions
 
 from . import faults
 from .launchers import Launcher
@@ -21,8 +20,9 @@ AFTER_A_TAKEOVER = ("variables were kept only by its agents", "was never reached
 def options_for(tasks=None, **more):
     """The options of a simulated job, with timeouts that keep its runs short."""
     return Options(
-        Command("script", "train.py"),
-        PlanOptions(cpu=True, independent=bool(tasks)),
+        command=Command("script", "train.py"),
+        cpu=True,
+        independent=bool(tasks),
         tasks=tasks,
         peer_timeout=faults.PEER_TIMEOUT,
         launcher_timeout=LAUNCHER_TIMEOUT,
