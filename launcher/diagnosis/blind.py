@@ -1,7 +1,7 @@
 """Saying once, as soon as it is known, where the diagnosis is blind."""
 
 from launcher.diagnosis.attempt_state import AttemptState
-from launcher.diagnosis.events import Blind, Message
+from launcher.diagnosis.events import Blind
 from launcher.diagnosis.evidence import BlindSpot
 from launcher.diagnosis.support import blind_spots
 
@@ -9,12 +9,14 @@ _PROBE_PATIENCE = 10.0
 
 
 class BlindSpotWatch:
+    """Finds the diagnosis's blind spots. `told` has those that earlier attempts have reported."""
+
     def __init__(self, state: AttemptState, told: set[BlindSpot]) -> None:
         self._state = state
         self._told = told
         self._probes_due = 0.0
 
-    def tick(self, now: float) -> list[Message]:
+    def tick(self, now: float) -> list[Blind]:
         found: dict[BlindSpot, list[int]] = {}
         for status in self._state.take_news():
             for spot in blind_spots(status):

@@ -1,15 +1,16 @@
 """What the watchdog is told: agents' messages, and these of the launcher's own. The journal keeps them."""
 
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from launcher import protocol
 from launcher.common.reports import Snapshot
 
-Message = protocol.Message | tuple[Any, ...]
-"""An agent's message, or one of the records below."""
 
+@dataclass(frozen=True)
+class Began:
+    """An attempt begins, with these settings."""
 
-class Began(NamedTuple):
     attempt: int
     stall_warning: float
     stall_timeout: float | None
@@ -19,24 +20,28 @@ class Began(NamedTuple):
     """A spare may have changed it since the attempt before."""
     progress_timeout: float | None = None
     retries: int = 0
-    skipped: list[int] = []  # noqa: RUF012
+    skipped: list[int] = field(default_factory=list)
     """The tasks that `launch retry` leaves out."""
-    final_codes: list[int] = []  # noqa: RUF012
+    final_codes: list[int] = field(default_factory=list)
     """The exit codes after which a task is not tried again."""
-    addresses: list[list[str]] = []  # noqa: RUF012
+    addresses: list[list[str]] = field(default_factory=list)
     """Each host's names and addresses, by which an error may speak of it."""
 
 
-class Assigned(NamedTuple):
+@dataclass(frozen=True)
+class Assigned:
+    """A task is handed to a worker."""
+
     task: int
     rank: int
     tries: int = 0
     """How often it has been started before."""
-    partners: list[int] = []  # noqa: RUF012
+    partners: list[int] = field(default_factory=list)
     """Under --gpus-per-task, the further ranks whose devices it takes."""
 
 
-class TaskLost(NamedTuple):
+@dataclass(frozen=True)
+class TaskLost:
     """This rank's task will never report its end, since its host is gone."""
 
     rank: int
@@ -44,7 +49,10 @@ class TaskLost(NamedTuple):
     """Whether it is certain to run no more."""
 
 
-class Interrupted(NamedTuple):
+@dataclass(frozen=True)
+class Interrupted:
+    """The launcher is asked to stop the run."""
+
     signum: int
     by: str = ""
     """Who asked, if it was no real signal."""
@@ -56,19 +64,25 @@ class Interrupted(NamedTuple):
         return 128 + self.signum if self.exit_code is None else self.exit_code
 
 
-class HostLost(NamedTuple):
+@dataclass(frozen=True)
+class HostLost:
+    """The launcher has given the host up."""
+
     reason: str
 
 
-class Stopping(NamedTuple):
+@dataclass(frozen=True)
+class Stopping:
     """The launcher has told the agents to stop. What happens from here on is no cause."""
 
 
-class Unchecked(NamedTuple):
+@dataclass(frozen=True)
+class Unchecked:
     """Nobody could confirm that the host is clean."""
 
 
-class Examined(NamedTuple):
+@dataclass(frozen=True)
+class Examined:
     """A look at every worker."""
 
     snapshots: list[Snapshot]
@@ -76,11 +90,14 @@ class Examined(NamedTuple):
     gpus: list[protocol.Gpu]
     have_module: list[int]
     """The hosts that have the module which a failed rank could not import."""
-    clues: list[tuple[int, dict[str, Any]]] = []  # noqa: RUF012
+    clues: list[tuple[int, dict[str, Any]]] = field(default_factory=list)
     """Each host's answers about the things that a failed rank's error names."""
 
 
-class Stalled(NamedTuple):
+@dataclass(frozen=True)
+class Stalled:
+    """A stall, in the words in which the user was told of it."""
+
     text: str
     details: str
     """The stacks and the outlook; empty if the user is not warned of it now."""
@@ -95,31 +112,42 @@ class Stalled(NamedTuple):
     """The rule that `ending` puts into words: proof, timeout or progress. Early releases did not record it."""
 
 
-class Unwinding(NamedTuple):
+@dataclass(frozen=True)
+class Unwinding:
     """The rank's exception is held back by `destroy_process_group`, and the job is ended for it."""
 
     rank: int
 
 
-class Blind(NamedTuple):
+@dataclass(frozen=True)
+class Blind:
+    """The diagnosis cannot see all that these ranks do."""
+
     reason: str
     detail: str
     ranks: list[int]
 
 
-class Ungrouped(NamedTuple):
+@dataclass(frozen=True)
+class Ungrouped:
     """These ranks take optimizer steps, or spawn processes, without having joined any group."""
 
     ranks: list[int]
     framework: str
 
 
-class Recovered(NamedTuple):
+@dataclass(frozen=True)
+class Recovered:
+    """The stall is over."""
+
     seconds: float
     announced: bool = True
 
 
-class Slow(NamedTuple):
+@dataclass(frozen=True)
+class Slow:
+    """A rank for which the others wait."""
+
     rank: int
     share: float
     """Of the others' time, spent waiting for it."""
@@ -131,7 +159,8 @@ class Slow(NamedTuple):
     """If so, `share` is of its own time, in which it was late: how long the others wait is not measured."""
 
 
-class Drag(NamedTuple):
+@dataclass(frozen=True)
+class Drag:
     """Any other finding about the job's speed, or about room that is running out."""
 
     kind: str
@@ -144,30 +173,72 @@ class Drag(NamedTuple):
     seconds_left: float | None = None
 
 
-class Progress(NamedTuple):
+@dataclass(frozen=True)
+class Progress:
     """Recorded now and then, for the report on a run whose launcher is killed."""
 
     ranks: list[list[Any]]
 
 
-class Overheard(NamedTuple):
+@dataclass(frozen=True)
+class Overheard:
     """A neighbour told that this host, which the launcher cannot hear, is ending its workers."""
 
     reason: str
     lost: list[int]
 
 
-class TakenOver(NamedTuple):
+@dataclass(frozen=True)
+class TakenOver:
     """A launcher on that machine has become the run's supervisor, and has read this attempt from the hosts."""
 
     launcher_host: str
 
 
+LauncherEvent = (
+    Began
+    | TakenOver
+    | Assigned
+    | TaskLost
+    | Interrupted
+    | HostLost
+    | Overheard
+    | Stopping
+    | Unchecked
+    | Examined
+    | Progress
+    | Stalled
+    | Recovered
+    | Unwinding
+    | Blind
+    | Ungrouped
+    | Slow
+    | Drag
+)
+"""What the launcher itself has done, seen or concluded."""
+
+AgentEvent = (
+    protocol.Started
+    | protocol.Raised
+    | protocol.Cut
+    | protocol.Exited
+    | protocol.Withdrawn
+    | protocol.Ending
+    | protocol.Swept
+    | protocol.GpuTrouble
+)
+"""The agents' reports that are recorded as they come."""
+
+Occurrence = LauncherEvent | AgentEvent
+
+
 class Event(NamedTuple):
+    """Something that occurred in an attempt, with its time and its host."""
+
     time: float
     """When the launcher learnt of it, in seconds for which that has been awake. Decisions go by this."""
     host: int | None
-    what: Message
+    what: Occurrence
     elapsed: float | None = None
     """When it happened, in real seconds since the run began. Durations in reports go by this."""
     sequence: int | None = None

@@ -2,8 +2,9 @@
 
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.cpu_only import CpuWatch
-from launcher.diagnosis.events import Examined, Message, Progress
+from launcher.diagnosis.events import Examined, Progress
 from launcher.diagnosis.evidence import RankStatus
+from launcher.diagnosis.findings import Finding
 from launcher.diagnosis.speed.watch import SpeedWatch
 
 _FIRST_PROGRESS_RECORD = 5.0
@@ -15,6 +16,8 @@ _LINES_RECORDED = 4
 
 
 class Watch:
+    """Follows the workers of one attempt, and returns what it finds."""
+
     def __init__(self, state: AttemptState) -> None:
         self._state = state
         self.speed = SpeedWatch(state)
@@ -22,8 +25,8 @@ class Watch:
         self._shortest_pause = _FIRST_PROGRESS_RECORD * state.status_interval
         self._record_at = state.began + self._shortest_pause
 
-    def tick(self, now: float) -> list[Message]:
-        findings: list[Message] = [*self._cpu.tick(now), *self.speed.tick(now)]
+    def tick(self, now: float) -> list[Finding]:
+        findings: list[Finding] = [*self._cpu.tick(now), *self.speed.tick(now)]
         if now >= self._record_at and self._state.statuses:
             self._record_at = now + max(self._shortest_pause, (now - self._state.began) / 5)
             findings.append(Progress([[rank, _figures(each)] for rank, each in self._state.statuses.items()]))
@@ -35,14 +38,14 @@ class Watch:
     def wants_a_look(self, now: float) -> bool:
         return False
 
-    def examine(self, now: float, seen: Examined) -> list[Message]:
+    def examine(self, now: float, seen: Examined) -> list[Finding]:
         return []
 
-    def close(self, now: float) -> list[Message]:
+    def close(self, now: float) -> list[Finding]:
         """What is left to say when every rank has finished."""
         return []
 
-    def last_findings(self) -> list[Message]:
+    def last_findings(self) -> list[Finding]:
         """What is left to say however the attempt has ended."""
         return [*self._cpu.close(), *self.speed.close()]
 

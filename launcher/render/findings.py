@@ -3,11 +3,11 @@
 from launcher import wording
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.cpu_only import OnCpu
-from launcher.diagnosis.events import Blind, Drag, Message, Recovered, Slow, Stalled, Ungrouped
+from launcher.diagnosis.events import Blind, Drag, Occurrence, Recovered, Slow, Stalled, Ungrouped
+from launcher.diagnosis.findings import Finding, StallFinding
 from launcher.diagnosis.frames import Frame
 from launcher.diagnosis.speed.findings import SpeedFinding
 from launcher.diagnosis.standstill import Standstill
-from launcher.diagnosis.watchdog import StallFinding
 from launcher.probe.pytorch import tested
 from launcher.protocol import GpuTrouble
 from launcher.render import stacks, standstill
@@ -39,7 +39,7 @@ _BLIND_SPOTS = {
 }
 
 
-def as_event(finding: Message, state: AttemptState) -> Message:
+def as_event(finding: Finding, state: AttemptState) -> Occurrence:
     """A finding as it is recorded. A stall goes into the record in words, which later releases can still show."""
     if isinstance(finding, SpeedFinding):
         return as_drag(finding, state)
@@ -89,7 +89,7 @@ def stall_until(stall: Stalled, state: AttemptState, time: float) -> str:
     return stall.text.replace(recorded, lasted, 1)
 
 
-def announcement(finding: Message, state: AttemptState) -> tuple[str, str] | None:
+def announcement(finding: Occurrence, state: AttemptState) -> tuple[str, str] | None:
     """The text and its level."""
     plan = state.plan
     if isinstance(finding, Stalled) and finding.details:
@@ -110,7 +110,7 @@ def announcement(finding: Message, state: AttemptState) -> tuple[str, str] | Non
     return None
 
 
-def as_notice(finding: Message) -> tuple[str, list[int]] | None:
+def as_notice(finding: Occurrence) -> tuple[str, list[int]] | None:
     """The event and the culprits that `--on-event` is told of an announced finding."""
     if isinstance(finding, Stalled):
         return "stall", finding.culprits

@@ -49,7 +49,7 @@ def summarise_attempt(state: AttemptState, run_id: str) -> AttemptSummary:
         "training_seconds": state.training_seconds,
         "verdict": _attempt_report(state),
         "slow": [_slow_report(slow, state) for slow in state.slow],
-        "findings": [_finding_report(drag) for drag in state.drags],
+        "findings": [finding_report(drag) for drag in state.drags],
         "hardware": [_hardware_report(trouble, state.plan) for trouble in state.troubles],
         "clean": is_clean(state),
         "notes": teardown_notes(state, run_id),
@@ -73,7 +73,7 @@ def _slow_report(slow: Slow, state: AttemptState) -> SlowReport:
     return {"rank": slow.rank, "share": slow.share, "line": slow.line, "text": describe_slow(slow, state)}
 
 
-def _finding_report(drag: Drag) -> FindingReport:
+def finding_report(drag: Drag) -> FindingReport:
     return {
         "kind": drag.kind,
         "text": drag.text,

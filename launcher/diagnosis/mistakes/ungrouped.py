@@ -3,7 +3,7 @@
 from collections import Counter
 
 from launcher.diagnosis.attempt_state import AttemptState
-from launcher.diagnosis.events import Message, Ungrouped
+from launcher.diagnosis.events import Ungrouped
 
 _INTERVAL = 2.0
 _PATIENCE = 20.0
@@ -11,7 +11,7 @@ _PATIENCE = 20.0
 
 
 class UngroupedWatch:
-    """It speaks once, and only in a run's first attempt."""
+    """Finds workers that train without a group. It reports once, and only in a run's first attempt."""
 
     def __init__(self, state: AttemptState) -> None:
         self._state = state
@@ -19,7 +19,7 @@ class UngroupedWatch:
         self._first_seen: tuple[float, int] | None = None
         self._is_done = state.settings.attempt > 0
 
-    def tick(self, now: float) -> list[Message]:
+    def tick(self, now: float) -> list[Ungrouped]:
         if self._is_done or now < self._due:
             return []
         self._due = now + _INTERVAL
@@ -32,8 +32,9 @@ class UngroupedWatch:
         goes_on = now >= began + _PATIENCE and (steps > steps_then or found.framework == "spawn")
         return self.close() if goes_on else []
 
-    def close(self) -> list[Message]:
-        found, self._is_done = None if self._is_done else self._find(), True
+    def close(self) -> list[Ungrouped]:
+        found = None if self._is_done else self._find()
+        self._is_done = True
         return [found] if found else []
 
     def _find(self) -> Ungrouped | None:

@@ -1,0 +1,38 @@
+"""What a watch can find while the job runs."""
+
+from typing import Literal, NamedTuple
+
+from launcher.diagnosis.cpu_only import OnCpu
+from launcher.diagnosis.events import Blind, Examined, Progress, Recovered, Slow, Ungrouped, Unwinding
+from launcher.diagnosis.evidence import Snapshots
+from launcher.diagnosis.speed.findings import SpeedFinding
+from launcher.diagnosis.stall.search import Stall
+from launcher.diagnosis.standstill import Standstill
+
+Ending = Literal["proof", "timeout", "progress", ""]
+"""The rule by which a stall ends the job; empty if it does not."""
+
+
+class StallFinding(NamedTuple):
+    """A stall or a standstill, with the look at the workers that showed it."""
+
+    stall: Stall | Standstill
+    snapshots: Snapshots
+    is_news: bool
+    """Whether the user is to be warned of it now."""
+    ending: Ending
+
+
+Finding = (
+    StallFinding
+    | SpeedFinding
+    | OnCpu
+    | Blind
+    | Examined
+    | Progress
+    | Recovered
+    | Slow
+    | Ungrouped
+    | Unwinding
+)
+"""The first three are put into words before they are recorded. The others are events as they stand."""
