@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from launcher import protocol as p
 from launcher.client.status import Outline, RunStatus
-from launcher.diagnosis.events import Assigned, Began, Event, Message
+from launcher.diagnosis.events import AgentEvent, Assigned, Began, Event, Occurrence
 from launcher.diagnosis.workload_states import state_for
 from launcher.hosts.inspection import combined
 from launcher.hosts.oneshot import Sighting
@@ -121,8 +121,8 @@ def source_of(output: p.Output) -> int:
     return output.rank if output.task is None else output.task
 
 
-def _events(message: p.Message) -> Iterator[Message]:
+def _events(message: p.Message) -> Iterator[Occurrence]:
     if isinstance(message, p.Accepted):
         yield from (Assigned(*each) for each in message.tasks)
-    else:
+    elif isinstance(message, AgentEvent):
         yield message

@@ -1,19 +1,18 @@
 """When to look at the workers, and which of what was seen is a finding."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
 
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.blind import BlindSpotWatch
-from launcher.diagnosis.events import Examined, Message, Recovered, Unwinding
+from launcher.diagnosis.events import Examined, Recovered, Unwinding
 from launcher.diagnosis.evidence import BlindSpot, Snapshots
+from launcher.diagnosis.findings import Ending, Finding, StallFinding
 from launcher.diagnosis.mistakes.ungrouped import UngroupedWatch
 from launcher.diagnosis.stall import proof
 from launcher.diagnosis.stall.mistakes import with_mistake
 from launcher.diagnosis.stall.search import Stall, diagnose
 from launcher.diagnosis.standstill import (
     GAPS,
-    Standstill,
     device_stall,
     device_wait_of,
     find_standstill,
@@ -24,16 +23,6 @@ from launcher.diagnosis.watch import Watch
 
 _FIRST_REMINDER = 600.0
 _ABORT_TIME = 90.0  # from NCCL's timeout to the end of the ranks that waited
-
-Ending = Literal["proof", "timeout", "progress", ""]
-
-
-class StallFinding(NamedTuple):
-    stall: Stall | Standstill
-    snapshots: Snapshots
-    is_news: bool
-    """Whether the user is to be warned of it now."""
-    ending: Ending
 
 
 @dataclass
@@ -95,13 +84,13 @@ class Watchdog(Watch):
                 return True
         return self._is_followed_by_looks and now >= self._paused_until + threshold
 
-    def tick(self, now: float) -> list[Message]:
-        findings: list[Message] = [*self._blind.tick(now), *self._ungrouped.tick(now)]
+    def tick(self, now: float) -> list[Finding]:
+        findings: list[Finding] = [*self._blind.tick(now), *self._ungrouped.tick(now)]
         if self._episode and not self._is_followed_by_looks and self._has_advanced(now):
             findings += self.end_episode(now)
         return findings + super().tick(now)
 
-    def examine(self, now: float, seen: Examined) -> list[Message]:
+    def examine(self, now: float, seen: Examined) -> list[Finding]:
         """The snapshots go into the record only with a finding that rests on them."""
         snapshots = self._state.snapshots(seen, now, longest_idle=now - self._paused_until)
         world_size, threshold = self._state.plan.world_size, self._threshold
@@ -130,10 +119,10 @@ class Watchdog(Watch):
             episode.spoken, episode.speak_at = True, max(_FIRST_REMINDER, 2 * stall.seconds)
         return findings
 
-    def close(self, now: float) -> list[Message]:
+    def close(self, now: float) -> list[Finding]:
         return self.end_episode(now) + self._ungrouped.close()
 
-    def end_episode(self, now: float) -> list[Message]:
+    def end_episode(self, now: float) -> list[Finding]:
         episode, self._episode = self._episode, None
         if episode is None:
             return []
@@ -193,7 +182,7 @@ class Watchdog(Watch):
 
     def _examine_standstill(
         self, now: float, idle: float, seen: Examined, snapshots: Snapshots
-    ) -> list[Message]:
+    ) -> list[Finding]:
         running = list(filter(self._state.is_busy, range(len(self._state.ranks))))
         heard = [snapshots[rank] for rank in running if rank in snapshots]
         waited = device_stall(map(device_wait_of, heard), (each.idle_seconds for each in heard))
@@ -222,7 +211,7 @@ class Watchdog(Watch):
         episode.speak_at = max(_FIRST_REMINDER, 2 * seconds)
         return [seen, finding]
 
-    def _all_clear(self, now: float, snapshots: Snapshots) -> list[Message]:
+    def _all_clear(self, now: float, snapshots: Snapshots) -> list[Finding]:
         threshold = self._threshold
         self._cleared |= {
             rank: each.progress_count
@@ -242,7 +231,7 @@ class Watchdog(Watch):
         troubled = any(each.raised or (each.handling and not each.operations) for each in snapshots.values())
         return [] if troubled or any(rank not in snapshots for rank in unseen) else self.end_episode(now)
 
-    def _follow_episode(self, now: float, stall: Stall, snapshots: Snapshots) -> list[Message]:
+    def _follow_episode(self, now: float, stall: Stall, snapshots: Snapshots) -> list[Finding]:
         """Begins a new episode, unless the known stall goes on with the same culprits."""
         began, known = now - stall.seconds, self._episode
         goes_on = known is not None and began < known.began + self._threshold

@@ -8,7 +8,7 @@ from launcher import wording
 from launcher.common import debuglog
 from launcher.common.timing import BEAT_INTERVAL, KILL_WAIT, hearing_window, kill_wait, silence_limit
 from launcher.diagnosis.attempt_state import AttemptState
-from launcher.diagnosis.events import HostLost, Message, Overheard
+from launcher.diagnosis.events import HostLost, Occurrence, Overheard
 from launcher.diagnosis.hosts import Hearing, lost_hosts
 from launcher.hosts import oneshot
 from launcher.hosts.env import RunEnv
@@ -27,7 +27,7 @@ class Presence:
         pool: HostPool,
         state: AttemptState,
         fails_as_one: bool,
-        note: Callable[[Link, Message], None],
+        note: Callable[[Link, Occurrence], None],
     ) -> None:
         self.lost: set[Link] = set()
         self.drained: set[Link] = set()

@@ -10,15 +10,17 @@ from launcher import protocol as p
 from launcher import wording
 from launcher.common.timing import KILL_WAIT
 from launcher.diagnosis.events import (
+    AgentEvent,
     Assigned,
     Examined,
     Interrupted,
-    Message,
+    Occurrence,
     Stopping,
     Unchecked,
     Unwinding,
 )
 from launcher.diagnosis.evidence import BlindSpot
+from launcher.diagnosis.findings import Finding
 from launcher.hosts.inspection import FULL_LOOK, Inspector
 from launcher.hosts.link import Link
 from launcher.hosts.oneshot import Sighting
@@ -207,7 +209,7 @@ class Attempt:
         elif isinstance(message, p.GpuTrouble):
             self.note(link, message, frame)
             self._tell(message)
-        elif isinstance(message, p.HISTORY):
+        elif isinstance(message, AgentEvent):
             if isinstance(message, p.Ending):
                 self.presence.overhear(message.finished, message.first)
             self.note(link, message, frame)
@@ -278,12 +280,12 @@ class Attempt:
                 self._has_told_fault = True
                 self._env.say(describe_fault(error), "warning")
 
-    def _announce(self, findings: list[Message]) -> None:
+    def _announce(self, findings: list[Finding]) -> None:
         for finding in (as_event(each, self.state) for each in findings):
             self.note(None, finding)
             self._tell(finding)
 
-    def _tell(self, finding: Message) -> None:
+    def _tell(self, finding: Occurrence) -> None:
         if said := announcement(finding, self.state):
             self._env.say(*said)
             if notice := as_notice(finding):

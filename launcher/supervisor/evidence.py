@@ -1,6 +1,7 @@
 """Asking the ranks and their hosts about a failure, before the teardown makes that impossible."""
 
 import asyncio
+from dataclasses import replace
 from typing import Any
 
 from launcher import protocol as p
@@ -39,11 +40,11 @@ async def gather_evidence(env: RunEnv, attempt: Attempt, pool: HostPool, master_
         # The questions go separately, so that a dead mount cannot cost a host its snapshots.
         asked = questions()
         seen, clues = await asyncio.gather(attempt.look(request), ask(asked))
-        attempt.note(None, seen._replace(clues=clues))
+        attempt.note(None, replace(seen, clues=clues))
         await _await_the_culprits_exit(env, attempt)
     # The first cause may have shown itself only after the look.
     if (latest := questions()) and latest != asked and not attempt.is_interrupted:
-        attempt.note(None, state.examined._replace(clues=await ask(latest)))
+        attempt.note(None, replace(state.examined, clues=await ask(latest)))
 
 
 async def _await_the_culprits_exit(env: RunEnv, attempt: Attempt) -> None:

@@ -1,7 +1,7 @@
 """An attempt's events: each is written to the run's folder, and folded into the attempt's state."""
 
 from launcher import protocol as p
-from launcher.diagnosis.events import Began, Event, Message
+from launcher.diagnosis.events import Began, Event, Occurrence
 from launcher.diagnosis.workload_states import state_for
 from launcher.hosts.env import RunEnv
 from launcher.hosts.link import Link
@@ -22,7 +22,7 @@ class Journal:
         recorder.event(began, self.number)
         self.state = state_for(plan, began)
 
-    def note(self, link: Link | None, what: Message, frame: p.Frame | None = None) -> None:
+    def note(self, link: Link | None, what: Occurrence, frame: p.Frame | None = None) -> None:
         """Records an event, and applies it. A frame says when it happened."""
         elapsed, sequence = self._env.elapsed, None
         if link and frame:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Examined
 from launcher.protocol import Inspect
+from launcher.render.report import finding_report
 from launcher.render.status import live_rows, live_summary
 from launcher.supervisor.services.answers import Stacks, Status
 from launcher.supervisor.services.requests import StacksRequest
@@ -44,5 +45,5 @@ def with_workers(
         status,
         ranks=live_rows(state, seen, lines, debugging),
         summary=live_summary(state),
-        findings=[drag._asdict() for drag in state.drags],
+        findings=[finding_report(drag) for drag in state.drags],
     )
