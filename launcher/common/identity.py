@@ -10,6 +10,8 @@ from launcher.common import debuglog
 
 
 class ProcessIdentity(TypedDict):
+    """Names one process for good, even after a reboot or the reuse of its pid."""
+
     hostname: str
     boot: str
     pid_namespace: str

@@ -13,6 +13,8 @@ Timing = tuple[int, int, float, float, float, float, int]
 
 
 class Error(TypedDict):
+    """An exception in a worker."""
+
     message: str
     stack: list[Frame]
     traceback: str
@@ -22,23 +24,31 @@ class Error(TypedDict):
 
 
 class ExitCall(TypedDict):
+    """A worker's call to exit, and where it was made."""
+
     stack: list[Frame]
     during: Error | None
     code: int
 
 
 class Lock(TypedDict):
+    """A file lock that a worker waits for."""
+
     path: str
     library: str
 
 
 class Holder(TypedDict):
+    """A thread or an exit handler that keeps a worker from exiting."""
+
     kind: str
     name: str
     stack: list[Frame]
 
 
 class Join(TypedDict):
+    """The address, rank and size with which a worker has asked to join its group."""
+
     address: str
     port: int
     rank: int
@@ -49,6 +59,8 @@ class Join(TypedDict):
 
 
 class Call(TypedDict):
+    """A collective call that a rank has made."""
+
     group: str
     seq: int
     op: str
@@ -59,6 +71,8 @@ class Call(TypedDict):
 
 
 class Operation(TypedDict, total=False):
+    """A collective or a transfer that a rank has not finished."""
+
     kind: str
     op: str
     group: str
@@ -90,6 +104,8 @@ class Posture(TypedDict, total=False):
 
 
 class CpuOnly(TypedDict):
+    """What a worker knows of why it does not use its GPU."""
+
     torch: str
     is_cpu_build: bool
     built_for: str
@@ -99,6 +115,8 @@ class CpuOnly(TypedDict):
 
 
 class Status(TypedDict, total=False):
+    """The short report that a probe sends regularly."""
+
     rank: int
     progress_count: int
     idle_seconds: float
@@ -133,6 +151,8 @@ class Status(TypedDict, total=False):
 
 
 class Snapshot(Status, total=False):
+    """The full report on a rank, made on request or at its exit."""
+
     source: str
     stack: list[Frame]
     operations: list[Operation]

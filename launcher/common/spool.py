@@ -18,6 +18,8 @@ Record = tuple[int, bytes]
 
 
 class Spool:
+    """Queues output for a reader that may be slow or away, without ever blocking the writer."""
+
     def __init__(self, limit: int, folder: str | None = None) -> None:
         self._most_segments = max(2, limit // _SEGMENT_BYTES)
         self._folder = folder

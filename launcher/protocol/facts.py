@@ -11,6 +11,8 @@ LIVE = "its run is live; name the run to end it"
 
 
 class Holder(TypedDict):
+    """A process that holds memory on a GPU."""
+
     pid: int
     user: str | None  # None where the pid belongs to another container
     command: str | None
@@ -21,12 +23,16 @@ class Holder(TypedDict):
 
 
 class Trouble(TypedDict):
+    """One thing that NVML says against a GPU."""
+
     kind: str  # xid-N, ecc, remap, throttled or pcie
     text: str  # what follows "GPU 1" in a sentence
     is_fault: bool  # the card needs a reset or a repair
 
 
 class Gpu(TypedDict):
+    """A GPU, and its present use."""
+
     index: int
     uuid: str
     name: str
@@ -41,6 +47,8 @@ class Gpu(TypedDict):
 
 
 class LostGpu(TypedDict):
+    """A card that does not answer."""
+
     index: int
     uuid: str | None
     error: str
@@ -48,6 +56,8 @@ class LostGpu(TypedDict):
 
 
 class Interface(TypedDict):
+    """One address of a network interface."""
+
     name: str
     address: str
     prefix: int
@@ -58,6 +68,8 @@ class Interface(TypedDict):
 
 
 class ProcessInfo(TypedDict):
+    """A process that a teardown or a cleanup has found."""
+
     pid: int
     run: str | None
     rank: int | None
@@ -69,6 +81,8 @@ class ProcessInfo(TypedDict):
 
 
 class WorkerSpec(TypedDict):
+    """How one worker is to be started."""
+
     rank: int
     argv: list[str]
     env: dict[str, str]

@@ -17,6 +17,8 @@ _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/")
 
 
 class Mount(NamedTuple):
+    """One mounted file system."""
+
     point: str
     kind: str
     is_writable: bool

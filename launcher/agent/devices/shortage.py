@@ -16,6 +16,8 @@ _ALWAYS_ENOUGH = 5 << 30  # a twentieth of a large file server is still plenty
 
 
 class Supply(NamedTuple):
+    """How many bytes of one disk, or under one memory limit, are free."""
+
     resource: str
     name: str
     free: int

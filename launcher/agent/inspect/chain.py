@@ -27,12 +27,16 @@ class Scene(NamedTuple):
 
 
 class _Waiter(NamedTuple):
+    """A thread whose wait is being followed."""
+
     pid: int
     tid: int | None
     stack: Sequence[Frame]
 
 
 class _Candidates(NamedTuple):
+    """Whom a thread may be waiting for."""
+
     names: dict[int, str]
     is_guess: bool = False
 

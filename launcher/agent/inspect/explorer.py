@@ -18,6 +18,8 @@ _LAST_STEPS = 0.25  # what is under way when the time for reading is up
 
 
 class Explorer:
+    """Finds out what the ranks' other threads and their children are doing."""
+
     def __init__(self, spy: PySpy) -> None:
         self._spy = spy
         self._reader = StackReader(spy)

@@ -119,6 +119,8 @@ def _read(pid: int, thread_state: int) -> list[frames.Frame] | None:
 
 
 class _Reader:
+    """Decodes CPython's frames in another process's memory."""
+
     def __init__(self, memory: int, layout: Layout) -> None:
         self._memory = memory
         self._layout = layout

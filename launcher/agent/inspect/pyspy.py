@@ -28,6 +28,8 @@ _STANDARD_LIBRARY = re.compile(r"/lib(?:64)?/python\d\.\d+t?/")
 
 
 class Thread(NamedTuple):
+    """One thread and its stack, as py-spy has read it."""
+
     tid: int | None
     name: str
     stack: list[Frame]
@@ -38,6 +40,8 @@ class Unreadable(Exception):
 
 
 class PySpy:
+    """Receives py-spy from the launcher if this host lacks it, and runs it on a process."""
+
     def __init__(self, children: Children) -> None:
         self.is_wanted = False
         """It was needed, is not here, and could be sent."""

@@ -22,6 +22,8 @@ _BEGINNINGS = (("/multiprocessing/process.py", "_bootstrap"), ("/multiprocessing
 
 
 class Reading(NamedTuple):
+    """The threads of one process, and what went wrong in reading them, if anything."""
+
     threads: list[Thread]
     """The main thread first. None at all for a process that is no Python."""
     problem: str = ""
@@ -33,12 +35,16 @@ class Reading(NamedTuple):
 
 
 class _Remembered(NamedTuple):
+    """An earlier reading, with what is needed to tell whether it is still good."""
+
     reading: Reading
     time: float
     switches: str
 
 
 class StackReader:
+    """Reads the stacks of other processes, and reuses a recent reading where it can."""
+
     def __init__(self, spy: PySpy) -> None:
         self._spy = spy
         self._remembered: dict[tuple[int, float | None], _Remembered] = {}

@@ -14,6 +14,8 @@ News = dict[str, Any]
 
 
 class Neighbour:
+    """Another agent with which this one exchanges heartbeats."""
+
     def __init__(self, address: str, port: int, heard: float) -> None:
         self.address, self.port = address, port
         self.heard = heard

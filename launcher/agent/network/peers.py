@@ -26,6 +26,8 @@ _FAILURES = (OSError, ValueError, LookupError, TypeError, asyncio.TimeoutError)
 
 
 class Peers:
+    """Listens for other agents and dials them, to test addresses and to carry heartbeats."""
+
     def __init__(self, agent: int, test_token: str, clock: RunningClock, on_news: Callable[[], None]) -> None:
         self._agent = agent
         self._test_token = test_token

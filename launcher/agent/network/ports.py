@@ -18,6 +18,8 @@ _SECRET = re.compile(r"(?i)((?:token|secret|passw|key|auth)[\w.-]*[= ]+|://[^/\s
 
 
 class _Socket(NamedTuple):
+    """A TCP socket, as the kernel lists it."""
+
     is_listening: bool
     inode: int
     """0 for a closed connection, which the kernel remembers for a minute."""

@@ -26,6 +26,8 @@ OnExit = Callable[[int, int], None]
 
 
 class Children:
+    """Starts and reaps the agent's child processes, and tells the job's from the agent's own helpers."""
+
     def __init__(self) -> None:
         self._watched: dict[int, OnExit] = {}
         self._helpers: set[int] = set()

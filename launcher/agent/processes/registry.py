@@ -26,6 +26,8 @@ _REFRESH_INTERVAL = 10.0
 
 
 class RunRecord(TypedDict):
+    """What a host keeps on disk about one agent of a run."""
+
     run_id: str
     sweep: str | None  # the run of which this one is a task
     host: int  # the agent's number

@@ -21,6 +21,8 @@ _FEW_BYTES = 64 << 10
 
 
 class Reading(NamedTuple):
+    """A process's use of CPU and I/O so far, and its state."""
+
     cpu: float
     io: int
     state: str

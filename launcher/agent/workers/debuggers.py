@@ -17,6 +17,8 @@ _LONGEST_MESSAGE = 16 << 20
 
 
 class Debuggers:
+    """The connections to the workers that have stopped in pdb."""
+
     def __init__(self, tell: Callable[[DebuggerEvent], None]) -> None:
         self._tell = tell
         self._numbers = itertools.count()

@@ -49,6 +49,8 @@ _READ_BYTES = 1 << 16
 
 
 class WorkerProcess:
+    """One worker on this host, from the order to start it until its exit."""
+
     def __init__(self, rank: int, gpu: str | None, task: int | None) -> None:
         self.task = task
         self.rank = rank
@@ -65,6 +67,8 @@ class WorkerProcess:
 
 
 class WorkerGroup:
+    """Starts this host's workers, passes on their output, and reports their exits."""
+
     def __init__(
         self,
         children: Children,

@@ -16,6 +16,8 @@ _INTERVALS_KEPT, _INTERVALS_THAT_ADD_UP = 6, 3
 
 
 class Sign(enum.Enum):
+    """How strongly a reading shows that a worker is at work."""
+
     NONE = 0
     FAINT = 1
     """It may be slow work, or a logger's or monitor's occasional turn."""

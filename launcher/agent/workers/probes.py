@@ -82,6 +82,8 @@ class Probe:
 
 
 class Probes:
+    """Listens for the workers' probes, keeps what each has reported, and sends them requests."""
+
     def __init__(
         self, on_raised: Callable[[Probe, Error], None], on_imports: Callable[[int, list[Any]], None]
     ) -> None:
@@ -235,6 +237,8 @@ class Probes:
 
 
 class _Connection:
+    """What has been read from one probe's socket, and whose it is."""
+
     def __init__(self) -> None:
         self.buffer = b""
         self.probe: Probe | None = None

@@ -17,6 +17,8 @@ _PIECE_BYTES = 512 << 10  # about a tenth of that travels
 
 
 class Profiles:
+    """Asks ranks to profile themselves, and serves their traces in pieces."""
+
     def __init__(self, probes: Probes) -> None:
         self._probes = probes
         self._asked: dict[int, Probe | None] = {}

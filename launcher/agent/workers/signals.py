@@ -16,12 +16,16 @@ _LATECOMERS = 3.0  # and by way of the launcher
 
 
 class Way(enum.Enum):
+    """The process through which a signal has reached the agent."""
+
     LAUNCHER = enum.auto()
     KEEPER = enum.auto()
     AGENT = enum.auto()  # so every process of the job has had it
 
 
 class SignalRelay:
+    """Passes a signal on to the workers once, though it may arrive in several ways."""
+
     def __init__(self, settle: Callable[[int, bool], None]) -> None:
         """`settle` is called once for each signal, and told whether the workers have yet to get it."""
         self._settle = settle

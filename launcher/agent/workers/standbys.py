@@ -20,12 +20,16 @@ _MOST_STEPS = 2000
 
 
 class WorkerStart(NamedTuple):
+    """The command, variables and CPUs with which a worker is started."""
+
     argv: list[str]
     env: dict[str, str]
     cpus: str
 
 
 class _Standby(NamedTuple):
+    """A process that waits to become a worker."""
+
     helper: Helper
     identity: object
 

@@ -20,6 +20,8 @@ _UNWRITTEN = rb"\n(?:Dirty|Writeback):\s+(\d+)"
 
 
 class Usage(NamedTuple):
+    """The work that a process or a thread has done so far."""
+
     cpu: float = 0.0
     bytes: int = 0
     """Read and written. What `recv` takes from a socket is not among them."""

@@ -25,6 +25,8 @@ _TABLE_SHARE = 0.005
 
 
 class _Reading(NamedTuple):
+    """The kernel's counts for one worker and its children, at one time."""
+
     time: float
     processes: dict[int, Usage]
     threads: dict[int, Usage]

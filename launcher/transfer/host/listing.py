@@ -67,6 +67,8 @@ def link_text(path: str, folder: str) -> str:
 
 
 class _Listing:
+    """Collects the entries under the paths that are named."""
+
     def __init__(self, folder: str, logs: Collection[str]) -> None:
         self.found: dict[str, p.FileEntry] = {}
         self.removable: set[str] = set()

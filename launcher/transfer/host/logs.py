@@ -29,6 +29,8 @@ def has_a_logs_name(path: str) -> bool:
 
 
 class _Growth(NamedTuple):
+    """How one file has grown while it was watched."""
+
     began: float
     first_size: int
     appends: int

@@ -45,6 +45,8 @@ def place(folder: str, request: p.PlaceFiles, parts: Mapping[str, Part]) -> p.Pl
 
 
 class _Placing:
+    """Carries out the removals and additions of one `PlaceFiles`."""
+
     def __init__(self, folder: str, patterns: list[str]) -> None:
         self.attics: dict[int, Attic] = {}
         self._folder = folder

@@ -43,6 +43,8 @@ class Author(TypedDict):
 
 
 class Tree:
+    """One copy of a synced folder on a host, and the record that is kept beside it."""
+
     def __init__(self, folder: str, record: dict[str, Any]) -> None:
         self.folder = folder
         self.lease = f"{folder}.lease"
