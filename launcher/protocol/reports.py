@@ -50,6 +50,8 @@ class Failed(Message):
     """The answer to a request that raised an exception."""
 
     error: str
+    strerror: str = ""
+    """If a call to the operating system failed: its own words, without the file's name."""
 
 
 @tagged("attached")

@@ -38,7 +38,7 @@ class FileService:
         except OSError as error:
             self._discard_parts()
             where = f"{error.filename}: " if error.filename else ""
-            return p.Failed(f"{where}{error.strerror or error}"), b""
+            return p.Failed(f"{where}{error.strerror or error}", error.strerror or ""), b""
 
     def close(self) -> None:
         self._stop_reading()
