@@ -34,6 +34,8 @@ class Connection(Protocol):
 
 
 class Piece(NamedTuple):
+    """A part of a file, on its way."""
+
     entry: p.FileEntry
     offset: int
     data: bytes
@@ -49,6 +51,15 @@ class Unreadable(Exception):
     def __init__(self, path: str, problem: str) -> None:
         super().__init__(f"{path}: {problem}")
         self.path = path
+
+
+class FileError(HostError):
+    """The other side could not do what was asked of its files."""
+
+    def __init__(self, problem: str, strerror: str = "") -> None:
+        super().__init__(problem, "Check the path, its permissions and the room on that disk.", reached=True)
+        self.strerror = strerror
+        """The operating system's words, as `OSError` has them. Empty if it was not what failed."""
 
 
 class Files:
@@ -111,6 +122,8 @@ class Files:
 
 
 class Move(NamedTuple):
+    """One file to copy, as each side names it."""
+
     source: p.FileEntry
     target: p.FileEntry
     digest: str = ""
@@ -200,5 +213,6 @@ def _size_of_piece(entry: p.FileEntry, offset: int) -> int:
 def _as(kind: type[Reply], answer: p.Message) -> Reply:
     if isinstance(answer, kind):
         return answer
-    problem = answer.error if isinstance(answer, p.Failed) else "it gave a wrong answer"
-    raise HostError(problem, "Check the path, its permissions and the room on that disk.", reached=True)
+    if isinstance(answer, p.Failed):
+        raise FileError(answer.error, answer.strerror)
+    raise FileError("it gave a wrong answer")

@@ -6,7 +6,7 @@ from launcher import protocol as p
 from launcher.common.threads import in_thread
 from launcher.errors import HostError
 from launcher.transfer.host.entries import disk_of, is_on_disk
-from launcher.transfer.mover import Files, Move, Unreadable, local_files, move
+from launcher.transfer.mover import FileError, Files, Move, Unreadable, local_files, move
 from launcher.transfer.share import installing
 from launcher.transfer.share.hosts import Connections, HostFailures, ShareHost, on_each
 from launcher.transfer.share.line import Line, Seen, Synced, Version, WholeSet, place_of
@@ -84,8 +84,10 @@ class Copier:
                     await self._move_from(line, host, files, target, store.entry_of)
                     await target.ask(p.PlaceFiles([], additions, []), p.Placed, _size(additions))
                     store.blobs |= {version.blob for version, _ in files}
-        except (HostError, OSError) as error:
-            raise CannotKeep(str(error)) from None
+        except (FileError, OSError) as error:
+            raise CannotKeep(error.strerror or str(error)) from None
+        except HostError as error:
+            raise CannotKeep(error.problem) from None
 
     async def install(self, line: Line, host: ShareHost, plan: installing.Installation) -> p.Placed:
         """Gives a host the newest set. Nothing changes there unless all of it has arrived."""

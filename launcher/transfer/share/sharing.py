@@ -271,12 +271,12 @@ class Sharing:
         except OSError as error:
             self.warn_once(self._cannot_keep(error), "disk")
 
-    def _cannot_keep(self, error: Exception) -> str:
-        problem = str(getattr(error, "strerror", None) or error).rpartition(": ")[2]
+    def _cannot_keep(self, error: CannotKeep | OSError) -> str:
+        problem = error.strerror if isinstance(error, OSError) and error.strerror else error
         return f"cannot keep a copy of {self._names} in {self._store.path}: {problem}"
 
-    def _no_room_to_start(self, error: Exception) -> Refused:
-        return Refused(f"{self._cannot_keep(error)}\n  Put the run's folder elsewhere with --run-dir.")
+    def _no_room_to_start(self, error: CannotKeep | OSError) -> Refused:
+        return Refused(self._cannot_keep(error), "Put the run's folder elsewhere with --run-dir.")
 
     def warn_once(self, text: str, level: str = "warning") -> None:
         if text not in self._said:
