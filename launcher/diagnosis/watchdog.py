@@ -110,7 +110,7 @@ class Watchdog(Watch):
         assert episode
         is_due = stall.seconds >= episode.speak_at
         # A backend's own timeout ends the ranks that wait, so whom they wait for is noted before it does.
-        gives_up_soon = stall.seconds >= (stall.waits[0].operation.timeout or float("inf")) / 2
+        gives_up_soon = stall.seconds >= (stall.timeout or float("inf")) / 2
         if ending or is_due or (gives_up_soon and not episode.noted_for_timeout):
             is_news = not episode.spoken if ending else is_due
             findings += [seen, StallFinding(stall, snapshots, is_news, ending)]
@@ -243,8 +243,8 @@ class Watchdog(Watch):
         stall_key = tuple(stall.culprits), snapshots[next(iter(stall.waits[0].order))].at
         speak_at = max(self._speak_at, 3 * self._longest_by_key.get(stall_key, 0))
         self._episode = _Episode(stall.culprits, stall_key, began, speak_at)
-        if (operation := stall.waits[0].operation).is_on_device:
-            self._episode.device_timeout = operation.timeout
+        if stall.waits[0].operation.is_on_device:
+            self._episode.device_timeout = stall.timeout
         if known and goes_on:
             self._episode.recorded = known.recorded
         return findings

@@ -61,7 +61,7 @@ def _stall_in_words(finding: StallFinding, state: AttemptState) -> Stalled:
         outlook = standstill.describe_outlook(stall, timeout, progress_timeout)
     else:
         text = describe_stall(stall, finding.snapshots, state.plan)
-        backend_timeout = stall.waits[0].operation.timeout
+        backend_timeout = stall.timeout
         folded = describe_stacks(stall, finding.snapshots)
         outlook = describe_outlook(stall, timeout, progress_timeout)
     if not finding.is_news:

@@ -62,8 +62,8 @@ def describe_outlook(stall: Stall, stall_timeout: float | None, progress_timeout
     backend = _BACKENDS.get("horovod" if operation.kind == "horovod" else operation.backend, "torch")
     if operation.starting:
         theirs = "NCCL is still making its communicator, and may wait for ever"
-    elif operation.timeout:
-        theirs = f"{backend} gives up after {wording.duration(operation.timeout)}"
+    elif stall.timeout:
+        theirs = f"{backend} gives up after {wording.duration(stall.timeout)}"
     else:
         theirs = "Horovod itself waits for ever" if backend == "Horovod" else "Its own timeout is not known"
     if stall.proven_for is not None:

@@ -188,3 +188,10 @@ def test_but_it_is_no_proof(box, build):
     options = [*build.options(2), "--stall-warning", "4", "--stall-timeout", "12"]
     report = box.run(*options, script, expect=124).report
     assert "ended at --stall-timeout" in report["summary"] and report["culprits"] == [1]
+
+
+def test_a_hang_on_a_stream_that_the_probe_does_not_know(box, build):
+    script = REPLAYS.replace("for step in", "torch.cuda.set_stream(torch.cuda.Stream())\nfor step in")
+    options = [*build.options(2), "--stall-timeout", "8"]
+    report = box.run(*options, write_beside_setting(box, script), expect=124).report
+    assert "in a wait for the device, in rank 0" in report["summary"]

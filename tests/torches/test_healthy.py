@@ -219,3 +219,23 @@ def test_workers_that_are_forked_for_a_restart_use_their_own_gpus(box, build):
         f"rank {n} on GPU {n} True" for n in (0, 1)
     ]
     assert "restart 1 of 1" in launch.err and launch.report["clean"]
+
+
+ENDS_AFTER_A_WAIT = """
+import torch, torch.distributed as dist
+from setting import FAULTY, join, ones
+join()
+dist.barrier()
+if FAULTY:
+    torch.cuda._sleep(8 * 10**9)
+dist.all_reduce(total := ones(1))
+total.item()
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.simulated
+def test_a_wait_just_before_the_end_is_not_counted_against_the_exit(box, build):
+    script = write_beside_setting(box, ENDS_AFTER_A_WAIT)
+    launch = box.run(*build.options(2, preload=None), "--stall-warning", "4", script)
+    assert "all_reduce (collective 2" in launch.err and "at the exit" not in launch.err

@@ -219,3 +219,28 @@ def test_torchs_own_checker_hides_nothing(box, build):
     options = build.options(2, TORCH_DISTRIBUTED_DEBUG="DETAIL")
     launch = box.start(*options, "--stall-warning", "3", FAULTS / "spins.py")
     assert " in all_reduce" in stall_of(launch, missing(1, "computing in <genexpr>", FAULTS / "spins.py"))
+
+
+TWO_BACKENDS = """
+import time, torch, torch.distributed as dist
+from setting import DEVICE, FAULTY, ones
+torch.cuda.set_device(DEVICE)
+dist.init_process_group("cpu:gloo,cuda:nccl")
+on_gpu, on_cpu = ones(1), torch.ones(1)
+dist.all_reduce(on_gpu)
+if FAULTY:
+    dist.all_reduce(on_cpu)
+    time.sleep(3600)  # culprit
+dist.all_reduce(on_gpu)
+dist.all_reduce(on_cpu)
+on_gpu.item()
+"""
+
+
+@nccl
+@core
+def test_a_groups_two_backends_may_be_used_in_different_orders(box, build):
+    """From torch 2.16 on, one recorder's hook counts the operations of both."""
+    path = write_beside_setting(box, TWO_BACKENDS)
+    summary = stall_of(box.start(*build.options(2), "--stall-warning", "3", path), missing(1, ASLEEP, path))
+    assert "all_reduce (collective 2 of" in summary

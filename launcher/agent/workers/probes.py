@@ -216,6 +216,8 @@ class Probes:
             probe.last = content
             if probe.status:  # so the launcher learns of a script that communicated only in its last second
                 probe.status["progress_count"] = content.get("progress_count", 0)
+                probe.status["idle_seconds"] = probe.posture["still"] = 0.0  # ending the script is an advance
+                probe.posture["waits"] = ""
         elif kind == "imports":
             self._on_imports(probe.rank, content["steps"])
         elif kind == "profiled":

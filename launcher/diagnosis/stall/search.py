@@ -17,6 +17,8 @@ _BRIEF = 0.5
 
 
 class Kind(enum.Enum):
+    """What holds a stalled job up."""
+
     LATE = "late"
     """Some ranks have not issued the operation, or their devices are behind."""
     SILENT = "silent"
@@ -34,6 +36,8 @@ class Kind(enum.Enum):
 
 @dataclass(frozen=True)
 class Stall:
+    """Ranks that have waited too long, and whom they wait for."""
+
     kind: Kind
     waits: list[Wait]
     """The one nearest the culprits first."""
@@ -55,6 +59,11 @@ class Stall:
     def seconds(self) -> float:
         return max(wait.seconds for wait in self.waits)
 
+    @property
+    def timeout(self) -> float | None:
+        """The seconds after which a backend first gives up on one of the waits."""
+        return min(filter(None, (wait.operation.timeout for wait in self.waits)), default=None)
+
 
 def diagnose(snapshots: Snapshots, world_size: int, threshold: float) -> Stall | None:
     """The stall, if some wait has lasted for `threshold` seconds. An exited rank's snapshot is its last."""
@@ -71,6 +80,8 @@ def diagnose(snapshots: Snapshots, world_size: int, threshold: float) -> Stall |
 
 
 class _Graph:
+    """Which rank is held up by which wait."""
+
     def __init__(self, waits: list[Wait], snapshots: Snapshots) -> None:
         self._elsewhere = {rank for rank, each in snapshots.items() if each.elsewhere}
         self._waits = waits

@@ -79,10 +79,6 @@ class Device:
         return self._ask(lambda driver: [driver.has_reached(each) for each in events], _LOCKED_AFTER)
 
     @property
-    def can_be_asked(self) -> bool:
-        return self._ordinal is not None
-
-    @property
     def _stream(self) -> int:
         ordinal, stream = self._stepped_on
         return stream if ordinal == self._ordinal else 0

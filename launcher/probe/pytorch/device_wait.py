@@ -64,7 +64,7 @@ class DeviceWait:
         if (stood := device.stood_for()) is not None:
             return min(still, stood)
         # The wait may be for a stream that we do not know, or for another maker's device.
-        if frame.f_code.co_name == "synchronize" or (not device.can_be_asked and fetches_from_device(frame)):
+        if fetches_from_device(frame):
             return min(still, now() - device.advanced_at)
         return 0.0
 

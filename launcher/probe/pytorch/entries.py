@@ -72,6 +72,16 @@ def without_refused(recorded: list[Entry], refused: Sequence[Entry]) -> list[Ent
     return recorded
 
 
+def numbered_up_to(last: int, own: list[Entry]) -> list[Entry]:
+    """One group's entries, numbered without gaps so that its latest collective has the number `last`."""
+    number = last - sum(not entry["is_p2p"] for entry in own)
+    renumbered: list[Entry] = []
+    for entry in own:
+        number += not entry["is_p2p"]
+        renumbered.append({**entry, "collective_seq_id": number})
+    return renumbered
+
+
 def is_closing(entry: Entry) -> bool:
     return bool(entry["profiling_name"].endswith("coalesced"))
 

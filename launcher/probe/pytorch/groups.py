@@ -30,6 +30,9 @@ class Group:
         self.recorder = recorder
         self.is_on_device = device.type != "cpu" and self.backend != "gloo"
         """If so, the CPU goes on after issuing an operation, and the device runs it later."""
+        backends = {_name_of(_backend_of(process_group, each)) for each in process_group._device_types}
+        self.shares_numbers = len(backends) > 1
+        """Whether a hooked recorder counts its operations together with those of the group's other backend."""
         self.older = set(recorder.positions)
         """The recorder's numbers for the groups that were made before it, some perhaps under its name."""
         self.number: int | None = getattr(backend, "uid", None)

@@ -99,6 +99,13 @@ class Position:
         """Notes one group's position. Returns its oldest pending operations, each with the time of its issue."""
         group = self._groups.of_entry(own[0])
         key = group.key if group else f"{entries.backend_of(own[0])}:unknown/{own[0]['pg_id']}"
+        is_doubtful = False
+        if group and group.recorder.is_hooked and group.has_numbers:
+            if group.shares_numbers:
+                own = entries.numbered_up_to(group.issued(), own)
+                is_doubtful = group.recorder.has_refused
+            else:  # the recorder has counted an operation that never reached the backend
+                is_doubtful = own[-1]["collective_seq_id"] > group.issued()
         self.issued[key] = self.completed[key] = max(entry["collective_seq_id"] for entry in own)
         if group:
             self.entries[key] = own
@@ -107,6 +114,7 @@ class Position:
         members, found = self._groups.members(group and group.process_group()), []
         for entry, operation, count in entries.oldest_operations(entries.pending(own), key, members, timed):
             operation["on_device"] = bool(group and group.is_on_device)
+            operation["guessed"] = is_doubtful
             if operation["kind"] == "collective":
                 self.completed[key] = operation["seq"] - 1
             elif group and len(peers := operation["ranks"] or []) == 1:

@@ -59,6 +59,11 @@ class Recorder:
     def is_safe_to_read(self) -> bool:
         return True
 
+    @property
+    def has_refused(self) -> bool:
+        """Whether it has recorded an operation that the backend then refused."""
+        return False
+
     def poll(self) -> bytes:
         """Updates `positions`, and returns what changes with them. It is cheap, and does not touch CUDA."""
         if (raw := self._dump(with_entries=False)) != self._raw:
@@ -145,6 +150,10 @@ class HookRecorder(Recorder):
             enqueued > completed and (number, enqueued) not in refused
             for number, (enqueued, completed) in self.positions.items()
         )
+
+    @property
+    def has_refused(self) -> bool:
+        return bool(self._refused)
 
     def entries(self) -> list[Entry]:
         return without_refused(super().entries(), self._refused)
