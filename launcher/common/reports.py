@@ -88,6 +88,7 @@ class Operation(TypedDict, total=False):
     unrecorded: bool
     guessed: bool
     on_device: bool
+    doubtful: bool
 
 
 class Posture(TypedDict, total=False):

@@ -75,6 +75,8 @@ class Operation(NamedTuple):
     """It may be complete already. It counts only if some member has not issued it."""
     on_device: bool = False
     """The probe has seen that its backend serves a device. Dumps and older records do not say."""
+    doubtful: bool = False
+    """Its number may differ from the one that its peers give it, so it proves nothing."""
 
     @property
     def backend(self) -> str:

@@ -13,6 +13,8 @@ _WAITS_INSIDE_CUDA = ("empty_cache", "synchronize", "query")
 
 
 class Standstill(NamedTuple):
+    """A time in which no rank has advanced, and what each was doing."""
+
     seconds: float
     snapshots: Snapshots
     """Those of the ranks that are still running."""

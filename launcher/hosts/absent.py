@@ -16,6 +16,8 @@ _LONGEST_PAUSE = 60.0
 
 
 class Absentee(NamedTuple):
+    """A host that the job has gone on without, and how many workers it had."""
+
     host: Host
     workers: int
 

@@ -29,6 +29,8 @@ _TOLD_FIRST = 2  # agents pass the news on, which is quicker than many logins si
 
 
 class Guard:
+    """Keeps a shell that tells the SSH hosts to stop if this launcher is killed."""
+
     def __init__(self) -> None:
         self._shell: subprocess.Popen[bytes] | None = None
         self._agents: IO[bytes] | None = None

@@ -4,6 +4,8 @@ import enum
 
 
 class HostState(enum.Enum):
+    """Whether the launcher hears an agent, and if not, what it knows of its end."""
+
     OPENING = enum.auto()  # no Hello yet
     HEARD = enum.auto()
     SILENT = enum.auto()  # its stream is closed or quiet, which says nothing about its workers
@@ -14,6 +16,8 @@ class HostState(enum.Enum):
 
 
 class Trigger(enum.Enum):
+    """What can happen to a link."""
+
     HEAR = enum.auto()
     MISS = enum.auto()
     WITNESS = enum.auto()
@@ -23,6 +27,8 @@ class Trigger(enum.Enum):
 
 
 class Action(enum.Enum):
+    """What a link does as it changes its state."""
+
     REDIAL = enum.auto()
     FAIL_REQUESTS = enum.auto()
     HANG_UP = enum.auto()

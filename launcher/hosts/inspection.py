@@ -18,6 +18,8 @@ _USER_WAITS_FOR_SPY = 6.0
 
 
 class Inspector:
+    """Sends one `Inspect` to all hosts, and gathers the answers that come in time."""
+
     def __init__(self) -> None:
         self._spy = SpySender()
 

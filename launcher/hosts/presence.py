@@ -21,6 +21,8 @@ _TIMEOUTS_WAITED_FOR_A_FETCH = 10
 
 
 class Presence:
+    """Decides when a silent host counts as lost, and for how long the teardown waits for each host."""
+
     def __init__(
         self,
         env: RunEnv,

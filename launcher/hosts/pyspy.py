@@ -18,6 +18,8 @@ _FINDING_TIME = 2.0
 
 
 class SpySender:
+    """Sends the launcher's py-spy to each host that asks for it, once."""
+
     def __init__(self) -> None:
         self._finding: asyncio.Future[pyspy.Program | None] | None = None
         self._turns = asyncio.Semaphore(_MOST_HOSTS_AT_ONCE)

@@ -45,6 +45,8 @@ async def _keep_alive(stream: Stream) -> None:
 
 
 class _StreamConnection:
+    """Carries the mover's requests and answers over a stream to a host."""
+
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._decoder = p.Decoder()

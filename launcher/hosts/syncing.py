@@ -47,6 +47,8 @@ def live_runs() -> list[str]:
 
 
 class SyncSender:
+    """Sends the working folder to each host's copy, for `--sync`."""
+
     def __init__(self, selection: Selection, options: Options, run_id: str, started: float) -> None:
         """Blocks while it reads the files."""
         self.folders: dict[str, str] = {}

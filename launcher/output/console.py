@@ -44,6 +44,8 @@ def terminal_width(fd: int) -> int | None:
 
 
 class Console:
+    """Writes the workers' output and the launcher's messages to stdout and stderr, without ever blocking."""
+
     def __init__(self, write: Callable[[int, bytes], None] | None = None) -> None:
         """`write` replaces the file descriptors, for a caller such as a notebook that has none to speak of."""
         self._write = write or self._write_fd

@@ -15,6 +15,8 @@ _ERASE, _HIDE_CURSOR, _SHOW_CURSOR = b"\x1b[2K", b"\x1b[?25l", b"\x1b[?25h"
 
 
 class LineAssembler:
+    """Collects one stream's bytes into lines, and keeps the latest state of a progress bar."""
+
     def __init__(self) -> None:
         self._rows = [b""]
         self._row = self._highest = 0

@@ -30,6 +30,8 @@ Source = tuple[int, int]
 
 
 class Relay:
+    """Takes every worker's output, writes it to the logs, and shows it with its rank's tag."""
+
     def __init__(
         self,
         console: Console,

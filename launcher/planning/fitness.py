@@ -17,6 +17,8 @@ HostFacts = dict[str, Any]
 
 @dataclass(frozen=True)
 class Problem:
+    """One thing that `launch check` has found wrong, with its remedy."""
+
     level: str
     """`error` if a launch would fail, else `warning`."""
     hosts: list[str]

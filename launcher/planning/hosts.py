@@ -9,6 +9,8 @@ from launcher.spec.text import Mistake, Place
 
 @dataclass(frozen=True)
 class Host:
+    """One machine, with all that the resource file says of it."""
+
     name: str
     user: str | None = None
     port: int | None = None

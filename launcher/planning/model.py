@@ -48,6 +48,8 @@ class Device:
 
 @dataclass(frozen=True)
 class Worker:
+    """One process that is to be started: its rank, its host and its device."""
+
     rank: int
     local_rank: int
     host: str
@@ -67,6 +69,8 @@ class Worker:
 
 @dataclass(frozen=True)
 class Plan:
+    """The hosts of an attempt, and its workers in the order of their ranks."""
+
     hosts: tuple[Host, ...]
     workers: tuple[Worker, ...]
     warnings: tuple[str, ...] = ()

@@ -19,6 +19,8 @@ Reachability = Mapping[tuple[int, int], Mapping[str, str]]
 
 
 class Route(NamedTuple):
+    """The interface and address on which a host talks to the others."""
+
     interface: str
     address: str
     nccl_pin: tuple[str, ...] = ()

@@ -107,5 +107,7 @@ def describe_offers(offers: Sequence[Offer]) -> list[str]:
         for device in offer.fitting
         if (why := offer.taken.get(device.uuid or ""))
     ]
-    more = [f"and {len(taken) - _MOST_LINES} more, which `launch gpus` shows"] * (len(taken) > _MOST_LINES)
+    more = []
+    if len(taken) > _MOST_LINES:
+        more.append(f"and {len(taken) - _MOST_LINES} more, which `launch gpus` shows")
     return [f"free: {wording.some(free, _MOST_LINES) if free else 'none'}", *taken[:_MOST_LINES], *more]

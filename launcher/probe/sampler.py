@@ -40,6 +40,8 @@ _GREEN_THREADS = {"gevent.monkey": "saved", "eventlet.patcher": "already_patched
 
 
 class Sampler:
+    """Samples the training thread, and makes the probe's statuses and snapshots from what it sees."""
+
     def __init__(self, address: str, history_path: str) -> None:
         self.steps = StepCounter()
         self.torch = TorchOps(self.steps, history_path)

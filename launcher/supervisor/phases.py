@@ -4,6 +4,8 @@ import enum
 
 
 class RunPhase(enum.Enum):
+    """Where a run is in its life."""
+
     NEW = enum.auto()
     CONNECTING = enum.auto()  # starting an agent on each host
     PREPARING = enum.auto()  # plan, GPU claims, reachability tests and ports
@@ -16,6 +18,8 @@ class RunPhase(enum.Enum):
 
 
 class Trigger(enum.Enum):
+    """What can end a phase."""
+
     LAUNCH = enum.auto()
     TAKE_OVER = enum.auto()
     DONE = enum.auto()  # the phase's work
@@ -27,6 +31,8 @@ class Trigger(enum.Enum):
 
 
 class Action(enum.Enum):
+    """What the supervisor does as it changes its phase."""
+
     BEGIN_ATTEMPT = enum.auto()
     ADOPT_ATTEMPT = enum.auto()
     STOP_WORKERS = enum.auto()

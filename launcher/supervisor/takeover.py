@@ -55,6 +55,8 @@ class Survey(NamedTuple):
 
 
 class Takeover(NamedTuple):
+    """All that a launcher has learnt from the agents as it took their run over."""
+
     handover: Handover
     """With the hosts named as this machine reaches them."""
     secrets: Secrets

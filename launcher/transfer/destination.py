@@ -14,7 +14,7 @@ class Obstacle(Exception):
 
 
 class InTheWay(Obstacle):
-    pass
+    """Something in the destination keeps a file from being written."""
 
 
 class Destination:

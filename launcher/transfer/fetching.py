@@ -20,6 +20,8 @@ STORE = "the launcher's copy"
 
 
 class Wanted(NamedTuple):
+    """A file that is to be fetched."""
+
     name: str
     entry: p.FileEntry
     digest: str = ""
@@ -27,6 +29,8 @@ class Wanted(NamedTuple):
 
 @dataclass
 class FetchPlan:
+    """Which files come from where, and which are left out."""
+
     sources: dict[str, list[Wanted]] = field(default_factory=dict)
     """For each host, and for `STORE`."""
     found: set[str] = field(default_factory=set)

@@ -22,6 +22,8 @@ IgnoreRules = list[tuple[Path, GitIgnoreSpec]]
 
 @dataclass
 class Selection:
+    """The entries of the working folder that `--sync` sends, and those that it leaves out."""
+
     root: Path
     entries: dict[str, os.stat_result] = field(default_factory=dict)
     """Files, links and folders by relative path, each folder before its content."""
@@ -78,6 +80,8 @@ def unreadable(error: OSError) -> Refused:
 
 
 class _Walk:
+    """Goes through the working folder, and fills a `Selection`."""
+
     def __init__(self, root: Path, includes: Sequence[str], never: set[Path]) -> None:
         self.selection = Selection(root)
         self.forced = {path for pattern in includes for path in _matches(root, pattern)}

@@ -11,6 +11,8 @@ from launcher.common import debuglog
 
 @dataclass
 class KnownKeys:
+    """The keys that known_hosts has for one host."""
+
     trusted: dict[bytes, str] = field(default_factory=dict)
     """Each key, with its type."""
     revoked: set[bytes] = field(default_factory=set)

@@ -11,6 +11,8 @@ _MACHINES = {3: "i686", 21: "ppc64le", 40: "armv7l", 62: "x86_64", 183: "aarch64
 
 
 class Program(NamedTuple):
+    """The file of py-spy, and the kind of machine that it runs on."""
+
     path: str
     name: str
     """Its name in a host's cache."""

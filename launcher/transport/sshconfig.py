@@ -49,6 +49,8 @@ Values = dict[str, list[str]]
 
 
 class SshSettings(NamedTuple):
+    """What the ssh config says of one host."""
+
     alias: str
     values: Values
     needing_openssh: tuple[str, ...] = ()

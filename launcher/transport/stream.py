@@ -19,6 +19,8 @@ def last_lines(output: bytes, most: int) -> bytes:
 
 
 class Stream(ABC):
+    """A two-way connection to a process on a host."""
+
     def __init__(self, read_fd: int, write_fd: int) -> None:
         self.stderr = b""
         self._early: list[bytes] = []

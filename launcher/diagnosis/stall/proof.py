@@ -72,7 +72,7 @@ def unwinding_rank(snapshots: Snapshots, world_size: int) -> int | None:
 
 
 def _is_admissible(wait: Wait, witnesses: Iterable[int], snapshots: Snapshots, world: World) -> bool:
-    if not (world.is_as_planned and wait.members):
+    if wait.operation.doubtful or not (world.is_as_planned and wait.members):
         return False
     if wait.operation.kind == "join":
         return True

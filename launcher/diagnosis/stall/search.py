@@ -212,7 +212,7 @@ def _mismatch(chain: list[Wait], waits: list[Wait], snapshots: Snapshots, world:
         operation = wait.operation
         # A name that is read off the stack, such as all_gather_object, may stand for another.
         is_certain = operation.op and not (operation.batched or operation.starting or operation.unrecorded)
-        is_certain = is_certain and not operation.guessed
+        is_certain = is_certain and not (operation.guessed or operation.doubtful)
         if operation.kind == "collective" and is_certain and wait.blocked and wait.members:
             at_number[operation.group, operation.ranks, operation.seq].append(wait)
     in_chain = set(chain)

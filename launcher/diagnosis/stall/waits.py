@@ -86,6 +86,8 @@ def find_waits(snapshots: Snapshots, world: World) -> list[Wait]:
                 wait.blocked.append(rank)
             if wait.operation.guessed and not operation.guessed:
                 wait.operation = operation
+            if operation.doubtful:
+                wait.operation = wait.operation._replace(doubtful=True)
     for wait in waits.values():
         _find_the_absent(wait, snapshots)
         if wait.operation.is_on_device and not wait.operation.guessed:

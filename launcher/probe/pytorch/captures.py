@@ -18,6 +18,8 @@ _LONGEST_DELAY = 30.0
 
 
 class Captures:
+    """Knows when a CUDA graph is being captured, and keeps our queries out of that time."""
+
     def __init__(self) -> None:
         self.period = range(0)
         """From the start of the first to the end of the latest, on the flight recorder's clock."""

@@ -43,6 +43,8 @@ _MODEL = 0
 
 
 class FsdpTimer:
+    """Marks the times at which some steps enter and leave FSDP's hooks."""
+
     def __init__(self, timings: Timings, captures: Captures) -> None:
         self._timings = timings
         self._captures = captures

@@ -67,6 +67,8 @@ class Group:
 
 
 class Groups:
+    """Follows the making and destroying of process groups, and keeps a recorder for each backend."""
+
     def __init__(self, on_new: Callable[[Group], None]) -> None:
         self._on_new = on_new
         self.known: list[Group] = []

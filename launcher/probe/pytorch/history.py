@@ -42,6 +42,8 @@ _MOST_STACKS_KEPT = 64
 
 
 class History:
+    """Notes each call of a Gloo collective, in memory and in a file that outlives an abort."""
+
     def __init__(self, path: str, groups: Groups, steps: StepCounter) -> None:
         self.calls: list[Call] = []
         self._file = Descriptor(lambda: open_file(path, O_WRONLY | O_CREAT, 0o600))

@@ -43,6 +43,8 @@ _HOOKS_LAG = 1.5  # the new NCCL backend looks for completed work once a second
 
 
 class TorchOps:
+    """All of the probe's hooks on torch.distributed, and what they tell the sampler."""
+
     def __init__(self, steps: StepCounter, history_path: str) -> None:
         self.version = ""
         self.groups = Groups(self._note_group)

@@ -114,7 +114,7 @@ class Position:
         members, found = self._groups.members(group and group.process_group()), []
         for entry, operation, count in entries.oldest_operations(entries.pending(own), key, members, timed):
             operation["on_device"] = bool(group and group.is_on_device)
-            operation["guessed"] = is_doubtful
+            operation["doubtful"] = is_doubtful
             if operation["kind"] == "collective":
                 self.completed[key] = operation["seq"] - 1
             elif group and len(peers := operation["ranks"] or []) == 1:

@@ -37,6 +37,8 @@ _PROFILERS = {
 
 
 class _Request:
+    """The steps that the launcher wants traced."""
+
     def __init__(self, first_step: int, steps: int, memory: int) -> None:
         self.first_step, self.steps, self.limits = first_step, steps, TraceLimits(memory)
 

@@ -27,6 +27,8 @@ _MOST_EVENTS = 2000
 
 
 class Starts:
+    """Records an event before each operation, and later asks which of them the device has reached."""
+
     def __init__(self, groups: Groups, device: Device, captures: Captures) -> None:
         self._groups, self._device, self._captures = groups, device, captures
         self._events: dict[tuple[str, int], Any] = {}

@@ -48,6 +48,8 @@ class Pace:
 
 
 class Timings:
+    """The latest timed steps of each model, and those that the agent has not been told of."""
+
     def __init__(self) -> None:
         self._recent: dict[int, list[Timing]] = {}
         self._unsent: list[Timing] = []
@@ -102,6 +104,8 @@ class Timings:
 
 
 class _Model:
+    """One model under DDP."""
+
     def __init__(self, number: int, size: int) -> None:
         self.number, self.bytes, self.iterations = number, size, 0
         self.pace = Pace(_ddp_stride())

@@ -14,6 +14,8 @@ _TEARDOWN = "TEARDOWN_CUPTI"
 
 
 class Trace:
+    """One trace by torch's profiler, from its preparation to its file."""
+
     def __init__(self, steps: int, uses_graphs: bool) -> None:
         self.thread = get_ident()
         self.cpu_clock = time.CLOCK_THREAD_CPUTIME_ID

@@ -20,6 +20,8 @@ _MOST_OPEN = 256
 
 
 class Transfers:
+    """Counts the sends and receives with each peer, through hooks on `ProcessGroup`."""
+
     def __init__(self, groups: Groups, captures: Captures) -> None:
         self.posted = 0
         self.were_captured = False

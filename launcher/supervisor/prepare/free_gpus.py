@@ -51,6 +51,8 @@ async def take_over_claims(pool: HostPool) -> None:
 
 
 class _Search:
+    """Looks at the hosts until enough GPUs are free, and claims them."""
+
     def __init__(self, env: RunEnv, pool: HostPool, hosts: Sequence[Host]) -> None:
         self._env = env
         self.pool = pool
@@ -83,7 +85,7 @@ class _Search:
                     for n, own in chosen.items()
                 ]
             races += bool(chosen)
-            tickets = [[self._ticket] * (waits and bool(offer.fitting)) for offer in offers]
+            tickets = [[self._ticket] if waits and offer.fitting else [] for offer in offers]
             await asyncio.gather(*map(_ask_claim, links, tickets))
             if not waits and (not chosen or races > _RACES_RETRIED):
                 lines = [
@@ -93,7 +95,7 @@ class _Search:
                 raise Refused("\n  ".join([*lines, "Ask for fewer, or wait for them with --wait-for-gpus."]))
             if on_waiting and waits and not is_announced:
                 is_announced, earlier = True, sorted({run for runs in ahead for run in runs})
-                turn = [f"ahead in the queue: run {wording.some(earlier)}"] * bool(earlier)
+                turn = [f"ahead in the queue: run {wording.some(earlier)}"] if earlier else []
                 title = f"run {self._env.run_id}: waiting for {wording.count(self._count, 'free GPU')}"
                 self._env.say("\n  ".join([title, *picking.describe_offers(offers), *turn]), "")
                 on_waiting(True)

@@ -31,6 +31,7 @@ from launcher.planning.model import Plan
 from launcher.protocol.channel import PIECE_BYTES, Lane
 from launcher.render.explanations.ports import describe_port_holder
 from launcher.spec.slurm import allocated_gpus
+from launcher.supervisor.prepare.variables import may_matter
 from launcher.transport.srun import job_details
 from launcher.transport.stream import HostError
 
@@ -40,6 +41,8 @@ _PIECES_QUEUED = 32
 
 
 class Network(NamedTuple):
+    """How the job's hosts reach each other."""
+
     routes: list[network.Route]
     members: list[str]
     """Every address that the job's hosts may call from; empty for a job on one machine."""
@@ -123,8 +126,6 @@ async def variable_warnings(env: RunEnv, pool: HostPool) -> list[str]:
     remote = [link for link in pool.links if not link.dialer.transport.inherits_environment]
     if not remote or options.access.wrap or not any(link.dialer.is_local for link in pool.links):
         return []
-    from launcher.supervisor.prepare.variables import may_matter  # few launches need it
-
     names = await in_thread(lambda: may_matter(options))
     request = p.CompareVariables({name: zlib.crc32(os.fsencode(os.environ[name])) for name in names})
     answers = await pool.on_each(lambda link: link.ask(request, p.Differing), remote)

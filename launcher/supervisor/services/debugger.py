@@ -21,6 +21,8 @@ Session = tuple[Link, int]
 
 
 class Prompts:
+    """Connects the terminal to the pdb prompt of one rank at a time."""
+
     def __init__(self, console: Console, say: Say, on_quit: Callable[[int], None]) -> None:
         self._console = console
         self._say = say

@@ -42,6 +42,8 @@ class RepeatLimit:
 
 
 class Notifier:
+    """Runs the --on-event command for each event, in the background."""
+
     def __init__(self, command: str | None, run_id: str, warn: Callable[[str], None]) -> None:
         self._command = command
         self._run_id = run_id

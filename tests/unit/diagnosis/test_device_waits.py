@@ -98,6 +98,13 @@ def test_a_rank_that_the_new_backend_times_out_is_not_the_cause(code, last_words
     assert Failure(1, 0, exit, details=last_words).is_timeout == has_only_waited
 
 
+@pytest.mark.parametrize(("doubtful", "ending"), [(False, "proof"), (True, "")])
+def test_a_number_that_is_in_doubt_proves_no_mismatch(doubtful, ending):
+    usual = {"operations": [PENDING], "reached": {GROUP: 5}}
+    other = usual | {"operations": [PENDING | {"op": "broadcast", "doubtful": doubtful}]}
+    assert look(watchdog_of_two()[0], 30, usual, other).ending == ending
+
+
 def status_of(enqueued):
     status = {"last_enqueued_collective": enqueued, "last_completed_collective": 0}
     return json.dumps({"pg_status": {"0": status}}).encode()
