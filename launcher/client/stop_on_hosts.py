@@ -14,8 +14,6 @@ from launcher.hosts.pool import hosts_error
 from launcher.supervisor import takeover
 from launcher.supervisor.takeover import Survey
 
-_GRACE = 30.0
-
 TakeOverAndStop = Callable[[Target, bool], int]
 """Makes the caller the run's launcher, and stops the run. It takes the target and `now`, and returns the exit code."""
 
@@ -33,7 +31,9 @@ def stop_on_hosts(target: Target, now: bool, take_over_and_stop: TakeOverAndStop
     if is_live and can_take_over and (run is None or run.lacks_a_verdict):
         return take_over_and_stop(target, now)
 
-    grace = 0 if now else _GRACE
+    # Only the handover has the run's own grace. Without one, the default is all that is known.
+    options = handover.spec.options if handover else target.options
+    grace = 0 if now else options.grace
     has_ended_any = _end_processes(target, seen, grace)
     if run and run.launcher_is_alive and not is_live:
         raise Unreachable(

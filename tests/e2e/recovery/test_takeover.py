@@ -225,3 +225,27 @@ def test_an_agent_of_another_version_is_refused_and_can_be_stopped(box, start_fa
     assert "another version of launch" in box.run("attach", expect=2).err
     assert "nothing of it is left" in box.run("stop").err
     assert job.survivors() == []
+
+
+SAVES_SLOWLY = """
+import pathlib, signal, sys, time
+def save(*_):
+    time.sleep(45)  # longer than the default grace, with all margins
+    pathlib.Path("saved").touch()
+    sys.exit()
+signal.signal(signal.SIGTERM, save)
+print("up")
+time.sleep(600)
+"""
+
+
+def test_a_run_that_cannot_be_taken_over_is_stopped_with_its_own_grace(box):
+    box.write("tasks", "a")
+    options = [*TWO, "--gpus-per-task", 2, "--each", "tasks", "--grace", 120]
+    launch = box.start(*options, box.write("x.py", SAVES_SLOWLY))
+    launch.wait_for(r"\bup\n", 2)
+    launch.signal(signal.SIGSTOP)
+    stop = box.start("stop", launch.run_id).wait(0, timeout=120)
+    kill(launch)
+    assert "through its hosts" in stop.err
+    assert (box.work / "saved").exists()
