@@ -10,8 +10,14 @@ from launcher import wording
 from launcher.common import debuglog
 from launcher.errors import LaunchError
 from launcher.output.console import STDERR, STDOUT, announcement, terminal_width, wants_colour
+from launcher.render.table import clip, table
 
-_HOME, _ERASE_LINE, _ERASE_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
+_HOME = "\x1b[H"
+_ERASE_LINE = "\x1b[K"
+_ERASE_BELOW = "\x1b[J"
+_BOLD = "\x1b[1m"
+_PLAIN = "\x1b[0m"
+_WIDTH_OF_A_FILE = 1000
 
 
 def say(text: str, level: str = "") -> None:
@@ -58,7 +64,8 @@ def redraw(lines: Iterable[str]) -> None:
 
 
 def fitted(text: str) -> str:
-    text, width = wording.printable(text), terminal_width(STDOUT)
+    text = wording.printable(text)
+    width = terminal_width(STDOUT)
     return wording.wrap(text, width) if width else text
 
 
@@ -76,21 +83,14 @@ def show_json(document: Mapping[str, object], one_line: bool = False) -> None:
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], wrap: bool = False) -> None:
-    """Cells are never read as markup. Only the last column gives way, and empty columns are left out."""
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    cells = [["" if cell is None else wording.printable(str(cell)) for cell in row] for row in rows]
-    kept = [column for column in range(len(headings)) if any(row[column] for row in cells)]
-    result = Table(box=None, pad_edge=False, header_style="bold")
-    for column in kept:
-        result.add_column(
-            headings[column], no_wrap=column != kept[-1], overflow="fold" if wrap else "ellipsis"
-        )
-    for row in cells:
-        result.add_row(*(Text(row[c] if wrap else row[c].replace("\n", " "), no_wrap=not wrap) for c in kept))
-    console = Console(force_terminal=wants_colour(STDOUT), width=terminal_width(STDOUT) or 1000, height=25)
-    with console.capture() as captured:
-        console.print(result)
-    _put_result("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
+    """Lines that are too long for the terminal are cut. With `wrap`, their last column is folded."""
+    cells = [
+        ["" if cell is None else wording.printable(str(cell)).expandtabs(1) for cell in row] for row in rows
+    ]
+    width = terminal_width(STDOUT) or _WIDTH_OF_A_FILE
+    lines = table(headings, cells, fold_at=width if wrap else None)
+    if not wrap:
+        lines = [clip(line, width) for line in lines]
+    if wants_colour(STDOUT):
+        lines[0] = f"{_BOLD}{lines[0]}{_PLAIN}"
+    _put_result("".join(f"{line}\n" for line in lines))

@@ -8,10 +8,15 @@ from typing import Any
 from launcher import wording
 from launcher.planning.occupancy import obstacles
 from launcher.protocol import Gpu, Holder, Inventory
+from launcher.render.table import bar, clip, line, width_of
 
 Document = dict[str, Any]
 
-_BAR, _MODEL, _LONGEST_HOST = 6, 14, 16
+_BAR_WIDTH = 6
+_MODEL_WIDTH = 14
+_LONGEST_HOST = 16
+_WIDTHS = (3, _MODEL_WIDTH, 14, 4, 7, 0)
+"""Of the columns after the host."""
 
 
 def host_document(label: str, inventory: Inventory, name_of: Callable[[str], str | None]) -> Document:
@@ -23,17 +28,20 @@ def host_document(label: str, inventory: Inventory, name_of: Callable[[str], str
         runs = [inventory.claims.get(gpu["uuid"], "").partition(" ")[0], *(h["run"] for h in gpu["holders"])]
         return next(filter(None, runs), None)
 
-    gpus = [
-        {key: gpu[key] for key in ("index", "uuid", "name", "total", "used", "busy", "holders", "troubles")}
-        | {
+    def document_of(gpu: Gpu) -> Document:
+        run = run_of(gpu)
+        return {
+            **{
+                key: gpu[key]
+                for key in ("index", "uuid", "name", "total", "used", "busy", "holders", "troubles")
+            },
             "free": not why[gpu["uuid"]],
-            "run": run_of(gpu),
-            "run_name": (run := run_of(gpu)) and name_of(run),
+            "run": run,
+            "run_name": name_of(run) if run else None,
+            "is_mig": gpu["parent"] is not None,
         }
-        | {"is_mig": gpu["parent"] is not None}
-        for gpu in inventory.gpus
-        if gpu["uuid"] not in split
-    ]
+
+    gpus = [document_of(gpu) for gpu in inventory.gpus if gpu["uuid"] not in split]
     return {"host": label, "problem": inventory.error or None, "gpus": gpus, "lost_gpus": inventory.lost}
 
 
@@ -42,8 +50,10 @@ def unreached_document(label: str, problem: str) -> Document:
 
 
 class GpuTable:
+    """Makes the lines of the table, for one host at a time or for all."""
+
     def __init__(self, labels: Sequence[str], width: int, has_unicode: bool) -> None:
-        self._host_width = max(4, min(_LONGEST_HOST, max(map(len, labels))))
+        self._host_width = max(4, min(_LONGEST_HOST, max(map(width_of, labels))))
         self._width = width
         self._marks = "\u2588\u2591" if has_unicode else "#."
 
@@ -66,19 +76,18 @@ class GpuTable:
         return [row for _, row in sorted(rows, key=lambda each: each[0])]
 
     def note(self, label: str, text: str) -> str:
-        return wording.clip(
-            wording.printable(f"{wording.clip(label, self._host_width):{self._host_width}}  {text}"),
-            self._width,
-        )
+        cells = [clip(wording.printable(label), self._host_width), wording.printable(text)]
+        return clip(line(cells, (self._host_width, 0)), self._width)
 
     def _gpu_row(self, label: str, gpu: Document) -> str:
         use = "-" if gpu["busy"] is None else f"{gpu['busy']}%"
         troubles = sorted(gpu["troubles"], key=lambda each: not each["is_fault"])
         health = troubles[0]["kind"].replace("throttled", "slowed") if troubles else "-"
+        index = f"{gpu['index']}*" if gpu["is_mig"] else gpu["index"]
         model = re.sub(r"^(NVIDIA |Tesla |GeForce )+", "", gpu["name"])
         return self._row(
             label,
-            f"{gpu['index']}{'*' * gpu['is_mig']}",
+            index,
             model,
             self._memory(gpu),
             use,
@@ -89,17 +98,14 @@ class GpuTable:
     def _memory(self, gpu: Document) -> str:
         if not gpu["total"] or gpu["used"] is None:
             return "unknown"
-        filled = min(_BAR, round(_BAR * gpu["used"] / gpu["total"]))
-        bar = self._marks[0] * filled + self._marks[1] * (_BAR - filled)
-        return f"{bar} {gpu['used'] / 2**30:.0f}/{gpu['total'] / 2**30:.0f}"
+        drawn = bar(gpu["used"] / gpu["total"], _BAR_WIDTH, self._marks)
+        return f"{drawn} {gpu['used'] / 2**30:.0f}/{gpu['total'] / 2**30:.0f}"
 
     def _row(
         self, label: str, index: object, model: str, memory: str, use: str, health: str, held_by: str
     ) -> str:
-        return self.note(
-            label,
-            f"{index!s:3} {wording.clip(model, _MODEL):{_MODEL}} {memory:14} {use:>4} {health:7} {held_by}",
-        )
+        cells = [str(index), clip(model, _MODEL_WIDTH), memory, f"{use:>4}", health, held_by]
+        return self.note(label, line(cells, _WIDTHS, gap=" "))
 
 
 def _held_by(gpu: Document) -> str:

@@ -7,23 +7,29 @@ from launcher import wording
 from launcher.diagnosis.evidence import UNHEARD, Snapshots
 from launcher.planning.model import Plan
 from launcher.render import stacks
+from launcher.render.table import line, width_of
 
 _MOST_ROWS = 5
+_ROLE_WIDTH = 8
 
 
 class Row(NamedTuple):
+    """Some ranks, their part in a failure or a stall, and what they do."""
+
     role: str
     who: str
     what: str
 
 
 def at_most(rows: list[Row]) -> list[Row]:
-    return rows[:_MOST_ROWS] + [Row("", "", f"and {len(rows) - _MOST_ROWS} more")] * (len(rows) > _MOST_ROWS)
+    if len(rows) <= _MOST_ROWS:
+        return rows
+    return [*rows[:_MOST_ROWS], Row("", "", f"and {len(rows) - _MOST_ROWS} more")]
 
 
 def aligned(rows: Sequence[Row]) -> list[str]:
-    width = max((len(row.who) for row in rows), default=0)
-    return [f"{role:<8} {who:<{width}} {what}".rstrip() for role, who, what in rows]
+    width = max((width_of(row.who) for row in rows), default=0)
+    return [line(row, (_ROLE_WIDTH, width, 0), gap=" ") for row in rows]
 
 
 def located(role: str, ranks: Sequence[int], what: str, snapshots: Snapshots, plan: Plan | None) -> Row:

@@ -8,6 +8,7 @@ from launcher.diagnosis.evidence import RankStatus
 from launcher.diagnosis.frames import Frame
 from launcher.diagnosis.speed.split import NAMES, Split, median, top_lines
 from launcher.render.frames import short
+from launcher.render.table import table
 from launcher.results.report import LineReport, TimeReport
 
 HEADINGS = dict(
@@ -21,11 +22,15 @@ Rank = Mapping[str, Any]
 
 
 class Alike(NamedTuple):
+    """Ranks that spend their time alike, and their median share of each phase."""
+
     ranks: list[int]
     split: dict[str, float | None]
 
 
 class TopLine(NamedTuple):
+    """A line of the script at which some ranks spend much of their time."""
+
     share: float
     phase: str
     place: str
@@ -53,7 +58,8 @@ def as_fields(split: Split | None, status: RankStatus, lately: bool) -> TimeRepo
 
 def alike(ranks: Sequence[Rank], most: int) -> list[Alike]:
     """Ranks whose shares are close, with their medians. Closeness is loosened until so many groups are enough."""
-    measured, tolerance = [each for each in ranks if each.get("split")], _ALIKE
+    measured = [each for each in ranks if each.get("split")]
+    tolerance = _ALIKE
     while (groups := _groups(measured, tolerance, most)) is None:
         tolerance *= 1.5
     return [
@@ -111,7 +117,7 @@ def split_table(ranks: Sequence[Rank], most_rows: int, most_lines: int) -> list[
         [who(each.ranks), *(None if share is None else f"{share:.0%}" for share in each.split.values())]
         for each in groups
     ]
-    lines = wording.columns(["rank", *HEADINGS.values()], rows)
+    lines = table(["rank", *HEADINGS.values()], rows)
     if all(each.split["peers"] is None for each in groups):
         lines.append(
             "Waiting for peers is part of compute here: on GPUs it takes DDP, or FSDP with --gpu-timing."
@@ -120,4 +126,6 @@ def split_table(ranks: Sequence[Rank], most_rows: int, most_lines: int) -> list[
         (f"{each.share:.0%}", HEADINGS[each.phase], who(each.ranks) if len(ranks) > 1 else None, each.place)
         for each in busiest_lines(ranks, most_lines)
     ]
-    return lines + (["", *wording.columns(["share", "phase", "rank", "top lines"], tops)] if tops else [])
+    if tops:
+        lines += ["", *table(["share", "phase", "rank", "top lines"], tops)]
+    return lines

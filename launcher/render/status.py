@@ -1,6 +1,7 @@
 """What each rank is doing now, and those rows folded to fit a screen."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
+from statistics import median_high
 from typing import Any
 
 from launcher import wording
@@ -11,8 +12,10 @@ from launcher.render.findings import describe_slow
 from launcher.render.hardware import describe_trouble
 from launcher.render.report import rank_reports
 from launcher.render.split import who
+from launcher.render.table import clip, line, table, width_of
 
 _A_REAL_WAIT = 2.0
+_NARROWEST_LAST_LINE = 26
 HEADINGS = ("rank", "host", "GPU", "state", "steps/s", "waits", "memory", "GPU use")
 
 Row = dict[str, Any]
@@ -20,10 +23,16 @@ Row = dict[str, Any]
 
 def recorded_row(rank: Mapping[str, Any], last_line: bytes) -> Row:
     """From a rank's entry in the report, which is all there is without a launcher to ask."""
-    code, step_seconds = rank["exit_code"], rank.get("recent_step_seconds") or rank["step_seconds"]
+    if rank["stopped"]:
+        state = "stopped"
+    elif rank["exit_code"] is None:
+        state = "unknown"
+    else:
+        state = f"exited {rank['exit_code']}"
+    step_seconds = rank.get("recent_step_seconds") or rank["step_seconds"]
     return {
         **{key: rank[key] for key in ("rank", "host", "gpu", "pid", "steps", "waiting_share")},
-        "state": "stopped" if rank["stopped"] else "unknown" if code is None else f"exited {code}",
+        "state": state,
         "steps_per_second": round(1 / step_seconds, 4) if step_seconds else None,
         "split": rank.get("split"),
         "lines": rank.get("lines", []),
@@ -44,7 +53,8 @@ def live_rows(
     marked |= dict.fromkeys(state.stall.culprits if state.stall else (), "missing")
     rows = []
     for worker, report in zip(state.plan.workers, rank_reports(state, lately=True), strict=True):
-        rank, facts = worker.rank, state.ranks[worker.rank]
+        rank = worker.rank
+        facts = state.ranks[rank]
         row = recorded_row(report, last_lines.get(rank, b""))
         if row["split"] and row["waiting_share"] is not None:
             row["waiting_share"] = row["split"]["peers"]
@@ -77,7 +87,33 @@ def _state(snapshot: RankSnapshot, mark: str | None) -> str:
     if snapshot.activity == "stopped":
         return "suspended"
     waits = snapshot.waiting and snapshot.idle_seconds >= _A_REAL_WAIT
-    return "waiting" if waits and mark != "missing" else mark or "running"
+    if waits and mark != "missing":
+        return "waiting"
+    return mark or "running"
+
+
+def rank_table(rows: list[Row], width: int, height: int | None) -> list[str]:
+    """The ranks' figures and last lines. Without a height, no rows are folded."""
+    groups = fold(rows, height or len(rows))
+    heading, *figures = table(HEADINGS, map(cells, groups))
+    taken = max(map(width_of, [heading, *figures]))
+    if width - taken >= _NARROWEST_LAST_LINE:
+        beside = [(heading, "last line"), *zip(figures, map(_last_line, groups), strict=True)]
+        lines = [line(pair, (taken, 0)) for pair in beside]
+    else:  # each last line goes below its row
+        groups = fold(rows, height // 2 if height else len(rows))
+        heading, *figures = table(HEADINGS, map(cells, groups))
+        lines = [heading]
+        for row, group in zip(figures, groups, strict=True):
+            lines += [row, f"  | {_last_line(group)}"]
+    if len(groups) < len(rows):
+        lines.append("folded rows show the median pace and the most memory; --all unfolds them")
+    return [clip(each, width) for each in lines]
+
+
+def _last_line(group: Sequence[Row]) -> str:
+    text: str = next((row["last_line"] for row in group if row["last_line"]), "")
+    return text.expandtabs(1)
 
 
 def fold(rows: Sequence[Row], most: int) -> list[list[Row]]:
@@ -88,7 +124,9 @@ def fold(rows: Sequence[Row], most: int) -> list[list[Row]]:
             groups.setdefault(tuple(row[key] for key in keys), []).append(row)
         if len(groups) <= most:
             break
-    return list(groups.values()) if "host" in keys or "rank" in keys else sorted(groups.values(), key=len)
+    if keys == ("state",):  # the odd ones come first
+        return sorted(groups.values(), key=len)
+    return list(groups.values())
 
 
 def cells(group: Sequence[Row]) -> list[str | None]:
@@ -98,16 +136,17 @@ def cells(group: Sequence[Row]) -> list[str | None]:
         values = [row[key] for row in group if row[key] is not None]
         return word(pick(values)) if values else None
 
-    hosts, gpus = {row["host"] for row in group}, [row["gpu"] for row in group if row["gpu"] is not None]
+    hosts = {row["host"] for row in group}
+    gpus = [row["gpu"] for row in group if row["gpu"] is not None]
     indices = wording.spans(gpus) if all(isinstance(gpu, int) for gpu in gpus) else str(gpus[0])
-    use = [figure("gpu_busy", _median, "{:.0f}%".format), figure("gpu_memory", max, _compact)]
+    use = [figure("gpu_busy", median_high, "{:.0f}%".format), figure("gpu_memory", max, _compact)]
     return [
         who([row["rank"] for row in group]),
         _short(group[0]["host"]) if len(hosts) == 1 else f"{len(hosts)} hosts",
         wording.clip(indices.replace(" ", ""), 7) or None,
         group[0]["state"],
-        figure("steps_per_second", _median, lambda rate: f"{rate:.{3 if rate < 1000 else 6}g}"),
-        figure("waiting_share", _median, "{:.0%}".format),
+        figure("steps_per_second", median_high, lambda rate: f"{rate:.{3 if rate < 1000 else 6}g}"),
+        figure("waiting_share", median_high, "{:.0%}".format),
         figure("memory", max, _compact),
         " ".join(filter(None, use)) or None,
     ]
@@ -121,7 +160,3 @@ def _short(host: str) -> str:
 
 def _compact(n_bytes: float) -> str:
     return wording.size(n_bytes).replace(" ", "").removesuffix("iB")
-
-
-def _median(values: list[float]) -> float:
-    return sorted(values)[len(values) // 2]  # `statistics` would slow down every launch

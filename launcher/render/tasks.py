@@ -1,53 +1,69 @@
 """Independent tasks: how they all fared."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from launcher import wording
+from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.outcome import CUT_CODES
+from launcher.diagnosis.rank_facts import RankFacts
+from launcher.planning.model import Worker
+from launcher.render.table import table
 from launcher.results.report import TaskReport
-
-if TYPE_CHECKING:  # the announcer needs this module before the diagnosis is loaded
-    from launcher.diagnosis.attempt_state import AttemptState
-    from launcher.diagnosis.rank_facts import RankFacts
 
 _MOST_ROWS = 40
 
 
-def task_reports(state: "AttemptState") -> list[TaskReport]:
+def task_reports(state: AttemptState) -> list[TaskReport]:
     skipped = set(state.settings.skipped)
     return [_task_report(state, n) for n in range(len(state.settings.tasks)) if n not in skipped]
 
 
-def _task_report(state: "AttemptState", number: int) -> TaskReport:
-    last = state.tasks.latest.get(number)
-    worker = state.plan.workers[last.assigned.rank] if last else None
-    facts = last.facts if last else None
-    peak = facts.evidence.peak_gpu_memory if facts else None
-    is_withdrawn = number in state.tasks.withdrawn
-    return {
+def _task_report(state: AttemptState, number: int) -> TaskReport:
+    report: TaskReport = {
         "task": number,
         "args": list(state.settings.tasks[number]),
-        "rank": worker.rank if worker else None,
-        "host": worker.host if worker else None,
-        "gpu": worker.gpu if worker else None,
-        "exit_code": facts.exit_code if facts else None,
-        "stopped": bool(
-            facts and (facts.cut == "stopped" or (facts.exit and facts.exit.asked and not facts.cut))
-        ),
-        "ended_by": "stopped" if is_withdrawn else (facts and facts.cut) or None,
+        "rank": None,
+        "host": None,
+        "gpu": None,
+        "exit_code": None,
+        "stopped": False,
+        "ended_by": None,
         "tries": state.tasks.tries_of(number),
-        "may_still_run": bool(facts and (facts.may_still_run or not (facts.exit or facts.is_lost))),
-        "seconds": round(max(0.0, facts.exited_at - facts.started_at), 2)
-        if facts and facts.exited_at and facts.started_at
-        else None,
-        "peak_gpu_memory": peak,
-        "would_fit": worker.device.memory // peak if worker and peak and worker.device.memory else None,
-        "error": error_of(facts) if facts else None,
+        "may_still_run": False,
+        "seconds": None,
+        "peak_gpu_memory": None,
+        "would_fit": None,
+        "error": None,
     }
+    if last := state.tasks.latest.get(number):
+        _fill_in_try(report, state.plan.workers[last.assigned.rank], last.facts)
+    if number in state.tasks.withdrawn:
+        report["ended_by"] = "stopped"
+    return report
 
 
-def error_of(facts: "RankFacts") -> str | None:
+def _fill_in_try(report: TaskReport, worker: Worker, facts: RankFacts) -> None:
+    report["rank"] = worker.rank
+    report["host"] = worker.host
+    report["gpu"] = worker.gpu
+    report["exit_code"] = facts.exit_code
+    if facts.cut:
+        report["ended_by"] = facts.cut
+        report["stopped"] = facts.cut == "stopped"
+    elif facts.exit:
+        report["stopped"] = bool(facts.exit.asked)
+    report["may_still_run"] = facts.may_still_run or not (facts.exit or facts.is_lost)
+    if facts.exited_at and facts.started_at:
+        report["seconds"] = round(max(0.0, facts.exited_at - facts.started_at), 2)
+    peak = facts.evidence.peak_gpu_memory
+    report["peak_gpu_memory"] = peak
+    if peak and worker.device.memory:
+        report["would_fit"] = worker.device.memory // peak
+    report["error"] = error_of(facts)
+
+
+def error_of(facts: RankFacts) -> str | None:
     if facts.cut == "timeout":
         place = facts.cut_at
         where = f", in {place.function} ({place.file.rpartition('/')[2]}:{place.line})" if place else ""
@@ -88,10 +104,9 @@ def task_table(reports: list[TaskReport], everything: bool = False) -> str:
         )
         for each in shown
     ]
-    lines = wording.columns(
+    lines = table(
         ("task", "host", "GPU", "exit", "tries", "time", "GPU peak", "would fit", "arguments"), rows
     )
-    more = (
-        [f"and {len(reports) - len(shown):,} more, in `launch report`"] if len(shown) < len(reports) else []
-    )
-    return "\n".join([*lines, *more])
+    if len(shown) < len(reports):
+        lines.append(f"and {len(reports) - len(shown):,} more, in `launch report`")
+    return "\n".join(lines)

@@ -21,6 +21,7 @@ from launcher.hosts.remote_files import open_files
 from launcher.hosts.syncing import fetched_files
 from launcher.planning.hosts import Host
 from launcher.record.runs import RUN_ID, NoSuchRun, Run, all_runs, find_run
+from launcher.render.table import bar
 from launcher.transfer.destination import Destination
 from launcher.transfer.fetching import STORE, Fetch, FetchPlan, Wanted, knows_the_newest, plan_fetch
 from launcher.transfer.mover import local_files
@@ -31,7 +32,7 @@ from launcher.transport.stream import HostError
 _DESCRIPTION = """\
 Bring a job's files from its hosts to this machine: each PATH, or else all that
 the run wrote in the job's folder. A broken transfer is resumed."""
-_BAR = 20
+_BAR_WIDTH = 20
 _TRIES = 4
 _HOSTS_AT_ONCE = 16
 
@@ -248,7 +249,7 @@ class _Progress:
         self._due = now + self._interval
         text = f"{done / total:4.0%}  {wording.size(done)} of {wording.size(total)} from {wording.clip(source, 20)}"
         if self._is_live:
-            sys.stderr.write(f"\r[{'#' * (_BAR * done // total):{_BAR}}] {wording.printable(text)}\x1b[K")
+            sys.stderr.write(f"\r[{bar(done / total, _BAR_WIDTH, '# ')}] {wording.printable(text)}\x1b[K")
             sys.stderr.flush()
         else:
             terminal.say(text.strip())

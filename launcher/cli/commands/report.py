@@ -3,15 +3,18 @@
 from launcher import wording
 from launcher.cli import terminal
 from launcher.cli.parser import run_parser
+from launcher.diagnosis.history import History
 from launcher.errors import Refused
 from launcher.record.folder import HISTORY
 from launcher.record.runs import Run, find_run
 from launcher.render.closing import describe_time, output_places
+from launcher.render.page.document import render_page
 from launcher.render.split import split_table
+from launcher.render.table import bar
 from launcher.render.tasks import task_table
 from launcher.results.report import RankReport, Report
 
-_BAR = 10
+_BAR_WIDTH = 10
 
 
 def main(words: list[str]) -> int:
@@ -34,7 +37,7 @@ def main(words: list[str]) -> int:
     for text in (
         report["summary"],
         *(slow["text"] for slow in report["slow"]),
-        *(each["text"] for each in (*report.get("findings", ()), *report.get("hardware", ()))),
+        *(each["text"] for each in (*report["findings"], *report["hardware"])),
         *report["notes"],
         *output_places(report["synced"]),
     ):
@@ -53,9 +56,6 @@ def main(words: list[str]) -> int:
 
 
 def _write_page(run: Run, report: Report, path: str) -> None:
-    from launcher.diagnosis.history import History
-    from launcher.render.page.document import render_page
-
     page = render_page(report, run.about.command, History.from_json(run.folder.read(HISTORY)), run.events())
     try:
         with open(path, "w", encoding="utf-8") as file:
@@ -68,22 +68,30 @@ def _write_page(run: Run, report: Report, path: str) -> None:
 
 
 def _step(rank: RankReport) -> str | None:
-    usual, recent = rank["step_seconds"], rank.get("recent_step_seconds")
+    usual = rank["step_seconds"]
+    recent = rank["recent_step_seconds"]
     if usual and recent and not 0.8 < recent / usual < 1.25:
         return f"{wording.duration(usual)}, lately {wording.duration(recent)}"
     return wording.duration(usual) if usual else None
 
 
+def _exit(rank: RankReport) -> str:
+    if rank["stopped"]:
+        return "stopped"
+    if rank["exit_code"] is None:
+        return "-"
+    return str(rank["exit_code"])
+
+
 def _row(rank: RankReport) -> list[object]:
     share = rank["waiting_share"]
-    waiting = round((share or 0) * _BAR)
     return [
         rank["rank"],
         rank["host"],
         wording.clip(str(rank["gpu"]), 12) if rank["gpu"] is not None else None,
-        "stopped" if rank["stopped"] else "-" if rank["exit_code"] is None else rank["exit_code"],
+        _exit(rank),
         _step(rank),
         rank["peak_memory"] and wording.size(rank["peak_memory"]),
         rank["peak_gpu_memory"] and wording.size(rank["peak_gpu_memory"]),
-        None if share is None else f"{'#' * (_BAR - waiting)}{'.' * waiting} {share:4.0%} waiting",
+        None if share is None else f"{bar(1 - share, _BAR_WIDTH)} {share:4.0%} waiting",
     ]

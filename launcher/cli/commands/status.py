@@ -6,8 +6,6 @@ import shutil
 import sys
 import time
 
-from rich.cells import cell_len, set_cell_size
-
 from launcher import wording
 from launcher.cli import terminal
 from launcher.cli.handles import host_access, open_handle
@@ -18,15 +16,14 @@ from launcher.client.status import Outline, RunStatus, recorded_outline
 from launcher.errors import EXIT_UNREACHABLE
 from launcher.output.console import STDOUT, terminal_width
 from launcher.record.runs import UNFINISHED, Run, all_runs
-from launcher.render import status
 from launcher.render.closing import output_places
 from launcher.render.sparklines import sparklines
 from launcher.render.split import split_table
+from launcher.render.status import rank_table
 
 _ENDED_RUNS_LISTED = 15
 _LONGEST_COMMAND = 40
 _WATCH_INTERVAL = 1.0
-_NARROWEST_LAST_LINE = 26
 _SPLIT_ROWS = 3
 _SPLIT_ROWS_WITH_ALL = 15
 _SPLIT_LINES = 3
@@ -175,20 +172,3 @@ def _title(current: RunStatus) -> str:
         progress += f", {wording.count(current.status.restarts, 'restart')}"
     state = current.status.phase or outline.outcome
     return wording.clip(f"{run}: {state} ({progress})  {shlex.join(outline.command)}", 79)
-
-
-def rank_table(rows: list[status.Row], width: int, height: int | None) -> list[str]:
-    """Where the figures leave too little room, each last line goes below its row."""
-    for below in (False, True):
-        groups = status.fold(rows, height // (1 + below) if height else len(rows))
-        heading, *figures = wording.columns(status.HEADINGS, map(status.cells, groups))
-        taken = max(map(len, [heading, *figures]))
-        if width - taken >= _NARROWEST_LAST_LINE:
-            break
-    lines = [heading if below else f"{heading:{taken}}  last line"]
-    for row, group in zip(figures, groups, strict=True):
-        last = next((each["last_line"] for each in group if each["last_line"]), "").expandtabs(1)
-        lines += [row, f"  | {last}"] if below else [f"{row:{taken}}  {last}".rstrip()]
-    if len(groups) < len(rows):
-        lines.append("folded rows show the median pace and the most memory; --all unfolds them")
-    return [line if cell_len(line) <= width else set_cell_size(line, width - 3) + "..." for line in lines]

@@ -2,7 +2,6 @@
 
 from rich.cells import cell_len
 
-from launcher.cli.commands.status import rank_table
 from launcher.render import status
 
 
@@ -20,5 +19,5 @@ def test_512_ranks_fold_into_a_screen_with_the_odd_one_first():
     assert [len(status.fold(rows[:n], 20)) for n in (20, 80)] == [20, 11]
     wide = [row | {"host": f"ip-172-31-200-1{row['host']}.internal", "last_line": "宽" * 99} for row in rows]
     for n in (3, 20, 80, 512):
-        lines = rank_table(wide[:n], 80, 20)
+        lines = status.rank_table(wide[:n], 80, 20)
         assert len(lines) <= 22 and max(map(cell_len, lines)) <= 80 and "宽" * 10 in "".join(lines)
