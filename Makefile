@@ -43,6 +43,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --strict launcher
 	$(BIN)/lint-imports --no-cache
+	$(BIN)/python scripts/check-import-circles
 
 # Needs root, pdsh and Open MPI besides what the tests need, and an otherwise idle machine.
 bench: $(VENV)/.horovod

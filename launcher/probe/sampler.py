@@ -12,6 +12,7 @@ from .advance import Advance
 from .debuglog import passed_over
 from .horovod_ops import HorovodOps
 from .pytorch import calls
+from .pytorch.cpu_only import CpuOnlyWatch
 from .pytorch.operations import TorchOps
 from .pytorch.steps import StepCounter
 from .serving import Arrivals
@@ -43,7 +44,8 @@ class Sampler:
     """Samples the training thread, and makes the probe's statuses and snapshots from what it sees."""
 
     def __init__(self, address: str, history_path: str) -> None:
-        self.steps = StepCounter()
+        self._cpu_only = CpuOnlyWatch()
+        self.steps = StepCounter(self._cpu_only.after_step)
         self.torch = TorchOps(self.steps, history_path)
         self.horovod = HorovodOps(address)
         self.arrivals = Arrivals()
@@ -115,9 +117,7 @@ class Sampler:
             status["device_waits"] = self.torch.timings.waiting_share
             status["tensor_memory"] = self.torch.device.memory
         if self.steps.count or self.torch.has_communicated:
-            status["cpu_only"] = (
-                self.torch.cpu_only.report()
-            )  # None too, to replace an earlier one at the exit
+            status["cpu_only"] = self._cpu_only.report()  # None too, to replace an earlier one at the exit
         if status["idle_seconds"] >= _WORTH_A_GAP:
             status["usual_gap"] = round(self._advance.usual_gap, 2)
         if any(name in sys.modules for name in _LIGHTNING):

@@ -15,7 +15,6 @@ from ..system import now
 from . import calls, entries, recent, recorder, refusals
 from .blocked import with_the_call
 from .captures import Captures
-from .cpu_only import CpuOnlyWatch
 from .device import Device, uses_gpu
 from .device_wait import DeviceWait
 from .fsdp import FsdpTimer
@@ -53,8 +52,6 @@ class TorchOps:
         self._steps = steps
         self.captures = Captures()
         self.device = Device(self.captures)
-        self.cpu_only = CpuOnlyWatch()
-        steps.on_optimizer = self.cpu_only.after_step
         self.timings = Timings()
         self.fsdp = FsdpTimer(self.timings, self.captures)
         steps.listeners += [self.device.after_step, self.fsdp.after_step]

@@ -19,7 +19,8 @@ _MOST_OPTIMIZERS = 10_000
 class StepCounter:
     """`count` is the most steps that any one optimizer has taken, and `thread` is the one that took the latest."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_optimizer: Callable[[Any], None]) -> None:
+        """`on_optimizer` gets each optimizer that has taken a step, in the training thread. It must not raise."""
         self.count = 0
         self.batches = 0
         """The forward passes after which DDP expects to reduce gradients."""
@@ -28,8 +29,7 @@ class StepCounter:
         """The count, and when it was reached."""
         self.listeners: list[Callable[[int], None]] = []
         """Each gets the new count, in the training thread. One that raises is dropped."""
-        self.on_optimizer: Callable[[Any], None] = lambda _: None
-        """Gets each optimizer that has taken a step, in the training thread. It must not raise."""
+        self._on_optimizer = on_optimizer
         self._by_optimizer: dict[int, int] = {}
 
     def watch(self, module: Any) -> None:
@@ -47,7 +47,7 @@ class StepCounter:
                     self._by_optimizer.clear()
                 count = self._by_optimizer[id(optimizer)] = self._by_optimizer.get(id(optimizer), 0) + 1
                 self.thread = get_ident()
-                self.on_optimizer(optimizer)
+                self._on_optimizer(optimizer)
                 if count > self.count:
                     self._advance(count)
 
