@@ -69,7 +69,9 @@ def distributed_test(
         @functools.wraps(function)
         def test(*args: P.args, **kwargs: P.kwargs) -> None:
             __tracebackhide__ = True
-            gpus = 0 if backend == "gloo" else _count_gpus()
+            gpus = 0
+            if backend != "gloo":
+                gpus = _count_gpus()
             chosen = backend or ("nccl" if gpus else "gloo")
             endings = []
             for size in sizes:
@@ -103,7 +105,9 @@ def _run(
 
     async def enforce_timeout(job: Job) -> None:
         await asyncio.sleep(timeout)
-        snapshots = job.attempt.state.read(await job.attempt.look()) if job.attempt else {}
+        snapshots = {}
+        if job.attempt:
+            snapshots = job.attempt.state.read(await job.attempt.look())
         overdue.extend([f"not finished after {timeout:g} s", *folded_stacks(snapshots)])
         job.interrupt(signal.SIGTERM)
 

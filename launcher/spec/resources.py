@@ -89,9 +89,13 @@ class _Line:
         assert self._hosts is not None
         gpus: list[tuple[GpuId, Place]] = []
         for ids, place in self._gpus:
-            gpus += [(ids, place)] if isinstance(ids, str) else [(index, place) for index in ids]
+            if isinstance(ids, str):
+                gpus.append((ids, place))
+            else:
+                gpus += [(index, place) for index in ids]
         settings = dict(self._settings)
-        port, slots = (int(settings.pop(key)) if key in settings else None for key in ("port", "slots"))
+        port = _pop_number(settings, "port")
+        slots = _pop_number(settings, "slots")
         return [
             Entry(self.place, host, self._user, port, tuple(gpus), slots, self._spare, settings)
             for host in self._hosts.names()
@@ -181,8 +185,10 @@ class _Line:
         if key in _IGNORED_KEYS:
             return
         if key not in _KEYS:
-            close = difflib.get_close_matches(key, _KEYS, 1)
-            remedy = f"Did you mean {close[0]}=?" if close else f"The settings are: {', '.join(_KEYS)}."
+            if close := difflib.get_close_matches(key, _KEYS, 1):
+                remedy = f"Did you mean {close[0]}=?"
+            else:
+                remedy = f"The settings are: {', '.join(_KEYS)}."
             self._wrong(place, f"there is no setting {wording.clip(key, 30)}=", remedy)
         elif self._settings.setdefault(key, value) != value:
             self._wrong(place, f"{key}= is given twice", "Keep one.")
@@ -208,6 +214,12 @@ class _Line:
         else:
             remedy = "Put one host on each line, with GPU ids after a colon (host:0,1) or a count (slots=2)."
             self._wrong(place, "unexpected text after the host", remedy)
+
+
+def _pop_number(settings: dict[str, str], key: str) -> int | None:
+    if key not in settings:
+        return None
+    return int(settings.pop(key))
 
 
 def _is_ipv6(text: str) -> bool:

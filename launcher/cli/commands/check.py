@@ -40,11 +40,8 @@ def main(words: list[str]) -> int:
     for warning in unused_count_warnings(hosts, options.rules):
         terminal.say(warning, "warning")
     checkup = check_hosts(options, hosts, terminal.say, parsed.speed)
-    if hint := not options.setup and unused_venv(os.path.abspath(options.python or default_python())):
-        checkup.problems = [
-            dataclasses.replace(each, remedy=hint) if "cannot import torch" in each.problem else each
-            for each in checkup.problems
-        ]
+    if not options.setup:
+        _mention_unused_venv(checkup, options.python or default_python())
     if parsed.json:
         if left_out:
             checkup.problems.append(Problem("warning", [], *defaults.warning_about(left_out)))
@@ -64,6 +61,16 @@ def main(words: list[str]) -> int:
     return checkup.exit_code
 
 
+def _mention_unused_venv(checkup: Checkup, python: str) -> None:
+    """If torch is missing and this folder has a virtual environment, makes that the remedy."""
+    hint = unused_venv(os.path.abspath(python))
+    if not hint:
+        return
+    for index, each in enumerate(checkup.problems):
+        if "cannot import torch" in each.problem:
+            checkup.problems[index] = dataclasses.replace(each, remedy=hint)
+
+
 def _show(checkup: Checkup, left_out: list[str]) -> None:
     headings = ["host", "Python", "torch", "Horovod", "NCCL", "shm free", "network", "GPUs"]
     terminal.show_table(headings, map(_row, checkup.hosts), wrap=True)
@@ -75,11 +82,10 @@ def _show(checkup: Checkup, left_out: list[str]) -> None:
         terminal.show("")
         terminal.show_table(["host", "matrix product", "links to other hosts"], _speed_rows(checkup.speed))
     for problem in sorted(checkup.problems, key=lambda problem: problem.level):
-        where = f"{wording.some(problem.hosts)}: " if problem.hosts else ""
-        terminal.show(
-            f"\n{problem.level}: {where}"
-            + "\n  ".join([*problem.problem.splitlines(), problem.remedy]).rstrip()
-        )
+        text = "\n  ".join([*problem.problem.splitlines(), problem.remedy]).rstrip()
+        if problem.hosts:
+            text = f"{wording.some(problem.hosts)}: {text}"
+        terminal.show(f"\n{problem.level}: {text}")
     verdict = "a launch would fail" if checkup.exit_code else "ready to launch"
     if left_out:
         verdict += f", but that was checked without {', '.join(left_out)}"
@@ -88,7 +94,13 @@ def _show(checkup: Checkup, left_out: list[str]) -> None:
 
 def _speed_rows(measured: dict[str, Any]) -> list[list[object]]:
     def spread(rates: list[float], word: Callable[[float], str]) -> str | None:
-        return " to ".join(dict.fromkeys(map(word, (min(rates), max(rates))))) if rates else None
+        if not rates:
+            return None
+        lowest = word(min(rates))
+        highest = word(max(rates))
+        if lowest == highest:
+            return lowest
+        return f"{lowest} to {highest}"
 
     flops: dict[str, list[float]] = {}
     links: dict[str, list[float]] = {}
@@ -122,11 +134,16 @@ def _gpus(host: HostFacts) -> str:
     """The host's models, the free memory of each GPU, and how many are lost."""
     gpus = host["gpus"]
     parts = [f"{count} x {name}" for name, count in Counter(gpu["name"] for gpu in gpus).items()]
-    free = [
-        "unknown" if gpu["total"] is None else f"{(gpu['total'] - gpu['used']) / 2**30:.0f}" for gpu in gpus
-    ]
-    if gpus:
-        parts.append("memory unknown" if set(free) == {"unknown"} else f"{'/'.join(free)} GiB free")
+    free = []
+    for gpu in gpus:
+        if gpu["total"] is None:
+            free.append("unknown")
+        else:
+            free.append(f"{(gpu['total'] - gpu['used']) / 2**30:.0f}")
+    if set(free) == {"unknown"}:
+        parts.append("memory unknown")
+    elif free:
+        parts.append(f"{'/'.join(free)} GiB free")
     if host["lost_gpus"]:
         parts.append(f"{len(host['lost_gpus'])} lost")
     return ", ".join(parts) or "none"

@@ -47,7 +47,8 @@ async def _show(parsed: argparse.Namespace, options: Options, hosts: list[Host])
     labels = [host.label for host in hosts]
     table = GpuTable(labels, terminal_width(STDOUT) or 200, terminal.has_unicode())
     documents = [unreached_document(label, "...") for label in labels]
-    awaited, printed_at = set(range(len(hosts))), -math.inf
+    awaited = set(range(len(hosts)))
+    printed_at = -math.inf
     if not (parsed.json or parsed.watch):
         _put([table.heading])
     async with contextlib.aclosing(survey_gpus(options, hosts, parsed.watch)) as answers:
@@ -65,7 +66,9 @@ async def _show(parsed: argparse.Namespace, options: Options, hosts: list[Host])
                 printed_at = time.monotonic()
                 if parsed.json:
                     terminal.show_json({"hosts": documents}, one_line=parsed.watch)
-                _put([] if parsed.json else [*table.whole(documents), ""])
+                    sys.stdout.flush()
+                else:
+                    _put([*table.whole(documents), ""])
 
 
 @functools.lru_cache(256)
@@ -75,11 +78,9 @@ def _name_of(run_id: str) -> str | None:
 
 def _fitted(lines: list[str]) -> list[str]:
     room = shutil.get_terminal_size().lines - 1
-    return (
-        lines
-        if len(lines) <= room
-        else [*lines[: room - 1], f"and {len(lines) - room + 1} more, which show without --watch"]
-    )
+    if len(lines) <= room:
+        return lines
+    return [*lines[: room - 1], f"and {len(lines) - room + 1} more, which show without --watch"]
 
 
 def _put(lines: list[str]) -> None:

@@ -29,7 +29,9 @@ _PAUSE = 0.2
 
 def main(words: list[str]) -> int:
     parsed, added = _parse(words)
-    run = find_run(parsed.run if parsed.run is not None else _latest_sweep())
+    if parsed.run is None:
+        parsed.run = _latest_sweep()
+    run = find_run(parsed.run)
     recorded = _recorded_words(run)
     origin = retries.origin_of(run)
     with _only_retry_of(run) as rival:
@@ -44,9 +46,8 @@ def main(words: list[str]) -> int:
         options = [*added, f"--env={retries.ORIGIN_VARIABLE}={origin}"]
         _require_withheld(run, recorded["withheld"], options)
         _enter(recorded["folder"][0], has_options=bool(added))
-        terminal.say(
-            f"running {'task' if len(tasks) == 1 else 'tasks'} {wording.spans(tasks)} of run {run.id} again"
-        )
+        noun = "task" if len(tasks) == 1 else "tasks"
+        terminal.say(f"running {noun} {wording.spans(tasks)} of run {run.id} again")
         code = launching.launch([*recorded["options"], *options], recorded["script"], tasks)
         retries.note_settled(retries.family_of(run))
         return code
@@ -54,7 +55,8 @@ def main(words: list[str]) -> int:
 
 def _parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
     """Returns this command's own arguments, and the options for the launch. RUN may stand anywhere among them."""
-    own, every_option = run_parser("retry", _DESCRIPTION), launching.make_parser()
+    own = run_parser("retry", _DESCRIPTION)
+    every_option = launching.make_parser()
     for parser in (own, every_option):
         parser.add_argument("--force", action="store_true", help="also those that may still be running")
     before, rest = every_option.split(words)
@@ -76,7 +78,9 @@ def _latest_sweep() -> str | None:
 
 def _counting_retries(origin: str) -> str:
     names = [run.id for run in retries.retries_of(origin)]
-    return f"\n  That counts what these retries did: {wording.some(names)}" if names else ""
+    if not names:
+        return ""
+    return f"\n  That counts what these retries did: {wording.some(names)}"
 
 
 @contextlib.contextmanager
@@ -112,7 +116,9 @@ def _await_turn(run: Run, lock: int) -> Run | None:
             return rival
         is_late = time.monotonic() > deadline
         if live and (is_late or live.id == origin):
-            which = f"run {origin}" if live.id == origin else f"run {live.id}, a retry of run {origin},"
+            which = f"run {live.id}"
+            if live.id != origin:
+                which += f", a retry of run {origin},"
             raise Refused(f"{which} is still going\n  Wait for it with `launch wait {live.id}`.")
         if is_late:
             raise Refused(f"another retry of run {origin} has not ended\n  See `launch status`.")
