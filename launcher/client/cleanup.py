@@ -1,17 +1,19 @@
 """Ending dead runs' leftovers on many hosts at once."""
 
 import asyncio
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from launcher import protocol as p
+from launcher.common import debuglog
 from launcher.errors import Refused
 from launcher.hosts import oneshot
-from launcher.hosts.dialing import make_dialer
+from launcher.hosts.dialing import load_hosts, make_dialer
 from launcher.options.record import Options
 from launcher.planning.hosts import Host
-from launcher.record.runs import Run
+from launcher.record.runs import RUN_ID, Run, all_runs, find_run
 from launcher.slurm import controller
 from launcher.spec.slurm import Allocation
 from launcher.transport.dialer import LOOPBACK_NAMES, ConnectOptions, Dialer
@@ -27,6 +29,49 @@ class Outcome:
     processes: list[tuple[Host, p.ProcessInfo]]
     failures: list[tuple[Host, HostError]]
     hosts: int
+
+
+def clean_up(
+    name: str | None, resources: str | None, options: Options, dry_run: bool, grace: float
+) -> Outcome:
+    """Ends what the named run has left, or else what any dead run has.
+
+    It looks on the hosts of `resources`. Without those, it looks on this machine and on the runs' recorded hosts.
+    """
+    run_id, runs = _chosen(name)
+    request = p.Cleanup(run_id, dry_run, grace)
+    if resources:
+        dialers = [make_dialer(host, options) for host in load_hosts(resources, options.access)]
+        return asyncio.run(clean_hosts(dialers, request))
+    dialers = [make_dialer(Host("localhost"), options)]
+    dialers += [dialer for run in runs for dialer in recorded_dialers(run, options)]
+    outcome = asyncio.run(clean_hosts(dialers, request))
+    if not dry_run:
+        _mark_those_cleaned(runs, options, outcome)
+    return outcome
+
+
+def _chosen(name: str | None) -> tuple[str | None, list[Run]]:
+    if name is None:
+        return None, [run for run in all_runs() if run.needs_cleanup]
+    if RUN_ID.fullmatch(name) and not os.path.exists(name):
+        return name, [run for run in all_runs() if run.id == name]  # its folder may be gone, or elsewhere
+    run = find_run(name)
+    return run.id, [run]
+
+
+def _mark_those_cleaned(runs: list[Run], options: Options, outcome: Outcome) -> None:
+    unreached = {host.label for host, _ in outcome.failures}
+    unfinished = {
+        each["run"]
+        for _, each in outcome.processes
+        if each["state"] == "survived" or each["reason"] == p.LIVE
+    }
+    for run in runs:
+        hosts = {dialer.host.label for dialer in recorded_dialers(run, options)}
+        if run.id not in unfinished and not hosts & unreached and run.launcher_is_alive is False:
+            with debuglog.suppress(OSError):
+                run.mark_cleaned()
 
 
 def as_recorded(run: Run, options: Options) -> Options:

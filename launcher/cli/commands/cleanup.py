@@ -1,22 +1,15 @@
 """`launch cleanup`."""
 
-import asyncio
-import os
-import re
-
 from launcher import wording
 from launcher.cli import options as shared
 from launcher.cli import terminal
 from launcher.cli.parser import Parser, add_access_options
 from launcher.client import cleanup
-from launcher.common import debuglog
 from launcher.errors import EXIT_UNREACHABLE
-from launcher.hosts.dialing import load_hosts, make_dialer
 from launcher.hosts.pool import hosts_error
 from launcher.options.values import seconds
 from launcher.planning.hosts import Host
-from launcher.protocol import LIVE, Cleanup
-from launcher.record.runs import Run, all_runs, find_run
+from launcher.protocol import ProcessInfo
 
 _DESCRIPTION = """\
 Find and end your processes that dead runs left behind. With no arguments:
@@ -36,40 +29,15 @@ def main(words: list[str]) -> int:
     parsed = parser.parse_args(words)
     options = shared.read_options(parsed, [])
 
-    run_id, runs = _chosen(parsed.run)
-    if parsed.resources:
-        runs, dialers = (
-            [],
-            [make_dialer(host, options) for host in load_hosts(parsed.resources, options.access)],
-        )
+    outcome = cleanup.clean_up(parsed.run, parsed.resources, options, parsed.dry_run, parsed.grace)
+    if parsed.json:
+        _show_json(outcome)
     else:
-        dialers = [make_dialer(Host("localhost"), options)]
-        dialers += [dialer for run in runs for dialer in cleanup.recorded_dialers(run, options)]
-    outcome = asyncio.run(cleanup.clean_hosts(dialers, Cleanup(run_id, parsed.dry_run, parsed.grace)))
-
-    unreached = {host.label for host, _ in outcome.failures}
-    unfinished = {
-        each["run"] for _, each in outcome.processes if each["state"] == "survived" or each["reason"] == LIVE
-    }
-    for run in [] if parsed.dry_run else runs:
-        hosts = {dialer.host.label for dialer in cleanup.recorded_dialers(run, options)}
-        if run.id not in unfinished and not hosts & unreached and run.launcher_is_alive is False:
-            with debuglog.suppress(OSError):
-                run.mark_cleaned()
-    (_show_json if parsed.json else _show)(outcome)
+        _show(outcome)
     if outcome.failures:
         terminal.say(str(hosts_error(outcome.failures, "could not be checked")), "error")
         return EXIT_UNREACHABLE
     return int(any(each["state"] == "survived" for _, each in outcome.processes))
-
-
-def _chosen(name: str | None) -> tuple[str | None, list[Run]]:
-    if name is None:
-        return None, [run for run in all_runs() if run.needs_cleanup]
-    if re.fullmatch("[0-9a-f]{10}", name) and not os.path.exists(name):
-        return name, [run for run in all_runs() if run.id == name]  # its folder may be gone, or elsewhere
-    run = find_run(name)
-    return run.id, [run]
 
 
 def _show_json(outcome: cleanup.Outcome) -> None:
@@ -88,22 +56,8 @@ def _show_json(outcome: cleanup.Outcome) -> None:
 def _show(outcome: cleanup.Outcome) -> None:
     targets = [(host, each) for host, each in outcome.processes if each["state"] != "spared"]
     if targets:
-        terminal.show_table(
-            ["host", "pid", "run", "rank", "age", "GPU", "state", "command"],
-            [
-                (
-                    h.label,
-                    p["pid"],
-                    p["run"],
-                    _dash(p["rank"]),
-                    wording.duration(p["age"]),
-                    _dash(p["gpu"]),
-                    p["state"],
-                    p["command"],
-                )
-                for h, p in targets
-            ],
-        )
+        headings = ["host", "pid", "run", "rank", "age", "GPU", "state", "command"]
+        terminal.show_table(headings, [_row(host, process) for host, process in targets])
     spared: dict[tuple[str, str | None, str], list[str]] = {}
     for host, each in outcome.processes:
         if each["state"] == "spared":
@@ -123,6 +77,19 @@ def _show(outcome: cleanup.Outcome) -> None:
         )
     else:
         terminal.show(f"{found} ended {where}, and confirmed gone")
+
+
+def _row(host: Host, process: ProcessInfo) -> list[object]:
+    return [
+        host.label,
+        process["pid"],
+        process["run"],
+        _dash(process["rank"]),
+        wording.duration(process["age"]),
+        _dash(process["gpu"]),
+        process["state"],
+        process["command"],
+    ]
 
 
 def _dash(value: object) -> object:

@@ -1,48 +1,25 @@
 """`launch fetch`."""
 
-import argparse
-import asyncio
 import os
 import sys
 import time
-from typing import NamedTuple
 
-from launcher import protocol as p
 from launcher import wording
 from launcher.cli import options as shared
 from launcher.cli import terminal
 from launcher.cli.parser import Parser, add_access_options
-from launcher.client import cleanup
-from launcher.common import debuglog
-from launcher.errors import EXIT_UNREACHABLE, LaunchError, Refused
-from launcher.hosts.dialing import load_hosts, make_dialer
+from launcher.client.fetch import Failures, bring_files, find_files
+from launcher.errors import EXIT_UNREACHABLE, Refused
 from launcher.hosts.pool import hosts_error
-from launcher.hosts.remote_files import open_files
-from launcher.hosts.syncing import fetched_files
-from launcher.planning.hosts import Host
-from launcher.record.runs import RUN_ID, NoSuchRun, Run, all_runs, find_run
+from launcher.record.runs import RUN_ID, NoSuchRun, Run, find_run
 from launcher.render.table import bar
 from launcher.transfer.destination import Destination
-from launcher.transfer.fetching import STORE, Fetch, FetchPlan, Wanted, knows_the_newest, plan_fetch
-from launcher.transfer.mover import local_files
-from launcher.transfer.share.store import Store
-from launcher.transport.dialer import Dialer
-from launcher.transport.stream import HostError
+from launcher.transfer.fetching import Fetch, FetchPlan
 
 _DESCRIPTION = """\
 Bring a job's files from its hosts to this machine: each PATH, or else all that
 the run wrote in the job's folder. A broken transfer is resumed."""
 _BAR_WIDTH = 20
-_TRIES = 4
-_HOSTS_AT_ONCE = 16
-
-Failures = list[tuple[Host, HostError]]
-
-
-class _Source(NamedTuple):
-    dialer: Dialer
-    folder: str
-    request: p.ListResults
 
 
 def main(words: list[str]) -> int:
@@ -57,31 +34,21 @@ def main(words: list[str]) -> int:
     run, paths = _run_and_paths(parsed.paths)
     if not parsed.to or (os.path.lexists(parsed.to) and not os.path.isdir(parsed.to)):
         raise Refused(f"--to {parsed.to!r} is not a folder\n  Name one; it is made if it does not exist.")
-    store = Store.of_run(run.folder.path)
-    line = store.load()
-    sources = _sources(run, parsed, paths, may_be_none=bool(store.blobs))
-    results, failures = asyncio.run(_list(sources))
-    is_complete = bool(sources) and not failures
-    if line and is_complete and (parsed.host or not knows_the_newest(line, bool(run.launcher_is_alive))):
-        line = None
-    plan = plan_fetch(run.id, paths, results, line, store, is_complete)
-    if paths == parsed.paths and len(paths) > 1 and paths[0] not in plan.found:
-        if failures:  # it may be a file on one of those, or a mistyped run
-            raise hosts_error(failures, "could not be read")
+    found = find_files(run, paths, parsed.host, parsed.resources, shared.read_options(parsed, []))
+    if paths == parsed.paths and len(paths) > 1 and paths[0] not in found.plan.found:
+        if found.failures:  # it may be a file on one of those, or a mistyped run
+            raise hosts_error(found.failures, "could not be read")
         raise Refused(
             f"{paths[0]} is neither a run nor a file of run {run.id}\n  `launch status` lists the runs."
         )
-    destination, progress = Destination(parsed.to, parsed.force), _Progress()
-    fetch, was_live = Fetch(destination, progress.show), not run.is_over
+    progress = _Progress()
     try:
-        failures += asyncio.run(_bring(fetch, plan, sources, store))
-        destination.remove_old_parts(list(fetch.fetched))
-    except OSError as error:
-        raise LaunchError(f"cannot write here: {error}\n  Mend that, and run it again to resume.") from None
+        fetch, failures = bring_files(
+            found, Destination(parsed.to, parsed.force), progress.show, terminal.say
+        )
     finally:
         progress.clear()
-        _note_as_fetched([destination.path_of(name) for name in fetch.fetched], run, was_live)
-    return _conclude(fetch, plan, failures, paths, parsed.to)
+    return _conclude(fetch, found.plan, found.failures + failures, paths, parsed.to)
 
 
 def _run_and_paths(words: list[str]) -> tuple[Run, list[str]]:
@@ -95,104 +62,6 @@ def _run_and_paths(words: list[str]) -> tuple[Run, list[str]]:
         if RUN_ID.fullmatch(words[0]):
             raise
     return find_run(None), words
-
-
-def _sources(run: Run, parsed: argparse.Namespace, paths: list[str], may_be_none: bool) -> list[_Source]:
-    """The last attempt's first host comes first."""
-    options = shared.read_options(parsed, [])
-    listed = {host.name: host for host in load_hosts(parsed.resources)} if parsed.resources else {}
-    entries = {each.name: each for each in run.about.hosts}
-    if parsed.host and parsed.host not in (*entries, run.about.launcher_host):
-        raise Refused(f"run {run.id} had no host {parsed.host}\n  Its hosts: {wording.some(list(entries))}")
-    ended = run.last_written
-    later_runs = [each for each in all_runs() if each.about.started > ended]
-    order = [host.name for host in plan.hosts] if (plan := run.plan()) else []
-    sources = {}
-    for dialer in cleanup.recorded_dialers(run, options):
-        host = dialer.host
-        name = host.name if host.name in entries else "localhost"
-        if host.name in listed:
-            dialer = make_dialer(listed[host.name], cleanup.as_recorded(run, options))
-        folder, since = _tenancy(run, name, host.label)
-        if folder and parsed.host in (None, host.name):
-            later = [_tenancy(each, name, host.label) for each in later_runs]
-            until = min((begin for place, begin in later if place == folder), default=None)
-            sources[[*order, name].index(name), host.label] = _Source(
-                dialer, folder, p.ListResults(paths, run.id, since, until)
-            )
-    if sources or may_be_none:
-        return [sources[key] for key in sorted(sources)]
-    if any(each.slurm and each.folder for each in entries.values()):
-        remedy = "If you may log in to them, add --transport openssh."
-        raise Refused(f"Slurm job {run.slurm_name} is over, so srun cannot reach its nodes\n  {remedy}")
-    raise Refused(f"no folder on the hosts is on record for run {run.id}\n  Copy its files with scp.")
-
-
-def _tenancy(run: Run, name: str, label: str) -> tuple[str | None, float]:
-    """A run's folder on one host, and from when on, by that host's clock, files there may be its own."""
-    synced = run.about.synced.get(label)
-    entry = next((each for each in run.about.hosts if each.name == name), None)
-    if entry is None or entry.since is None:
-        return synced, run.about.started
-    return entry.folder or synced, entry.since
-
-
-async def _list(sources: list[_Source]) -> tuple[dict[str, p.Results], Failures]:
-    turns = asyncio.Semaphore(_HOSTS_AT_ONCE)
-
-    async def list_one(source: _Source) -> p.Results | HostError:
-        try:
-            async with turns, open_files(source.dialer, source.folder) as files:
-                return await files.ask(source.request, p.Results)
-        except HostError as error:
-            return error
-
-    answers = list(zip(sources, await asyncio.gather(*map(list_one, sources)), strict=True))
-    results = {source.dialer.host.label: each for source, each in answers if isinstance(each, p.Results)}
-    return results, [(source.dialer.host, each) for source, each in answers if isinstance(each, HostError)]
-
-
-async def _bring(fetch: Fetch, plan: FetchPlan, sources: list[_Source], store: Store) -> Failures:
-    failures: Failures = []
-    for source in sources:
-        try:
-            await _from_host(fetch, source, plan.sources.get(source.dialer.host.label, []))
-        except HostError as error:
-            failures.append((source.dialer.host, error))
-    if wanted := plan.sources.get(STORE):
-        terminal.say(
-            f"taking {wording.some([each.name for each in wanted], 3)} from the copy that --share has kept"
-        )
-        try:
-            async with local_files(store.path) as files:
-                await fetch.take(STORE, wanted, files)
-        except HostError as error:
-            raise LaunchError(f"cannot read {store.path}: {error}\n  {error.remedy}") from None
-    return failures
-
-
-async def _from_host(fetch: Fetch, source: _Source, wanted: list[Wanted]) -> None:
-    """Dials again after a broken connection, for as long as that brings anything. Raises HostError or OSError."""
-    tries_left = _TRIES
-    while wanted and tries_left:
-        received = fetch.received
-        try:
-            async with open_files(source.dialer, source.folder) as files:
-                if await fetch.take(source.dialer.host.label, wanted, files):
-                    return
-            tries_left = min(tries_left - 1, 1)  # a part from an earlier try may have been damaged
-        except HostError as error:
-            tries_left = _TRIES - 1 if fetch.received > received else tries_left - 1
-            if error.reached or not tries_left:
-                raise
-            await asyncio.sleep(1)
-
-
-def _note_as_fetched(paths: list[str], run: Run, was_live: bool) -> None:
-    """A run that was live may have gone on to write newer versions. Otherwise only later runs can."""
-    if paths:
-        with debuglog.suppress(OSError):  # then --sync takes them for edits, and sets the job's aside
-            fetched_files().add(paths, run.about.started + (0 if was_live else 1e-3))
 
 
 def _conclude(fetch: Fetch, plan: FetchPlan, failures: Failures, paths: list[str], folder: str) -> int:

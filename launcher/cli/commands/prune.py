@@ -1,14 +1,21 @@
 """`launch prune`."""
 
+import argparse
+import asyncio
 import time
 
+from launcher import protocol as p
 from launcher import wording
+from launcher.cli import options as shared
 from launcher.cli import terminal
 from launcher.cli.parser import Parser, add_access_options
+from launcher.client.on_hosts import listed_dialers
+from launcher.client.prune import Copy, old_runs, prune_copies
 from launcher.errors import Refused
+from launcher.hosts.pool import hosts_error
+from launcher.hosts.syncing import live_runs
 from launcher.options import values
-from launcher.record.runs import Run, all_runs, forget_vanished_runs
-from launcher.transfer.share.store import Store
+from launcher.record.runs import forget_vanished_runs
 
 _DESCRIPTION = """\
 Remove the folders of runs that ended long ago. A live run is never removed,
@@ -26,52 +33,65 @@ def main(words: list[str]) -> int:
     add_access_options(parser, "with --copies: these hosts (default: this machine)")
     parsed = parser.parse_args(words)
     if parsed.copies:
-        from launcher.cli.commands.prune_copies import prune_copies
-
-        return prune_copies(parsed)
+        return _prune_copies(parsed)
     if parsed.resources or parsed.sync_dir:
         raise Refused("--resources and --sync-dir go with --copies\n  Add it.")
-    before = time.time() - parsed.older_than
-    runs = all_runs()
-    old = [run for run in runs if run.is_over and run.last_written <= before]
-    # The folder is how `launch cleanup` finds the run's hosts.
-    unclean = [run.id for run in old if run.needs_cleanup and not parsed.force]
-    keeping = (
-        [] if parsed.force else _keeping_checkpoints([run for run in old if run.id not in unclean], runs)
-    )
-    removed, failed = 0, False
-    for run in [run for run in old if run.id not in (*unclean, *keeping)]:
+    return _prune_runs(parsed.older_than, parsed.force, parsed.dry_run)
+
+
+def _prune_runs(older_than: float, force: bool, dry_run: bool) -> int:
+    old = old_runs(time.time() - older_than, force)
+    removed = 0
+    for run in old.removable:
         try:
-            terminal.show(f"{run.id}  {run.outcome}") if parsed.dry_run else run.remove()
+            if dry_run:
+                terminal.show(f"{run.id}  {run.outcome}")
+            else:
+                run.remove()
             removed += 1
         except OSError as error:
             terminal.say(f"cannot remove {run.folder.path}: {error.strerror or error}", "error")
-            failed = True
-    if not parsed.dry_run:
+    if not dry_run:
         forget_vanished_runs()
-    verb = "would remove" if parsed.dry_run else "removed"
-    age = f" older than {wording.duration(parsed.older_than)}" if parsed.older_than else ""
+    verb = "would remove" if dry_run else "removed"
+    age = f" older than {wording.duration(older_than)}" if older_than else ""
     terminal.show(f"{verb} {wording.count(removed, 'run')}{age}")
-    if unclean:
+    if old.unclean:
         terminal.show(
-            f"kept {wording.some(unclean)}, which may have left processes behind\n"
+            f"kept {wording.some(old.unclean)}, which may have left processes behind\n"
             "  Run `launch cleanup` first, or pass --force."
         )
-    if keeping:
+    if old.with_checkpoints:
+        runs = wording.some(old.with_checkpoints)
         terminal.show(
-            f"kept {wording.some(keeping)}, which may hold the only copy of a checkpoint that --share has kept\n"
+            f"kept {runs}, which may hold the only copy of a checkpoint that --share has kept\n"
             "  Fetch what you need, then pass --force."
         )
-    return int(failed)
+    return int(removed < len(old.removable))
 
 
-def _keeping_checkpoints(old: list[Run], runs: list[Run]) -> list[str]:
-    """Those of the old runs that have a copy from --share which no later run has taken over."""
-    keeping, in_later_runs = [], set[str]()
-    for run in reversed(runs):
-        store = Store.of_run(run.folder.path)
-        store.load()
-        if run in old and not store.blobs <= in_later_runs:
-            keeping.append(run.id)
-        in_later_runs |= store.blobs
-    return keeping
+def _prune_copies(parsed: argparse.Namespace) -> int:
+    root = parsed.sync_dir
+    parsed.sync_dir = None  # as an option of a launch, it would need --sync
+    if root is not None and not root.startswith(("/", "~")):
+        raise Refused("--sync-dir is a place on the hosts\n  Begin it with / or ~.")
+    request = p.PruneCopies(root, parsed.older_than, parsed.force, parsed.dry_run, live_runs())
+    dialers = listed_dialers(parsed.resources, shared.read_options(parsed, []))
+    pruned = asyncio.run(prune_copies(dialers, request))
+    for error in pruned.errors:
+        terminal.say(error, "error")
+    _show_copies("would remove" if parsed.dry_run else "removed", pruned.removed)
+    if pruned.kept:
+        _show_copies("kept", pruned.kept)
+        terminal.show(
+            "  Those may hold the only copy of a job's files. Fetch what you need, then pass --force."
+        )
+    if pruned.failures:
+        raise hosts_error(pruned.failures, "could not be asked")
+    return int(bool(pruned.errors))
+
+
+def _show_copies(verb: str, copies: list[Copy]) -> None:
+    terminal.show(f"{verb} {wording.count(len(copies), 'old copy', 'old copies')}")
+    for host, folder, size in copies:
+        terminal.show(f"  {host}:{folder} ({wording.size(size)})")
