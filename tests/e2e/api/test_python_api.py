@@ -72,16 +72,17 @@ def work():
 try:
     launcher.run(work, cpu=True, nproc_per_node=2)
 except launcher.RunFailed as error:
-    print(error.outcome, error.culprits, error.exit_code, "in work" in error.traceback, error.verdict.splitlines()[1])
+    print(error.outcome, error.cause, error.culprits, error.exit_code, end=" ")
+    print("in work" in error.traceback, error.verdict.splitlines()[1])
 for bad in (lambda: exit(0), lambda lock=threading.Lock(): 0):
     try:
         launcher.run(bad, cpu=True)
     except launcher.LaunchError as error:
-        print(type(error).__name__, error)
+        print(type(error).__name__, error.cause, error)
 """
     out = program(box, code).out
-    assert out.startswith("failed [1] 1 True   in work (main.py:5)\n")
-    assert "RunFailed rank 0 exited without returning" in out and "Refused the function cannot be sent" in out
+    assert out.startswith("failed exception [1] 1 True   in work (main.py:5)\n")
+    assert "RunFailed no-result rank 0 " in out and "Refused refused the function cannot be sent" in out
 
 
 def test_from_a_running_loop_and_from_threads_leaving_nothing_behind(box):

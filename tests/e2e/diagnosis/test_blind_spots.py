@@ -105,3 +105,4 @@ def test_a_fault_in_the_verdict_costs_neither_the_exit_code_nor_the_restart(box)
     launch = box.spawn(argv).wait(7)
     assert launch.out == "attempt\n" * 2 and launch.report["clean"]
     assert launch.report["culprits"] == [] and "broke down" in launch.report["summary"]
+    assert launch.report["cause"] == "failed"

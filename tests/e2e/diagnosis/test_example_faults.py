@@ -96,6 +96,7 @@ def test_proof_or_the_timeout_ends_a_stall(box, place, script, workers, options,
     launch = box.run(*place(workers), "--stall-warning", "1", *options, FAULTS / script, expect=124)
     assert words in last_lines(launch) and culprit_line(script) in launch.report["summary"]
     assert (launch.report["outcome"], launch.report["culprits"]) == ("stalled", [workers - 1])
+    assert launch.report["cause"] == ("stall-timeout" if options else "deadlock")
     assert "inside " in launch.err  # stacks were taken before the kill
 
     run = find_run(str(launch.folder))

@@ -59,6 +59,7 @@ def test_a_hang_outside_any_collective(box, text, workers, words):
     assert "no rank has advanced" in summary and f"in fetch {culprit_line(script)}" in summary
     assert words in summary and summary.endswith("The job was ended at --progress-timeout (4 s).")
     assert (launch.report["outcome"], launch.report["culprits"]) == ("stalled", list(range(workers)))
+    assert launch.report["cause"] == "progress-timeout"
     assert re.search(
         r"(?s)warning: stalled.*from <module>.*--progress-timeout ends the job at 4 s", launch.err
     )

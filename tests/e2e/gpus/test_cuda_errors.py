@@ -146,6 +146,7 @@ def test_a_failed_transfer_is_not_blamed_on_its_reporter(box, words, peer, statu
     report = report_on(box, raises(words))
     assert report["summary"].startswith(f"an InfiniBand or RoCE transfer between localhost and {peer}")
     assert f"Status {status} " in report["summary"] and report["culprits"] == []
+    assert report["cause"] == "transfer-failed"
     assert ("NCCL_IB_GID_INDEX" in report["summary"]) == (status == 12)
 
 

@@ -167,7 +167,7 @@ def test_a_signal_stops_everyone(box, signum):
     launch = box.start(*TWO, "x.py")
     launch.wait_for("up", 2)
     os.killpg(launch.process.pid, signum)
-    assert launch.wait(128 + signum).report["outcome"] == "stopped"
+    assert launch.wait(128 + signum).report["cause"] == "interrupted"
     assert box.processes() == []
 
 

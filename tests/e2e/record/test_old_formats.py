@@ -28,6 +28,7 @@ def test_folders_of_earlier_releases_open_whole(box, name, outcome, culprits, co
         (copy / "run.json").write_text(json.dumps(about | {"launcher_host": os.uname().nodename}))
     report = box.run("report", copy, "--json").json
     assert (report["outcome"], report["culprits"], len(report["ranks"])) == (outcome, culprits, 2)
+    assert report["cause"] == outcome and all(attempt["cause"] for attempt in report["attempts"])
     assert report["summary"].splitlines()[0] in box.run("report", copy).out
     assert len(box.run("status", copy, "--json").json["ranks"]) == 2
     assert box.run("logs", copy).out == (FORMATS / name / "logs/all.log").read_text()

@@ -30,6 +30,8 @@ def test_restarts_and_the_end_are_told_and_a_workers_text_stays_text(box):
     restart, end = events(box)
     assert (restart["event"], restart["culprits"], restart["run_id"]) == ("restart", [0], launch.run_id)
     assert (end["event"], end["outcome"], end["exit_code"], end["culprits"]) == ("end", "failed", 1, [0])
+    assert end["cause"] == "exception"
+    assert [attempt["cause"] for attempt in launch.report["attempts"]] == ["exception", "exception"]
     assert "$(touch harm)" in end["summary"] and not (box.work / "harm").exists()
 
 

@@ -94,7 +94,7 @@ def test_the_time_limit_holds_while_the_launcher_sleeps(box):
     launch.signal(signal.SIGSTOP)
     box.await_no_worker(str(box.work / "x.py"))
     launch.signal(signal.SIGCONT)
-    assert launch.wait(124).report["outcome"] == "stopped" and "saved" in launch.out
+    assert launch.wait(124).report["cause"] == "time-limit" and "saved" in launch.out
 
 
 ELASTIC = ("--cpu", "--max-restarts", 5, "--peer-timeout", 2, "--grace", 1, "--min-workers")

@@ -88,7 +88,10 @@ def test_the_verdict_on_a_time_limit_is_written_before_slurms_kill(box, slurm):
     assert "up ['stubborn']" in following.wait(0).out
     box.assert_nothing_left()
     report = written_report(box)
-    assert report["outcome"] == "stopped" and f"Slurm job {job} reached its time limit" in report["summary"]
+    assert (
+        report["cause"] == "slurm-time-limit"
+        and f"Slurm job {job} reached its time limit" in report["summary"]
+    )
     assert "KillWait" in report["summary"] and not report["clean"]
     box.run("cleanup")
 
