@@ -96,7 +96,7 @@ def test_a_fault_in_the_verdict_costs_neither_the_exit_code_nor_the_restart(box)
         sys.executable,
         "-c",
         BROKEN,
-        "diagnosis.failure.causes:failures",
+        "diagnosis.failure.causes:rank_at_fault",
         "--cpu",
         "--max-restarts",
         "1",
