@@ -1,39 +1,29 @@
 """Keeping a run's history in its folder."""
 
-from typing import TYPE_CHECKING
-
+from launcher.diagnosis.attempt_state import AttemptState
+from launcher.diagnosis.history import History
 from launcher.record.folder import HISTORY
 from launcher.record.recorder import Recorder
-
-if TYPE_CHECKING:
-    from launcher.diagnosis.attempt_state import AttemptState
-    from launcher.diagnosis.history import History
 
 _WRITE_INTERVAL = 10.0
 
 
 class HistoryKeeper:
+    """Adds the ranks' figures to the run's history, and writes that to the folder now and then."""
+
     def __init__(self, recorder: Recorder, resumes: bool) -> None:
         """With `resumes`, it goes on with what an earlier launcher has written."""
         self._recorder = recorder
-        self._earlier = recorder.folder.read(HISTORY) if resumes else None
-        self._history: History | None = None
+        self.history = History.from_json(recorder.folder.read(HISTORY) if resumes else None)
         self._written = 0.0
 
-    @property
-    def history(self) -> "History":
-        from launcher.diagnosis.history import History  # not before the agents are under way
-
-        self._history = self._history or History.from_json(self._earlier)
-        return self._history
-
-    def tick(self, elapsed: float, state: "AttemptState") -> None:
+    def tick(self, elapsed: float, state: AttemptState) -> None:
         if state.peers and self.history.is_due(elapsed):
             self.history.add(elapsed, state.peers, state.status_interval)
             if elapsed >= self._written + _WRITE_INTERVAL:
                 self._write(elapsed)
 
-    def close(self, elapsed: float, state: "AttemptState") -> None:
+    def close(self, elapsed: float, state: AttemptState) -> None:
         """At the end of an attempt."""
         if self.history.length:
             self.history.add(elapsed, state.statuses)

@@ -215,7 +215,7 @@ def test_prune_takes_only_what_is_old_over_and_its_own(box):
     assert sorted(os.listdir(box.runs)) == sorted([new, live]) and (box.work / "mine/report.json").exists()
     box.run("prune", "--older-than", "0", "--force")
     assert os.listdir(box.runs) == [live]
-    assert "not an age" in box.run("prune", "--older-than", "soon", expect=2).err
+    assert "not a time" in box.run("prune", "--older-than", "soon", expect=2).err
     box.run("stop")
 
 
