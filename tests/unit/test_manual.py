@@ -35,4 +35,10 @@ def test_links_lead_somewhere():
             assert target.exists(), (source, path)
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else [""]
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
-    assert all(f"(docs/{each.name})" in README.read_text() for each in ROOT.glob("docs/*.md"))
+
+
+def test_the_readme_leads_to_the_index_and_the_index_to_every_page():
+    assert "(docs/README.md)" in README.read_text()
+    index = page("README").read_text()
+    unlisted = [each.name for each in ROOT.glob("docs/*.md") if f"({each.name})" not in index]
+    assert unlisted == ["README.md"]

@@ -43,7 +43,7 @@ def test_the_readmes_output_is_real(box, number, code):
 def test_help_fits_a_terminal_and_every_option_is_documented(box, command):
     shown = box.run(*command.split(), "--help" if command else "--help-all").out
     assert max(map(len, shown.splitlines())) <= 80
-    documented = set(re.findall(r"--[a-z-]+", page("command-line").read_text()))
+    documented = set(re.findall(r"--[a-z-]+", page("command-line").read_text() + page("options").read_text()))
     assert set(re.findall(r"(?m)^  (?:-\w(?: N)?, )?(--[a-z-]+)", shown)) <= documented
 
 
