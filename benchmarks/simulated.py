@@ -94,7 +94,7 @@ class Agent:
         if isinstance(message, p.Stop):
             return [
                 *(p.Exited(rank, -15, True, "", 0, {}) for rank in self.ranks),
-                p.Swept([], [], []),
+                p.TornDown([], [], []),
                 p.Drained(),
             ]
         return [p.Reserved(1, 2, "")] if isinstance(message, p.Reserve) else []

@@ -122,9 +122,9 @@ def parse_options(
     parser = Parser("launch", "", add_help=False)
     parser.add_groups(list(Group))
     given = {"resources": resources, **keywords}
-    places = [name for name in ("resources", "hostfile", "hosts") if given.get(name) is not None]
-    if len(places) > 1:
-        raise Refused(f"{places[0]}= and {places[1]}= both name the hosts\n  Drop one.")
+    host_keywords = [name for name in ("resources", "hostfile", "hosts") if given.get(name) is not None]
+    if len(host_keywords) > 1:
+        raise Refused(f"{host_keywords[0]}= and {host_keywords[1]}= both name the hosts\n  Drop one.")
     words = []
     for name, value in keywords.items():
         words += _words(name, value, parser)

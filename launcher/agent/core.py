@@ -33,12 +33,12 @@ class Host(Protocol):
     def has_failed_worker(self) -> bool: ...
     def begin(self, order: p.Begin) -> None: ...
     def start(self, order: p.Start) -> None: ...
-    def sweep(self, stop: p.Stop) -> Awaitable[p.Swept]: ...
+    def tear_down(self, stop: p.Stop) -> Awaitable[p.TornDown]: ...
     def hurry(self, stop: p.Stop) -> None: ...
     def serve(self, command: p.HostCommand, payload: bytes) -> Awaitable[p.Report] | None: ...
     def tell_neighbours(self, mesh: Mesh) -> None: ...
     def with_statuses(self, beat: p.Beat) -> p.Beat: ...
-    def lease(self) -> tuple[int, str]: ...
+    def latest_epoch(self) -> tuple[int, str]: ...
     def leave_undelivered(self, frames: Iterable[bytes]) -> bool: ...
     def release(self) -> None: ...
     def report_fault(self, error: BaseException) -> None: ...
@@ -148,7 +148,7 @@ class Agent:
         address = request.address
         if not (is_trusted or hmac.compare_digest(address["key"], self._request.key)):
             return caller.close()
-        self._yield_to(*self._host.lease())
+        self._yield_to(*self._host.latest_epoch())
         if address["epoch"] < self._epoch:
             caller.finish(p.encode(p.Superseded(self._launcher_host)))
         elif isinstance(request, p.Abandon):
@@ -170,8 +170,8 @@ class Agent:
             self._join()
         elif action is Action.REPORT_ENDING:
             self._report_ending(leaves=True)
-        elif action is Action.SWEEP:
-            self._begin_sweep()
+        elif action is Action.TEAR_DOWN:
+            self._begin_teardown()
         elif action is Action.HURRY:
             self._host.hurry(self._stop)
         elif action is Action.SAY_FAREWELL:
@@ -179,7 +179,7 @@ class Agent:
         else:
             self._host.exit()
 
-    def _begin_sweep(self) -> None:
+    def _begin_teardown(self) -> None:
         self._expects_workers = False
         self._waiting_starts = []
         # A host that has finished may be shut down, and the others need not know.
@@ -189,23 +189,23 @@ class Agent:
             with faults.contained():
                 self._host.tell_neighbours(self._mesh)
         try:
-            sweeping = self._host.sweep(self._stop)
+            teardown = self._host.tear_down(self._stop)
         except Exception as error:
-            return self._give_up_sweep(error)
-        self._background(self._report_sweep(sweeping))
+            return self._give_up_teardown(error)
+        self._background(self._report_teardown(teardown))
 
-    async def _report_sweep(self, sweeping: Awaitable[p.Swept]) -> None:
+    async def _report_teardown(self, teardown: Awaitable[p.TornDown]) -> None:
         try:
-            self.uplink.send(await sweeping)
+            self.uplink.send(await teardown)
         except Exception as error:
-            return self._give_up_sweep(error)
+            return self._give_up_teardown(error)
         self._drained_at = self._clock.real()
         self.uplink.send(p.Drained(), lane=Lane.OUTPUT)
-        self._fire(Trigger.SWEPT)
+        self._fire(Trigger.TORN_DOWN)
 
-    def _give_up_sweep(self, error: Exception) -> None:
+    def _give_up_teardown(self, error: Exception) -> None:
         self._host.report_fault(error)
-        self._fire(Trigger.SWEEP_FAILED)
+        self._fire(Trigger.TEARDOWN_FAILED)
 
     def _say_farewell(self) -> None:
         self._leaving_since = self._clock.now()
@@ -245,7 +245,7 @@ class Agent:
     def _dispatch(self, frame: p.Frame) -> Awaitable[p.Report] | None:
         command = p.as_agent_command(frame.message)
         if isinstance(command, p.Begin):
-            self._yield_to(*self._host.lease())
+            self._yield_to(*self._host.latest_epoch())
             if self.uplink.connected and self.state in (AgentState.IDLE, AgentState.STOPPED):
                 self._begin = frame._replace(at=self._clock.real())
                 self._fire(Trigger.BEGIN)

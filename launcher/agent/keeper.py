@@ -1,4 +1,4 @@
-"""The small process above the agent. Whichever of the two outlives the other sweeps."""
+"""The small process above the agent. Whichever of the two outlives the other does the teardown."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import psutil
 from launcher.agent import system
 from launcher.agent.processes import procs
 from launcher.agent.processes.registry import Registration
-from launcher.agent.processes.sweep import Sweep
+from launcher.agent.processes.teardown import Teardown
 from launcher.common import debuglog
 from launcher.common.timing import BEAT_INTERVAL, RunningClock
 from launcher.protocol import Open
@@ -57,7 +57,7 @@ def keep(request: Open, registration: Registration, agent: Callable[[int], None]
     if system.reap()[1]:
         table = procs.Table()
         first = [trainer for worker in table.children(psutil.Process()) for trainer in table.trainers(worker)]
-        survivors = Sweep(procs.descendants, first, request.grace, uses_gpus=uses_gpus).run().survivors
+        survivors = Teardown(procs.descendants, first, request.grace, uses_gpus=uses_gpus).run().survivors
         system.reap()
     if not survivors:
         registration.remove()

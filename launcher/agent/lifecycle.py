@@ -10,11 +10,11 @@ class AgentState(enum.Enum):
 
     IDLE = "idle"  # no attempt has begun
     RUNNING = "running"
-    STOPPING = "stopping"  # sweeping, and ready for another attempt afterwards
+    STOPPING = "stopping"  # tearing down, and ready for another attempt afterwards
     STOPPED = "stopped"
-    ENDING = "ending"  # sweeping, and leaving afterwards
+    ENDING = "ending"  # tearing down, and leaving afterwards
     LEAVING = "leaving"  # handing its last reports to the launcher, or to a file
-    DISMISSED = "dismissed"  # sweeping, with nobody to report to
+    DISMISSED = "dismissed"  # tearing down, with nobody to report to
     GONE = "gone"
 
 
@@ -25,8 +25,8 @@ class Trigger(enum.Enum):
     STOP = enum.auto()  # the workers are to end, and the agent is to stay
     END = enum.auto()  # the agent has decided to end its workers and leave
     DISMISS = enum.auto()  # the launcher needs the agent no more
-    SWEPT = enum.auto()
-    SWEEP_FAILED = enum.auto()  # by a fault of ours, so workers may still be alive
+    TORN_DOWN = enum.auto()
+    TEARDOWN_FAILED = enum.auto()  # by a fault of ours, so workers may still be alive
     HANDED_IN = enum.auto()  # its last reports are safe, or wanted by nobody
 
 
@@ -35,7 +35,7 @@ class Action(enum.Enum):
 
     JOIN = enum.auto()
     REPORT_ENDING = enum.auto()
-    SWEEP = enum.auto()
+    TEAR_DOWN = enum.auto()
     HURRY = enum.auto()
     SAY_FAREWELL = enum.auto()
     EXIT = enum.auto()
@@ -48,26 +48,26 @@ TRANSITIONS: dict[tuple[AgentState, Trigger], tuple[AgentState, tuple[Action, ..
     (_S.IDLE, _T.BEGIN): (_S.RUNNING, (_A.JOIN,)),
     (_S.IDLE, _T.END): (_S.LEAVING, (_A.REPORT_ENDING, _A.SAY_FAREWELL)),
     (_S.IDLE, _T.DISMISS): (_S.GONE, (_A.EXIT,)),
-    (_S.RUNNING, _T.STOP): (_S.STOPPING, (_A.SWEEP,)),
-    (_S.RUNNING, _T.END): (_S.ENDING, (_A.REPORT_ENDING, _A.SWEEP)),
-    (_S.RUNNING, _T.DISMISS): (_S.DISMISSED, (_A.SWEEP,)),
+    (_S.RUNNING, _T.STOP): (_S.STOPPING, (_A.TEAR_DOWN,)),
+    (_S.RUNNING, _T.END): (_S.ENDING, (_A.REPORT_ENDING, _A.TEAR_DOWN)),
+    (_S.RUNNING, _T.DISMISS): (_S.DISMISSED, (_A.TEAR_DOWN,)),
     (_S.STOPPING, _T.STOP): (_S.STOPPING, (_A.HURRY,)),
     (_S.STOPPING, _T.END): (_S.ENDING, (_A.REPORT_ENDING, _A.HURRY)),
     (_S.STOPPING, _T.DISMISS): (_S.DISMISSED, ()),
-    (_S.STOPPING, _T.SWEPT): (_S.STOPPED, ()),
+    (_S.STOPPING, _T.TORN_DOWN): (_S.STOPPED, ()),
     (_S.STOPPED, _T.BEGIN): (_S.RUNNING, (_A.JOIN,)),
     (_S.STOPPED, _T.END): (_S.LEAVING, (_A.REPORT_ENDING, _A.SAY_FAREWELL)),
     (_S.STOPPED, _T.DISMISS): (_S.GONE, (_A.EXIT,)),
     (_S.ENDING, _T.STOP): (_S.ENDING, (_A.HURRY,)),
     (_S.ENDING, _T.DISMISS): (_S.DISMISSED, ()),
-    (_S.ENDING, _T.SWEPT): (_S.LEAVING, (_A.SAY_FAREWELL,)),
+    (_S.ENDING, _T.TORN_DOWN): (_S.LEAVING, (_A.SAY_FAREWELL,)),
     (_S.LEAVING, _T.DISMISS): (_S.GONE, (_A.EXIT,)),
     (_S.LEAVING, _T.HANDED_IN): (_S.GONE, (_A.EXIT,)),
-    (_S.DISMISSED, _T.SWEPT): (_S.GONE, (_A.EXIT,)),
+    (_S.DISMISSED, _T.TORN_DOWN): (_S.GONE, (_A.EXIT,)),
     # An agent that cannot end its workers exits. Its keeper then ends them, as after a crash.
-    (_S.STOPPING, _T.SWEEP_FAILED): (_S.GONE, (_A.EXIT,)),
-    (_S.ENDING, _T.SWEEP_FAILED): (_S.GONE, (_A.EXIT,)),
-    (_S.DISMISSED, _T.SWEEP_FAILED): (_S.GONE, (_A.EXIT,)),
+    (_S.STOPPING, _T.TEARDOWN_FAILED): (_S.GONE, (_A.EXIT,)),
+    (_S.ENDING, _T.TEARDOWN_FAILED): (_S.GONE, (_A.EXIT,)),
+    (_S.DISMISSED, _T.TEARDOWN_FAILED): (_S.GONE, (_A.EXIT,)),
 }
 
 

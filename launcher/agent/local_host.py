@@ -25,7 +25,7 @@ from launcher.agent.network.rendezvous import RendezvousServer
 from launcher.agent.processes import registry
 from launcher.agent.processes.children import Children
 from launcher.agent.processes.registry import Registration
-from launcher.agent.processes.sweep import is_gpu_worker
+from launcher.agent.processes.teardown import is_gpu_worker
 from launcher.agent.survey import survey
 from launcher.agent.workers.census import Census
 from launcher.agent.workers.group import WorkerGroup
@@ -34,7 +34,7 @@ from launcher.agent.workers.profiles import Profiles
 from launcher.agent.workers.shared_files import SharedFilesWatch
 from launcher.agent.workers.signals import PASSED_ON, SignalRelay, Way
 from launcher.agent.workers.supplies import SupplyPoll
-from launcher.agent.workers.teardown import Teardown
+from launcher.agent.workers.teardown import AttemptTeardown
 from launcher.agent.workers.work import WorkMeter
 from launcher.common import debuglog, runtime
 from launcher.common.pipe import Pipe
@@ -79,7 +79,7 @@ class LocalHost:
         self._group = WorkerGroup(
             self._children, self._uplink, registration, self._env, self._note_exit, request.grace
         )
-        self._teardown = Teardown(self._children, self._group, self._warn)
+        self._teardown = AttemptTeardown(self._children, self._group, self._warn)
         self._census = Census(self._children, self._group, registration, self._clock)
         self._uses_gpus = False
         self._withdrawn: set[int] = set()
@@ -152,7 +152,7 @@ class LocalHost:
             self._group.end_task(task)  # an outage held its `Start` up, and `EndTask` passed that
         self._census.note_start()
 
-    def sweep(self, stop: p.Stop) -> Awaitable[p.Swept]:
+    def tear_down(self, stop: p.Stop) -> Awaitable[p.TornDown]:
         return self._teardown.start(stop, self._uses_gpus, self._shared)
 
     def hurry(self, stop: p.Stop) -> None:
@@ -214,8 +214,8 @@ class LocalHost:
             ranks=self._observer.news(), idle=self._work.idle(beat.stamp), supplies=self._supplies.news()
         )
 
-    def lease(self) -> tuple[int, str]:
-        return registry.read_lease(self._request.run_id)
+    def latest_epoch(self) -> tuple[int, str]:
+        return registry.read_epoch(self._request.run_id)
 
     def leave_undelivered(self, frames: Iterable[bytes]) -> bool:
         return undelivered.save(self._registration, frames)
@@ -241,7 +241,7 @@ class LocalHost:
             if self._agent.reason == "keeper-died" and all(map(mps.is_service, self._children.of_the_job())):
                 self._registration.remove()
         finally:
-            os._exit(0)  # nothing here is worth a wait, and the keeper sweeps whatever is left
+            os._exit(0)  # nothing here is worth a wait, and the keeper ends whatever is left
 
     # What the machine tells the agent, and the commands that take several steps.
 

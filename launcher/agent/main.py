@@ -16,7 +16,7 @@ from launcher.agent.callers import relay
 from launcher.agent.keeper import keep
 from launcher.agent.local_host import serve
 from launcher.agent.processes.leftovers import clean
-from launcher.agent.processes.registry import Registration, read_lease
+from launcher.agent.processes.registry import Registration, read_epoch
 from launcher.common import debuglog, runtime
 from launcher.common.control import ask_launcher
 from launcher.transfer.host.service import FileService
@@ -83,7 +83,7 @@ def _open(request: protocol.Open) -> None:
         sys.exit(
             "/proc shows another pid namespace, so workers could not be told apart (unshare needs --mount-proc)"
         )
-    epoch, launcher_host = read_lease(request.run_id)
+    epoch, launcher_host = read_epoch(request.run_id)
     if epoch > request.epoch:
         return _answer(protocol.Superseded(launcher_host))
     if request.lease:

@@ -104,7 +104,7 @@ def _sources(
         folder, since = _tenancy(run, name, host.label)
         if folder and only_host in (None, host.name):
             later = [_tenancy(each, name, host.label) for each in later_runs]
-            until = min((begin for place, begin in later if place == folder), default=None)
+            until = min((begin for later_folder, begin in later if later_folder == folder), default=None)
             position = [*order, name].index(name)
             sources[position, host.label] = _Source(
                 dialer, folder, p.ListResults(paths, run.id, since, until)

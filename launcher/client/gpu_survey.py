@@ -17,7 +17,7 @@ _LOGINS_RETRIED_AFTER = 10.0
 _PATIENCE = 10.0
 
 Answer = tuple[int, p.Inventory | HostError]
-"""With the host's place in the list."""
+"""With the host's index in the list."""
 
 
 async def survey_gpus(options: Options, hosts: Sequence[Host], goes_on: bool) -> AsyncGenerator[Answer, None]:
@@ -35,20 +35,20 @@ async def survey_gpus(options: Options, hosts: Sequence[Host], goes_on: bool) ->
         finally:
             asking.cancel()
 
-    async def follow(place: int) -> None:
+    async def follow(host_index: int) -> None:
         while True:
-            link = pool.new_link(place, hosts[place], has_peers=False)
+            link = pool.new_link(host_index, hosts[host_index], has_peers=False)
             try:
                 await pool.open_link(link)
                 while True:
-                    await answers.put((place, await inventory_of(link)))
+                    await answers.put((host_index, await inventory_of(link)))
                     await asyncio.sleep(_WATCH_INTERVAL if goes_on else float("inf"))
             except HostError as error:
-                await answers.put((place, error))
+                await answers.put((host_index, error))
                 await link.close(1)
                 await asyncio.sleep(_LOGINS_RETRIED_AFTER if goes_on else float("inf"))
 
-    work = [asyncio.create_task(follow(place)) for place in range(len(hosts))]
+    work = [asyncio.create_task(follow(host_index)) for host_index in range(len(hosts))]
     try:
         awaited = len(hosts)
         while goes_on or awaited:

@@ -11,7 +11,7 @@ from launcher.client.on_hosts import Target, warn_of_failures
 from launcher.client.remote_view import source_of
 from launcher.errors import Refused
 from launcher.hosts.env import Say
-from launcher.hosts.oneshot import Sighting
+from launcher.hosts.oneshot import QueryReply
 from launcher.hosts.pool import hosts_error
 from launcher.output.lines import LineAssembler
 from launcher.output.relay import tagged
@@ -66,22 +66,22 @@ def from_hosts(target: Target, query: LogQuery, say: Say) -> Iterator[bytes]:
     """Yields the output that the hosts hold. If the run has a folder here, that is only what the folder lacks."""
     request = p.Query(target.run_id, output_after=0.0)
     seen = target.survey(request)
-    if target.run is None and not seen.sightings:
+    if target.run is None and not seen.replies:
         if seen.failures:
             raise hosts_error(seen.failures, "could not be asked")
         raise Refused(f"these hosts have no run {target.run_id}\n  Its logs are where its launcher was.")
     warn_of_failures(seen, say)
 
     reader = _OutputReader(query, skips_recorded=target.run is not None)
-    lines = reader.new_output(seen.sightings).splitlines(keepends=True)
+    lines = reader.new_output(seen.replies).splitlines(keepends=True)
     if query.last_lines is not None:
         lines = lines[max(0, len(lines) - query.last_lines) :]
     yield b"".join(lines)
 
-    while query.follow and any(map(takeover.is_live, seen.sightings)):
+    while query.follow and any(map(takeover.is_live, seen.replies)):
         time.sleep(_FOLLOW_INTERVAL)
         seen = target.survey(request)
-        yield reader.new_output(seen.sightings)
+        yield reader.new_output(seen.replies)
 
 
 class _OutputReader:
@@ -94,17 +94,17 @@ class _OutputReader:
         """By agent, and on its host's clock."""
         self._assemblers: dict[tuple[int, int], LineAssembler] = defaultdict(LineAssembler)
 
-    def new_output(self, sightings: list[Sighting]) -> bytes:
+    def new_output(self, replies: list[QueryReply]) -> bytes:
         # The hosts' clocks differ, so frames are put in order by their age.
-        aged = [(each.at - frame.at, frame) for each in sightings for frame in self._new_frames(each)]
+        aged = [(each.at - frame.at, frame) for each in replies for frame in self._new_frames(each)]
         aged.sort(key=lambda pair: pair[0], reverse=True)
         return b"".join(self._lines_of(frame) for _, frame in aged)
 
-    def _new_frames(self, sighting: Sighting) -> list[p.Frame]:
-        found = sighting.found
+    def _new_frames(self, reply: QueryReply) -> list[p.Frame]:
+        found = reply.found
         start = found.output_confirmed if self._skips_recorded else 0.0
         after = self._read_until.setdefault(found.agent, start)
-        frames = [frame for frame in sighting.frames if frame.at > after]
+        frames = [frame for frame in reply.frames if frame.at > after]
         if frames:
             self._read_until[found.agent] = frames[-1].at
         return frames

@@ -12,7 +12,7 @@ from launcher.client.remote_view import RemoteOutline, RemoteView, remote_outlin
 from launcher.errors import Refused, Unreachable
 from launcher.hosts.dialing import load_hosts, make_dialer
 from launcher.hosts.env import Say
-from launcher.hosts.oneshot import Sighting
+from launcher.hosts.oneshot import QueryReply
 from launcher.hosts.pool import hosts_error
 from launcher.options.record import Options
 from launcher.planning.hosts import Host
@@ -50,14 +50,14 @@ class Target:
     def view(self, look: p.Inspect, say: Say) -> RemoteView | None:
         """Has the hosts look at the run's workers. Returns None if they know nothing of those."""
         seen = self.survey(p.Query(self.run_id, wants_history=True, look=look._asdict(), output_after=0.0))
-        if seen.failures and not seen.sightings:
+        if seen.failures and not seen.replies:
             unreached = hosts_error(seen.failures, "could not be asked")
             raise Unreachable(f"the launcher of run {self.run_id} does not answer, and {unreached}")
         warn_of_failures(seen, say)
         latest = seen.latest_handover(self.options)
         if latest is None:
             return None
-        return RemoteView(self.run_id, latest[0], seen.sightings)
+        return RemoteView(self.run_id, latest[0], seen.replies)
 
     async def _survey(self, query: p.Query) -> Survey:
         seen = await takeover.survey(self.dialers, query)
@@ -66,10 +66,10 @@ class Target:
             return seen
         handover, _ = latest
         known = {each.host.label for each in self.dialers}
-        hosts = takeover.as_reached_from_here(handover, seen.sightings).plan.hosts
+        hosts = takeover.as_reached_from_here(handover, seen.replies).plan.hosts
         more = [make_dialer(host, handover.spec.options) for host in hosts if host.label not in known]
         rest = await takeover.survey(more, query)
-        found = {each.found.agent: each for each in rest.sightings + seen.sightings}
+        found = {each.found.agent: each for each in rest.replies + seen.replies}
         return Survey(list(found.values()), seen.failures + rest.failures)
 
 
@@ -94,7 +94,7 @@ def list_runs(access: HostAccess, say: Say) -> tuple[list[RemoteOutline], list[t
     options = access.load_options()
     seen = asyncio.run(takeover.survey(listed_dialers(access.resources, options), p.Query("")))
     warn_of_failures(seen, say)
-    outlines = [_outline(run_id, sightings, options) for run_id, sightings in seen.runs.items()]
+    outlines = [_outline(run_id, replies, options) for run_id, replies in seen.runs.items()]
     return sorted(outlines, key=lambda each: each.started or float("inf")), seen.failures
 
 
@@ -103,9 +103,9 @@ def warn_of_failures(seen: Survey, say: Say) -> None:
         say(str(hosts_error(seen.failures, "could not be asked")), "warning")
 
 
-def _outline(run_id: str, sightings: list[Sighting], own: Options) -> RemoteOutline:
-    latest = Survey(sightings, []).latest_handover(own)
-    return remote_outline(run_id, sightings, latest[0] if latest else None)
+def _outline(run_id: str, replies: list[QueryReply], own: Options) -> RemoteOutline:
+    latest = Survey(replies, []).latest_handover(own)
+    return remote_outline(run_id, replies, latest[0] if latest else None)
 
 
 def _identify(prefix: str, dialers: list[Dialer], options: Options) -> str:
@@ -117,8 +117,8 @@ def _identify(prefix: str, dialers: list[Dialer], options: Options) -> str:
     runs = live or seen.runs
     if len(runs) > 1:
         lines = [f"{len(runs)} runs are on these hosts; name one"]
-        for run_id, sightings in runs.items():
-            command = shlex.join(_outline(run_id, sightings, options).command)
+        for run_id, replies in runs.items():
+            command = shlex.join(_outline(run_id, replies, options).command)
             lines.append(wording.clip(f"{run_id}  {command}", 76))
         raise Refused("\n  ".join(lines))
     if not runs and seen.failures:

@@ -8,7 +8,7 @@ from launcher.client.status import Outline, RunStatus
 from launcher.diagnosis.events import AgentEvent, Assigned, Began, Event, Occurrence
 from launcher.diagnosis.workload_states import state_for
 from launcher.hosts.inspection import combined
-from launcher.hosts.oneshot import Sighting
+from launcher.hosts.oneshot import QueryReply
 from launcher.supervisor import takeover
 from launcher.supervisor.handover import Handover
 from launcher.supervisor.services import looks
@@ -27,9 +27,9 @@ class RemoteOutline(Outline):
     """Whether an agent hears a launcher. None if the agents are of another version, and cannot say."""
 
 
-def remote_outline(run_id: str, sightings: list[Sighting], handover: Handover | None) -> RemoteOutline:
-    latest = max(sightings, key=lambda each: each.found.epoch).found
-    is_live = any(map(takeover.is_live, sightings))
+def remote_outline(run_id: str, replies: list[QueryReply], handover: Handover | None) -> RemoteOutline:
+    latest = max(replies, key=lambda each: each.found.epoch).found
+    is_live = any(map(takeover.is_live, replies))
     outline = RemoteOutline(
         run_id=run_id,
         started=None,
@@ -41,8 +41,8 @@ def remote_outline(run_id: str, sightings: list[Sighting], handover: Handover | 
         world_size=None,
         folder=None,
         slurm_job=None,
-        hosts=sorted({each.dialer.host.label for each in sightings}),
-        attended=None if latest.state == "other-version" else any(map(takeover.is_attended, sightings)),
+        hosts=sorted({each.dialer.host.label for each in replies}),
+        attended=None if latest.state == "other-version" else any(map(takeover.is_attended, replies)),
     )
     if handover is None:
         return outline
@@ -59,17 +59,17 @@ def remote_outline(run_id: str, sightings: list[Sighting], handover: Handover | 
 class RemoteView:
     """Answers in place of a launcher, from what the agents have told. It lacks the findings of a supervisor."""
 
-    def __init__(self, run_id: str, handover: Handover, sightings: list[Sighting]) -> None:
-        self.outline = remote_outline(run_id, sightings, handover)
+    def __init__(self, run_id: str, handover: Handover, replies: list[QueryReply]) -> None:
+        self.outline = remote_outline(run_id, replies, handover)
         self._handover = handover
-        self._current = [each for each in sightings if each.found.attempt == handover.attempt]
+        self._current = [each for each in replies if each.found.attempt == handover.attempt]
         tasks = tasks_of(handover.spec.options, handover.plan)
         self._state = state_for(handover.plan, Event(0, None, Began(handover.attempt, 0, None, tasks, {})))
         self._looks: dict[int, p.Inspected] = {}
         self._tails: dict[int, bytes] = {}
-        for sighting in self._current:
-            for frame in sighting.frames:
-                self._take(sighting.found.host, frame)
+        for reply in self._current:
+            for frame in reply.frames:
+                self._take(reply.found.host, frame)
         self._seen = combined(self._looks)
         self._state.hear(0, self._seen.snapshots)
 

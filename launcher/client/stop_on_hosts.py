@@ -22,7 +22,7 @@ def stop_on_hosts(target: Target, now: bool, take_over_and_stop: TakeOverAndStop
     """Takes the run over and stops it, which gives it a verdict. If that cannot be done, ends its processes."""
     run = target.run
     seen = target.survey(p.Query(target.run_id))
-    is_live = any(map(takeover.is_live, seen.sightings))
+    is_live = any(map(takeover.is_live, seen.replies))
     if is_live:
         say(f"stopping run {target.run_id} through its hosts", "")
     latest = seen.latest_handover(target.options)

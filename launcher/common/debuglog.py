@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from types import TracebackType
 
-_REPEATS_LOGGED = 8  # from one place; after that, at each doubling
+_REPEATS_LOGGED = 8  # from one location; after that, at each doubling
 
 _sink: Callable[[str], None] | None = None
 _repeats: dict[str, int] = {}
@@ -25,7 +25,7 @@ def debug(text: str) -> None:
 
 
 def passed_over() -> None:
-    """Logs the exception that is being handled, with the place that caught it."""
+    """Logs the exception that is being handled, with the location that caught it."""
     _, error, trace = sys.exc_info()
     _log(error, trace)
 
@@ -48,8 +48,8 @@ class suppress:
 
 def _log(error: BaseException | None, trace: TracebackType | None) -> None:
     if _sink and trace:
-        place = f"{os.path.basename(trace.tb_frame.f_code.co_filename)}:{trace.tb_lineno}"
-        _repeats[place] = count = _repeats.get(place, 0) + 1
+        location = f"{os.path.basename(trace.tb_frame.f_code.co_filename)}:{trace.tb_lineno}"
+        _repeats[location] = count = _repeats.get(location, 0) + 1
         if count <= _REPEATS_LOGGED or count & (count - 1) == 0:
             times = f" ({count} times so far)" if count > _REPEATS_LOGGED else ""
-            _sink(f"{place}: passed over {type(error).__name__}: {error}{times}")
+            _sink(f"{location}: passed over {type(error).__name__}: {error}{times}")

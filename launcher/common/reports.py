@@ -91,7 +91,7 @@ class Operation(TypedDict, total=False):
     doubtful: bool
 
 
-class Posture(TypedDict, total=False):
+class ThreadActivity(TypedDict, total=False):
     """For the agent alone. Threads are given by the kernel's ids."""
 
     still: float  # seconds since the training thread last got somewhere

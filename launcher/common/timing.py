@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 BEAT_INTERVAL = 0.5
-SWEEP_MARGIN = 4.0  # for news to travel among cut-off hosts, and for SIGKILL to take effect
+TEARDOWN_MARGIN = 4.0  # for news to travel among cut-off hosts, and for SIGKILL to take effect
 KILL_WAIT = 5.0  # after SIGKILL; a process that is still there is stuck in the kernel
 GPU_KILL_WAIT = 60.0  # a killed GPU worker stays until the driver has released its pinned memory
 _LONGEST_STEP = 1.0

@@ -82,10 +82,10 @@ class AttemptState(ABC):
         self.timed_out: e.Stalled | None = None
         """The latest stall, if it is over but lasted until its backend gave up."""
         self.slow: list[e.Slow] = []
-        self.drags: list[e.Drag] = []
+        self.performance_warnings: list[e.PerformanceWarning] = []
         self.troubles: list[p.GpuTrouble] = []
         self.stopping: float | None = None
-        self.sweeps: dict[int, p.Swept] = {}
+        self.teardowns: dict[int, p.TornDown] = {}
         self.unchecked: set[int] = set()
         self.tasks = TaskBook(began.what)
         self.out: dict[int, e.Event] = {}
@@ -161,7 +161,7 @@ class AttemptState(ABC):
             # A host's own word replaces what its neighbours told of it.
             if (
                 self.causes
-                and isinstance(self.causes[0].what, e.Overheard)
+                and isinstance(self.causes[0].what, e.RelayedEnding)
                 and self.causes[0].host == event.host
             ):
                 self.causes[0] = event
@@ -208,12 +208,12 @@ class AttemptState(ABC):
             self.stall = None
         elif isinstance(what, e.Slow):
             self.slow.append(what)
-        elif isinstance(what, e.Drag):
-            self.drags.append(what)
+        elif isinstance(what, e.PerformanceWarning):
+            self.performance_warnings.append(what)
         elif isinstance(what, p.GpuTrouble) and what not in self.troubles:
             self.troubles.append(what)
-        elif isinstance(what, p.Swept) and event.host is not None:
-            self.sweeps[event.host] = what
+        elif isinstance(what, p.TornDown) and event.host is not None:
+            self.teardowns[event.host] = what
             self.unchecked.discard(event.host)
         elif isinstance(what, e.Unchecked) and event.host is not None:
             self.unchecked.add(event.host)
@@ -286,7 +286,7 @@ class AttemptState(ABC):
             return bool(what.ending)
         if isinstance(what, e.Interrupted):
             return self.stopping is None
-        if isinstance(what, e.Overheard):
+        if isinstance(what, e.RelayedEnding):
             return True
         if isinstance(what, e.HostLost) or (
             isinstance(what, p.Ending) and what.reason in _ENDINGS_THAT_ARE_CAUSES

@@ -91,20 +91,20 @@ def _record_reader(kind: Any) -> Callable[[Any], Any]:
 
     @functools.lru_cache(_LAYOUTS_KEPT)
     def layout(names: tuple[str, ...], given: tuple[type, ...]) -> _Layout:
-        places = {name: place for place, name in enumerate(names[: len(given)]) if name in hints}
-        if missing := hints.keys() - places.keys() - kind._field_defaults.keys():
+        indices = {name: index for index, name in enumerate(names[: len(given)]) if name in hints}
+        if missing := hints.keys() - indices.keys() - kind._field_defaults.keys():
             raise TypeError(f"no {min(missing)}")
         to_read = [
-            (place, readers[name]) for name, place in places.items() if given[place] not in plain[name]
+            (index, readers[name]) for name, index in indices.items() if given[index] not in plain[name]
         ]
-        order = [places.get(name, len(given) + number) for number, name in enumerate(hints)]
+        order = [indices.get(name, len(given) + number) for number, name in enumerate(hints)]
         return to_read, operator.itemgetter(*order) if len(order) > 1 else lambda values: [values[order[0]]]
 
     def read_record(value: Any) -> Any:
         names, values = (tuple(value), [*value.values()]) if type(value) is dict else (kind._fields, [*value])
         to_read, in_order = layout(names, tuple(map(type, values)))
-        for place, reader in to_read:
-            values[place] = reader(values[place])
+        for index, reader in to_read:
+            values[index] = reader(values[index])
         return tuple.__new__(kind, in_order(values + defaults))
 
     return read_record

@@ -128,8 +128,8 @@ def _summarise(document: Mapping[str, Any]) -> Dump:
     found.sort(key=lambda each: int(each[0]["record_id"]))
     dump.operations.extend(operation for _, operation in found)
     dump.by_status.update(_positions_by_status(status, members, by_number))
-    place = found[0][0] if found else recorded[-1] if recorded else {}
-    stack = tuple(checked.read(Frame, each) for each in recent.stack_of(place.get("frames", ())))
+    entry_with_stack = found[0][0] if found else recorded[-1] if recorded else {}
+    stack = tuple(checked.read(Frame, each) for each in recent.stack_of(entry_with_stack.get("frames", ())))
     calls = tuple(checked.read(Call, each) for each in recent.recent_calls(by_key))
     return dump._replace(stack=stack, calls=calls)
 

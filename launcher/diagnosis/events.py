@@ -160,7 +160,7 @@ class Slow:
 
 
 @dataclass(frozen=True)
-class Drag:
+class PerformanceWarning:
     """Any other finding about the job's speed, or about room that is running out."""
 
     kind: str
@@ -181,7 +181,7 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Overheard:
+class RelayedEnding:
     """A neighbour told that this host, which the launcher cannot hear, is ending its workers."""
 
     reason: str
@@ -202,7 +202,7 @@ LauncherEvent = (
     | TaskLost
     | Interrupted
     | HostLost
-    | Overheard
+    | RelayedEnding
     | Stopping
     | Unchecked
     | Examined
@@ -213,7 +213,7 @@ LauncherEvent = (
     | Blind
     | Ungrouped
     | Slow
-    | Drag
+    | PerformanceWarning
 )
 """What the launcher itself has done, seen or concluded."""
 
@@ -224,7 +224,7 @@ AgentEvent = (
     | protocol.Exited
     | protocol.Withdrawn
     | protocol.Ending
-    | protocol.Swept
+    | protocol.TornDown
     | protocol.GpuTrouble
 )
 """The agents' reports that are recorded as they come."""

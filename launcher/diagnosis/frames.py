@@ -1,4 +1,4 @@
-"""A place in a worker's code."""
+"""A location in a worker's code."""
 
 from typing import NamedTuple
 

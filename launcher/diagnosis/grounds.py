@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from launcher import protocol as p
 from launcher.diagnosis.attempt_state import Tally
-from launcher.diagnosis.events import HostLost, Interrupted, Overheard, Stalled
+from launcher.diagnosis.events import HostLost, Interrupted, RelayedEnding, Stalled
 from launcher.diagnosis.failure.absence import Absence
 from launcher.diagnosis.failure.causes import Failure
 from launcher.diagnosis.failure.fabric import FailedTransfer
@@ -94,7 +94,7 @@ class HostsLost:
     """The job cannot go on without these hosts."""
 
     hosts: Sequence[int]
-    sign: HostLost | p.Ending | Overheard | None = None
+    sign: HostLost | p.Ending | RelayedEnding | None = None
     """How the launcher learnt of it. None if they were silent at the end."""
     witness: int | None = None
     """The host that the sign is from, or about."""

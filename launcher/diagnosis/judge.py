@@ -5,7 +5,7 @@ import signal
 from launcher import protocol as p
 from launcher.diagnosis import grounds
 from launcher.diagnosis.attempt_state import AttemptState
-from launcher.diagnosis.events import Event, HostLost, Interrupted, Overheard, Stalled, Unwinding
+from launcher.diagnosis.events import Event, HostLost, Interrupted, RelayedEnding, Stalled, Unwinding
 from launcher.diagnosis.failure.blame import blame, blame_the_fabric
 from launcher.diagnosis.failure.causes import failures, missing_modules
 from launcher.diagnosis.failure.decision import outside_cause
@@ -123,11 +123,11 @@ def _judge_an_outside_cause(state: AttemptState, event: Event) -> Verdict:
     if isinstance(what, HostLost):
         alike = [each.host for each in state.causes if each.what == what and each.host is not None]
         return _hosts_lost(state, grounds.HostsLost(alike, what, event.host))
-    assert isinstance(what, p.Ending | Overheard)
+    assert isinstance(what, p.Ending | RelayedEnding)
     return _judge_an_agents_ending(state, event.host, what)
 
 
-def _judge_an_agents_ending(state: AttemptState, host: int, ending: p.Ending | Overheard) -> Verdict:
+def _judge_an_agents_ending(state: AttemptState, host: int, ending: p.Ending | RelayedEnding) -> Verdict:
     by_itself = grounds.AgentEnded(host)
     if ending.reason == "terminated":
         return Verdict("agent-terminated", 128 + signal.SIGTERM, by_itself)

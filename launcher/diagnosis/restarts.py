@@ -46,7 +46,7 @@ class Ended(NamedTuple):
             verdict.signature,
             seconds=state.latest_at - state.began_at,
             steps=steps,
-            survivors=any(swept.survivors for swept in state.sweeps.values()),
+            survivors=any(teardown.survivors for teardown in state.teardowns.values()),
             training_seconds=(state.training_seconds or 0.0) if steps else 0.0,
         )
 

@@ -62,13 +62,13 @@ def usual_gap(state: AttemptState) -> float:
 
 
 def find_standstill(seconds: float, snapshots: Snapshots, running: Sequence[int]) -> Standstill:
-    """Ranks that stand at different places may be waiting for each other, so only some of those are named."""
+    """Ranks that stand at different locations may be waiting for each other, so only some of those are named."""
     seen = {rank: snapshots[rank] for rank in running if rank in snapshots}
     ended = [rank for rank, each in seen.items() if each.holders or each.source == "ended"]
     stuck = [rank for rank, each in seen.items() if rank not in ended]
     unlocked = [rank for rank in stuck if not seen[rank].lock] or stuck
-    is_one_place = len({(at := seen[rank].at) and at.spot for rank in unlocked}) == 1
+    is_one_location = len({(at := seen[rank].at) and at.spot for rank in unlocked}) == 1
     child = next(filter(None, (find_child_join(rank, each) for rank, each in seen.items())), None)
     if waiters := [rank for rank in stuck if device_wait_of(seen[rank]) >= seconds / 2]:
         return Standstill(seconds, seen, [], child, waiters)
-    return Standstill(seconds, seen, (unlocked if is_one_place else []) if stuck else ended, child)
+    return Standstill(seconds, seen, (unlocked if is_one_location else []) if stuck else ended, child)

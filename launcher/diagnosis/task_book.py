@@ -129,7 +129,7 @@ class TaskBook:
             return False
         return self.tries_of(task) <= self.retries and last.exit_code not in self._final_codes
 
-    def note_sweep(self, ranks: Container[int]) -> None:
+    def note_teardown(self, ranks: Container[int]) -> None:
         for task, facts in self._uncertain.items():
             assigned = self.latest[task].assigned
             facts.may_still_run &= assigned.rank not in ranks or bool(assigned.partners)

@@ -13,14 +13,14 @@ def assignments(state: AttemptState, barred: Container[int], size: int = 1) -> l
     book = state.tasks
     if not (waiting := list(islice(book.waiting, len(state.ranks)))):
         return []
-    places = _places(state, barred, len(waiting)) if size == 1 else _groups(state, barred, size)
+    rank_groups = _single_ranks(state, barred, len(waiting)) if size == 1 else _groups(state, barred, size)
     return [
         Assigned(task, ranks[0], book.tries_of(task), ranks[1:])
-        for task, ranks in zip(waiting, places, strict=False)
+        for task, ranks in zip(waiting, rank_groups, strict=False)
     ]
 
 
-def _places(state: AttemptState, barred: Container[int], wanted: int) -> list[list[int]]:
+def _single_ranks(state: AttemptState, barred: Container[int], wanted: int) -> list[list[int]]:
     """Every GPU gets one task before any gets two."""
     load = Counter((w.host_index, w.gpu) for w in state.plan.workers if state.is_busy(w.rank))
     order = []

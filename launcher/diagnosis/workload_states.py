@@ -120,8 +120,8 @@ class TasksState(AttemptState):
             self.ranks[what.rank].cut_at = read_or_none(Frame, what.at)
         elif isinstance(what, p.Exited):
             self._end_task(what, event.host)
-        elif isinstance(what, p.Swept) and event.host is not None:
-            self.tasks.note_sweep(() if what.survivors else self.plan.ranks_on(event.host))
+        elif isinstance(what, p.TornDown) and event.host is not None:
+            self.tasks.note_teardown(() if what.survivors else self.plan.ranks_on(event.host))
 
     def _end_task(self, exited: p.Exited, host: int | None) -> None:
         facts = self.ranks[exited.rank]
@@ -139,7 +139,7 @@ class TasksState(AttemptState):
         """Takes the host out if so. The sweep goes on while another host has room for a task."""
         what = event.what
         is_of_one = isinstance(what, e.HostLost) or (
-            isinstance(what, p.Ending | e.Overheard) and what.reason in _ENDINGS_OF_ONE_HOST
+            isinstance(what, p.Ending | e.RelayedEnding) and what.reason in _ENDINGS_OF_ONE_HOST
         )
         if not is_of_one or event.host is None:
             return False

@@ -55,6 +55,6 @@ class AbsentHosts:
         while True:
             await asyncio.sleep(min(self._env.options.peer_timeout, _LONGEST_PAUSE))
             with debuglog.suppress(HostError):
-                sightings = await oneshot.query(pool.dialer_for(host), p.Query(self._env.run_id))
-                if all(each.found.state == "gone" for each in sightings):
+                replies = await oneshot.query(pool.dialer_for(host), p.Query(self._env.run_id))
+                if all(each.found.state == "gone" for each in replies):
                     return self._env.say(f"{host.label} answers again, and can join at the next restart", "")

@@ -10,7 +10,7 @@ class HostState(enum.Enum):
     HEARD = enum.auto()
     SILENT = enum.auto()  # its stream is closed or quiet, which says nothing about its workers
     LOST = enum.auto()  # silent, and its neighbours have lost it too
-    LEFT = enum.auto()  # it swept, handed everything in, and exited
+    LEFT = enum.auto()  # it ended its workers, handed everything in, and exited
     DEAD = enum.auto()  # its host shows that it is gone, and it left no word
     CLOSED = enum.auto()  # the launcher has done with it
 

@@ -29,7 +29,7 @@ class Owner(Protocol):
     """Whom a link reports to."""
 
     def on_hello(self, link: "Link") -> None: ...
-    def on_sighting(self, link: "Link", sighting: oneshot.Sighting) -> None: ...
+    def on_query_reply(self, link: "Link", reply: oneshot.QueryReply) -> None: ...
     def on_frame(self, link: "Link", frame: p.Frame) -> None: ...
     def on_state(self, link: "Link") -> None: ...
     def on_superseded(self, launcher_host: str) -> None: ...
@@ -52,14 +52,14 @@ class Link:
         self.dialer = dialer
         self.host = dialer.host
         self.index = index
-        """The host's place in the plan, which a spare takes over. The agent's number is its own."""
+        """The host's index in the plan, which a spare takes over. The agent's number is its own."""
         self.request = request
         self.state = HostState.OPENING
         self.hello: p.Hello
         self.is_leaving = False
         """The agent has said that it will exit."""
         self.lost_at = 0.0
-        self.is_leased = True
+        self.is_reached = True
         """False after a takeover, until this host has been reached."""
         self.spy_transfer: asyncio.Task[None] | None = None
         """The sending of py-spy to this host, which may outlast an attempt."""
@@ -129,14 +129,14 @@ class Link:
         self._stream.listen(self._on_data)
         await self._answer(greeted, p.Hello)
 
-    def adopt(self, hello: p.Hello, attempt: int, sighting: oneshot.Sighting | None) -> None:
-        """Takes an agent that another launcher started. Without a sighting, its host has yet to be reached."""
+    def adopt(self, hello: p.Hello, attempt: int, reply: oneshot.QueryReply | None) -> None:
+        """Takes an agent that another launcher started. Without a reply, its host has yet to be reached."""
         self.hello = hello
-        self.is_leased = False
+        self.is_reached = False
         self._adopted_attempt = attempt
         self._owner.on_hello(self)
-        if sighting:
-            self._take_sighting(sighting)
+        if reply:
+            self._take_reply(reply)
         self._fire(Trigger.HEAR)
         self._fire(Trigger.MISS)
 
@@ -274,16 +274,16 @@ class Link:
         pause = 0.5
         while self._is_missed:
             with debuglog.suppress(HostError):
-                if self.is_leased:
+                if self.is_reached:
                     await self._attach()
                 else:
-                    await self._lease()
+                    await self._take_over()
                 if not self._is_missed:
                     return
             await asyncio.sleep(pause)
             pause = min(pause * 1.3, max(1.0, self.request.peer_timeout / 2))
 
-    async def _lease(self) -> None:
+    async def _take_over(self) -> None:
         """Reaches a host that the takeover could not."""
         request = self.request
         seen = await oneshot.query(self.dialer, p.Query(request.run_id), self.hello.python)
@@ -293,17 +293,17 @@ class Link:
         if later := next((each for each in seen if each.found.attempt > self._adopted_attempt), None):
             return self._owner.on_superseded(later.found.launcher_host)
         if ours := next((each for each in seen if each.found.agent == request.agent), None):
-            self._take_sighting(ours)
+            self._take_reply(ours)
         await self._attach()
 
-    def _take_sighting(self, sighting: oneshot.Sighting) -> None:
-        found = sighting.found
+    def _take_reply(self, reply: oneshot.QueryReply) -> None:
+        found = reply.found
         self._channel.take_over(found.confirmed, found.received)
-        self._clock_offset = self._clock.real() - sighting.at
+        self._clock_offset = self._clock.real() - reply.at
         self._known_up_to = found.sent
-        self.is_leased = True
+        self.is_reached = True
         self.is_leaving = found.state in ("ending", "leaving", "gone")
-        self._owner.on_sighting(self, sighting)
+        self._owner.on_query_reply(self, reply)
 
     async def _attach(self) -> None:
         stream = await oneshot.dial(self.dialer, self.hello.python)
@@ -315,14 +315,14 @@ class Link:
         except BaseException:
             stream.abort()
             raise
-        if isinstance(answer, p.Attached) and self.is_leased and self.state in host_state.ALIVE:
+        if isinstance(answer, p.Attached) and self.is_reached and self.state in host_state.ALIVE:
             return self._resume(stream, answer.received)
         stream.abort()
         if isinstance(answer, p.Superseded):
             self._owner.on_superseded(answer.launcher_host)
         # While the old stream is heard, the agent's last words may still be on their way through it.
         elif isinstance(answer, p.Missing) and answer.is_dead and self._is_missed:
-            self.is_leased = True
+            self.is_reached = True
             self._fire(Trigger.PROOF_OF_DEATH)
 
     def _resume(self, stream: Stream, theirs_received: int) -> None:

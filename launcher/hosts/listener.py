@@ -4,7 +4,7 @@ from launcher import protocol as p
 from launcher.common import debuglog
 from launcher.hosts.env import Say
 from launcher.hosts.link import Link
-from launcher.hosts.oneshot import Sighting
+from launcher.hosts.oneshot import QueryReply
 
 
 class HostListener:
@@ -20,7 +20,7 @@ class HostListener:
         elif isinstance(frame.message, p.Debug):
             debuglog.debug(f"{link.host.label}: {frame.message.text}")
 
-    def on_sighting(self, link: Link, sighting: Sighting) -> None:
+    def on_query_reply(self, link: Link, reply: QueryReply) -> None:
         """Takes what an agent knew of the run when this launcher took it over."""
 
     def on_superseded(self, launcher_host: str) -> None:

@@ -15,7 +15,7 @@ _LONGEST_ANSWER = 512 << 20
 
 
 @dataclasses.dataclass
-class Sighting:
+class QueryReply:
     """What one agent, or the file that it left, answered to a query."""
 
     dialer: Dialer
@@ -57,15 +57,15 @@ async def clean(dialer: Dialer, request: p.Cleanup, python: str | None = None) -
     return answer
 
 
-async def query(dialer: Dialer, request: p.Query, python: str | None = None) -> list[Sighting]:
+async def query(dialer: Dialer, request: p.Query, python: str | None = None) -> list[QueryReply]:
     frames = await _converse(dialer, request, _QUERY_TIMEOUT, python, lambda last: isinstance(last, p.NoMore))
-    sightings: list[Sighting] = []
+    replies: list[QueryReply] = []
     for frame in frames[:-1]:
         if isinstance(frame.message, p.Found):
-            sightings.append(Sighting(dialer, frame.message, frame.payload, frame.at))
-        elif sightings:
-            sightings[-1].frames.append(frame)
-    return sightings
+            replies.append(QueryReply(dialer, frame.message, frame.payload, frame.at))
+        elif replies:
+            replies[-1].frames.append(frame)
+    return replies
 
 
 async def _converse(

@@ -17,7 +17,7 @@ from launcher.hosts.guard import Guard
 from launcher.hosts.host_state import ALIVE, HostState
 from launcher.hosts.link import Link
 from launcher.hosts.listener import HostListener
-from launcher.hosts.oneshot import Sighting
+from launcher.hosts.oneshot import QueryReply
 from launcher.hosts.start_output import StartOutput
 from launcher.hosts.syncing import SyncSender, select_files
 from launcher.options.record import Options, for_looking
@@ -107,15 +107,15 @@ class HostPool:
         await self.pack()
         await self.open(self.links)
 
-    def scouts(self) -> "HostPool":
+    def for_gpu_search(self) -> "HostPool":
         """A pool for agents of the same run that only look at GPUs and hold them."""
         env = replace(self._env, options=for_looking(self._env.options))
-        scouts = HostPool(env, None, Credentials(self.credentials.epoch), self._connector)
-        scouts._agent_numbers = self._agent_numbers
-        return scouts
+        pool = HostPool(env, None, Credentials(self.credentials.epoch), self._connector)
+        pool._agent_numbers = self._agent_numbers
+        return pool
 
     def arrange(self, links: list[Link]) -> None:
-        """Makes these the places of the plan, in this order."""
+        """Makes these the plan's hosts, in this order."""
         self.links = links
         for index, link in enumerate(links):
             link.index = index
@@ -142,7 +142,7 @@ class HostPool:
     def new_link(
         self, index: int, host: Host, has_peers: bool, agent: int | None = None, lease: str = ""
     ) -> Link:
-        """A link for this place in the plan: to a new agent, unless the number of one is given."""
+        """A link for this index in the plan: to a new agent, unless the number of one is given."""
         command = self._env.options.command
         request = p.Open(
             version=p.VERSION,
@@ -285,8 +285,8 @@ class HostPool:
                 "warning",
             )
 
-    def on_sighting(self, link: Link, sighting: Sighting) -> None:
-        self._listener.on_sighting(link, sighting)
+    def on_query_reply(self, link: Link, reply: QueryReply) -> None:
+        self._listener.on_query_reply(link, reply)
 
     def on_frame(self, link: Link, frame: p.Frame) -> None:
         if not isinstance(frame.message, p.Ack):

@@ -8,7 +8,7 @@ from launcher import wording
 from launcher.common import debuglog
 from launcher.common.timing import BEAT_INTERVAL, KILL_WAIT, hearing_window, kill_wait, silence_limit
 from launcher.diagnosis.attempt_state import AttemptState
-from launcher.diagnosis.events import HostLost, Occurrence, Overheard
+from launcher.diagnosis.events import HostLost, Occurrence, RelayedEnding
 from launcher.diagnosis.hosts import Hearing, lost_hosts
 from launcher.hosts import oneshot
 from launcher.hosts.env import RunEnv
@@ -45,24 +45,24 @@ class Presence:
         self._finished = 0
         self._first_ending: p.FirstEnding | None = None
         self._finished_unheard: set[Link] = set()
-        self._sweeps_from_outside: dict[Link, asyncio.Task[None]] = {}
+        self._teardowns_from_outside: dict[Link, asyncio.Task[None]] = {}
         self._missed: set[Link] = set()
 
     def hear(self, link: Link, beat: p.Beat) -> None:
         self._silences[link] = beat.peers
-        self.overhear(beat.finished, beat.ending)
+        self.note_relayed_news(beat.finished, beat.ending)
 
-    def overhear(self, finished: int, ending: p.FirstEnding | None) -> None:
+    def note_relayed_news(self, finished: int, ending: p.FirstEnding | None) -> None:
         """Takes what an agent has heard from the others."""
         self._finished |= finished
         self._first_ending = self._first_ending or ending
 
     def note_farewell(self, link: Link) -> None:
-        """An agent sweeps before it leaves. If it reported no sweep, it left before this attempt reached it."""
-        if link.index not in self._state.sweeps:
+        """An agent tears down before it leaves. If it reported no teardown, it left before this attempt reached it."""
+        if link.index not in self._state.teardowns:
             if self._state.stopping is None:
                 self._lose(link, "its agent had given up waiting for the launcher")
-            self._note(link, p.Swept([], [], []))
+            self._note(link, p.TornDown([], [], []))
         self.drained.add(link)
 
     def has_finished(self, link: Link) -> bool:
@@ -84,8 +84,8 @@ class Presence:
         """Whether the teardown is still to wait for this host."""
         state, limit = self._state, silence_limit(self._timeout)
         assert state.stopping is not None
-        if link in self._sweeps_from_outside:
-            return not self._sweeps_from_outside[link].done()
+        if link in self._teardowns_from_outside:
+            return not self._teardowns_from_outside[link].done()
         if link in self.drained or (link in self.lost and link.state is not HostState.HEARD):
             return False
         waited = self._env.clock.now() - state.stopping
@@ -98,11 +98,11 @@ class Presence:
             is_given_up = link.silence > limit and (
                 waited > limit or bool(self.lost) or self.has_finished(link)
             )
-        sweep = self._env.options.grace + kill_wait(state.plan.uses_gpus)
-        return not is_given_up and (link.index in state.sweeps or waited < sweep + KILL_WAIT + limit)
+        teardown = self._env.options.grace + kill_wait(state.plan.uses_gpus)
+        return not is_given_up and (link.index in state.teardowns or waited < teardown + KILL_WAIT + limit)
 
-    async def sweep_from_outside(self, link: Link, grace: float) -> None:
-        """Cleans a host without its agent or keeper, and notes the sweep if nothing can have been missed."""
+    async def tear_down_from_outside(self, link: Link, grace: float) -> None:
+        """Cleans a host without its agent or keeper, and notes the teardown if nothing can have been missed."""
         with debuglog.suppress(HostError):
             request = p.Cleanup(self._env.run_id, False, grace, link.address)
             answer = await oneshot.clean(link.dialer, request, link.hello.python)
@@ -111,11 +111,11 @@ class Presence:
             elif answer.is_certain:
                 forced = [each for each in answer.processes if each["state"] == "ended" and each["reason"]]
                 survivors = [each for each in answer.processes if each["state"] == "survived"]
-                self._note(link, p.Swept(forced, [], survivors))
+                self._note(link, p.TornDown(forced, [], survivors))
 
     def close(self) -> None:
-        for sweep in self._sweeps_from_outside.values():
-            sweep.cancel()
+        for teardown in self._teardowns_from_outside.values():
+            teardown.cancel()
 
     def _holds_results(self, link: Link) -> bool:
         """Whether the job has ended on a host that we cannot hear, and its last output waits there."""
@@ -126,7 +126,7 @@ class Presence:
 
     def _check_unheard(self, link: Link, is_witnessed: bool, grace: float) -> None:
         state, limit = self._state, silence_limit(self._timeout)
-        if link.index in state.sweeps or link in self._sweeps_from_outside:
+        if link.index in state.teardowns or link in self._teardowns_from_outside:
             return
         is_out = link.state is HostState.DEAD or link.silence >= limit
         if is_out and self._finished >> link.index & 1 and not state.has_finished(link.index):
@@ -135,7 +135,7 @@ class Presence:
             self.note_farewell(link)
         elif link.state is HostState.DEAD:
             self._lose(link, "its agent was killed, crashed or froze")
-            self._sweeps_from_outside[link] = asyncio.create_task(self.sweep_from_outside(link, grace))
+            self._teardowns_from_outside[link] = asyncio.create_task(self.tear_down_from_outside(link, grace))
         elif is_witnessed:
             link.witness_loss()
             self._lose(link, f"neither the launcher nor its peers have heard it for {self._timeout:g} s")
@@ -160,9 +160,9 @@ class Presence:
         if first is None or state.causes or (state.stopping is not None and first["reason"] == "stopped"):
             return
         link = self._links[first["host"]]
-        is_known = link.index in state.sweeps or link.index in state.out
+        is_known = link.index in state.teardowns or link.index in state.out
         if not is_known and link.silence > hearing_window(self._timeout):
-            self._note(link, Overheard(first["reason"], first["lost"]))
+            self._note(link, RelayedEnding(first["reason"], first["lost"]))
 
     def _lose(self, link: Link, reason: str) -> None:
         if link not in self.lost:

@@ -53,14 +53,14 @@ class Console:
         self.is_terminal = {fd: write is None and os.isatty(fd) for fd in (STDOUT, STDERR)}
         self._colour = write is None and wants_colour(STDERR)
         self._broken: set[int] = set()
-        # Streams that lead to one place share a thread, which keeps their order, and a cursor.
+        # Streams that lead to one file or terminal share a thread, which keeps their order, and a cursor.
         shared = write is not None or _same_file(STDOUT, STDERR)
-        self._place = {STDOUT: STDERR if shared else STDOUT, STDERR: STDERR}
+        self._target = {STDOUT: STDERR if shared else STDOUT, STDERR: STDERR}
         self._writers = {
-            place: BackgroundWriter(
-                self._flush, _TERMINAL_BACKLOG if self.is_terminal[place] else _PIPE_BACKLOG
+            target: BackgroundWriter(
+                self._flush, _TERMINAL_BACKLOG if self.is_terminal[target] else _PIPE_BACKLOG
             )
-            for place in set(self._place.values())
+            for target in set(self._target.values())
         }
         self._unfinished: dict[int, object] = {}
         self._live = b""
@@ -84,31 +84,31 @@ class Console:
 
     def continues(self, fd: int, owner: object) -> bool:
         """Whether the cursor stands in a line that `owner` began."""
-        return owner is not None and self._unfinished.get(self._place[fd]) == owner
+        return owner is not None and self._unfinished.get(self._target[fd]) == owner
 
     def write(self, fd: int, data: bytes, owner: object = None) -> None:
         """A line that one owner left unfinished is ended before another's text."""
-        place = self._place[fd]
-        if place in self._unfinished and not self.continues(fd, owner):
+        target = self._target[fd]
+        if target in self._unfinished and not self.continues(fd, owner):
             data = b"\n" + data
-        self._unfinished.pop(place, None)
+        self._unfinished.pop(target, None)
         if not data.endswith(b"\n"):
-            self._unfinished[place] = owner
-        if self._live and self._live_fd and self._place[self._live_fd] == place:
-            erase, self._live = self._erasure(), b"" if place in self._unfinished else self._live
+            self._unfinished[target] = owner
+        if self._live and self._live_fd and self._target[self._live_fd] == target:
+            erase, self._live = self._erasure(), b"" if target in self._unfinished else self._live
             data = erase + data + self._live
-        self._writers[place].put(fd, data)
+        self._writers[target].put(fd, data)
 
     def note_new_line(self, fd: int) -> None:
         """The terminal has echoed the user's Enter."""
-        self._unfinished.pop(self._place[fd], None)
+        self._unfinished.pop(self._target[fd], None)
 
     def show_live(self, rows: list[bytes]) -> None:
         """Redraws the bottom rows of a terminal, for progress."""
         live = b"\n".join(rows)
-        if self._live_fd and live != self._live and self._place[self._live_fd] not in self._unfinished:
+        if self._live_fd and live != self._live and self._target[self._live_fd] not in self._unfinished:
             erase, self._live = self._erasure(), live
-            self._writers[self._place[self._live_fd]].put(self._live_fd, erase + live)
+            self._writers[self._target[self._live_fd]].put(self._live_fd, erase + live)
 
     def _erasure(self) -> bytes:
         return _ERASE_LINE + _ERASE_LINE_ABOVE * self._live.count(b"\n")
@@ -119,7 +119,7 @@ class Console:
 
     async def drain(self, fd: int, patience: Callable[[], float]) -> bool:
         """Waits while the reader takes output, however slowly. Returns whether everything was written."""
-        writer = self._writers[self._place[fd]]
+        writer = self._writers[self._target[fd]]
         if not (self.is_the_process_own and _is_pipe(fd)):
             return await writer.drain(patience)
         # What fits into the pipe reaches the reader even after we have gone.
@@ -151,7 +151,7 @@ class Console:
         while view:
             try:
                 view = view[os.write(fd, view[: 1 << 14]) :]
-                self._writers[self._place[fd]].progressed = time.monotonic()
+                self._writers[self._target[fd]].progressed = time.monotonic()
             except BlockingIOError:  # another program made the terminal non-blocking
                 select.select([], [fd], [], 1)
 

@@ -38,7 +38,7 @@ def make_plan(
         taken.update(device.uuid for device in chosen[-1] if device.uuid)
     mistakes = [*chooser.mistakes, *_duplicates(hosts, inventories, chosen), *_mixed(hosts, chosen)]
     if mistakes and (note := launch_node_note(hosts)):
-        mistakes.append(Mistake(hosts[0].place, *note.split("\n  ")))
+        mistakes.append(Mistake(hosts[0].position, *note.split("\n  ")))
     refuse_if_any(mistakes)
     _check_limit(sum(rules.workers_per_gpu if d.is_gpu else 1 for devices in chosen for d in devices))
 
@@ -102,7 +102,7 @@ def _duplicates(
     mistakes = []
     owners: dict[object, tuple[Host, Device]] = {}
     for host, inventory, devices in zip(hosts, inventories, chosen, strict=True):
-        for position, device in enumerate(devices):
+        for index, device in enumerate(devices):
             if device.id is None:
                 continue
             # Without a UUID, the same id on the same machine is the best evidence there is.
@@ -114,12 +114,12 @@ def _duplicates(
                 owners[key] = host, device
                 continue
             owner, same = owners[key]
-            where = f" at {owner.place}" if owner.place else ""
+            where = f" at {owner.position}" if owner.position else ""
             earlier = f"it is also GPU {same.id} of {owner.label}{where}"
             earlier += f" ({device.uuid})" if device.uuid else ""
             earlier += ", the same machine under another name" if owner is not host else ""
-            place = host.gpus[position][1] if host.gpus else host.place
-            mistakes.append(assigned_twice(device.id, host.label, place, earlier))
+            position = host.gpus[index][1] if host.gpus else host.position
+            mistakes.append(assigned_twice(device.id, host.label, position, earlier))
     return mistakes
 
 
@@ -131,7 +131,7 @@ def _mixed(hosts: Sequence[Host], chosen: list[list[Device]]) -> list[Mistake]:
         f"no GPU was found on {wording.some([host.label for host in without])}, but other hosts have some"
     )
     remedy = "Check `nvidia-smi` there, remove the host, or use --cpu to run everything on CPUs."
-    return [Mistake(without[0].place, problem, remedy)]
+    return [Mistake(without[0].position, problem, remedy)]
 
 
 def _cautions(hosts: Sequence[Host], workers: Sequence[Worker], rules: PlanOptions) -> list[str]:

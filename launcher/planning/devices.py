@@ -7,7 +7,7 @@ from launcher.planning.hosts import Host
 from launcher.planning.model import Device, PlanOptions
 from launcher.protocol import Gpu, Inventory, LostGpu
 from launcher.spec.entry import GpuId
-from launcher.spec.text import Mistake, Place
+from launcher.spec.text import Mistake, Position
 
 _NO_GPU_REMEDY = "Use --cpu for CPU workers, or --no-gpu-check for GPUs that NVML cannot see."
 LOST_GPU_REMEDY = "To get it back, see `nvidia-smi` and `dmesg` there; it usually takes a reboot."
@@ -30,7 +30,7 @@ class DeviceChooser:
         if not self._rules.gpu_check or inventory is None:
             return self._trusted(host, slots)
         if inventory.error:
-            return self._wrong(host.place, f"{host.label}: {inventory.error}", inventory.remedy)
+            return self._wrong(host.position, f"{host.label}: {inventory.error}", inventory.remedy)
         if host.gpus:
             return self._listed(host, inventory)
         visible, lost = _within_mask(inventory)
@@ -38,7 +38,7 @@ class DeviceChooser:
             left = f"too few GPUs for {wording.count(slots, 'slot')}" if slots and visible else "no GPU"
             remedy = f"Ask for {len(visible)}." if visible else "Remove the host, or use --cpu."
             problem = f"{host.label} has {left} left: {describe_lost(lost)}"
-            return self._wrong(host.place, problem, f"{remedy} {LOST_GPU_REMEDY}")
+            return self._wrong(host.position, problem, f"{remedy} {LOST_GPU_REMEDY}")
         if lost:
             others = wording.count(len(visible), "healthy GPU")
             self.warnings.append(
@@ -55,19 +55,19 @@ class DeviceChooser:
             return [Device(other_accelerator=inventory.other_accelerator)] * (slots or host.cpu_workers)
         if slots:
             return self._counted(host, slots, inventory, visible, taken)
-        if len(host.places) > 1:
-            lines = " and ".join(f"line {place.line}" for place in host.places[:2])
+        if len(host.positions) > 1:
+            lines = " and ".join(f"line {position.line}" for position in host.positions[:2])
             problem = f"{host.label} is listed on {lines}, and each stands for all of its GPUs"
             remedy = (
                 "List it once. For two workers use --cpu (on the CPU), slots=2 (on two GPUs) "
                 "or --workers-per-gpu 2 (on one).\n"
                 "  For a file of PBS or LSF, with a line for each core, pass --nproc-per-node N for N GPUs of each."
             )
-            return self._wrong(host.places[1], problem, remedy)
+            return self._wrong(host.positions[1], problem, remedy)
         return _devices(visible, inventory)
 
-    def _wrong(self, place: Place | None, problem: str, remedy: str) -> list[Device]:
-        self.mistakes.append(Mistake(place, problem, remedy))
+    def _wrong(self, position: Position | None, problem: str, remedy: str) -> list[Device]:
+        self.mistakes.append(Mistake(position, problem, remedy))
         return []
 
     def _trusted(self, host: Host, slots: int | None) -> list[Device]:
@@ -77,9 +77,9 @@ class DeviceChooser:
             return [Device(True)] * slots
         if slots:
             problem = f"with --no-gpu-check, --workers-per-gpu needs to know the GPU ids on {host.label}"
-            return self._wrong(host.place, problem, f"List them, like {host.name}:0,1.")
+            return self._wrong(host.position, problem, f"List them, like {host.name}:0,1.")
         problem = f"with --no-gpu-check, nothing says how many GPUs {host.label} has"
-        return self._wrong(host.place, problem, "Give ids (host:0,1), slots=N or --nproc-per-node N.")
+        return self._wrong(host.position, problem, "Give ids (host:0,1), slots=N or --nproc-per-node N.")
 
     def _counted(
         self, host: Host, slots: int, inventory: Inventory, visible: list[Gpu], taken: set[str]
@@ -90,7 +90,7 @@ class DeviceChooser:
                 f"{host.label} has {wording.count(len(visible), 'GPU')}{mask}, too few for {slots} slots"
             )
             remedy = f"Ask for {len(visible)}, share GPUs with --workers-per-gpu N, or use --cpu."
-            return self._wrong(host.place, problem, remedy)
+            return self._wrong(host.position, problem, remedy)
 
         def busyness(gpu: Gpu) -> tuple[bool, ...]:
             # In a container NVML may list no process, so memory in use counts too.
@@ -106,9 +106,9 @@ class DeviceChooser:
             self.warnings.append(f"{host.label} has no GPU, so a launch would be refused. {_NO_GPU_REMEDY}")
             return self._trusted(host, None)
         if not has_cards:
-            gpu, place = host.gpus[0]
-            return self._wrong(place, f"{host.label} has no GPU, so no GPU {gpu}", _NO_GPU_REMEDY)
-        found = [self._find(host, gpu, place, inventory) for gpu, place in host.gpus]
+            gpu, position = host.gpus[0]
+            return self._wrong(position, f"{host.label} has no GPU, so no GPU {gpu}", _NO_GPU_REMEDY)
+        found = [self._find(host, gpu, position, inventory) for gpu, position in host.gpus]
         chosen = [gpu for gpu in found if gpu]
         if len(chosen) < len(found):
             return []
@@ -121,15 +121,15 @@ class DeviceChooser:
             self.warnings.append(problem + f"its CUDA_VISIBLE_DEVICES={inventory.mask}; the file's ids win")
         return _devices(chosen, inventory, [isinstance(gpu, str) for gpu, _ in host.gpus])
 
-    def _find(self, host: Host, wanted: GpuId, place: Place, inventory: Inventory) -> Gpu | None:
+    def _find(self, host: Host, wanted: GpuId, position: Position, inventory: Inventory) -> Gpu | None:
         matches = _matching(wanted, inventory.gpus)
         if len(matches) > 1:
-            self._wrong(place, f"{wanted} fits several GPUs on {host.label}", "Write more of its UUID.")
+            self._wrong(position, f"{wanted} fits several GPUs on {host.label}", "Write more of its UUID.")
         elif not matches and (lost := _lost_matching(wanted, inventory.lost)):
             healthy = wording.some([str(_id(gpu)) for gpu in _whole_or_instances(inventory.gpus)], 16)
             remedy = f"Name only the healthy GPUs ({healthy})." if healthy else "Remove the host."
             problem = f"GPU {wanted} on {host.label} cannot be used: {describe_lost(lost)}"
-            self._wrong(place, problem, f"{remedy} {LOST_GPU_REMEDY}")
+            self._wrong(position, problem, f"{remedy} {LOST_GPU_REMEDY}")
         elif not matches:
             existing = wording.some(
                 [f"{_id(gpu)} ({gpu['name']})" for gpu in inventory.gpus]
@@ -140,10 +140,10 @@ class DeviceChooser:
             if isinstance(wanted, int) and len(host.gpus) == 1:
                 remedy = f"Ids start at 0. If you meant a count, write: {host.name} slots={wanted}"
                 remedy += f"; for an SSH port: port={wanted}" if wanted >= 22 else ""
-            self._wrong(place, f"{host.label} has no GPU {wanted}; it has GPU {existing}", remedy)
+            self._wrong(position, f"{host.label} has no GPU {wanted}; it has GPU {existing}", remedy)
         elif parts := _instances(matches[0], inventory.gpus):
             remedy = f"Name its instances: {', '.join(part['uuid'] for part in parts)}"
-            self._wrong(place, f"GPU {wanted} on {host.label} is split with MIG", remedy)
+            self._wrong(position, f"GPU {wanted} on {host.label} is split with MIG", remedy)
         else:
             return matches[0]
         return None

@@ -10,7 +10,7 @@ from launcher.spec.schedulers import GRID_ENGINE_LINE, TORQUE_GPU
 
 def dialect_warnings(hosts: Sequence[Host], rules: PlanOptions) -> list[str]:
     first = hosts[0]
-    if first.place and GRID_ENGINE_LINE.fullmatch(first.place.text) and not rules.nproc_per_node:
+    if first.position and GRID_ENGINE_LINE.fullmatch(first.position.text) and not rules.nproc_per_node:
         return [
             "this is a file of Grid Engine's, whose slots are cores, so each line stands for the whole host\n"
             "  For so many workers on each, pass --nproc-per-node N."
@@ -42,7 +42,7 @@ def unused_count_warnings(hosts: Sequence[Host], rules: PlanOptions) -> list[str
 
 def launch_node_note(hosts: Sequence[Host]) -> str:
     """For a first host that is listed once, before others that are repeated."""
-    repeats = [len(host.places) for host in hosts if not (host.gpus or host.slots)]
+    repeats = [len(host.positions) for host in hosts if not (host.gpus or host.slots)]
     if len(repeats) < max(2, len(hosts)) or repeats[0] != 1 or min(repeats[1:]) < 2:
         return ""
     return (

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from launcher.spec.entry import Entry, GpuId
-from launcher.spec.text import Mistake, Place
+from launcher.spec.text import Mistake, Position
 
 
 @dataclass(frozen=True)
@@ -14,8 +14,8 @@ class Host:
     name: str
     user: str | None = None
     port: int | None = None
-    places: tuple[Place, ...] = ()
-    gpus: tuple[tuple[GpuId, Place], ...] = ()
+    positions: tuple[Position, ...] = ()
+    gpus: tuple[tuple[GpuId, Position], ...] = ()
     slots: int | None = None
     spare: bool = False
     settings: dict[str, str] = field(default_factory=dict)
@@ -31,13 +31,13 @@ class Host:
         return f"{user}{self.name}" + (f" port={self.port}" if self.port else "")
 
     @property
-    def place(self) -> Place | None:
-        return self.places[0] if self.places else None
+    def position(self) -> Position | None:
+        return self.positions[0] if self.positions else None
 
 
 def with_gpus(host: Host, gpus: Sequence[GpuId]) -> Host:
-    place = host.place or Place("the command line", 1, 1, "")
-    return replace(host, gpus=tuple((gpu, place) for gpu in gpus), slots=None, is_picked=True)
+    position = host.position or Position("the command line", 1, 1, "")
+    return replace(host, gpus=tuple((gpu, position) for gpu in gpus), slots=None, is_picked=True)
 
 
 def merge_entries(entries: Sequence[Entry]) -> tuple[list[Host], list[Mistake]]:
@@ -48,9 +48,9 @@ def merge_entries(entries: Sequence[Entry]) -> tuple[list[Host], list[Mistake]]:
     return [_merge(group, mistakes) for group in groups.values()], mistakes
 
 
-def assigned_twice(gpu: GpuId, host: str, place: Place | None, earlier: str) -> Mistake:
+def assigned_twice(gpu: GpuId, host: str, position: Position | None, earlier: str) -> Mistake:
     remedy = "List each GPU once. To share a GPU on purpose, use --workers-per-gpu N."
-    return Mistake(place, f"GPU {gpu} is assigned twice on {host}: {earlier}", remedy)
+    return Mistake(position, f"GPU {gpu} is assigned twice on {host}: {earlier}", remedy)
 
 
 def _form(entry: Entry) -> str:
@@ -59,30 +59,32 @@ def _form(entry: Entry) -> str:
 
 def _merge(entries: list[Entry], mistakes: list[Mistake]) -> Host:
     first = entries[0]
-    settings: dict[str, tuple[str, Place]] = {}
-    gpus: dict[str, tuple[GpuId, Place]] = {}
+    settings: dict[str, tuple[str, Position]] = {}
+    gpus: dict[str, tuple[GpuId, Position]] = {}
     for entry in entries:
         if _form(entry) != _form(first):
-            problem = f"{first.host} has {_form(entry)} here, but {_form(first)} on line {first.place.line}"
-            mistakes.append(Mistake(entry.place, problem, "Describe each host in one way only."))
+            problem = (
+                f"{first.host} has {_form(entry)} here, but {_form(first)} on line {first.position.line}"
+            )
+            mistakes.append(Mistake(entry.position, problem, "Describe each host in one way only."))
         if entry.spare != first.spare:
-            problem = f"{first.host} is both a spare and in use: see line {first.place.line}"
-            mistakes.append(Mistake(entry.place, problem, "Remove one of the two lines."))
+            problem = f"{first.host} is both a spare and in use: see line {first.position.line}"
+            mistakes.append(Mistake(entry.position, problem, "Remove one of the two lines."))
         for key, value in entry.settings.items():
-            known, place = settings.setdefault(key, (value, entry.place))
+            known, position = settings.setdefault(key, (value, entry.position))
             if known != value:
-                problem = f"{first.host} has a different {key}= on line {place.line}"
-                mistakes.append(Mistake(entry.place, problem, f"Give each host one {key}=."))
-        for gpu, place in entry.gpus:
+                problem = f"{first.host} has a different {key}= on line {position.line}"
+                mistakes.append(Mistake(entry.position, problem, f"Give each host one {key}=."))
+        for gpu, position in entry.gpus:
             if earlier := gpus.get(str(gpu).lower()):
-                mistakes.append(assigned_twice(gpu, first.host, place, f"here and at {earlier[1]}"))
+                mistakes.append(assigned_twice(gpu, first.host, position, f"here and at {earlier[1]}"))
             else:
-                gpus[str(gpu).lower()] = (gpu, place)
+                gpus[str(gpu).lower()] = (gpu, position)
     return Host(
         name=first.host,
         user=first.user,
         port=first.port,
-        places=tuple(entry.place for entry in entries),
+        positions=tuple(entry.position for entry in entries),
         gpus=tuple(gpus.values()),
         slots=sum(entry.slots or 0 for entry in entries) or None,
         spare=first.spare,

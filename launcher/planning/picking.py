@@ -39,7 +39,7 @@ def offers_of(hosts: Sequence[Host], inventories: Sequence[Inventory], least_mem
     chooser, offers, seen = DeviceChooser(PlanOptions(), dry_run=False), [], set[str | None]()
     for host, inventory in zip(hosts, inventories, strict=True):
         listed = (
-            chooser.choose(replace(host, slots=None, places=host.places[:1]), inventory, set())
+            chooser.choose(replace(host, slots=None, positions=host.positions[:1]), inventory, set())
             if inventory.gpus
             else []
         )
@@ -63,7 +63,7 @@ def offers_of(hosts: Sequence[Host], inventories: Sequence[Inventory], least_mem
 
 
 def pick(offers: Sequence[Offer], count: int) -> dict[int, list[Device]]:
-    """For some offers' places, the GPUs to take; empty if too few are free. Few hosts count more than one model."""
+    """For some offers' indices, the GPUs to take; empty if too few are free. Few hosts count more than one model."""
     models = dict.fromkeys(device.name for offer in offers for device in offer.free)
 
     def choice(model: str | None, takes_slowed: bool) -> dict[int, list[Device]]:
@@ -85,12 +85,14 @@ def pick(offers: Sequence[Offer], count: int) -> dict[int, list[Device]]:
 
 def _on_fewest_hosts(free: Sequence[list[Device]], count: int) -> dict[int, list[Device]]:
     """The last host is the smallest that will do, which leaves large ones whole for others."""
-    left, chosen = {place: devices for place, devices in enumerate(free) if devices}, {}
+    left, chosen = {host_index: devices for host_index, devices in enumerate(free) if devices}, {}
     while count and left:
-        enough = [place for place, devices in left.items() if len(devices) >= count]
-        place = min(enough, key=lambda n: len(left[n])) if enough else max(left, key=lambda n: len(left[n]))
-        chosen[place] = left.pop(place)[:count]
-        count -= len(chosen[place])
+        enough = [host_index for host_index, devices in left.items() if len(devices) >= count]
+        host_index = (
+            min(enough, key=lambda n: len(left[n])) if enough else max(left, key=lambda n: len(left[n]))
+        )
+        chosen[host_index] = left.pop(host_index)[:count]
+        count -= len(chosen[host_index])
     return {} if count else dict(sorted(chosen.items()))
 
 

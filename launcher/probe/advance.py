@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-_MOST_PLACES = 256
+_MOST_LOCATIONS = 256
 _GAPS_KEPT = 16
 
 
@@ -10,21 +10,21 @@ class Advance:
     def __init__(self, now: float) -> None:
         self.time = now
         """Of its latest operation or step, or of its first visit since then to some line."""
-        self._places: set[object] = set()
+        self._locations: set[object] = set()
         self._gaps: list[float] = []
 
     def note_progress(self, now: float, gap: float | None) -> None:
         """`gap` is the time since the progress before, if that was part of the training too."""
         self.time = now
-        self._places.clear()
+        self._locations.clear()
         if gap is not None:
             self._gaps = [*self._gaps[1 - _GAPS_KEPT :], gap]
 
-    def note_place(self, now: float, place: object) -> None:
-        if place not in self._places:
+    def note_location(self, now: float, location: object) -> None:
+        if location not in self._locations:
             self.time = now
-            if len(self._places) < _MOST_PLACES:
-                self._places.add(place)
+            if len(self._locations) < _MOST_LOCATIONS:
+                self._locations.add(location)
 
     @property
     def usual_gap(self) -> float:

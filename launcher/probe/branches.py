@@ -17,7 +17,7 @@ def is_import_statement(file: str, line: int) -> bool:
 
 def is_certain(callers: Sequence[tuple[str, int]]) -> bool:
     """Whether the outermost of these lines always leads to the innermost, which comes first, short of an exception."""
-    if not all(_is_unconditional(*place) for place in callers):
+    if not all(_is_unconditional(*location) for location in callers):
         return False
     return all(_names_its_callee(outer, inner) for inner, outer in zip(callers, callers[1:]))
 
@@ -36,8 +36,8 @@ def _names_its_callee(caller: tuple[str, int], callee: tuple[str, int]) -> bool:
     return functions[-1] in names
 
 
-def _at(place: tuple[str, int]) -> Iterator[ast.AST]:
-    file, line = place
+def _at(location: tuple[str, int]) -> Iterator[ast.AST]:
+    file, line = location
     return _around(_parse(file), line)
 
 

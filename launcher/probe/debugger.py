@@ -18,11 +18,11 @@ _MOST_OUTPUT = 1 << 20
 class Terminal:
     """What pdb takes for its stdin and stdout. Each message is a line of JSON."""
 
-    def __init__(self, path: str, rank: int, place: str) -> None:
+    def __init__(self, path: str, rank: int, location: str) -> None:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.connect(path)
             self._answers = open(connection.detach(), "rb")  # noqa: SIM115 - open as long as its pdb lives
-        self._about = rank, place
+        self._about = rank, location
         self._output = ""
 
     def write(self, text: str) -> int:
@@ -101,8 +101,8 @@ def enter(path: str, rank: int, frame: FrameType, header: str | None) -> None:
     Debugger(terminal, rank).set_trace(frame)
 
 
-def adopt(debugger: Any, path: str, rank: int, place: str) -> None:
+def adopt(debugger: Any, path: str, rank: int, location: str) -> None:
     """Moves a pdb that the script or a library has made to the launcher's terminal. It keeps its own methods."""
-    terminal, kind = Terminal(path, rank, place), type(debugger)
+    terminal, kind = Terminal(path, rank, location), type(debugger)
     debugger.__class__ = Debugger if kind is pdb.Pdb else type(kind.__name__, (Debugger, kind), {})
     debugger.attach(terminal, rank)

@@ -12,12 +12,12 @@ if TYPE_CHECKING:
     from types import TracebackType
 
 own_threads: set[int] = set()
-_places: set[str] = set()
+_locations: set[str] = set()
 _unsent: list[str] = []
 
 
 def passed_over() -> None:
-    """Notes the exception that is being handled, once for each place.
+    """Notes the exception that is being handled, once for each location.
 
     If that is not ours but the script's, as from one of its signal handlers, it is raised again. So every `except`
     that can run in a thread of the script's begins with this.
@@ -25,9 +25,9 @@ def passed_over() -> None:
     _, error, trace = sys.exc_info()
     if error and get_ident() not in own_threads and (theirs := interruption_in(error)):
         raise theirs
-    if trace and (place := _place(trace)) not in _places:
-        _places.add(place)
-        _unsent.append(f"{place}: passed over {describe()}")
+    if trace and (location := _location(trace)) not in _locations:
+        _locations.add(location)
+        _unsent.append(f"{location}: passed over {describe()}")
 
 
 class suppress:
@@ -53,16 +53,16 @@ def describe() -> str:
 
 
 def frames_of_the_error() -> list[str]:
-    places, trace = [], sys.exc_info()[2]
+    locations, trace = [], sys.exc_info()[2]
     while trace:
-        places.append(_place(trace))
+        locations.append(_location(trace))
         trace = trace.tb_next
-    return places
+    return locations
 
 
 def take() -> list[str]:
     return [_unsent.pop(0) for _ in range(len(_unsent))]
 
 
-def _place(trace: TracebackType) -> str:
+def _location(trace: TracebackType) -> str:
     return f"{trace.tb_frame.f_code.co_filename}:{trace.tb_lineno}"

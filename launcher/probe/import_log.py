@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Any, TypedDict
 
-    Place = tuple[str, int]
+    Location = tuple[str, int]
     """A file and a line."""
 
     class Step(TypedDict):
@@ -27,9 +27,9 @@ if TYPE_CHECKING:
         variables: variables.Changes
         """Since the worker's start."""
         path: list[str]
-        importer: Place | None
+        importer: Location | None
         """The line that asked for it. None: it was preloaded."""
-        callers: list[Place]
+        callers: list[Location]
         """The lines that led there, and might decide otherwise in another attempt."""
         stamps: dict[str, str]
         """Of the files whose code had run by then."""
@@ -113,7 +113,7 @@ class ImportLog:
             self._has_stopped = True  # for good, since a later import could bring this library with it
             return
         counts = _is_the_jobs if library_of(name) in _IMPORTED_IF_INSTALLED else _is_unlisted
-        callers = [_place(each) for each in _outwards(frame) if counts(each)]
+        callers = [_location(each) for each in _outwards(frame) if counts(each)]
         loaded, self._unlisted = self._unlisted, []
         own_files = [file for file in map(file_of, loaded) if file and is_users(file)]
         for file in [importer[0], *(file for file, _ in callers), *own_files]:
@@ -145,14 +145,14 @@ def note_preloaded(modules: list[str]) -> None:
         pending.append(step)
 
 
-def importer_of(frame: FrameType) -> Place | None:
+def importer_of(frame: FrameType) -> Location | None:
     """The innermost line outside Python and the listed libraries. None while one of those is being imported."""
     importer = None
     for each in _outwards(frame):
         if each.f_code.co_name == "<module>" and _is_a_listed_librarys(each):
             return None
         if importer is None and _is_unlisted(each):
-            importer = _place(each)
+            importer = _location(each)
     return importer
 
 
@@ -198,7 +198,7 @@ def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _place(frame: FrameType) -> Place:
+def _location(frame: FrameType) -> Location:
     return os.path.abspath(frame.f_code.co_filename), frame.f_lineno or 0
 
 

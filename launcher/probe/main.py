@@ -138,7 +138,7 @@ class Probe:
             status = self._sampler.status()
             if timings := self._sampler.torch.timings.take_new():
                 status["timings"] = timings
-            self._agent.send("status", {**status, "posture": self._sampler.posture()})
+            self._agent.send("status", {**status, "thread_activity": self._sampler.thread_activity()})
             self._send_debug_lines()
 
     def _send_debug_lines(self) -> None:

@@ -90,11 +90,11 @@ def _search(error: BaseException, pick: Callable[[Variables, Variables], list[st
         for top in (live.own_frame(), *live.other_threads().values())
         for frame in frames.outwards(top)
     }
-    places, entry = [], error.__traceback__
+    locations, entry = [], error.__traceback__
     while entry:
-        places.append((entry.tb_frame, entry.tb_lineno))
+        locations.append((entry.tb_frame, entry.tb_lineno))
         entry = entry.tb_next
-    for frame, number in reversed(places[-_MOST_FRAMES:]):
+    for frame, number in reversed(locations[-_MOST_FRAMES:]):
         file, own = frame.f_code.co_filename, _locals(frame, frame.f_code in running)
         named = _named_on(linecache.getline(file, number), {**frame.f_globals, **own})
         if found := pick(named, [] if frames.is_users(file) else list(own.items())):

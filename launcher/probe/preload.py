@@ -109,7 +109,7 @@ def _receive(line: socket.socket) -> Order | None:
 def _fork_an_orphan(line: socket.socket, sources: Sources) -> Order | None:
     """Returns the order in the new process. The agent adopts that, and so learns its exit code like any worker's.
 
-    Until its order comes, the new process stays below this one, where the agent's sweeps leave it alone.
+    Until its order comes, the new process stays below this one, where the agent's teardowns leave it alone.
     If the libraries have changed since their import, it leaves, and the agent is told the pid 0.
     """
     reader, writer = os.pipe()

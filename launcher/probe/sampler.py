@@ -21,7 +21,7 @@ from .system import MainThread, now
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from launcher.common.reports import Error, Operation, Posture, Snapshot, Status
+    from launcher.common.reports import Error, Operation, Snapshot, Status, ThreadActivity
 
     from .live import FrameCopy
 
@@ -65,7 +65,7 @@ class Sampler:
         self._split = TimeSplit()
         self._steps: list[tuple[int, float]] = []  # the first and the latest that were seen, with their times
         self._recent_steps: list[tuple[int, float]] = []
-        self._failures = {"sample": 0, "snapshot": 0, "posture": 0}
+        self._failures = {"sample": 0, "snapshot": 0, "thread_activity": 0}
         self._blind: dict[str, str] = {}
 
     def next_pause(self) -> float:
@@ -127,9 +127,9 @@ class Sampler:
             status["ungrouped"] = trainer if self.steps.count else "spawn"
         return status
 
-    def posture(self) -> Posture:
+    def thread_activity(self) -> ThreadActivity:
         """What the agent needs to know in order to tell this worker's work from its waiting."""
-        posture: Posture = {
+        thread_activity: ThreadActivity = {
             "still": now() - self._advance.time,
             "waits": "",
             "thread": getpid(),
@@ -138,14 +138,14 @@ class Sampler:
             "arrivals": self.arrivals.count,
         }
         ours = get_native_id(), self.torch.device.queries.native_id, *self.horovod.threads
-        posture["own_threads"] = [thread for thread in ours if thread]
+        thread_activity["own_threads"] = [thread for thread in ours if thread]
         try:
-            posture["pending"] = self.torch.device_wait.possibly_pending()
-            if posture["still"] >= _WORTH_A_GAP:
-                self._add_waiting(posture)
+            thread_activity["pending"] = self.torch.device_wait.possibly_pending()
+            if thread_activity["still"] >= _WORTH_A_GAP:
+                self._add_waiting(thread_activity)
         except Exception as error:
-            self._note_failure("posture", error)
-        return posture
+            self._note_failure("thread_activity", error)
+        return thread_activity
 
     def pending_now(self) -> list[Operation]:
         """What the agent is to assume if the probe falls silent from here on."""
@@ -195,17 +195,19 @@ class Sampler:
         others = self.horovod.has_joined or "mpi4py.MPI" in sys.modules
         return not (is_joining or self.torch.has_communicated or others)
 
-    def _add_waiting(self, posture: Posture) -> None:
+    def _add_waiting(self, thread_activity: ThreadActivity) -> None:
         thread, frame = self._training_frame()
-        posture["still"] = min(posture["still"], now() - self.arrivals.latest_in(thread))
+        thread_activity["still"] = min(thread_activity["still"], now() - self.arrivals.latest_in(thread))
         if self._device_wait >= _WORTH_A_GAP:
-            posture["waits"] = "peers-on-gpu"
+            thread_activity["waits"] = "peers-on-gpu"
         elif self._waiting and now() - self._moved > _WORTH_A_GAP:
-            posture["waits"] = "peers-on-gpu" if self.torch.uses_gpu else "peers"
+            thread_activity["waits"] = "peers-on-gpu" if self.torch.uses_gpu else "peers"
         else:
-            posture["waits"] = waiting.kind_of(frame, errors.type_being_handled(thread), self.torch.uses_gpu)
-        waiting.add_threads(posture, thread, frame)
-        self._failures["posture"] = 0
+            thread_activity["waits"] = waiting.kind_of(
+                frame, errors.type_being_handled(thread), self.torch.uses_gpu
+            )
+        waiting.add_threads(thread_activity, thread, frame)
+        self._failures["thread_activity"] = 0
 
     def _with_stack(self, thread: int, frame: FrameCopy | None) -> Snapshot:
         snapshot: Snapshot = {**self.status(), "stack": frames.stack(frame)}  # type: ignore[typeddict-item]
@@ -233,7 +235,7 @@ class Sampler:
         name = call and call.f_code.co_name
         progress = self.torch.progress_of_thread(frame, call), self.horovod.progress(), name, self.steps.count
         self._waiting = call is not None or self.torch.waits_in_native_code(frame, self._kernel.is_asleep)
-        self._advance.note_place(now(), self._at)
+        self._advance.note_location(now(), self._at)
         if progress != self._progress:
             is_training = self._progress_count and self._call not in _JOINS
             self._advance.note_progress(now(), now() - self._changed if is_training else None)

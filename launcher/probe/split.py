@@ -9,7 +9,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from launcher.common.reports import Frame, Status
 
-    Place = tuple[Frame, int]
+    Location = tuple[Frame, int]
 
 _LONGEST_SAMPLE = 10.0  # any longer, and the process was suspended
 _MARK_INTERVAL, _MARKS_KEPT = 10.0, 3
@@ -24,8 +24,8 @@ class TimeSplit:
         self._latest: float | None = None
         self._collected = 0.0
         self._seconds = [0.0] * len(PHASES)
-        self._lines: dict[Place, float] = {}
-        self._marks: list[tuple[float, list[float], dict[Place, float]]] = []
+        self._lines: dict[Location, float] = {}
+        self._marks: list[tuple[float, list[float], dict[Location, float]]] = []
         """Earlier states of the two above. What was added since the oldest is recent."""
 
     def start_over(self, now: float) -> None:
@@ -47,7 +47,9 @@ class TimeSplit:
                 self._lines[at, kind] = self._lines.get((at, kind), 0.0) + spent
         if now >= self._marks[-1][0] + _MARK_INTERVAL:
             if len(self._lines) > _MOST_LINES:
-                self._lines = {place: self._lines[place] for place in self._longest(_MOST_LINES // 4)}
+                self._lines = {
+                    location: self._lines[location] for location in self._longest(_MOST_LINES // 4)
+                }
             self._marks = [*self._marks[1 - _MARKS_KEPT :], (now, list(self._seconds), dict(self._lines))]
 
     def add_to(self, status: Status) -> None:
@@ -68,9 +70,12 @@ class TimeSplit:
             for (at, phase), lately in self._longest(_LINES_REPORTED).items()
         ]
 
-    def _longest(self, count: int) -> dict[Place, float]:
+    def _longest(self, count: int) -> dict[Location, float]:
         """So many with the most time in all, and so many with the most lately, each with the latter."""
         before = self._marks[0][2]
-        lately = {place: max(0.0, seconds - before.get(place, 0.0)) for place, seconds in self._lines.items()}
+        lately = {
+            location: max(0.0, seconds - before.get(location, 0.0))
+            for location, seconds in self._lines.items()
+        }
         tops = [sorted(table, key=table.__getitem__)[-count:] for table in (self._lines, lately)]
-        return {place: lately[place] for top in tops for place in top}
+        return {location: lately[location] for top in tops for location in top}

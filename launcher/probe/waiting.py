@@ -10,7 +10,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import CodeType
 
-    from launcher.common.reports import Lock, Posture
+    from launcher.common.reports import Lock, ThreadActivity
 
     from .live import FrameCopy
 
@@ -32,17 +32,21 @@ def kind_of(frame: FrameCopy | None, error: type[BaseException] | None, uses_gpu
     return "device" if uses_gpu and fetches_from_device(frame) else ""
 
 
-def add_threads(posture: Posture, thread: int, frame: FrameCopy | None) -> None:
+def add_threads(thread_activity: ThreadActivity, thread: int, frame: FrameCopy | None) -> None:
     """Adds the kernel's ids of the training thread, and of those that may be working for it over the network."""
     threading = sys.modules.get("threading")
     known = dict(getattr(threading, "_active", {}))
     # The main thread's id is the pid. After a fork, as with --preload, an old Python still has the parent's.
     if known.get(thread) is not getattr(threading, "_main_thread", None):
-        posture["thread"] = getattr(known.get(thread), "native_id", None) or posture["thread"]
-    if posture["waits"] in ("polling", "sleep") or (frame and _is_parked(frame)):
+        thread_activity["thread"] = getattr(known.get(thread), "native_id", None) or thread_activity["thread"]
+    if thread_activity["waits"] in ("polling", "sleep") or (frame and _is_parked(frame)):
         others = [(known[ident], each) for ident, each in live.other_threads().items() if ident in known]
-        posture["receivers"] = [each.native_id for each, at in others if _is_receiving(at)][:_MOST_THREADS]
-        posture["event_loops"] = [each.native_id for each, at in others if _awaits_tasks(at)][:_MOST_THREADS]
+        thread_activity["receivers"] = [each.native_id for each, at in others if _is_receiving(at)][
+            :_MOST_THREADS
+        ]
+        thread_activity["event_loops"] = [each.native_id for each, at in others if _awaits_tasks(at)][
+            :_MOST_THREADS
+        ]
 
 
 def awaited_lock(frame: FrameCopy | None) -> Lock | None:

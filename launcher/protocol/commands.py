@@ -156,7 +156,7 @@ class Begin(Message):
     """Begins an attempt. For some hosts the bytes of a handover follow, to keep for a later supervisor."""
 
     attempt: int
-    host: int  # the agent's place in the plan
+    host: int  # the agent's index in the plan
     token: str  # of this attempt's heartbeats among the agents
     peers: list[tuple[int, str, int]]  # host, address, port
     stays: bool  # after a failure it waits for a supervisor, which will restart the job
@@ -302,7 +302,7 @@ class DebuggerInput(Message):
 @tagged("stop")
 @dataclass(frozen=True)
 class Stop(Message):
-    """Ends the workers. `Swept` and `Drained` follow."""
+    """Ends the workers. `TornDown` and `Drained` follow."""
 
     grace: float
     finished: bool  # the job succeeded, so leftovers may finish by themselves

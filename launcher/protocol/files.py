@@ -276,7 +276,7 @@ class Activity(Message):
     attempt: int
     signature: str
     is_live: bool  # nothing has failed, and the workers have not been asked to stop
-    is_over: bool  # they have been swept
+    is_over: bool  # they have been torn down
     is_closed: bool  # each file was closed by its writer, and not by that writer's death
     is_rested: bool  # nothing was open or changed for REST_SECONDS, while a worker could have gone on
     is_saved: bool  # the last change came from a worker that then finished, or left within its grace

@@ -273,7 +273,7 @@ class DebuggerEvent(Message):
 
     session: int
     rank: int
-    place: str
+    location: str
     event: str  # prompt, stepping, running or quit
     text: str
 
@@ -406,7 +406,7 @@ class Ending(Message):
 
 @tagged("swept")
 @dataclass(frozen=True)
-class Swept(Message):
+class TornDown(Message):
     """The teardown is over. Lists the processes that did not end by themselves."""
 
     forced: list[ProcessInfo]
@@ -417,7 +417,7 @@ class Swept(Message):
 @tagged("drained")
 @dataclass(frozen=True)
 class Drained(Message):
-    """Follows the last output of a sweep."""
+    """Follows the last output of a teardown."""
 
 
 @tagged("left")
@@ -428,5 +428,5 @@ class Left(Message):
     hears_launcher: bool
 
 
-HISTORY = (Accepted, Withdrawn, Started, Raised, Cut, Exited, Ending, Swept, GpuTrouble)
+HISTORY = (Accepted, Withdrawn, Started, Raised, Cut, Exited, Ending, TornDown, GpuTrouble)
 """The reports from which a new supervisor rebuilds an attempt."""

@@ -119,7 +119,7 @@ Report = Union[
     reports.TracePiece,
     reports.Debug,
     reports.Ending,
-    reports.Swept,
+    reports.TornDown,
     reports.Drained,
     reports.Left,
     files.SharedFiles,

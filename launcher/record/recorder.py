@@ -102,10 +102,10 @@ class Recorder:
             raise Refused(
                 f"cannot use {chosen} as the run's folder: {error.strerror}\n  Choose another."
             ) from None
-        for place in runs_dirs() if listed else ():
-            entry = os.path.join(place, self._run_id)
+        for runs_dir in runs_dirs() if listed else ():
+            entry = os.path.join(runs_dir, self._run_id)
             with debuglog.suppress(OSError):
-                os.makedirs(place, 0o700, exist_ok=True)
+                os.makedirs(runs_dir, 0o700, exist_ok=True)
                 if os.path.realpath(entry) != os.path.realpath(folder.path):
                     os.symlink(folder.path, entry)
                 self.is_listed = True
@@ -113,7 +113,7 @@ class Recorder:
         return folder
 
     def _use_default(self, resumes: bool) -> RunFolder:
-        usual, *others = (RunFolder(os.path.join(place, self._run_id)) for place in runs_dirs())
+        usual, *others = (RunFolder(os.path.join(runs_dir, self._run_id)) for runs_dir in runs_dirs())
         try:
             self._create(usual, resumes)
             self.is_listed = True

@@ -121,7 +121,7 @@ class Run:
     @property
     def is_own(self) -> bool:
         """Whether this user's launcher wrote run.json, so that the commands in it may be run."""
-        entries = (os.path.realpath(os.path.join(place, self.id)) for place in runs_dirs())
+        entries = (os.path.realpath(os.path.join(parent, self.id)) for parent in runs_dirs())
         return self.folder.path in entries and self.folder.is_private()
 
     @property
@@ -191,7 +191,7 @@ class Run:
 
     def remove(self) -> None:
         """A folder that the user chose may hold more than the run, and only leaves the list."""
-        for entry in filter(os.path.lexists, (os.path.join(place, self.id) for place in runs_dirs())):
+        for entry in filter(os.path.lexists, (os.path.join(parent, self.id) for parent in runs_dirs())):
             os.unlink(entry) if os.path.islink(entry) else shutil.rmtree(entry)
         if self.launched_here:
             with debuglog.suppress(OSError):
@@ -228,11 +228,11 @@ class Run:
 def all_runs() -> list[Run]:
     """The listed runs, oldest first."""
     runs: dict[str, Run] = {}
-    for place in runs_dirs():
+    for parent in runs_dirs():
         with debuglog.suppress(OSError):
-            for name in os.listdir(place):
+            for name in os.listdir(parent):
                 with debuglog.suppress(Refused):  # written by a later version
-                    if (run := open_run(os.path.join(place, name))) and run.id == name:
+                    if (run := open_run(os.path.join(parent, name))) and run.id == name:
                         runs[name] = run
     return sorted(runs.values(), key=lambda run: run.about.started)
 

@@ -25,7 +25,7 @@ _EVENTS: dict[str, tuple[Any, str]] = {
     "Stalled": (e.Stalled, "text details culprits ending timeout seconds ended_by"),
     "Recovered": (e.Recovered, "seconds announced"),
     "Slow": (e.Slow, "rank share step_seconds line lags on_gpu"),
-    "Drag": (e.Drag, "kind text ranks share line seconds_left"),
+    "Drag": (e.PerformanceWarning, "kind text ranks share line seconds_left"),
     "GpuTrouble": (p.GpuTrouble, "ranks gpu uuid kind text is_fault is_new"),
     "Blind": (e.Blind, "reason detail ranks"),
     "Ungrouped": (e.Ungrouped, "ranks framework"),
@@ -35,9 +35,9 @@ _EVENTS: dict[str, tuple[Any, str]] = {
     "Interrupted": (e.Interrupted, "signum by exit_code"),
     "HostLost": (e.HostLost, "reason"),
     "Ending": (p.Ending, "reason lost"),
-    "Overheard": (e.Overheard, "reason lost"),
+    "Overheard": (e.RelayedEnding, "reason lost"),
     "Stopping": (e.Stopping, ""),
-    "Swept": (p.Swept, "forced leftovers survivors"),
+    "Swept": (p.TornDown, "forced leftovers survivors"),
     "Unchecked": (e.Unchecked, ""),
 }
 _NAMES = {kind: name for name, (kind, _) in _EVENTS.items()}

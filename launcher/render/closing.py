@@ -11,7 +11,7 @@ def closing_words(report: Report, logs: str) -> list[tuple[str, str]]:
     """Each text with its level. The verdict comes last, where the eye is."""
     words = [(note, "warning") for note in report["notes"]]
     if report["ranks"]:
-        words += [(text, "") for text in output_places(report["synced"])]
+        words += [(text, "") for text in output_folders(report["synced"])]
     if report["restarts"]:
         words.append((describe_time(report), ""))
     if report["outcome"] in ("succeeded", "stopped", "requeued"):
@@ -56,7 +56,7 @@ def beside_tracebacks(conclusion: Conclusion, shown_by: int | None, left_out: Co
     return "\n  ".join(lines)
 
 
-def output_places(synced: Mapping[str, str]) -> list[str]:
+def output_folders(synced: Mapping[str, str]) -> list[str]:
     hosts: dict[str, list[str]] = {}
     for host, folder in synced.items():
         hosts.setdefault(folder, []).append(host)

@@ -3,27 +3,27 @@
 from launcher import wording
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.cpu_only import OnCpu, is_driver_too_old, ranks_on_the_cpu, reason_for
-from launcher.diagnosis.events import Drag
+from launcher.diagnosis.events import PerformanceWarning
 from launcher.diagnosis.evidence import CpuOnly
 from launcher.render import drivers
 
 _KIND = "on-cpu"
 
 
-def cpu_finding(finding: OnCpu, state: AttemptState) -> Drag:
+def cpu_finding(finding: OnCpu, state: AttemptState) -> PerformanceWarning:
     """The finding as it is recorded."""
     plan = state.plan
     indices = sorted({plan.workers[rank].host_index for rank in finding.ranks})
     hosts = wording.some([plan.hosts[index].label for index in indices], 3)
     who = "tasks" if state.reuses_ranks else wording.ranks(finding.ranks)
     lines = [f"torch runs on the CPU, and not on the GPU, in {who} on {hosts}", *_why(finding.seen, hosts)]
-    return Drag(_KIND, "\n  ".join(lines), finding.ranks, None, None)
+    return PerformanceWarning(_KIND, "\n  ".join(lines), finding.ranks, None, None)
 
 
 def closing_remark(state: AttemptState) -> str:
     """What must follow "2 workers finished in 3 s" for that to be true of a job that was given GPUs."""
     if state.reuses_ranks:
-        was_found = any(drag.kind == _KIND for drag in state.drags)
+        was_found = any(warning.kind == _KIND for warning in state.performance_warnings)
         return ", but torch ran on the CPU in some or all of them" if was_found else ""
     ranks = ranks_on_the_cpu(state)
     if not ranks:

@@ -30,7 +30,7 @@ _FRAME = re.compile(r"(\[rank\d+\]: )?  ")  # Python indents a traceback's frame
 def describe_failure(verdict: Verdict, found: Sequence[Failure], state: AttemptState) -> Conclusion:
     """The first failure, with the end of its traceback, and what is known about its error."""
     first = found[0]
-    opening = [_headline(state, first), *_last_place(state, first)]
+    opening = [_headline(state, first), *_last_location(state, first)]
     closing = [*_advice(state, first), *_others(first, found[1:])]
     excerpt, is_whole = _excerpt(first, _MOST_LINES - len(opening) - len(closing))
     quoted = [] if is_whole else ["..."]
@@ -85,7 +85,7 @@ def _headline(state: AttemptState, failure: Failure) -> str:
     return f"{who} exited with code {failure.exit_code}"
 
 
-def _last_place(state: AttemptState, failure: Failure) -> list[str]:
+def _last_location(state: AttemptState, failure: Failure) -> list[str]:
     lines = _where(failure.stack)
     last = state.ranks[failure.rank].evidence.last
     if not failure.signum or last.stack is not None:
@@ -133,7 +133,7 @@ def _excerpt(failure: Failure, room: int) -> tuple[list[str], bool]:
 
 
 def _gist(failure: Failure) -> object:
-    """What makes two failures alike. Messages differ in ranks and pids, so errors go by their type and place."""
+    """What makes two failures alike. Messages differ in ranks and pids, so errors go by their type and location."""
     error = failure.error
     if error is None:
         return failure.exit_code
@@ -164,7 +164,7 @@ def describe_timeout(stall: Stalled, timed_out: Sequence[Failure], state: Attemp
         lines.insert(0, f"{who} held the job up until it timed out{_as_did_the_rest(stall.culprits)}")
     if stall.culprits and state.examined_at_failure:
         latest = state.seen.get(stall.culprits[0])
-        if latest and latest.stack and stacks.place(latest) not in stall.text:
+        if latest and latest.stack and stacks.location(latest) not in stall.text:
             lines.append(f"By the end, rank {latest.rank} was {stacks.doing(latest)}.")
     ranks = wording.ranks(each.rank for each in timed_out)
     if first.by_watchdog:

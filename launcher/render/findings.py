@@ -3,7 +3,15 @@
 from launcher import wording
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.cpu_only import OnCpu
-from launcher.diagnosis.events import Blind, Drag, Occurrence, Recovered, Slow, Stalled, Ungrouped
+from launcher.diagnosis.events import (
+    Blind,
+    Occurrence,
+    PerformanceWarning,
+    Recovered,
+    Slow,
+    Stalled,
+    Ungrouped,
+)
 from launcher.diagnosis.findings import Finding, StallFinding
 from launcher.diagnosis.frames import Frame
 from launcher.diagnosis.speed.findings import SpeedFinding
@@ -14,14 +22,14 @@ from launcher.render import stacks, standstill
 from launcher.render.cpu_only import cpu_finding
 from launcher.render.hardware import evidence_for, trouble_warning
 from launcher.render.joining import describe_ungrouped
-from launcher.render.speed import as_drag
+from launcher.render.speed import as_performance_warning
 from launcher.render.stall import describe_outlook, describe_stacks, describe_stall
 
 NO_PROBE = (
     "--stall-timeout cannot fire with --no-probe, since only the probe sees a stall\n  Drop one of them."
 )
 _MOST_TROUBLES_TOLD = 4  # a hot room throttles every GPU in it
-_EVENTS_OF_DRAGS = {"device": "slow-rank", "memory": "memory", "gpu-memory": "memory", "disk": "disk"}
+_EVENTS_OF_WARNINGS = {"device": "slow-rank", "memory": "memory", "gpu-memory": "memory", "disk": "disk"}
 _TESTED = " to ".join(".".join(map(str, each)) for each in (tested.OLDEST, tested.NEWEST))
 _BLIND_SPOTS = {
     "greenlets": "{detail} has replaced the threads of {ranks}\n"
@@ -42,7 +50,7 @@ _BLIND_SPOTS = {
 def as_event(finding: Finding, state: AttemptState) -> Occurrence:
     """A finding as it is recorded. A stall goes into the record in words, which later releases can still show."""
     if isinstance(finding, SpeedFinding):
-        return as_drag(finding, state)
+        return as_performance_warning(finding, state)
     if isinstance(finding, OnCpu):
         return cpu_finding(finding, state)
     if not isinstance(finding, StallFinding):
@@ -98,7 +106,7 @@ def announcement(finding: Occurrence, state: AttemptState) -> tuple[str, str] | 
         return f"recovered: the stall is over after {wording.duration(finding.seconds)}", ""
     if isinstance(finding, Slow):
         return describe_slow(finding, state), "warning"
-    if isinstance(finding, Drag):
+    if isinstance(finding, PerformanceWarning):
         return finding.text, "warning"
     if isinstance(finding, GpuTrouble) and (finding.is_fault or len(state.troubles) <= _MOST_TROUBLES_TOLD):
         return trouble_warning(finding, plan), "warning"
@@ -116,8 +124,8 @@ def as_notice(finding: Occurrence) -> tuple[str, list[int]] | None:
         return "stall", finding.culprits
     if isinstance(finding, Slow):
         return "slow-rank", [finding.rank]
-    if isinstance(finding, Drag):
-        return _EVENTS_OF_DRAGS.get(finding.kind, "slow-job"), finding.ranks
+    if isinstance(finding, PerformanceWarning):
+        return _EVENTS_OF_WARNINGS.get(finding.kind, "slow-job"), finding.ranks
     if isinstance(finding, GpuTrouble):
         return "hardware", finding.ranks
     return ("recovery", []) if isinstance(finding, Recovered) else None

@@ -99,9 +99,9 @@ def last_calls(calls: Sequence[Call]) -> str:
 def parting_rows(parting: Parting, snapshots: Snapshots) -> list[Row]:
     """Each side's line, operation and tensor, the culprits first."""
     disagreement, named = parting.disagreement, set(parting.culprits)
-    places = _call_places(disagreement, snapshots)
+    locations = _call_locations(disagreement, snapshots)
     keys = {
-        rank: (rank in named, ", ".join(filter(None, [places[rank], describe_call(call)])))
+        rank: (rank in named, ", ".join(filter(None, [locations[rank], describe_call(call)])))
         for rank, call in disagreement.calls.items()
     }
     groups = sorted(stacks.group_by(keys), key=lambda group: not group[0][0])
@@ -111,7 +111,7 @@ def parting_rows(parting: Parting, snapshots: Snapshots) -> list[Row]:
     ]
 
 
-def _call_places(disagreement: Disagreement, snapshots: Snapshots) -> dict[int, str]:
+def _call_locations(disagreement: Disagreement, snapshots: Snapshots) -> dict[int, str]:
     """Where each rank issued its call. On a GPU, or after an asynchronous call, it may have moved on since."""
     then = {}
     for rank, call in disagreement.calls.items():
@@ -123,10 +123,10 @@ def _call_places(disagreement: Disagreement, snapshots: Snapshots) -> dict[int, 
             then[rank] = snapshot._replace(
                 stack=stack, source="probe" if stack else snapshot.source, exit=None
             )
-    places = stacks.places(then)
+    locations = stacks.locations(then)
     unknown = "from C++, as DDP does in backward()"
     return {
-        rank: places.get(rank, "" if snapshots[rank].source == "dump" else unknown)
+        rank: locations.get(rank, "" if snapshots[rank].source == "dump" else unknown)
         for rank in disagreement.calls
     }
 

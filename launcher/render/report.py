@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import TypedDict
 
 from launcher.diagnosis.attempt_state import AttemptState
-from launcher.diagnosis.events import Began, Drag, Event, Slow
+from launcher.diagnosis.events import Began, Event, PerformanceWarning, Slow
 from launcher.diagnosis.judge import judge
 from launcher.diagnosis.speed.split import Split
 from launcher.diagnosis.workload_states import state_for
@@ -49,7 +49,7 @@ def summarise_attempt(state: AttemptState, run_id: str) -> AttemptSummary:
         "training_seconds": state.training_seconds,
         "verdict": _attempt_report(state),
         "slow": [_slow_report(slow, state) for slow in state.slow],
-        "findings": [finding_report(drag) for drag in state.drags],
+        "findings": [finding_report(warning) for warning in state.performance_warnings],
         "hardware": [_hardware_report(trouble, state.plan) for trouble in state.troubles],
         "clean": is_clean(state),
         "notes": teardown_notes(state, run_id),
@@ -73,14 +73,14 @@ def _slow_report(slow: Slow, state: AttemptState) -> SlowReport:
     return {"rank": slow.rank, "share": slow.share, "line": slow.line, "text": describe_slow(slow, state)}
 
 
-def finding_report(drag: Drag) -> FindingReport:
+def finding_report(warning: PerformanceWarning) -> FindingReport:
     return {
-        "kind": drag.kind,
-        "text": drag.text,
-        "ranks": drag.ranks,
-        "share": drag.share,
-        "line": drag.line,
-        "seconds_left": drag.seconds_left,
+        "kind": warning.kind,
+        "text": warning.text,
+        "ranks": warning.ranks,
+        "share": warning.share,
+        "line": warning.line,
+        "seconds_left": warning.seconds_left,
     }
 
 

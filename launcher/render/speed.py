@@ -2,7 +2,7 @@
 
 from launcher import wording
 from launcher.diagnosis.attempt_state import AttemptState
-from launcher.diagnosis.events import Drag
+from launcher.diagnosis.events import PerformanceWarning
 from launcher.diagnosis.evidence import TimedLine
 from launcher.diagnosis.frames import Frame
 from launcher.diagnosis.speed import findings as f
@@ -15,7 +15,7 @@ from launcher.render.split import HEADINGS
 _LEAK = "Look for tensors that are kept from step to step, such as a loss that is stored without .item()."
 
 
-def as_drag(finding: f.SpeedFinding, state: AttemptState) -> Drag:
+def as_performance_warning(finding: f.SpeedFinding, state: AttemptState) -> PerformanceWarning:
     """The finding as it is recorded: in words, which later releases can still show."""
     plan, ranks = state.plan, getattr(finding, "ranks", [])
     if isinstance(finding, f.InputBound):
@@ -37,7 +37,9 @@ def as_drag(finding: f.SpeedFinding, state: AttemptState) -> Drag:
         if isinstance(finding, f.Filling)
         else (round(finding.share, 3), None)
     )
-    return Drag(kind, "\n  ".join(lines), ranks, share, finding.line and list(finding.line[:3]), left)
+    return PerformanceWarning(
+        kind, "\n  ".join(lines), ranks, share, finding.line and list(finding.line[:3]), left
+    )
 
 
 def _cost(share: float, step_seconds: float | None) -> str:

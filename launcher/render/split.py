@@ -33,7 +33,7 @@ class TopLine(NamedTuple):
 
     share: float
     phase: str
-    place: str
+    location: str
     ranks: list[int]
 
 
@@ -94,8 +94,8 @@ def busiest_lines(ranks: Sequence[Rank], most: int) -> list[TopLine]:
     shares: dict[tuple[str, str], dict[int, float]] = {}
     for rank in ranks:
         for line in rank.get("lines", ()):
-            place = short(Frame(line["file"], line["line"], line["function"]))
-            shares.setdefault((line["phase"], place), {})[rank["rank"]] = line["share"]
+            location = short(Frame(line["file"], line["line"], line["function"]))
+            shares.setdefault((line["phase"], location), {})[rank["rank"]] = line["share"]
     found = []
     for key, own in shares.items():
         least = max(own.values()) / 3
@@ -123,7 +123,12 @@ def split_table(ranks: Sequence[Rank], most_rows: int, most_lines: int) -> list[
             "Waiting for peers is part of compute here: on GPUs it takes DDP, or FSDP with --gpu-timing."
         )
     tops = [
-        (f"{each.share:.0%}", HEADINGS[each.phase], who(each.ranks) if len(ranks) > 1 else None, each.place)
+        (
+            f"{each.share:.0%}",
+            HEADINGS[each.phase],
+            who(each.ranks) if len(ranks) > 1 else None,
+            each.location,
+        )
         for each in busiest_lines(ranks, most_lines)
     ]
     if tops:

@@ -1,4 +1,4 @@
-"""Ranks, their places in the code and their stacks, in words."""
+"""Ranks, their locations in the code and their stacks, in words."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar
@@ -29,7 +29,7 @@ def whereabouts(plan: Plan, rank: int, pid: int | None) -> str:
     return ", ".join([plan.hosts[worker.host_index].label, *gpu, *([f"pid {pid}"] if pid else [])])
 
 
-def place(snapshot: RankSnapshot) -> str:
+def location(snapshot: RankSnapshot) -> str:
     """`in f (x.py:3)`, or why that is not known. A dump may not say where, and then it is empty."""
     if frame := own_frame(snapshot.stack or ()):
         is_past = snapshot.source == "dump" and not snapshot.operations
@@ -41,24 +41,24 @@ def place(snapshot: RankSnapshot) -> str:
     return reasons.get(snapshot.source, "at the end of its script" if has_ended else "at an unknown line")
 
 
-def places(snapshots: Snapshots) -> dict[int, str]:
-    """Each rank's `place`, with the library frame that tells it from ranks that have the same and differ below it."""
+def locations(snapshots: Snapshots) -> dict[int, str]:
+    """Each rank's `location`, with a library frame added where ranks share a location and differ below it."""
     distinct = _distinct_stacks(snapshots)
     rivals = distinct[:_MOST_RIVALS]
     inside = {
         stack: "".join(f", inside {short(f)}" for f in frames.telling(stack, rivals)[:1])
         for stack in distinct
     }
-    return {rank: place(each) + inside.get(each.stack or (), "") for rank, each in snapshots.items()}
+    return {rank: location(each) + inside.get(each.stack or (), "") for rank, each in snapshots.items()}
 
 
 def doing(snapshot: RankSnapshot, where: str = "") -> str:
-    """`asleep in f (x.py:3)`, and what it waits for there. `where` is its entry in `places`, if that is wanted."""
+    """`asleep in f (x.py:3)`, and what it waits for there. `where` is its entry in `locations`, if that is wanted."""
     state = f"exited with code {snapshot.departure.code}" if snapshot.departure else snapshot.activity
     holds_gil = snapshot.source == "memory" and state != "stopped"
     if snapshot.surroundings.awaited:  # what counts is what that one is busy with
         state = ""
-    text = " ".join(filter(None, [state, "with the GIL held" * holds_gil, where or place(snapshot)]))
+    text = " ".join(filter(None, [state, "with the GIL held" * holds_gil, where or location(snapshot)]))
     return ", ".join(filter(None, [text, surroundings.waiting_for(snapshot.surroundings)]))
 
 
@@ -75,7 +75,7 @@ def folded_stacks(snapshots: Snapshots, first: Sequence[int] = (), brief: bool =
     # Without a stack, what tells ranks apart is why it is missing.
     groups = group_by(
         {
-            rank: (each.surroundings.native or each.stack or place(each), _without_pids(each.surroundings))
+            rank: (each.surroundings.native or each.stack or location(each), _without_pids(each.surroundings))
             for rank, each in snapshots.items()
             if each.stack or each.surroundings.awaited or not brief
         }

@@ -39,8 +39,8 @@ def describe_stall(stall: Stall, snapshots: Snapshots, plan: Plan | None) -> str
             parting.parting_advice(stall.parting),
         )
     else:
-        places = stacks.places({rank: snapshots[rank] for wait in stall.waits for rank in wait.waiting})
-        waiting = [row for wait in stall.waits for row in _waiting_rows(stall, wait, places)]
+        locations = stacks.locations({rank: snapshots[rank] for wait in stall.waits for rank in wait.waiting})
+        waiting = [row for wait in stall.waits for row in _waiting_rows(stall, wait, locations)]
         shown = rows.at_most(_culprit_rows(stall, snapshots, plan)) + rows.at_most(waiting)
     if stall.handling is None:
         advice += exceptions.also_handling(
@@ -166,24 +166,24 @@ def _culprit_rows(stall: Stall, snapshots: Snapshots, plan: Plan | None) -> list
     def state(rank: int) -> tuple[str, str]:
         snapshot = snapshots.get(rank, UNHEARD)
         if rank in behind:
-            place = stacks.place(snapshot)
-            cpu = f"; {'its CPU is' if plan else 'it was issued'} {place}" if place else ""
+            location = stacks.location(snapshot)
+            cpu = f"; {'its CPU is' if plan else 'it was issued'} {location}" if location else ""
             return "behind", f"its device has not got as far as its peers'{cpu}"
         if plan is None and snapshot.source != "dump":
             return "missing", "no dump to read"
         if plan is None:  # a dump's stack is that of its last operation, which for this rank is no guess
             snapshot = snapshot._replace(operations=tuple(op for op in snapshot.operations if not op.guessed))
         return "missing", standstill.doing(
-            snapshot, places.get(rank, "") if plan else ""
+            snapshot, locations.get(rank, "") if plan else ""
         ) or "has not issued it"
 
     named = stall.suspects or stall.culprits
-    places = stacks.places({rank: snapshots[rank] for rank in named if rank in snapshots})
+    locations = stacks.locations({rank: snapshots[rank] for rank in named if rank in snapshots})
     groups = stacks.group_by({rank: state(rank) for rank in named})
     return [rows.located(role, ranks, what, snapshots, plan) for (role, what), ranks in groups]
 
 
-def _waiting_rows(stall: Stall, wait: Wait, places: dict[int, str]) -> list[Row]:
+def _waiting_rows(stall: Stall, wait: Wait, locations: dict[int, str]) -> list[Row]:
     """A rank that has several operations pending on its device is shown in the oldest."""
     ranks = wait.waiting
     if (
@@ -200,8 +200,8 @@ def _waiting_rows(stall: Stall, wait: Wait, places: dict[int, str]) -> list[Row]
         detail = f"{f'for {wording.ranks(wait.awaited)} ' if is_said else ''}in {_operation(wait)}"
     is_explained = stall.kind is Kind.MISMATCH or (stall.divergence and stall.divergence.reason)
     roles = {rank: "differs" if is_explained and rank in stall.culprits else "waiting" for rank in ranks}
-    groups = stacks.group_by({rank: (roles[rank], places[rank]) for rank in ranks})
+    groups = stacks.group_by({rank: (roles[rank], locations[rank]) for rank in ranks})
     return [
-        Row(role, wording.ranks(each), ", ".join(filter(None, [place, detail])))
-        for (role, place), each in groups
+        Row(role, wording.ranks(each), ", ".join(filter(None, [location, detail])))
+        for (role, location), each in groups
     ]

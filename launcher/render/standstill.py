@@ -28,8 +28,8 @@ def describe_standstill(standstill: Standstill, plan: Plan) -> str:
         headline = f"stalled for {lasted} at the exit: the script has ended in {wording.ranks(snapshots)}"
     if standstill.device_waiters:
         return _describe_device_waits(standstill, plan)
-    places = stacks.places(snapshots)
-    groups = stacks.group_by({rank: doing(each, places[rank]) for rank, each in snapshots.items()})
+    locations = stacks.locations(snapshots)
+    groups = stacks.group_by({rank: doing(each, locations[rank]) for rank, each in snapshots.items()})
     shown = rows.at_most([rows.located("idle", ranks, what, snapshots, plan) for what, ranks in groups])
     advice = (
         child_join_advice(standstill.child_join) if standstill.child_join else notes(snapshots, snapshots)
@@ -41,9 +41,9 @@ def _describe_device_waits(standstill: Standstill, plan: Plan) -> str:
     snapshots, waiters = standstill.snapshots, set(standstill.device_waiters)
     who = "every rank" if len(waiters) == len(snapshots) else wording.ranks(waiters)
     headline = f"stalled for {wording.duration(standstill.seconds)} in a wait for the device, in {who}"
-    places = stacks.places(snapshots)
+    locations = stacks.locations(snapshots)
     states = {
-        rank: ("waiting", places[rank]) if rank in waiters else ("other", doing(each, places[rank]))
+        rank: ("waiting", locations[rank]) if rank in waiters else ("other", doing(each, locations[rank]))
         for rank, each in snapshots.items()
     }
     shown = [

@@ -49,7 +49,12 @@ def live_rows(
     snapshots = state.read(seen)
     busy = {gpu["uuid"]: gpu["busy"] for gpu in seen.gpus}
     marked = {slow.rank: "slow" for slow in state.slow}
-    marked |= {rank: "slow" for drag in state.drags if drag.kind == "device" for rank in drag.ranks}
+    marked |= {
+        rank: "slow"
+        for warning in state.performance_warnings
+        if warning.kind == "device"
+        for rank in warning.ranks
+    }
     marked |= dict.fromkeys(state.stall.culprits if state.stall else (), "missing")
     rows = []
     for worker, report in zip(state.plan.workers, rank_reports(state, lately=True), strict=True):
@@ -76,7 +81,7 @@ def live_summary(state: AttemptState) -> str:
     """The latest findings, a line for each, and how many tasks have ended."""
     texts = [state.stall.text] if state.stall else []
     texts += [describe_slow(slow, state) for slow in state.slow[:2]]
-    texts += [drag.text.partition("\n")[0] for drag in state.drags[-3:]]
+    texts += [warning.text.partition("\n")[0] for warning in state.performance_warnings[-3:]]
     texts += [describe_trouble(each, state.plan) for each in state.troubles[:2]]
     if state.tasks.count:
         texts.append(f"{state.tasks.ended} of {state.tasks.count} tasks have ended")

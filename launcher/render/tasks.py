@@ -65,8 +65,12 @@ def _fill_in_try(report: TaskReport, worker: Worker, facts: RankFacts) -> None:
 
 def error_of(facts: RankFacts) -> str | None:
     if facts.cut == "timeout":
-        place = facts.cut_at
-        where = f", in {place.function} ({place.file.rpartition('/')[2]}:{place.line})" if place else ""
+        location = facts.cut_at
+        where = (
+            f", in {location.function} ({location.file.rpartition('/')[2]}:{location.line})"
+            if location
+            else ""
+        )
         return f"it was ended at --task-timeout{where}"
     if facts.cut:
         return "its host was lost" if facts.cut == "host-lost" else None

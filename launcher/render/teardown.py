@@ -15,14 +15,18 @@ def is_clean(state: AttemptState) -> bool:
     """Whether every host is known to have nothing left."""
     if state.tasks.may_have_left_any:
         return False
-    return len(state.sweeps) == len(state.plan.hosts) and not any(s.survivors for s in state.sweeps.values())
+    return len(state.teardowns) == len(state.plan.hosts) and not any(
+        s.survivors for s in state.teardowns.values()
+    )
 
 
 def teardown_notes(state: AttemptState, run_id: str) -> list[str]:
     notes = []
     for field, text in _NOTES.items():
         found = [
-            (host, each) for host, swept in sorted(state.sweeps.items()) for each in getattr(swept, field)
+            (host, each)
+            for host, teardown in sorted(state.teardowns.items())
+            for each in getattr(teardown, field)
         ]
         if found:
             lines = [_describe(state.plan.hosts[host].label, each) for host, each in found[:3]]

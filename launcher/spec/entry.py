@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from launcher.spec.text import Place
+from launcher.spec.text import Position
 
 MAX_WORKERS = 65_536
 
@@ -12,11 +12,11 @@ GpuId = int | str
 
 
 class Entry(NamedTuple):
-    place: Place
+    position: Position
     host: str
     user: str | None = None
     port: int | None = None
-    gpus: tuple[tuple[GpuId, Place], ...] = ()
+    gpus: tuple[tuple[GpuId, Position], ...] = ()
     slots: int | None = None
     spare: bool = False
     settings: Mapping[str, str] = {}

@@ -3,7 +3,7 @@
 import io
 import re
 
-from launcher.spec.text import Mistake, Place, refuse_if_any, split_lines
+from launcher.spec.text import Mistake, Position, refuse_if_any, split_lines
 
 VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _INVISIBLE_INDENT = re.compile(
@@ -37,6 +37,6 @@ def parse_env_file(text: str, file: str) -> dict[str, str]:
         line += source.removesuffix(source.lstrip()).count("\n")  # dotenv counts from the blank lines above
         # The line is not quoted in the message, since it may hold a secret.
         remedy = "Write NAME=VALUE, and close any quotes with straight ones."
-        mistakes.append(Mistake(Place(file, line, 1, ""), "this line does not set a variable", remedy))
+        mistakes.append(Mistake(Position(file, line, 1, ""), "this line does not set a variable", remedy))
     refuse_if_any(mistakes)
     return variables

@@ -4,7 +4,7 @@ import re
 import shlex
 
 from launcher.spec.entry import MAX_WORKERS
-from launcher.spec.text import Mistake, Place, refuse_if_any, split_lines
+from launcher.spec.text import Mistake, Position, refuse_if_any, split_lines
 
 # A comment starts at a word's beginning, so `color=#fff` and `a#b` hold none.
 _BEFORE_COMMENT = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\\.|(?<=\S)#|[^#])*""")
@@ -21,7 +21,7 @@ def parse_tasks(text: str, file: str) -> tuple[tuple[str, ...], ...]:
                 tasks.append(tuple(words))
         except ValueError as error:
             remedy = "Write each task's arguments on one line, as in a shell."
-            mistakes.append(Mistake(Place(file, number, len(line), line), str(error).lower(), remedy))
+            mistakes.append(Mistake(Position(file, number, len(line), line), str(error).lower(), remedy))
     if not mistakes and not 0 < len(tasks) <= MAX_WORKERS:
         mistakes.append(
             Mistake(None, f"{file} has {len(tasks):,} tasks", f"It needs from 1 to {MAX_WORKERS:,}.")

@@ -20,14 +20,14 @@ _COMMAND_WAIT = 600.0  # for the command behind `<(...)` or `|`, which may be sl
 _PIPE_WAIT = 3.0  # for a named pipe or a device, to which nothing may ever write
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     file: str
     line: int
     column: int
     text: str
 
-    def at(self, offset: int) -> "Place":
-        return Place(self.file, self.line, offset + 1, self.text)
+    def at(self, offset: int) -> "Position":
+        return Position(self.file, self.line, offset + 1, self.text)
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}:{self.column}"
@@ -44,15 +44,15 @@ class Place(NamedTuple):
 
 
 class Mistake(NamedTuple):
-    place: Place | None
+    position: Position | None
     problem: str
     remedy: str
 
     def __str__(self) -> str:
-        if self.place is None:
+        if self.position is None:
             return f"{self.problem}\n  {self.remedy}"
-        excerpt = f"{self.place.excerpt()}\n" if self.place.text else ""
-        return f"{self.place}: {self.problem}\n{excerpt}  {self.remedy}"
+        excerpt = f"{self.position.excerpt()}\n" if self.position.text else ""
+        return f"{self.position}: {self.problem}\n{excerpt}  {self.remedy}"
 
 
 def refuse_if_any(mistakes: Sequence[Mistake]) -> None:
@@ -60,9 +60,11 @@ def refuse_if_any(mistakes: Sequence[Mistake]) -> None:
         return
     # A line with a host range makes the same mistake once for each host.
     distinct = {
-        (mistake.place, mistake.remedy if mistake.place else mistake): mistake for mistake in mistakes
+        (mistake.position, mistake.remedy if mistake.position else mistake): mistake for mistake in mistakes
     }
-    ordered = sorted(distinct.values(), key=lambda m: (m.place.line, m.place.column) if m.place else (0, 0))
+    ordered = sorted(
+        distinct.values(), key=lambda m: (m.position.line, m.position.column) if m.position else (0, 0)
+    )
     shown = [str(mistake) for mistake in ordered[:_MOST_MISTAKES_SHOWN]]
     if len(ordered) > len(shown):
         shown.append(f"... and {wording.count(len(ordered) - len(shown), 'more mistake')}")

@@ -23,7 +23,7 @@ from launcher.diagnosis.evidence import BlindSpot
 from launcher.diagnosis.findings import Finding
 from launcher.hosts.inspection import FULL_LOOK, Inspector
 from launcher.hosts.link import Link
-from launcher.hosts.oneshot import Sighting
+from launcher.hosts.oneshot import QueryReply
 from launcher.hosts.pool import HostPool
 from launcher.hosts.presence import Presence
 from launcher.output.relay import Relay
@@ -106,7 +106,7 @@ class Attempt:
         self._announce(self.watchdog.close(self.now()))
 
     async def tear_down(self) -> None:
-        """Ends the workers, and waits until each host is swept or given up on."""
+        """Ends the workers, and waits until each host is torn down or given up on."""
         with self.diagnosing():
             self._history.close(self._env.elapsed, self.state)
             self._announce(self.watchdog.last_findings())
@@ -117,7 +117,7 @@ class Attempt:
         while self.workload.wind_down(hurry=not self.grace) or self._is_any_awaited():
             await self.step()
         for link in self.links:
-            if link.index not in self.state.sweeps:
+            if link.index not in self.state.teardowns:
                 self.note(link, Unchecked())
         self.close()
 
@@ -193,7 +193,7 @@ class Attempt:
         elif isinstance(message, p.DebuggerEvent):
             self.watchdog.pause_detection(self.now())
             self.prompts.take(link, message)
-        elif isinstance(message, p.Drained) and link.index in self.state.sweeps:
+        elif isinstance(message, p.Drained) and link.index in self.state.teardowns:
             self.presence.drained.add(link)
             self._pool.wake()
         elif isinstance(message, p.Left):
@@ -211,16 +211,16 @@ class Attempt:
             self._tell(message)
         elif isinstance(message, AgentEvent):
             if isinstance(message, p.Ending):
-                self.presence.overhear(message.finished, message.first)
+                self.presence.note_relayed_news(message.finished, message.first)
             self.note(link, message, frame)
             if self.state.has_started:
                 self._on_started()
 
-    def on_sighting(self, link: Link, sighting: Sighting) -> None:
+    def on_query_reply(self, link: Link, reply: QueryReply) -> None:
         """Catches up on a host after a takeover."""
         if not self._takes_part(link):
             return
-        found, history = sighting.found, sighting.history
+        found, history = reply.found, reply.history
         if found.attempt < self.number:  # the earlier launcher died as it began this attempt
             history = []
             self._send_begin(link)
@@ -263,7 +263,7 @@ class Attempt:
 
     def _is_decided(self) -> bool:
         state = self.state
-        has_left_early = any(not (state.has_finished(host) or host in state.out) for host in state.sweeps)
+        has_left_early = any(not (state.has_finished(host) or host in state.out) for host in state.teardowns)
         return bool(state.causes) or state.all_exited or has_left_early
 
     def _send_orders(self) -> None:

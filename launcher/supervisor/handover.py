@@ -15,7 +15,7 @@ from launcher.planning.hosts import Host
 from launcher.planning.model import Device, Plan, PlanOptions, Worker
 from launcher.planning.network import Route
 from launcher.render.report import AttemptSummary
-from launcher.spec.text import Place
+from launcher.spec.text import Position
 from launcher.supervisor.prepare.preflight import Network
 
 HOSTS_WITH_A_HANDOVER = 16
@@ -125,18 +125,18 @@ def _unpack_options(packed: dict[str, Any], secrets: Secrets, own: Options) -> O
 def _pack_host(host: Host) -> dict[str, Any]:
     """Without its setup command, which its line in the resource file holds too."""
     return vars(host) | {
-        "places": [place[:3] for place in host.places],
-        "gpus": [[gpu, place[:3]] for gpu, place in host.gpus],
+        "positions": [position[:3] for position in host.positions],
+        "gpus": [[gpu, position[:3]] for gpu, position in host.gpus],
         "settings": {name: value for name, value in host.settings.items() if name != "setup"},
     }
 
 
 def _unpack_host(fields: dict[str, Any], setup: str | None) -> Host:
-    def place(file: str, line: int, column: int) -> Place:
-        return Place(file, line, column, "")
+    def position(file: str, line: int, column: int) -> Position:
+        return Position(file, line, column, "")
 
-    fields["places"] = tuple(place(*each) for each in fields["places"])
-    fields["gpus"] = tuple((gpu, place(*each)) for gpu, each in fields["gpus"])
+    fields["positions"] = tuple(position(*each) for each in fields["positions"])
+    fields["gpus"] = tuple((gpu, position(*each)) for gpu, each in fields["gpus"])
     if setup:
         fields["settings"]["setup"] = setup
     return Host(**fields)

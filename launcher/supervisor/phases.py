@@ -11,9 +11,9 @@ class RunPhase(enum.Enum):
     PREPARING = enum.auto()  # plan, GPU claims, reachability tests and ports
     RUNNING = enum.auto()
     EXAMINING = enum.auto()  # asking the ranks about a failure, while they can still answer
-    STOPPING = enum.auto()  # until every host is swept, or given up on
+    STOPPING = enum.auto()  # until every host is torn down, or given up on
     PAUSING = enum.auto()  # the back-off before a restart
-    RECOVERING = enum.auto()  # until each place in the plan has a clean host with an agent
+    RECOVERING = enum.auto()  # until each index in the plan has a clean host with an agent
     OVER = enum.auto()
 
 

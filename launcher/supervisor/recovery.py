@@ -1,4 +1,4 @@
-"""Between attempts: giving each place in the plan a clean host with an agent, whatever else goes wrong meanwhile."""
+"""Between attempts: giving each index in the plan a clean host with an agent, whatever else goes wrong meanwhile."""
 
 import asyncio
 import dataclasses
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from launcher import protocol as p
 from launcher import wording
 from launcher.common import debuglog
-from launcher.common.timing import KILL_WAIT, SWEEP_MARGIN, kill_wait, silence_limit
+from launcher.common.timing import KILL_WAIT, TEARDOWN_MARGIN, kill_wait, silence_limit
 from launcher.common.waiting import within
 from launcher.diagnosis.hosts import neighbours
 from launcher.errors import LaunchError, Refused, Unreachable
@@ -41,8 +41,8 @@ class Recovery:
         self._said: set[str] = set()
         self._setbacks = 0
         self._absent = absent
-        self._places = list(attempt.links)
-        """The present link for each place of the last attempt."""
+        self._current_links = list(attempt.links)
+        """The present link for each host of the last attempt."""
         self._dropped: set[int] = set()
         self._newcomers: dict[Link, Absentee] = {}
         self._takes_newcomers = True
@@ -63,8 +63,8 @@ class Recovery:
         return self._setbacks <= _TIMEOUTS_WAITED
 
     async def restore(self) -> bool:
-        """Waits until every place can take workers. Returns whether they need other GPUs than before."""
-        self._pool.arrange(self._places)
+        """Waits until every host can take workers. Returns whether they need other GPUs than before."""
+        self._pool.arrange(self._current_links)
         restorations = [asyncio.create_task(self._restore(old)) for old in self._attempt.links]
         try:
             await asyncio.gather(*restorations)
@@ -79,7 +79,7 @@ class Recovery:
         return needs_other_gpus
 
     async def _await_enough_hosts(self) -> None:
-        """A place may have been given up for a host that had returned, and that host may then fail to start."""
+        """A host index may have been given up for a host that had returned, and that host may then fail to start."""
         clock, least = self._env.clock, self._options.min_workers or 0
         while (
             self._workers_on(self._remaining) + sum(each.workers for each in self._newcomers.values()) < least
@@ -96,7 +96,9 @@ class Recovery:
 
     @property
     def _remaining(self) -> list[Link]:
-        return [link for place, link in enumerate(self._places) if place not in self._dropped]
+        return [
+            link for host_index, link in enumerate(self._current_links) if host_index not in self._dropped
+        ]
 
     async def _restore(self, old: Link) -> None:
         pool, state, options = self._pool, self._attempt.state, self._options
@@ -106,16 +108,16 @@ class Recovery:
         give_up_at = max(began, self._ended_by(old)) + patience
         while not (old.index in self._dropped or self._is_ready(old)):
             link, now = pool.links[old.index], self._env.clock.now()
-            swept = state.sweeps.get(old.index)
-            if swept and swept.survivors:
+            teardown = state.teardowns.get(old.index)
+            if teardown and teardown.survivors:
                 raise Refused("processes of the last attempt are still running")
-            if not swept:
+            if not teardown:
                 self._say_what_comes(old, spare_at - now)
-            if not swept and old.state is HostState.DEAD:
-                await self._sweep_from_outside(old)
+            if not teardown and old.state is HostState.DEAD:
+                await self._tear_down_from_outside(old)
             is_gone = link.state in (HostState.LEFT, HostState.DEAD, HostState.CLOSED)
             if (
-                old.index in state.sweeps
+                old.index in state.teardowns
                 and is_gone
                 and await self._replace(link, old.host, old.request.lease)
             ):
@@ -142,12 +144,12 @@ class Recovery:
         else:
             last_heard = self._env.clock.now() - old.silence
             noticed = max(stopping, last_heard) + silence_limit(self._options.peer_timeout)
-        return noticed + self._options.grace + SWEEP_MARGIN
+        return noticed + self._options.grace + TEARDOWN_MARGIN
 
     def _is_clear(self, old: Link) -> bool:
         """Whether no worker of the last attempt can still run on this host."""
         attempt = self._attempt
-        if old.index in attempt.state.sweeps or attempt.presence.has_finished(old):
+        if old.index in attempt.state.teardowns or attempt.presence.has_finished(old):
             return True
         # A killed worker runs no more code, so a spare need not wait while it releases its GPU.
         return self._ends_by_itself(old) and self._env.clock.now() >= self._ended_by(old)
@@ -162,12 +164,12 @@ class Recovery:
         others = [attempt.links[host] for host in neighbours(old.index, len(attempt.links))]
         unfinished = [link for link in others if not attempt.presence.has_finished(link)]
         has_any_finished = any(map(attempt.presence.has_finished, attempt.links))
-        return any(link.index in attempt.state.sweeps or not has_any_finished for link in unfinished)
+        return any(link.index in attempt.state.teardowns or not has_any_finished for link in unfinished)
 
-    async def _sweep_from_outside(self, old: Link) -> None:
+    async def _tear_down_from_outside(self, old: Link) -> None:
         limit = 2 * self._options.grace + KILL_WAIT + kill_wait(self._attempt.state.plan.uses_gpus) + 30
         with debuglog.suppress(asyncio.TimeoutError):
-            await within(limit, self._attempt.presence.sweep_from_outside(old, self._options.grace))
+            await within(limit, self._attempt.presence.tear_down_from_outside(old, self._options.grace))
 
     def _say_what_comes(self, old: Link, seconds: float) -> None:
         if old.host.label not in self._said:
@@ -237,10 +239,10 @@ class Recovery:
         return least is not None and left > 0 and left + coming >= least
 
     def _drop(self, old: Link) -> bool:
-        """Gives up the place of `old`, if --min-workers allows that. Returns whether it did."""
+        """Goes on without `old`, if --min-workers allows that. Returns whether it did."""
         if self._pool.hears_nobody or not self._can_do_without(old):
             return False
-        present = self._places[old.index]
+        present = self._current_links[old.index]
         self._dropped.add(old.index)
         self._absent.add([Absentee(present.host, len(self._attempt.state.plan.by_host[old.index]))])
         present.send(p.Exit())  # it arrives if that host ever returns
@@ -248,7 +250,7 @@ class Recovery:
         return True
 
     async def _welcome(self, absentee: Absentee) -> None:
-        if link := await self._open(len(self._places), absentee.host):
+        if link := await self._open(len(self._current_links), absentee.host):
             self._newcomers[link] = absentee
             self._env.say(f"{absentee.host.label} joins again", "")
         else:
@@ -259,7 +261,7 @@ class Recovery:
         workers = self._attempt.state.plan.by_host[old.index]
         slots = len(workers) // (self._options.rules.workers_per_gpu if workers[0].device.is_gpu else 1)
         for spare in list(self._spares):
-            if spare not in self._spares:  # another place has taken it meanwhile
+            if spare not in self._spares:  # another lost host has taken it meanwhile
                 continue
             if not (sized := with_slots(spare, slots)):
                 few = f"has too few slots to replace {old.host.label}, which had {slots}"
@@ -276,15 +278,15 @@ class Recovery:
         """Starts an agent on `host`. If that works, it takes the place of `present`, which is dismissed."""
         if not (link := await self._open(present.index, host, lease)):
             return False
-        self._places[present.index] = link
+        self._current_links[present.index] = link
         present.send(p.Exit())  # it arrives if that host ever returns
         if present.state is HostState.HEARD:
             await present.close(1)
         return True
 
-    async def _open(self, place: int, host: Host, lease: str = "") -> Link | None:
-        has_peers = len(self._places) > 1 or self._options.min_workers is not None
-        link = self._pool.new_link(place, host, has_peers, lease=lease)
+    async def _open(self, host_index: int, host: Host, lease: str = "") -> Link | None:
+        has_peers = len(self._current_links) > 1 or self._options.min_workers is not None
+        link = self._pool.new_link(host_index, host, has_peers, lease=lease)
         try:
             await self._pool.open([link])
         except LaunchError as error:

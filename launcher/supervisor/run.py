@@ -18,7 +18,7 @@ from launcher.errors import LaunchError, Refused, Unreachable
 from launcher.hosts.absent import AbsentHosts
 from launcher.hosts.link import Link
 from launcher.hosts.listener import HostListener
-from launcher.hosts.oneshot import Sighting
+from launcher.hosts.oneshot import QueryReply
 from launcher.hosts.pool import Connector, Credentials, HostPool
 from launcher.options.record import RunSpec
 from launcher.planning.assign import check_size
@@ -150,9 +150,9 @@ class Supervisor(HostListener):
         elif self.attempt:
             self.attempt.on_frame(link, frame)
 
-    def on_sighting(self, link: Link, sighting: Sighting) -> None:
+    def on_query_reply(self, link: Link, reply: QueryReply) -> None:
         if self.attempt:
-            self.attempt.on_sighting(link, sighting)
+            self.attempt.on_query_reply(link, reply)
 
     def on_superseded(self, launcher_host: str) -> None:
         if self.phase is not RunPhase.OVER:
@@ -357,7 +357,7 @@ class Supervisor(HostListener):
         attempt = self._make_attempt(current, takeover.secrets.get("mesh", ""))
         attempt.note(None, TakenOver(os.uname().nodename))
         for link, entry in zip(pool.links, current.agents, strict=True):
-            link.adopt(entry.hello, current.attempt, takeover.sightings.get(entry.agent))
+            link.adopt(entry.hello, current.attempt, takeover.replies.get(entry.agent))
         if self._sharing:
             self._sharing.follow(adopted_attempt=current.attempt)
         self._owner.on_started()
@@ -419,7 +419,7 @@ class Supervisor(HostListener):
             return "the job's variables were kept only by its agents, and those have ended. Launch it again."
         if command and command.kind == "function":
             return "only the program that called launcher.run has its function"
-        unreached = [link.host.label for link in self.pool.links if not link.is_leased]
+        unreached = [link.host.label for link in self.pool.links if not link.is_reached]
         if unreached and not takeover.is_uncontested:
             return (
                 f"{wording.some(unreached)} was never reached, so the earlier launcher may still command it"

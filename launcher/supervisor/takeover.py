@@ -18,7 +18,7 @@ from launcher.common.timing import BEAT_INTERVAL
 from launcher.errors import Refused, Unreachable
 from launcher.hosts import oneshot
 from launcher.hosts.dialing import make_dialer
-from launcher.hosts.oneshot import Sighting
+from launcher.hosts.oneshot import QueryReply
 from launcher.hosts.pool import Credentials, hosts_error
 from launcher.options.record import Options
 from launcher.planning.hosts import Host
@@ -34,20 +34,20 @@ _ROUNDS = 3
 class Survey(NamedTuple):
     """What some hosts answered to one query."""
 
-    sightings: list[Sighting]
+    replies: list[QueryReply]
     failures: list[tuple[Host, HostError]]
 
     @property
-    def runs(self) -> dict[str, list[Sighting]]:
-        runs: dict[str, list[Sighting]] = {}
-        for each in self.sightings:
+    def runs(self) -> dict[str, list[QueryReply]]:
+        runs: dict[str, list[QueryReply]] = {}
+        for each in self.replies:
             runs.setdefault(each.found.run_id, []).append(each)
         return runs
 
     def latest_handover(self, own: Options) -> tuple[Handover, Secrets] | None:
         """That of the latest attempt which any host knows of."""
-        latest = max((each.found.attempt for each in self.sightings), default=-1)
-        holders = [each for each in self.sightings if each.found.attempt == latest and each.handover]
+        latest = max((each.found.attempt for each in self.replies), default=-1)
+        holders = [each for each in self.replies if each.found.attempt == latest and each.handover]
         if not holders:
             return None
         holder = max(holders, key=lambda each: bool(each.found.secrets))
@@ -61,7 +61,7 @@ class Takeover(NamedTuple):
     """With the hosts named as this machine reaches them."""
     secrets: Secrets
     epoch: int
-    sightings: dict[int, Sighting]
+    replies: dict[int, QueryReply]
     """By agent."""
     is_uncontested: bool
     """The earlier launcher is known to be dead."""
@@ -70,9 +70,7 @@ class Takeover(NamedTuple):
     def elapsed(self) -> float:
         """The seconds from the run's beginning to the takeover."""
         attempt = self.handover.attempt
-        ages = [
-            each.at - each.found.began for each in self.sightings.values() if each.found.attempt == attempt
-        ]
+        ages = [each.at - each.found.began for each in self.replies.values() if each.found.attempt == attempt]
         return self.handover.elapsed + max(ages)
 
     @property
@@ -80,13 +78,13 @@ class Takeover(NamedTuple):
         return Credentials(self.epoch, self.secrets.get("key", ""), self.secrets.get("token", ""))
 
 
-def is_live(sighting: Sighting) -> bool:
-    return sighting.found.state != "gone"
+def is_live(reply: QueryReply) -> bool:
+    return reply.found.state != "gone"
 
 
-def is_attended(sighting: Sighting) -> bool:
+def is_attended(reply: QueryReply) -> bool:
     """Whether the agent hears a launcher."""
-    silence = sighting.found.launcher_silence
+    silence = reply.found.launcher_silence
     return silence is not None and silence < _STILL_HEARD
 
 
@@ -99,7 +97,7 @@ async def survey(dialers: Sequence[Dialer], query: p.Query) -> Survey:
     """Asks all the hosts at once. A machine with two names is counted once."""
     distinct = list({"" if each.is_local else each.host.label.lower(): each for each in dialers}.values())
     answers = await asyncio.gather(*(oneshot.query(each, query) for each in distinct), return_exceptions=True)
-    sightings: dict[tuple[str, int], Sighting] = {}
+    replies: dict[tuple[str, int], QueryReply] = {}
     failures = []
     for dialer, answer in zip(distinct, answers, strict=True):
         if isinstance(answer, HostError):
@@ -107,8 +105,8 @@ async def survey(dialers: Sequence[Dialer], query: p.Query) -> Survey:
         elif isinstance(answer, BaseException):
             raise answer
         else:
-            sightings = {(each.found.run_id, each.found.agent): each for each in answer} | sightings
-    return Survey(list(sightings.values()), failures)
+            replies = {(each.found.run_id, each.found.agent): each for each in answer} | replies
+    return Survey(list(replies.values()), failures)
 
 
 async def take_over(
@@ -120,16 +118,16 @@ async def take_over(
 ) -> Takeover:
     """Bars the run's launcher from every host that can be reached, and returns what those know."""
     seen = await survey(dialers, p.Query(run_id))
-    if any(map(is_attended, seen.sightings)) and not even_if_attended:
+    if any(map(is_attended, seen.replies)) and not even_if_attended:
         await asyncio.sleep(_STILL_HEARD)  # it may have only just been suspended or cut off
-        seen = await survey([each.dialer for each in seen.sightings], p.Query(run_id))
-        if attended := next(filter(is_attended, seen.sightings), None):
+        seen = await survey([each.dialer for each in seen.replies], p.Query(run_id))
+        if attended := next(filter(is_attended, seen.replies), None):
             raise Refused(
                 f"run {run_id} has a live launcher, on {attended.found.launcher_host}\n"
                 f"  To follow it: launch logs -f {run_id}"
             )
     # The low bits tell apart two launchers that take over at the same moment.
-    highest = max((each.found.epoch for each in seen.sightings), default=0)
+    highest = max((each.found.epoch for each in seen.replies), default=0)
     epoch = (highest // _RIVALS_TOLD_APART + 1) * _RIVALS_TOLD_APART + random.randrange(_RIVALS_TOLD_APART)
     handover, _ = _readable(run_id, seen, own)
     if not can_be_taken_over(handover):
@@ -144,8 +142,8 @@ async def take_over(
         if handover.spec.options.rules.independent and not even_if_attended:
             _require_every_agent(handover, await survey(theirs, p.Query(run_id)))
         query = p.Query(run_id, epoch, os.uname().nodename, wants_history=True)
-        seen = await survey([*theirs, *(each.dialer for each in seen.sightings)], query)
-        if rival := next((each.found for each in seen.sightings if each.found.epoch > epoch), None):
+        seen = await survey([*theirs, *(each.dialer for each in seen.replies)], query)
+        if rival := next((each.found for each in seen.replies if each.found.epoch > epoch), None):
             raise Refused(
                 f"a launcher on {rival.launcher_host} has just taken run {run_id} over\n  Leave it to that."
             )
@@ -153,32 +151,32 @@ async def take_over(
         handover, secrets = _readable(run_id, seen, own)
         if handover.attempt == expected:
             break
-    sightings = {each.found.agent: each for each in seen.sightings}
+    replies = {each.found.agent: each for each in seen.replies}
     is_dead = identity.is_alive(cast(Any, handover.launcher), may_be_elsewhere=True) is False
-    return Takeover(handover, secrets, epoch, sightings, is_uncontested=is_dead and not highest)
+    return Takeover(handover, secrets, epoch, replies, is_uncontested=is_dead and not highest)
 
 
 def _readable(run_id: str, seen: Survey, own: Options) -> tuple[Handover, Secrets]:
     """The latest handover, with the hosts as this machine reaches them. Refuses a run that has none."""
     remedy = f"To end it: launch stop {run_id}"
-    if any(each.found.state == "other-version" for each in seen.sightings):
+    if any(each.found.state == "other-version" for each in seen.replies):
         raise Refused(
             f"run {run_id} was started by another version of launch, and cannot be taken over\n  {remedy}"
         )
     if not (latest := seen.latest_handover(own)):
         if seen.failures:
             raise Unreachable(str(hosts_error(seen.failures, "could not be asked")))
-        if any(map(is_live, seen.sightings)):
+        if any(map(is_live, seen.replies)):
             raise Refused(
                 f"run {run_id} has not started its workers, so there is nothing to take over\n  {remedy}"
             )
         raise Refused(f"the hosts know nothing of run {run_id}\n  It has ended, or runs on other hosts.")
-    return as_reached_from_here(latest[0], seen.sightings), latest[1]
+    return as_reached_from_here(latest[0], seen.replies), latest[1]
 
 
-def as_reached_from_here(handover: Handover, sightings: Sequence[Sighting]) -> Handover:
+def as_reached_from_here(handover: Handover, replies: Sequence[QueryReply]) -> Handover:
     """The same run, with each host under the name by which this machine reaches it."""
-    reached = {each.found.agent: each.dialer.host for each in sightings}
+    reached = {each.found.agent: each.dialer.host for each in replies}
     origin, options = handover.launcher["hostname"], handover.spec.options
 
     def rename(host: Host, agent: int | None) -> Host:
@@ -209,7 +207,7 @@ def _is_among(host: Host, reached: dict[int, Host]) -> bool:
 
 def _require_every_agent(handover: Handover, seen: Survey) -> None:
     """Only its host knows which tasks were handed out there, and none may run twice."""
-    found = {each.found.agent for each in seen.sightings}
+    found = {each.found.agent for each in seen.replies}
     entries = zip(handover.plan.hosts, handover.agents, strict=True)
     if absent := [host.label for host, entry in entries if entry.agent not in found]:
         raise Unreachable(

@@ -81,14 +81,19 @@ class Files:
     async def read(self, files: Sequence[tuple[p.FileEntry, int]]) -> AsyncIterator[Piece]:
         """The pieces of these files, each from its offset on. A file's error is its last piece."""
         failed: set[int] = set()
-        wanted = ((n, *place) for n, file in enumerate(files) for place in places([file]) if n not in failed)
+        wanted = (
+            (n, *piece_start)
+            for n, file in enumerate(files)
+            for piece_start in piece_starts([file])
+            if n not in failed
+        )
         asked: deque[tuple[int, p.FileEntry, int]] = deque()
         under_way = 0
         while True:
-            while under_way < _BYTES_UNDER_WAY and (place := next(wanted, None)):
-                asked.append(place)
-                under_way += _size_of_piece(*place[1:]) + _BYTES_PER_MESSAGE
-                self._connection.send(p.ReadFile(*place[1:]), b"")
+            while under_way < _BYTES_UNDER_WAY and (piece_start := next(wanted, None)):
+                asked.append(piece_start)
+                under_way += _size_of_piece(*piece_start[1:]) + _BYTES_PER_MESSAGE
+                self._connection.send(p.ReadFile(*piece_start[1:]), b"")
             if not asked:
                 return
             number, entry, offset = asked.popleft()
@@ -149,7 +154,7 @@ async def move(source: Files, target: Files, moves: Sequence[Move]) -> list[str]
     return digests
 
 
-def places(files: Iterable[tuple[p.FileEntry, int]]) -> Iterator[tuple[p.FileEntry, int]]:
+def piece_starts(files: Iterable[tuple[p.FileEntry, int]]) -> Iterator[tuple[p.FileEntry, int]]:
     """Where each piece begins, for files that are wanted from some offset on. An empty one has one piece."""
     for entry, start in files:
         for offset in range(start, max(entry["size"], start + 1), p.FILE_PIECE_BYTES):

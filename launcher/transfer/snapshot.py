@@ -13,7 +13,7 @@ from launcher.common.threads import in_thread
 from launcher.errors import Refused
 from launcher.transfer.fetched import FetchedFiles
 from launcher.transfer.host.pieces import Hash
-from launcher.transfer.mover import Files, Piece, places
+from launcher.transfer.mover import Files, Piece, piece_starts
 from launcher.transfer.selection import Selection, unreadable
 
 _BATCH_BYTES = 1 << 20
@@ -66,7 +66,7 @@ class Snapshot:
             entry = p.FileEntry(
                 path=synced["path"], kind="file", size=size, mtime_ns=0, mode=mode, link=None, stamp=""
             )
-            for _, offset in places([(entry, 0)]):
+            for _, offset in piece_starts([(entry, 0)]):
                 length = min(p.FILE_PIECE_BYTES, size - offset)
                 data = os.pread(self._store.fileno(), length, self._offsets[index] + offset)
                 yield Piece(entry, offset, data, synced["content"] if offset + length == size else "")

@@ -17,8 +17,8 @@ def test_the_promises_hold_under_seeded_faults(first):
     assert {"succeeded", "host-lost", "launcher-lost"} <= {world.outcome for world in worlds}
 
 
-async def sweep_nothing(presence, link, grace):
-    presence._note(link, p.Swept([], [], []))
+async def tear_down_nothing(presence, link, grace):
+    presence._note(link, p.TornDown([], [], []))
 
 
 @pytest.mark.parametrize(
@@ -27,8 +27,8 @@ async def sweep_nothing(presence, link, grace):
         (Mesh, "finish", lambda mesh: None, "no healthy job is ended"),
         (
             Presence,
-            "sweep_from_outside",
-            sweep_nothing,
+            "tear_down_from_outside",
+            tear_down_nothing,
             "(no rank runs twice|no attempt runs beside|clean is true)",
         ),
         repeat(Recovery, "may_try_again", lambda _: False, "the restart budget is used"),

@@ -21,7 +21,7 @@ _LAUNCHER_PATIENCE = 60
 def attach(request: p.Attach, launcher: BinaryIO) -> None:
     """Passes bytes between the launcher and its agent for as long as both are there."""
     address = request.address
-    epoch, launcher_host = registry.read_lease(address["run_id"])
+    epoch, launcher_host = registry.read_epoch(address["run_id"])
     if epoch > address["epoch"]:
         launcher.write(p.encode(p.Superseded(launcher_host)))
         return
@@ -37,9 +37,9 @@ def abandon(request: p.Abandon, launcher: BinaryIO) -> None:
 
 
 def query(request: p.Query, launcher: BinaryIO) -> None:
-    """Answers for every agent of the runs that fit. With an epoch, the lease is taken before anything is read."""
+    """Answers for every agent of the runs that fit. An epoch is recorded before anything is read."""
     if request.epoch:
-        registry.write_lease(request.run_id, request.epoch, request.launcher_host)
+        registry.write_epoch(request.run_id, request.epoch, request.launcher_host)
     others = {
         (record["run_id"], record["host"]): record["launcher_host"]
         for _, record, is_live in registry.records()
@@ -121,7 +121,7 @@ def _replay(request: p.Attach, launcher: BinaryIO) -> bool:
     while confirmed < last and (data := os.read(0, 1 << 16)):
         signal.alarm(_LAUNCHER_PATIENCE)
         acks = [frame.message.received for frame in decoder.feed(data) if isinstance(frame.message, p.Ack)]
-        if acks and registry.read_lease(request.address["run_id"])[0] <= request.address["epoch"]:
+        if acks and registry.read_epoch(request.address["run_id"])[0] <= request.address["epoch"]:
             file.confirm(confirmed := acks[-1])
     if confirmed >= last:
         file.remove()

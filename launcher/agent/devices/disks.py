@@ -72,7 +72,7 @@ def _room(mount: Mount, path: str) -> dict[str, Any]:
 
 
 def _mounts() -> list[Mount]:
-    """Of several at one place, only the last, which hides the others."""
+    """Of several at one mount point, only the last, which hides the others."""
     found = {}
     with debuglog.suppress(OSError), open("/proc/self/mounts", errors="surrogateescape") as table:
         for line in table:

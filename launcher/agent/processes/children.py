@@ -51,7 +51,7 @@ class Children:
         self._watched[pid] = on_exit
 
     def start_helper(self, argv: list[str], env: dict[str, str], with_stdout: bool = False) -> Helper:
-        """A process of the agent's own, which sweeps between attempts leave alone.
+        """A process of the agent's own, which teardowns between attempts leave alone.
 
         Its stdout is dropped unless asked for, since a `sitecustomize` or a library may print there.
         """

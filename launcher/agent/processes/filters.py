@@ -16,7 +16,7 @@ _IDLE_LIMIT = 2.0
 
 
 class OutputFilters:
-    """Finds the filters that a sweep should let finish, so that a failed worker's traceback gets through.
+    """Finds the filters that a teardown should let finish, so that a failed worker's traceback gets through.
 
     A filter is a worker's descendant whose stdin is a pipe, and which has not loaded torch. It normally ends
     by itself when its input does. Filters are waited for while another process may still write to one of them,

@@ -13,7 +13,7 @@ from launcher.agent import system
 from launcher.agent.devices import mps
 from launcher.agent.processes import procs, registry
 from launcher.agent.processes.registry import RunRecord
-from launcher.agent.processes.sweep import Sweep, is_gpu_worker
+from launcher.agent.processes.teardown import Teardown, is_gpu_worker
 from launcher.common import debuglog, identity
 from launcher.common.timing import KILL_WAIT
 from launcher.protocol import LIVE, Cleaned, Cleanup, ProcessInfo, Superseded
@@ -37,8 +37,8 @@ def clean(request: Cleanup) -> Cleaned | Superseded:
     To name a sweep is to name the runs that are its tasks as well.
     """
     address = request.address
-    if address and (lease := registry.read_lease(address["run_id"]))[0] > address["epoch"]:
-        return Superseded(lease[1])
+    if address and (latest := registry.read_epoch(address["run_id"]))[0] > address["epoch"]:
+        return Superseded(latest[1])
     # Read first, since an agent that is stopped takes its record with it.
     sweeps = {record["run_id"]: record.get("sweep") for _, record, _ in registry.records()}
     named = {run for run, sweep in sweeps.items() if sweep and sweep == request.run_id}
@@ -109,7 +109,7 @@ def _end_leftovers(request: Cleanup, named: set[str], found: Found) -> None:
     targets, table = remaining(), procs.Table()
     below = {child for process in targets for child in table.children(process)}
     first = [t for top in targets if top not in below for t in table.trainers(top) if t in targets]
-    result = Sweep(remaining, first, request.grace, uses_gpus=_uses_gpus(targets, found)).run()
+    result = Teardown(remaining, first, request.grace, uses_gpus=_uses_gpus(targets, found)).run()
     forced = {info["pid"] for info in result.forced}
     for process, info in found.items():
         if info["state"] == "leftover":
@@ -192,8 +192,8 @@ def _doubt(
     """Why a process with the run's id in its environment may still be someone else's business."""
     if not records:
         return "this host has no record of its run"
-    place = system.read(f"/proc/{process.pid}/cgroup"), env.get("SLURM_JOB_ID")
-    if all(place != (record["cgroup"], record["slurm_job"]) for record in records):
+    cgroup_and_job = system.read(f"/proc/{process.pid}/cgroup"), env.get("SLURM_JOB_ID")
+    if all(cgroup_and_job != (record["cgroup"], record["slurm_job"]) for record in records):
         return "it inherited the run's id, but lives in another cgroup or batch job"
     if started is None or all(started < record["since"] for record in records):
         return "it is older than the run"

@@ -161,14 +161,14 @@ def agents(run_prefix: str) -> list[tuple[str, int]]:
     return sorted({(each[0], int(each[1])) for each in names if each[2:] in (["run"], [UNDELIVERED])})
 
 
-def read_lease(run_id: str) -> tuple[int, str]:
+def read_epoch(run_id: str) -> tuple[int, str]:
     """The epoch and the machine of the launcher that last took the run over here; 0 if none has."""
     with debuglog.suppress(OSError, ValueError), open(runtime.runtime_path(f"{run_id}.lease")) as file:
         return max((int(epoch), host) for epoch, host in map(str.split, file))
     return 0, ""
 
 
-def write_lease(run_id: str, epoch: int, launcher_host: str) -> None:
+def write_epoch(run_id: str, epoch: int, launcher_host: str) -> None:
     """Bars earlier launchers from this host, even after the run's agents have gone. The highest line counts."""
     with debuglog.suppress(OSError), open(runtime.runtime_path(f"{run_id}.lease"), "a") as file:
         file.write(f"{epoch} {launcher_host}\n")

@@ -227,7 +227,7 @@ class WorkerGroup:
                 self._loop.remove_reader(fd) if self._paused else self._loop.add_reader(fd, self._read, fd)
 
     def close_output(self, worker: WorkerProcess | None = None) -> None:
-        """One worker's, or all. Does not wait for the pipes' ends: a process that survived the sweep may hold them."""
+        """One worker's, or all. Does not wait for the pipes' ends: a process that survived teardown may hold them."""
         for fd in [fd for fd, (owner, _) in self._pipes.items() if worker in (None, owner)]:
             self._drain(fd)
             if fd in self._pipes:

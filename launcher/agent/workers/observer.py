@@ -101,7 +101,7 @@ class Observer:
             else None
         )
         began = time.monotonic()
-        ours = [probe.posture.get("own_threads", []) if probe else [] for probe in probes]
+        ours = [probe.thread_activity.get("own_threads", []) if probe else [] for probe in probes]
         before = [
             activity.take_reading(process, threads) if process else None
             for process, threads in zip(watched, ours)
@@ -192,7 +192,7 @@ def _snapshot(probe: Probe | None, answer: Snapshot | None, busy_with: str) -> S
         known["operations"] = probe.pending
         silence = time.monotonic() - probe.status_heard
         known["idle_seconds"] = round(probe.status.get("idle_seconds", 0.0) + silence, 2)
-        known["still"] = round(probe.posture.get("still", 0.0) + silence, 2)
+        known["still"] = round(probe.thread_activity.get("still", 0.0) + silence, 2)
     if probe.same_python and probe.thread_state:
         stack = read_stack(probe.pid, probe.thread_state)
         if stack:

@@ -16,7 +16,7 @@ import psutil
 from launcher.agent.network.interfaces import interfaces
 from launcher.agent.processes import procs
 from launcher.common import debuglog, runtime
-from launcher.common.reports import Error, Operation, Posture, Snapshot, Status
+from launcher.common.reports import Error, Operation, Snapshot, Status, ThreadActivity
 from launcher.common.waiting import Wakeup
 from launcher.probe.pytorch import history, profiling
 
@@ -43,7 +43,7 @@ class Probe:
         self.process = procs.find(self.pid)
         self.connection: socket.socket | None = None
         self.status: Status = {}
-        self.posture: Posture = {}
+        self.thread_activity: ThreadActivity = {}
         self.pending: list[Operation] = []
         """What its device may still have had to do, when it was last heard."""
         self.heard = self.status_heard = time.monotonic()
@@ -201,8 +201,8 @@ class Probes:
         if kind != "debug":  # each hearing makes the latest status news again
             probe.heard = time.monotonic()
         if kind == "status":
-            probe.posture = content.pop("posture")
-            probe.pending = probe.posture.get("pending", [])
+            probe.thread_activity = content.pop("thread_activity")
+            probe.pending = probe.thread_activity.get("pending", [])
             probe.status, probe.status_heard = content, probe.heard
         elif kind == "pending":
             probe.pending = content["pending"]
@@ -216,8 +216,9 @@ class Probes:
             probe.last = content
             if probe.status:  # so the launcher learns of a script that communicated only in its last second
                 probe.status["progress_count"] = content.get("progress_count", 0)
-                probe.status["idle_seconds"] = probe.posture["still"] = 0.0  # ending the script is an advance
-                probe.posture["waits"] = ""
+                probe.status["idle_seconds"] = 0.0  # ending the script is an advance
+                probe.thread_activity["still"] = 0.0
+                probe.thread_activity["waits"] = ""
         elif kind == "imports":
             self._on_imports(probe.rank, content["steps"])
         elif kind == "profiled":

@@ -23,7 +23,7 @@ _PAUSE_PER_CPU_SECOND = (
     20  # so that looking takes at most a twentieth of a core, however many files there are
 )
 _WAIT_BEFORE_STOP = 0.5
-_WAIT_AFTER_SWEEP = 3.0
+_WAIT_AFTER_TEARDOWN = 3.0
 
 
 class SharedFilesWatch:
@@ -70,10 +70,10 @@ class SharedFilesWatch:
                 self._handling.add(worker)
         await asyncio.wait([self._look_soon(self._witness.note_stop)], timeout=_WAIT_BEFORE_STOP)
 
-    async def after_sweep(self, swept: p.Swept, is_finished: bool) -> None:
+    async def after_teardown(self, teardown: p.TornDown, is_finished: bool) -> None:
         """Takes the last look. The agent may leave at once afterwards."""
-        self._finishing = self._finishing or asyncio.ensure_future(self._finish(swept, is_finished))
-        await asyncio.wait([self._finishing], timeout=_WAIT_AFTER_SWEEP)
+        self._finishing = self._finishing or asyncio.ensure_future(self._finish(teardown, is_finished))
+        await asyncio.wait([self._finishing], timeout=_WAIT_AFTER_TEARDOWN)
 
     async def answer(self, request: p.LookAtShared) -> p.Activity:
         if self._finishing:
@@ -116,9 +116,9 @@ class SharedFilesWatch:
             self._exits.append(Exit.VANISHED)
         return probes.of(worker.rank) in killed
 
-    async def _finish(self, swept: p.Swept, is_finished: bool) -> None:
+    async def _finish(self, teardown: p.TornDown, is_finished: bool) -> None:
         await self._look_soon()
-        if swept.forced or swept.leftovers or swept.survivors:
+        if teardown.forced or teardown.leftovers or teardown.survivors:
             self._exits.append(Exit.KILLED)
         elif is_finished:  # what the workers left behind has finished too
             self._exits.append(Exit.ORDERLY)

@@ -1,4 +1,4 @@
-"""Ending one task while the others go on, and sweeping what each leaves behind before its exit is reported."""
+"""Ending one task while the others go on, and ending what each leaves behind before its exit is reported."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import psutil
 
 from launcher.agent.processes import procs
 from launcher.agent.processes.children import Children
-from launcher.agent.processes.sweep import Sweep
+from launcher.agent.processes.teardown import Teardown
 from launcher.common import debuglog
 
 
@@ -22,36 +22,36 @@ class TaskEnd:
         """The commands of those that had to be ended."""
         self._children = children
         self._pid, self._rank, self._grace, self._uses_gpu = pid, str(rank), grace, uses_gpu
-        self._sweep: Sweep | None = None
+        self._teardown: Teardown | None = None
         self._work: asyncio.Future[None] | None = None
         self._report: Callable[[], None] | None = None
 
     @property
     def has_begun(self) -> bool:
-        return self._sweep is not None or self._report is not None
+        return self._teardown is not None or self._report is not None
 
     def cut(self, first: list[psutil.Process]) -> None:
         """Ends the task, with the grace. `first` are its training processes."""
-        self._begin(Sweep(self._find, first, self._grace, uses_gpus=self._uses_gpu))
+        self._begin(Teardown(self._find, first, self._grace, uses_gpus=self._uses_gpu))
 
     def after_exit(self, report: Callable[[], None]) -> None:
         """Calls `report` once nothing of the task is left."""
         self._report = report
         if self._work is None or self._work.done():
-            self._begin(Sweep(self._find, [], self._grace, finished=True, uses_gpus=self._uses_gpu))
+            self._begin(Teardown(self._find, [], self._grace, finished=True, uses_gpus=self._uses_gpu))
 
     def hand_over(self) -> None:
-        """The whole host is about to be swept."""
+        """The whole host is about to be torn down."""
         if self._work:
             self._work.cancel()
         self._finish()
 
-    def _begin(self, sweep: Sweep) -> None:
-        self._sweep, self._work = sweep, asyncio.ensure_future(self._run(sweep))
+    def _begin(self, teardown: Teardown) -> None:
+        self._teardown, self._work = teardown, asyncio.ensure_future(self._run(teardown))
 
-    async def _run(self, sweep: Sweep) -> None:
-        while (result := sweep.step()) is None:
-            await asyncio.sleep(sweep.pause)
+    async def _run(self, teardown: Teardown) -> None:
+        while (result := teardown.step()) is None:
+            await asyncio.sleep(teardown.pause)
         self.leftovers = [each["command"] for each in result.leftovers]
         self._finish()
 

@@ -62,19 +62,19 @@ class WorkMeter:
         known, self._watched = self._watched, {}
         for worker in self._group.running:
             probe = self._group.probes.of(worker.rank)
-            if probe is None or not probe.posture:
+            if probe is None or not probe.thread_activity:
                 continue
             silence = time.monotonic() - probe.status_heard
-            if probe.posture["still"] < _STILL and silence < _FRESH:
+            if probe.thread_activity["still"] < _STILL and silence < _FRESH:
                 continue
             before, clock = known.get(probe, (None, IdleClock()))
-            waits = probe.posture["waits"] if silence < _FRESH else ""
+            waits = probe.thread_activity["waits"] if silence < _FRESH else ""
             reading = self._read(now, worker, probe, waits, before.threads if before else {})
-            if probe.pid in reading.processes and probe.posture["thread"] in reading.threads:
+            if probe.pid in reading.processes and probe.thread_activity["thread"] in reading.threads:
                 if before:
                     sign = _sign(_between(before, reading, probe), probe, clock.seconds)
                     clock.add(sign, now - before.time)
-                clock.seconds = min(clock.seconds, probe.posture["still"] + silence)
+                clock.seconds = min(clock.seconds, probe.thread_activity["still"] + silence)
                 self._watched[probe] = reading, clock
         if is_renewed:
             self._table_due = now + (time.process_time() - began) / _TABLE_SHARE
@@ -85,24 +85,24 @@ class WorkMeter:
         family: list[psutil.Process] = [worker.process] if worker.process else []
         for process in family:
             family += self._table.children(process)[: max(0, _MOST_CHILDREN - len(family))]
-        posture = probe.posture
-        theirs = {posture["thread"], *posture["receivers"], *posture["event_loops"]}
+        thread_activity = probe.thread_activity
+        theirs = {thread_activity["thread"], *thread_activity["receivers"], *thread_activity["event_loops"]}
         children = [each.pid for each in family if each.pid != probe.pid]
         receivers = list(itertools.islice(usage.threads_on_tcp(children), _MOST_RECEIVERS))
-        threads = {thread: usage.of_thread(probe.pid, thread) for thread in posture["own_threads"]}
+        threads = {thread: usage.of_thread(probe.pid, thread) for thread in thread_activity["own_threads"]}
         for pid, thread in [*((probe.pid, thread) for thread in theirs), *receivers]:
             threads[thread] = usage.with_wakeups(pid, thread, earlier.get(thread))
-        trainer = threads[posture["thread"]]
+        trainer = threads[thread_activity["thread"]]
         if trainer and trainer.is_in_kernel:
             self._unwritten = usage.unwritten_bytes()
         return _Reading(
             now,
             {each.pid: used for each in family if (used := usage.of_process(each.pid))},
             {thread: used for thread, used in threads.items() if used},
-            [*posture["receivers"], *(thread for _, thread in receivers)],
+            [*thread_activity["receivers"], *(thread for _, thread in receivers)],
             self._unwritten,
             waits,
-            posture["arrivals"],
+            thread_activity["arrivals"],
         )
 
 
@@ -110,7 +110,7 @@ def _sign(interval: Interval, probe: Probe, idle: float) -> Sign:
     sign = sign_of(interval)
     if sign is Sign.CLEAR or interval.waits not in ("", "sleep") or idle > SHORT_SLEEP:
         return sign
-    sleep_left = syscalls.current(probe.pid, probe.posture["thread"]).sleep_left
+    sleep_left = syscalls.current(probe.pid, probe.thread_activity["thread"]).sleep_left
     return Sign.CLEAR if is_a_short_pause(idle, sleep_left) else sign
 
 
@@ -120,17 +120,19 @@ def _between(before: _Reading, after: _Reading, probe: Probe) -> Interval:
         return usage.total(after.threads[each].since(before.threads[each]) for each in known)
 
     spent = {pid: used.since(before.processes.get(pid, Usage())) for pid, used in after.processes.items()}
-    posture = probe.posture
-    is_in_kernel = after.threads[posture["thread"]].is_in_kernel
+    thread_activity = probe.thread_activity
+    is_in_kernel = after.threads[thread_activity["thread"]].is_in_kernel
     return Interval(
         seconds=after.time - before.time,
         # A loop that polls is now and then caught between two of its sleeps.
         waits=after.waits or before.waits,
-        thread=of_threads([posture["thread"]]),
-        other_threads=spent.pop(probe.pid).since(of_threads([posture["thread"], *posture["own_threads"]])),
+        thread=of_threads([thread_activity["thread"]]),
+        other_threads=spent.pop(probe.pid).since(
+            of_threads([thread_activity["thread"], *thread_activity["own_threads"]])
+        ),
         children=usage.total(spent.values()),
         received=of_threads(after.receivers).wakeups,
-        events=of_threads(posture["event_loops"]).wakeups,
+        events=of_threads(thread_activity["event_loops"]).wakeups,
         arrivals=after.arrivals - before.arrivals,
         flushed=abs(after.unwritten - before.unwritten) if is_in_kernel else 0,
     )

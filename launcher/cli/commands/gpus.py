@@ -52,14 +52,14 @@ async def _show(parsed: argparse.Namespace, options: Options, hosts: list[Host])
     if not (parsed.json or parsed.watch):
         _put([table.heading])
     async with contextlib.aclosing(survey_gpus(options, hosts, parsed.watch)) as answers:
-        async for place, answer in answers:
-            awaited.discard(place)
+        async for host_index, answer in answers:
+            awaited.discard(host_index)
             if isinstance(answer, HostError):
-                documents[place] = unreached_document(labels[place], answer.problem)
+                documents[host_index] = unreached_document(labels[host_index], answer.problem)
             else:
-                documents[place] = host_document(labels[place], answer, _name_of)
+                documents[host_index] = host_document(labels[host_index], answer, _name_of)
             if not (parsed.json or parsed.watch):
-                _put(table.rows(documents[place]))
+                _put(table.rows(documents[host_index]))
             elif not parsed.json and sys.stdout.isatty():
                 terminal.redraw(_fitted(table.whole(documents)))
             elif not awaited and time.monotonic() >= printed_at + _PRINT_INTERVAL:

@@ -7,7 +7,7 @@ from launcher.diagnosis.history import History
 from launcher.errors import Refused
 from launcher.record.folder import HISTORY
 from launcher.record.runs import Run, find_run
-from launcher.render.closing import describe_time, output_places
+from launcher.render.closing import describe_time, output_folders
 from launcher.render.page.document import render_page
 from launcher.render.split import split_table
 from launcher.render.table import bar
@@ -39,7 +39,7 @@ def main(words: list[str]) -> int:
         *(slow["text"] for slow in report["slow"]),
         *(each["text"] for each in (*report["findings"], *report["hardware"])),
         *report["notes"],
-        *output_places(report["synced"]),
+        *output_folders(report["synced"]),
     ):
         if text != report["outcome"]:
             terminal.show(text)

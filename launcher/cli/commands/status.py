@@ -16,7 +16,7 @@ from launcher.client.status import Outline, RunStatus, recorded_outline
 from launcher.errors import EXIT_UNREACHABLE
 from launcher.output.console import STDOUT, terminal_width
 from launcher.record.runs import UNFINISHED, Run, all_runs
-from launcher.render.closing import output_places
+from launcher.render.closing import output_folders
 from launcher.render.sparklines import sparklines
 from launcher.render.split import split_table
 from launcher.render.status import rank_table
@@ -142,7 +142,7 @@ def _age(started: float | None) -> str | None:
 
 
 def _screen(current: RunStatus, everything: bool) -> list[str]:
-    texts = [_title(current), current.status.summary, *output_places(current.status.synced)]
+    texts = [_title(current), current.status.summary, *output_folders(current.status.synced)]
     if current.outline.outcome == "launcher-lost":
         texts.append(f"to be sure that nothing is left: launch cleanup {current.outline.run_id}")
     lines = terminal.fitted("\n".join(filter(None, texts))).split("\n")

@@ -133,7 +133,7 @@ def failures(state: AttemptState) -> list[Failure]:
         if isinstance(event.what, Exited | Raised | Unwinding):
             heard.setdefault(event.what.rank, event.time)
     seen = state.seen if state.examined_at_failure else {}
-    forced = {each["rank"] for swept in state.sweeps.values() for each in swept.forced}
+    forced = {each["rank"] for teardown in state.teardowns.values() for each in teardown.forced}
     found = []
     for rank, facts in enumerate(state.ranks):
         exit, snapshot = facts.exit, seen.get(rank, UNHEARD)

@@ -12,7 +12,7 @@ from launcher.diagnosis.failure import mentions
 from launcher.diagnosis.failure.causes import Failure, rank_at_fault
 
 LAUNCHER = -1
-"""Stands in a host's place for what the launching machine knows."""
+"""Used as the host index for what the launching machine knows."""
 
 
 class Disk(NamedTuple):

@@ -49,17 +49,17 @@ def at_the_end(state: AttemptState, found: Sequence[Failure]) -> dict[int, RankS
 def _after_an_abort(rank: int, snapshots: dict[int, RankSnapshot]) -> Mistake | None:
     own = snapshots.get(rank, UNHEARD)
     is_in_call = not own.stack or any(frame.file.endswith("distributed_c10d.py") for frame in own.stack[:1])
-    places = [(call.group, call.seq) for call in reversed(own.calls)]
+    call_ids = [(call.group, call.seq) for call in reversed(own.calls)]
     if not is_in_call:
         # It was in a collective that C++ started, as DDP's are. Nothing of that is left but its peers' side.
         theirs = [each.calls[-1] for other, each in snapshots.items() if other != rank and each.calls]
-        theirs = [call for call in theirs if (call.group, call.seq) not in places]
+        theirs = [call for call in theirs if (call.group, call.seq) not in call_ids]
         if larger := next((call for call in theirs if call.stack), None):
             alike = [c for c in theirs if (c.group, c.seq) == (larger.group, larger.seq) and not c.stack]
             assumed = (
                 alike[0] if alike else Call(larger.group, larger.seq, "all_reduce", dtype="a smaller tensor")
             )
             snapshots[rank] = own._replace(calls=(*own.calls, assumed))
-            places.insert(0, (larger.group, larger.seq))
-    disagreement = find_disagreement(snapshots, places)
+            call_ids.insert(0, (larger.group, larger.seq))
+    disagreement = find_disagreement(snapshots, call_ids)
     return disagreement and Mistake(explain_parting(disagreement, snapshots), snapshots)

@@ -72,7 +72,7 @@ _GRADIENTS = (
 def explain_divergence(
     sides: Sequence[Sequence[int]], stacks: Mapping[int, Stack], snapshots: Snapshots
 ) -> Divergence:
-    """`stacks` has each rank's place of the call at which they parted. An empty one stands for DDP's own call."""
+    """`stacks` has each rank's location of the call at which they parted. An empty one stands for DDP's own call."""
     counts = {rank: _count(snapshots[rank], stacks.get(rank)) for side in sides for rank in side}
     with_horovod = any((snapshots[rank].reached or {}).get("horovod") for rank in counts)
     shown = counts if len(set(counts.values())) > 1 and any(map(any, counts.values())) else {}

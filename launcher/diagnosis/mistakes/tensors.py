@@ -28,16 +28,16 @@ class Disagreement(NamedTuple):
         return len({call.op for call in self.calls.values()}) == 1
 
 
-def find_disagreement(snapshots: Snapshots, places: Iterable[tuple[str, int]]) -> Disagreement | None:
+def find_disagreement(snapshots: Snapshots, call_ids: Iterable[tuple[str, int]]) -> Disagreement | None:
     """The first among these groups and numbers.
 
     They must be those that some rank is stuck in or has died in: Gloo lets certain differences pass.
     """
-    by_place: dict[tuple[str, int], dict[int, Call]] = {place: {} for place in places}
+    by_call_id: dict[tuple[str, int], dict[int, Call]] = {call_id: {} for call_id in call_ids}
     for rank, snapshot in sorted(snapshots.items()):
         for call in snapshot.calls:
-            by_place.get((call.group, call.seq), {})[rank] = call
-    for calls in by_place.values():
+            by_call_id.get((call.group, call.seq), {})[rank] = call
+    for calls in by_call_id.values():
         sides: dict[object, dict[int, Call]] = defaultdict(dict)
         for rank, call in calls.items():
             sides[_signature(call)][rank] = call

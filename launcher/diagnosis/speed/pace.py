@@ -201,7 +201,7 @@ class SlowdownWatch:
 
     def _windows_of_the_change(self, slight: float) -> list[Window]:
         """The first slow one; or if some had steps shorter than `slight`, the last of those and the next."""
-        mild = [place for place, each in enumerate(self._slow) if (each.step_seconds or 0.0) < slight]
+        mild = [index for index, each in enumerate(self._slow) if (each.step_seconds or 0.0) < slight]
         return self._slow[mild[-1] : mild[-1] + 2] if mild else self._slow[:1]
 
 

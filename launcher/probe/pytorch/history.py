@@ -95,13 +95,13 @@ class History:
 
     def _stack(self, innermost: FrameType) -> list[frames.Frame]:
         """Finding line numbers is slow, and a loop comes by the same way each time."""
-        codes, places = [], []
+        codes, locations = [], []
         frame: FrameType | None = innermost
         while frame:
             codes.append(frame.f_code)
-            places.append((id(frame.f_code), frame.f_lasti))
+            locations.append((id(frame.f_code), frame.f_lasti))
             frame = frame.f_back
-        if (key := tuple(places)) not in self._stacks:
+        if (key := tuple(locations)) not in self._stacks:
             if len(self._stacks) >= _MOST_STACKS_KEPT:
                 self._stacks.clear()
             self._stacks[key] = (

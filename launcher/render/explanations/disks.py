@@ -26,14 +26,14 @@ def failed_write(case: Case) -> list[str]:
         return lead + _too_large(host, write, clues)
     is_certain = "No space left on device" in said
     if write is None:
-        return lead + _place_unknown(host, clues, is_certain, mentions.written_files(case.failure))
+        return lead + _disk_unknown(host, clues, is_certain, mentions.written_files(case.failure))
     if write.disk.lacks:
         full = "is full" if write.disk.lacks == "space" else "is out of inodes"
-        return [*lead, f"The disk {full}: {_place(host, write)}.", _remedy(write.disk)]
+        return [*lead, f"The disk {full}: {_describe_disk(host, write)}.", _remedy(write.disk)]
     return lead + _has_room_now(host, write, is_certain)
 
 
-def _place(host: str, write: Write) -> str:
+def _describe_disk(host: str, write: Write) -> str:
     return f"{wording.clip(write.path, 100)} on {host} is in {_room(write.disk)}"
 
 
@@ -49,7 +49,7 @@ def _remedy(disk: Disk) -> str:
 
 
 def _quota(host: str, write: Write | None) -> list[str]:
-    where = f": {_place(host, write)}" if write else f" on {host}"
+    where = f": {_describe_disk(host, write)}" if write else f" on {host}"
     return [
         f"Your disk quota, of bytes or of files, is used up{where}.",
         "See `quota -s` there (`lfs quota` on Lustre). Delete files, or write to another disk.",
@@ -70,7 +70,7 @@ def _too_large(host: str, write: Write | None, clues: Clues) -> list[str]:
     ]
 
 
-def _place_unknown(host: str, clues: Clues, is_certain: bool, paths: list[str]) -> list[str]:
+def _disk_unknown(host: str, clues: Clues, is_certain: bool, paths: list[str]) -> list[str]:
     what = (
         f"A disk on {host} was full"
         if is_certain
@@ -94,7 +94,7 @@ def _place_unknown(host: str, clues: Clues, is_certain: bool, paths: list[str]) 
 
 
 def _has_room_now(host: str, write: Write, is_certain: bool) -> list[str]:
-    now = f"{_place(host, write)}."
+    now = f"{_describe_disk(host, write)}."
     if is_certain:
         why = "Something may have been deleted since" if write.size else "The partial file seems to be gone"
         return [

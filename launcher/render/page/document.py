@@ -72,7 +72,8 @@ def _split(ranks: Sequence[split.Rank]) -> Iterator[Markup]:
     )
     tops = split.busiest_lines(ranks, most=6)
     rows = (
-        [f"{each.share:.0%}", split.HEADINGS[each.phase], split.who(each.ranks), each.place] for each in tops
+        [f"{each.share:.0%}", split.HEADINGS[each.phase], split.who(each.ranks), each.location]
+        for each in tops
     )
     yield table(["share", "phase", "rank", "top lines"], rows)
 

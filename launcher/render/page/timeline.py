@@ -37,11 +37,11 @@ def marks_of(events: Iterable[e.Event]) -> list[Mark]:
             marks.append(Mark("stall", max(0.0, now - what.seconds), now, _headline(what.text) + blamed))
         elif isinstance(what, e.Slow):
             marks.append(Mark("finding", now, now, f"rank {what.rank} is slow"))
-        elif isinstance(what, e.Drag):
+        elif isinstance(what, e.PerformanceWarning):
             marks.append(Mark("finding", now, now, _headline(what.text)))
         elif isinstance(what, p.GpuTrouble):
             marks.append(Mark("finding", now, now, f"the GPU of {wording.ranks(what.ranks)} {what.text}"))
-        if not isinstance(what, p.Swept | e.Unchecked):
+        if not isinstance(what, p.TornDown | e.Unchecked):
             latest = max(latest, now)
     if stall is not None:
         marks[stall] = marks[stall]._replace(ended=latest)

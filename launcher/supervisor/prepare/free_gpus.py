@@ -33,7 +33,7 @@ async def free_gpus(
     env: RunEnv, pool: HostPool, hosts: Sequence[Host], on_waiting: Callable[[bool], None] | None
 ) -> AsyncIterator[list[Host]]:
     """Gives the hosts to use, each with its chosen GPUs. Without `on_waiting`, it neither waits nor claims."""
-    search = _Search(env, pool.scouts(), hosts)
+    search = _Search(env, pool.for_gpu_search(), hosts)
     try:
         yield await search.run(on_waiting)
     finally:
@@ -41,7 +41,7 @@ async def free_gpus(
 
 
 async def take_over_claims(pool: HostPool) -> None:
-    """The job's own agents claim what the scouts hold, so that it is not free for a moment."""
+    """The job's own agents claim what the search's agents hold, so that it is not free for a moment."""
 
     async def claim(link: Link) -> None:
         (offer,) = picking.offers_of([link.host], [await take_inventory(link)], 0)
@@ -69,7 +69,7 @@ class _Search:
         waits, races, is_announced = bool(on_waiting) and self._env.options.wait_for_gpus, 0, False
         while True:
             found = await self._look()
-            links = [self._links[place] for place in found]
+            links = [self._links[host_index] for host_index in found]
             offers = picking.offers_of(
                 [each.host for each in links], list(found.values()), self._env.options.gpu_memory or 0
             )
@@ -102,28 +102,32 @@ class _Search:
             await asyncio.sleep(random.uniform(0.5, 1.5) if waits else random.uniform(0, 0.2))
 
     async def _look(self) -> dict[int, p.Inventory]:
-        """The inventories of the hosts that answer, by their place. The others are called on again now and then."""
+        """The inventories of the hosts that answer, by their index. The others are called on again now and then."""
         may_log_in = time.monotonic() >= self._next_logins
-        places = [place for place in range(len(self._hosts)) if may_log_in or place in self._links]
-        answers = await asyncio.gather(*map(self._inventory_of, places))
+        host_indices = [
+            host_index for host_index in range(len(self._hosts)) if may_log_in or host_index in self._links
+        ]
+        answers = await asyncio.gather(*map(self._inventory_of, host_indices))
         self._next_logins = time.monotonic() + _LOGINS_RETRIED_AFTER if may_log_in else self._next_logins
-        failures = [(self._hosts[place], error) for place, error in self._failures.items()]
+        failures = [(self._hosts[host_index], error) for host_index, error in self._failures.items()]
         if not (any(answers) or self._has_looked):
             raise hosts_error(failures)
         self._has_looked = True
-        if new := [place for place in self._failures if place not in self._told]:
+        if new := [host_index for host_index in self._failures if host_index not in self._told]:
             self._told.update(new)
             passed = hosts_error(
                 [(self._hosts[n], self._failures[n]) for n in new],
                 "will be passed over",
             )
             self._env.say(str(passed), "warning")
-        return {place: answer for place, answer in zip(places, answers, strict=True) if answer}
+        return {
+            host_index: answer for host_index, answer in zip(host_indices, answers, strict=True) if answer
+        }
 
-    async def _inventory_of(self, place: int) -> p.Inventory | None:
-        is_new = place not in self._links
-        link = self._links[place] = self._links.get(place) or self.pool.new_link(
-            place, self._hosts[place], False
+    async def _inventory_of(self, host_index: int) -> p.Inventory | None:
+        is_new = host_index not in self._links
+        link = self._links[host_index] = self._links.get(host_index) or self.pool.new_link(
+            host_index, self._hosts[host_index], False
         )
         try:
             if is_new:
@@ -131,10 +135,10 @@ class _Search:
             if (inventory := await take_inventory(link)).error:
                 raise HostError(inventory.error, inventory.remedy, reached=True)
         except HostError as error:
-            self._failures[place] = error
-            await self._links.pop(place).close(1)
+            self._failures[host_index] = error
+            await self._links.pop(host_index).close(1)
             return None
-        self._failures.pop(place, None)
+        self._failures.pop(host_index, None)
         return inventory
 
     def _refuse_the_impossible(self, offers: Sequence[picking.Offer]) -> None:

@@ -140,9 +140,10 @@ async def variable_warnings(env: RunEnv, pool: HostPool) -> list[str]:
 
 def command_for(command: str, run_id: str, link: Link) -> str:
     """A command line about another run on this host, which works even if that was launched from elsewhere."""
-    words, place = ["launch", command, run_id], link.host.place
-    if place and os.path.isfile(place.file) and not link.dialer.is_local:
-        words += ["--resources", os.path.abspath(place.file)]
+    words = ["launch", command, run_id]
+    position = link.host.position
+    if position and os.path.isfile(position.file) and not link.dialer.is_local:
+        words += ["--resources", os.path.abspath(position.file)]
         words += ["--ssh-config", link.dialer.access.ssh_config] if link.dialer.access.ssh_config else []
     return shlex.join(words)
 
@@ -237,7 +238,7 @@ async def find_network(env: RunEnv, pool: HostPool, plan: Plan | None) -> Networ
     addresses = [network.addresses_to_test(*each) for each in zip(options, hellos, strict=True)]
 
     agents = [link.request.agent for link in pool.links]
-    places = {agent: place for place, agent in enumerate(agents)}
+    host_indices = {agent: host_index for host_index, agent in enumerate(agents)}
 
     async def test(patient: bool) -> Network:
         def ask(link: Link) -> "asyncio.Future[p.Reached]":
@@ -249,7 +250,7 @@ async def find_network(env: RunEnv, pool: HostPool, plan: Plan | None) -> Networ
 
         answers = await pool.on_each(ask)
         reached = {
-            (source, places[to]): errors
+            (source, host_indices[to]): errors
             for source, answer in enumerate(answers)
             for to, errors in answer.results
         }

@@ -79,10 +79,10 @@ class Prompts:
         while self._queue:
             (link, number), paused = self._queue.popitem()
             link.send(DebuggerInput(number, None))
-            if paused.place not in self._passed:
-                self._passed.add(paused.place)
+            if paused.location not in self._passed:
+                self._passed.add(paused.location)
                 problem = (
-                    f"rank {paused.rank} reached breakpoint() at {paused.place}, but there is no terminal"
+                    f"rank {paused.rank} reached breakpoint() at {paused.location}, but there is no terminal"
                 )
                 self._say(
                     f"{problem}\n  It goes on. To debug, launch in the foreground of a terminal.", "warning"

@@ -45,5 +45,5 @@ def with_workers(
         status,
         ranks=live_rows(state, seen, lines, debugging),
         summary=live_summary(state),
-        findings=[finding_report(drag) for drag in state.drags],
+        findings=[finding_report(warning) for warning in state.performance_warnings],
     )

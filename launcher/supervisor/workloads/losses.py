@@ -2,7 +2,7 @@
 
 from launcher import protocol as p
 from launcher import wording
-from launcher.common.timing import SWEEP_MARGIN, silence_limit
+from launcher.common.timing import TEARDOWN_MARGIN, silence_limit
 from launcher.diagnosis.events import HostLost, TaskLost
 from launcher.hosts.env import RunEnv
 from launcher.hosts.host_state import HostState
@@ -47,10 +47,10 @@ class Losses:
 
     def _are_over(self, link: Link, since: float) -> bool | None:
         """Whether the host's tasks are certain to have ended; None while waiting may yet tell."""
-        if swept := self._journal.state.sweeps.get(link.index):
-            return not swept.survivors
+        if teardown := self._journal.state.teardowns.get(link.index):
+            return not teardown.survivors
         options = self._env.options
-        ending = options.grace + SWEEP_MARGIN
+        ending = options.grace + TEARDOWN_MARGIN
         if (
             self._env.clock.now() < since + ending
             or link.silence < silence_limit(options.peer_timeout) + ending

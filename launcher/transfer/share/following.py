@@ -100,7 +100,7 @@ class Follower:
         await self._ask_agents(p.LookAtShared(is_ending=True))
 
     async def collect_endings(self) -> None:
-        """Asks the agents, whose workers have been swept, what they have seen."""
+        """Asks the agents, whose workers have been torn down, what they have seen."""
         assert self._line.attempt
         activities = await self._ask_agents(p.LookAtShared())
         self._line.attempt.endings |= {place: each for place, each in activities.items() if each.is_over}

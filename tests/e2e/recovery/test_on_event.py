@@ -35,7 +35,7 @@ def test_restarts_and_the_end_are_told_and_a_workers_text_stays_text(box):
     assert "$(touch harm)" in end["summary"] and not (box.work / "harm").exists()
 
 
-STALLS_THEN_DRAGS = """
+STALLS_THEN_SLOWS = """
 import os, time, torch, torch.distributed as dist
 dist.init_process_group("gloo")
 dist.barrier()
@@ -51,7 +51,7 @@ while True:
 @pytest.mark.slow
 def test_a_stall_its_recovery_and_a_slow_rank_are_told(box):
     options = ["--nproc-per-node", 2, "--preload", "torch", "--stall-warning", 3]
-    box.start(*RECORDING, *options, box.write("x.py", STALLS_THEN_DRAGS))
+    box.start(*RECORDING, *options, box.write("x.py", STALLS_THEN_SLOWS))
     until(lambda: events(box))
     box.write("go", "")
     until(lambda: len(events(box)) >= 3, 150)

@@ -89,19 +89,19 @@ class SimulatedHost:
             self.uplink.send(p.Exited(worker.rank, code, worker.asked, "", 0, {}))
             self.agent.decide()
 
-    def sweep(self, stop):
+    def tear_down(self, stop):
         for worker in self.running:
             worker.asked = True
             self.world.note_kill(worker, self.agent.reason or "its launcher")
         self.kill_at = self.loop.time() + self.world.rng.choice([0, stop.grace])
-        return asyncio.ensure_future(self._sweep())
+        return asyncio.ensure_future(self._tear_down())
 
-    async def _sweep(self):
+    async def _tear_down(self):
         while self.running and self.loop.time() < self.kill_at:
             await asyncio.sleep(0.2)
         for worker in self.running:
             self.exit_worker(worker, -15)
-        return p.Swept([], [], [])
+        return p.TornDown([], [], [])
 
     def hurry(self, stop):
         self.kill_at = min(self.kill_at, self.loop.time() + stop.grace)
@@ -228,7 +228,7 @@ class Machine:
             return
         host = self.agents[address["agent"]]
         if isinstance(request, p.Cleanup):
-            host.kill_workers("a sweep from outside")
+            host.kill_workers("a teardown from outside")
             end.finish(p.encode(p.Cleaned(self.name, [], not host.is_alive)))
         elif host.is_alive:
             host.welcome(end, request)

@@ -12,7 +12,7 @@ from launcher.agent.devices import mps
 from launcher.agent.processes import procs
 from launcher.agent.processes.filters import OutputFilters
 from launcher.common.timing import KILL_WAIT, kill_wait
-from launcher.protocol import ProcessInfo, Swept
+from launcher.protocol import ProcessInfo, TornDown
 
 _LEFTOVER_GRACE = 2.0
 _FILTER_NOTICE = 0.5  # a filter that uses up the grace still gets SIGTERM before SIGKILL
@@ -23,7 +23,7 @@ def is_gpu_worker(env: dict[str, str]) -> bool:
     return "LAUNCH_RANK" in env and env.get("CUDA_VISIBLE_DEVICES") != ""
 
 
-class Sweep:
+class Teardown:
     """Call `step` until it returns the result, pausing for `pause` in between.
 
     `first` are signalled alone: a signal to their DataLoader workers would break the checkpoint that they are
@@ -72,7 +72,7 @@ class Sweep:
         """Waits for killed processes only as long as in a CPU job."""
         self._kill_wait = KILL_WAIT
 
-    def step(self) -> Swept | None:
+    def step(self) -> TornDown | None:
         now = time.monotonic()
         alive, self.spared = [], []
         for process in self._find():
@@ -85,7 +85,7 @@ class Sweep:
         since_kill = 0.0 if self._first_kill is None else now - self._first_kill
         if self._empty_looks >= 2 or since_kill > self._kill_wait:
             forced = list(self._forced.values())
-            return Swept(forced[:500], self._leftovers[:500], procs.describe_all(alive))
+            return TornDown(forced[:500], self._leftovers[:500], procs.describe_all(alive))
         self.lingering = alive if since_kill > KILL_WAIT else []
         if now >= self._kill_at:
             self._first_kill = self._first_kill or now
@@ -109,7 +109,7 @@ class Sweep:
         for process in alive if fresh else ():
             procs.send(process, signal.SIGCONT)  # a stopped process cannot act on SIGTERM
 
-    def run(self) -> Swept:
+    def run(self) -> TornDown:
         while (result := self.step()) is None:
             time.sleep(self.pause)
         return result
