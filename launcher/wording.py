@@ -1,7 +1,9 @@
 """Small pieces of phrasing that many messages share."""
 
+import math
 import re
 import signal
+import textwrap
 from collections.abc import Iterable, Sequence
 
 from launcher.common import debuglog
@@ -17,8 +19,6 @@ def printable(text: str) -> str:
 
 def wrap(text: str, width: int) -> str:
     """Breaks long lines between words. Quoted code, and commands that are meant to be pasted, stay whole."""
-    import textwrap
-
     lines = []
     for line in text.split("\n"):
         if len(line) <= width or re.match(r" *\| |    \S*[:^]|.*: launch cleanup ", line):
@@ -43,7 +43,11 @@ def columns(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> list[s
 
 
 def count(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+    """`1 host` or `1,024 hosts`. Give `plural` where it is not the noun with an s."""
+    if number == 1:
+        return f"1 {noun}"
+    plural = plural or f"{noun}s"
+    return f"{number:,} {plural}"
 
 
 def spans(numbers: Iterable[int]) -> str:
@@ -58,13 +62,18 @@ def spans(numbers: Iterable[int]) -> str:
 
 
 def ranks(numbers: Iterable[int]) -> str:
+    """`rank 3` or `ranks 0-3, 6`."""
     distinct = set(numbers)
-    return f"{'rank' if len(distinct) == 1 else 'ranks'} {spans(distinct)}"
+    noun = "rank" if len(distinct) == 1 else "ranks"
+    return f"{noun} {spans(distinct)}"
 
 
 def some(names: Sequence[str], most: int = 6) -> str:
+    """Lists the first names, and counts the rest: `a, b and 5 more`."""
     shown = ", ".join(names[:most])
-    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+    if len(names) <= most:
+        return shown
+    return f"{shown} and {len(names) - most:,} more"
 
 
 def clip(text: str, most: int) -> str:
@@ -80,13 +89,17 @@ def duration(seconds: float) -> str:
         return f"{seconds:.0f} s"
     if seconds < 7200:
         return f"{seconds / 60:.0f} min"
-    return f"{round(seconds / 3600, 1):g} h" if seconds < 172800 else f"{seconds / 86400:.0f} days"
+    if seconds < 172800:
+        return f"{round(seconds / 3600, 1):g} h"
+    return f"{seconds / 86400:.0f} days"
 
 
 def size(n_bytes: float) -> str:
     if n_bytes >= 1 << 30:
         return f"{n_bytes / (1 << 30):.1f} GiB"
-    return f"{n_bytes / (1 << 20):.0f} MiB" if n_bytes >= 1 << 20 else f"{-(-n_bytes // 1024):.0f} KiB"
+    if n_bytes >= 1 << 20:
+        return f"{n_bytes / (1 << 20):.0f} MiB"
+    return f"{math.ceil(n_bytes / 1024)} KiB"
 
 
 def signal_name(number: int) -> str:

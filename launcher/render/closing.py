@@ -1,4 +1,4 @@
-"""The last words on a run, from its report."""
+"""The messages that are printed when a run ends, made from its report."""
 
 from collections.abc import Collection, Mapping
 
@@ -8,7 +8,7 @@ from launcher.results.report import Report
 
 
 def closing_words(report: Report, logs: str) -> list[tuple[str, str]]:
-    """Each text with its level. The verdict comes last, where the eye is."""
+    """Returns each message with its level. The verdict comes last, where the user looks first."""
     words = [(note, "warning") for note in report["notes"]]
     if report["ranks"]:
         words += [(text, "") for text in output_folders(report["synced"])]
@@ -31,7 +31,7 @@ def describe_time(report: Report) -> str:
 
 
 def beside_tracebacks(conclusion: Conclusion, shown_by: int | None, left_out: Collection[int]) -> str:
-    """The summary for a terminal, on which the traceback that it quotes may stand already.
+    """Returns the summary for a terminal, without repeating a traceback that is already on the screen.
 
     `shown_by` is the rank that printed it there. The tracebacks of the ranks in `left_out` were not shown.
     """

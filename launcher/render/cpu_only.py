@@ -21,7 +21,7 @@ def cpu_finding(finding: OnCpu, state: AttemptState) -> PerformanceWarning:
 
 
 def closing_remark(state: AttemptState) -> str:
-    """What must follow "2 workers finished in 3 s" for that to be true of a job that was given GPUs."""
+    """Returns what to add to "2 workers finished in 3 s" if they were given GPUs but ran on the CPU."""
     if state.reuses_ranks:
         was_found = any(warning.kind == _KIND for warning in state.performance_warnings)
         return ", but torch ran on the CPU in some or all of them" if was_found else ""

@@ -34,7 +34,8 @@ def explain_failed_start(said: str, hosts: str, torch: str) -> list[str]:
 
 def old_driver(version: int, hosts: str, torch: str) -> list[str]:
     """`version` is the newest CUDA that the driver supports, as CUDA numbers it: 12040 for 12.4."""
-    major, minor = version // 1000, version % 1000 // 10
+    major = version // 1000
+    minor = version % 1000 // 10
     build = f"torch {torch}" if torch else "this build of torch"
     return [
         f"The NVIDIA driver on {hosts} is too old for {build}: it supports CUDA up to {major}.{minor}.",

@@ -11,16 +11,16 @@ HELD_BACK = (
 
 
 def describe_error(error: Error) -> str:
-    frame = stacks.own_frame(error.stack)
-    return wording.clip(error.message.splitlines()[0], 200) + (
-        f", raised in {stacks.short(frame)}" if frame else ""
-    )
+    text = wording.clip(error.message.splitlines()[0], 200)
+    if frame := stacks.own_frame(error.stack):
+        text += f", raised in {stacks.short(frame)}"
+    return text
 
 
 def also_handling(snapshots: Snapshots, world_size: int) -> list[str]:
     """The exceptions of ranks that wait for their peers. Those may be harmless, but must not be lost."""
     errors = {rank: describe_error(each.handling) for rank, each in snapshots.items() if each.handling}
-    groups = stacks.group_by(errors) if len(errors) < world_size else []
-    return [
-        f"An exception is being handled in {wording.ranks(ranks)}: {error}" for error, ranks in groups[:2]
-    ]
+    if len(errors) >= world_size:
+        return []
+    groups = stacks.group_by(errors)[:2]
+    return [f"An exception is being handled in {wording.ranks(ranks)}: {error}" for error, ranks in groups]

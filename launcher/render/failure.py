@@ -44,9 +44,9 @@ def describe_failure(verdict: Verdict, found: Sequence[Failure], state: AttemptS
 
 
 def _count_repeated(quoted: Sequence[str], failure: Failure) -> int:
-    """How many of the quoted lines a traceback on the screen makes needless.
+    """Counts the quoted lines that can be left out when the traceback is already on the screen.
 
-    The message below the frames is among them only if the headline gives it, which takes a probe.
+    The error's message, below the frames, is counted only if the headline gives it too. That needs a probe.
     """
     frames = [index for index, line in enumerate(quoted) if _FRAME.match(line)]
     if not frames or (failure.error and failure.certain):
@@ -116,7 +116,7 @@ def _advice(state: AttemptState, failure: Failure) -> list[str]:
 
 
 def _excerpt(failure: Failure, room: int) -> tuple[list[str], bool]:
-    """The lines to quote, and whether that is all of them. If not, one line of `room` is left to say so."""
+    """Returns the lines to quote, and whether none was left out. If some were, one line of `room` stays free."""
     if failure.signum and failure.stack and not failure.error:
         frames = [f'  File "{f.file}", line {f.line}, in {f.function}' for f in reversed(failure.stack[:8])]
         lines = [*failure.details.splitlines()[-3:], "Python stack (most recent call last):", *frames]
@@ -133,7 +133,7 @@ def _excerpt(failure: Failure, room: int) -> tuple[list[str], bool]:
 
 
 def _gist(failure: Failure) -> object:
-    """What makes two failures alike. Messages differ in ranks and pids, so errors go by their type and location."""
+    """Returns a key that similar failures share: the error's type and location, since messages hold ranks and pids."""
     error = failure.error
     if error is None:
         return failure.exit_code
@@ -156,7 +156,7 @@ def _others(first: Failure, rest: Sequence[Failure]) -> list[str]:
 
 
 def describe_timeout(stall: Stalled, timed_out: Sequence[Failure], state: AttemptState) -> list[str]:
-    """A stall on which the backend gave up."""
+    """Describes a stall that ended when the backend timed out."""
     first = timed_out[0]
     lines = [line.removeprefix("  ") for line in stall_until(stall, state, first.time).splitlines()]
     if stall.culprits:
@@ -178,7 +178,7 @@ def describe_timeout(stall: Stalled, timed_out: Sequence[Failure], state: Attemp
 def describe_absence(
     verdict: Verdict, absence: Absence, found: Sequence[Failure], state: AttemptState
 ) -> list[str]:
-    """Ranks that left or never came, or a collective that was called without them."""
+    """Describes ranks that left or never came, or a collective that was called without them."""
     first = found[0]
     who = _who(state, verdict.culprits[0])
     advice = parting.divergence_advice(absence.divergence) if absence.divergence else []
@@ -199,7 +199,7 @@ def describe_absence(
 
 
 def describe_mistake(mistake: Mistake, first: Failure, state: AttemptState) -> list[str]:
-    """One of the usual mistakes, and the failure that came of it."""
+    """Describes one of the usual mistakes, and the failure that it caused."""
     what = mistake.found
     if isinstance(what, ChildJoin):
         lines = [f"a child process of {_who(state, what.rank)} tried to join the job"]
@@ -233,7 +233,7 @@ def _describe_parting(what: Parting, snapshots: Snapshots, first: Failure, state
 
 
 def describe_abort(found: Sequence[Failure]) -> list[str]:
-    """NCCL's watchdog gave up before a stall was seen."""
+    """Describes a timeout of NCCL's watchdog that came before the launcher saw a stall."""
     first = found[0]
     ranks = wording.ranks(each.rank for each in found)
     lines = [

@@ -98,7 +98,7 @@ def stall_until(stall: Stalled, state: AttemptState, time: float) -> str:
 
 
 def announcement(finding: Occurrence, state: AttemptState) -> tuple[str, str] | None:
-    """The text and its level."""
+    """Returns the message and its level, or None if the user is not told of this finding."""
     plan = state.plan
     if isinstance(finding, Stalled) and finding.details:
         return f"{finding.text}\n{finding.details}", "warning"
@@ -119,7 +119,7 @@ def announcement(finding: Occurrence, state: AttemptState) -> tuple[str, str] | 
 
 
 def as_notice(finding: Occurrence) -> tuple[str, list[int]] | None:
-    """The event and the culprits that `--on-event` is told of an announced finding."""
+    """Returns the event's name and the culprits that `--on-event` gets for an announced finding."""
     if isinstance(finding, Stalled):
         return "stall", finding.culprits
     if isinstance(finding, Slow):
@@ -128,7 +128,9 @@ def as_notice(finding: Occurrence) -> tuple[str, list[int]] | None:
         return _EVENTS_OF_WARNINGS.get(finding.kind, "slow-job"), finding.ranks
     if isinstance(finding, GpuTrouble):
         return "hardware", finding.ranks
-    return ("recovery", []) if isinstance(finding, Recovered) else None
+    if isinstance(finding, Recovered):
+        return "recovery", []
+    return None
 
 
 def describe_fault(error: Exception) -> str:
@@ -145,6 +147,7 @@ def describe_slow(slow: Slow, state: AttemptState) -> str:
     if slow.step_seconds:
         step = slow.step_seconds
         cost += f", about {wording.duration(slow.share * step)} of each {wording.duration(step)} step"
-    where = f"\n  its extra time goes to {stacks.short(Frame(*slow.line))}" if slow.line else ""
-    headline = f"rank {slow.rank} ({stacks.whereabouts(state.plan, slow.rank, None)}) is slow"
-    return "\n  ".join([headline, cost + where, *evidence_for([slow.rank], state)])
+    lines = [f"rank {slow.rank} ({stacks.whereabouts(state.plan, slow.rank, None)}) is slow", cost]
+    if slow.line:
+        lines.append(f"its extra time goes to {stacks.short(Frame(*slow.line))}")
+    return "\n  ".join([*lines, *evidence_for([slow.rank], state)])

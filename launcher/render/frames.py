@@ -13,9 +13,17 @@ _WRAPPERS = re.compile(r"_*(?:wrap|decorat|inner$|call__$|<)")
 
 
 def own_frame(stack: Stack) -> Frame | None:
-    """The user's innermost; for code that is all installed, the innermost outside torch and the standard library."""
-    installed = filter(_is_in_framework, stack)
-    return next((f for f in stack if f.is_users), None) or next(installed, stack[0] if stack else None)
+    """Returns the frame that stands for a stack: the innermost one in the user's code.
+
+    If all the code is installed, it is the innermost outside torch and the standard library, or else the innermost.
+    """
+    for frame in stack:
+        if frame.is_users:
+            return frame
+    for frame in stack:
+        if _is_in_framework(frame):
+            return frame
+    return stack[0] if stack else None
 
 
 def below(stack: Stack) -> Stack:
@@ -25,12 +33,13 @@ def below(stack: Stack) -> Stack:
 
 
 def telling(stack: Stack, rivals: Collection[Stack]) -> list[Frame]:
-    """The frames below the own one that set a stack apart from others with that own frame, the best first.
+    """Returns the library frames in which a stack differs from rivals with the same `own_frame`, the best first.
 
-    The best is the innermost of a framework such as Lightning, since that says what the rank is at. The next is
+    The best is the innermost of a framework such as Lightning, since that says what the rank is doing. The next is
     the outermost, which says how it got there.
     """
-    own, inside = own_frame(stack), below(stack)
+    own = own_frame(stack)
+    inside = below(stack)
     alike = [each for each in rivals if own_frame(each) == own and below(each) != inside]
     others = [set(below(each)) for each in alike]
     apart = [frame for frame in inside if others and not any(frame in each for each in others)]
@@ -38,7 +47,8 @@ def telling(stack: Stack, rivals: Collection[Stack]) -> list[Frame]:
     apart = [frame for frame in apart if not _WRAPPERS.match(frame.function)] or apart
     shared = {(frame.file, frame.function) for each in others for frame in each}
     calls = [frame for frame in apart if (frame.file, frame.function) not in shared] or apart
-    best = [*filter(_is_in_framework, calls)][:1] or [*filter(_is_in_framework, apart)][:1]
+    in_frameworks = [frame for frame in (*calls, *apart) if _is_in_framework(frame)]
+    best = in_frameworks[:1]
     if any(len(below(each)) >= MOST_FRAMES for each in alike):  # its outer frames are cut, and may be ours
         return best or calls[:1]
     return list(dict.fromkeys([*best, *calls[-1:], *apart[-1:]]))
@@ -58,7 +68,7 @@ def long(frame: Frame) -> str:
 
 
 def _line(frame: Frame) -> str:
-    """A C frame has none."""
+    """Returns `:12`, or nothing for a C frame, which has no line."""
     return f":{frame.line}" if frame.line else ""
 
 

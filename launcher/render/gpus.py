@@ -82,18 +82,12 @@ class GpuTable:
     def _gpu_row(self, label: str, gpu: Document) -> str:
         use = "-" if gpu["busy"] is None else f"{gpu['busy']}%"
         troubles = sorted(gpu["troubles"], key=lambda each: not each["is_fault"])
-        health = troubles[0]["kind"].replace("throttled", "slowed") if troubles else "-"
+        health = "-"
+        if troubles:
+            health = troubles[0]["kind"].replace("throttled", "slowed")
         index = f"{gpu['index']}*" if gpu["is_mig"] else gpu["index"]
         model = re.sub(r"^(NVIDIA |Tesla |GeForce )+", "", gpu["name"])
-        return self._row(
-            label,
-            index,
-            model,
-            self._memory(gpu),
-            use,
-            health,
-            _held_by(gpu),
-        )
+        return self._row(label, index, model, self._memory(gpu), use, health, _held_by(gpu))
 
     def _memory(self, gpu: Document) -> str:
         if not gpu["total"] or gpu["used"] is None:
@@ -114,11 +108,13 @@ def _held_by(gpu: Document) -> str:
     if not gpu["holders"]:
         return "free" if gpu["free"] else "a hidden process"
     first, *others = sorted(gpu["holders"], key=lambda each: -(each["memory"] or 0))
-    return (f"+{len(others)} " if others else "") + _holder(first)
+    if others:
+        return f"+{len(others)} {_holder(first)}"
+    return _holder(first)
 
 
 def _holder(holder: Holder) -> str:
-    """Without the interpreter, which says least."""
+    """Returns the process's user and command. The interpreter is left out, to save room."""
     if holder["user"] is None:
         return f"pid {holder['pid']}"
     words = (holder["command"] or "").split()

@@ -30,7 +30,10 @@ def evidence_for(ranks: Iterable[int], state: AttemptState, kinds: Container[str
 
 
 def evidence_in_a_verdict(culprits: Iterable[int], state: AttemptState) -> list[str]:
-    """Faults that came during the attempt, on any GPU, and the culprits' older faults and lesser Xids."""
+    """Describes the GPU faults that may have ended an attempt.
+
+    Those are new faults on any GPU, and the older faults and lesser Xids of the culprits' GPUs.
+    """
     blamed = set(culprits)
 
     def may_have_ended_it(trouble: p.GpuTrouble) -> bool:
@@ -40,7 +43,8 @@ def evidence_in_a_verdict(culprits: Iterable[int], state: AttemptState) -> list[
         return trouble.kind.startswith("xid-") and is_culprits
 
     faults = sorted(filter(may_have_ended_it, state.troubles), key=lambda each: not each.is_fault)
-    return [
-        f"{describe_trouble(each, state.plan)}{', which may be the cause' if each.is_new else ', as before the job'}."
-        for each in faults[:_MOST_LINES]
-    ]
+    lines = []
+    for fault in faults[:_MOST_LINES]:
+        remark = "which may be the cause" if fault.is_new else "as before the job"
+        lines.append(f"{describe_trouble(fault, state.plan)}, {remark}.")
+    return lines

@@ -7,31 +7,33 @@ from launcher.diagnosis.mistakes.children import ChildJoin
 from launcher.diagnosis.mistakes.joining import Misjoin
 from launcher.planning.model import Plan
 from launcher.render import stacks
-from launcher.render.rows import Row
+from launcher.render.rows import Row, culprits_first
 
 _DROP_SPAWN = "Drop mp.spawn and call its function with RANK, or run one worker with --nproc-per-node 1."
 
 
 def misjoin_rows(misjoin: Misjoin, plan: Plan) -> list[Row]:
-    """What each call really used. Ranks that keep to their planned number are folded."""
+    """Shows the address, rank and size that each call really used. Ranks that kept their number share a row."""
 
-    def used(rank: int, call: Join) -> tuple[bool, str]:
+    def describe(rank: int, call: Join) -> str:
+        text = "joins"
+        if len(plan.hosts) > 1:
+            text = f"on {plan.workers[rank].host} joins"
+        if call.address:
+            text += f" at {call.address}:{call.port}"
         number = "its own rank" if call.rank == rank else f"rank {call.rank}"
-        store = f" at {call.address}:{call.port}" if call.address else ""
-        where = f", in {stacks.short(call.at)}" if call.at else ""
-        host = f"on {plan.workers[rank].host} " if len(plan.hosts) > 1 else ""
-        return rank in misjoin.culprits, f"{host}joins{store} as {number} of {call.size}{where}"
+        text += f" as {number} of {call.size}"
+        if call.at:
+            text += f", in {stacks.short(call.at)}"
+        return text
 
-    groups = stacks.group_by({rank: used(rank, call) for rank, call in misjoin.calls.items()})
-    groups.sort(key=lambda group: not group[0][0])
-    return [
-        Row("differs" if is_named else "waiting", wording.ranks(ranks), what)
-        for (is_named, what), ranks in groups
-    ]
+    texts = {rank: describe(rank, call) for rank, call in misjoin.calls.items()}
+    return culprits_first(texts, misjoin.culprits)
 
 
 def misjoin_advice(misjoin: Misjoin, plan: Plan) -> list[str]:
-    who, call = wording.ranks(misjoin.culprits), misjoin.calls[misjoin.culprits[0]]
+    who = wording.ranks(misjoin.culprits)
+    call = misjoin.calls[misjoin.culprits[0]]
     planned = f"{call.planned_address}:{call.planned_port}"
     keep = "Leave MASTER_ADDR and MASTER_PORT as they are, and give init_process_group no init_method."
     if misjoin.what == "port":

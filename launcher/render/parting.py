@@ -10,7 +10,7 @@ from launcher.diagnosis.mistakes.tensors import Disagreement
 from launcher.probe.pytorch.entries import is_nccl
 from launcher.render import stacks
 from launcher.render.exceptions import HELD_BACK
-from launcher.render.rows import Row
+from launcher.render.rows import Row, culprits_first
 
 _MOST_COUNTS = 4
 _EQUAL_BATCHES = (
@@ -89,26 +89,23 @@ def _call_with_its_tensor(call: Call) -> str:
 
 
 def last_calls(calls: Sequence[Call]) -> str:
-    def one(call: Call) -> str:
-        frame = stacks.own_frame(call.stack)
-        return _call_with_its_tensor(call) + (f" in {stacks.short(frame)}" if frame else "")
+    def describe(call: Call) -> str:
+        text = _call_with_its_tensor(call)
+        if frame := stacks.own_frame(call.stack):
+            text += f" in {stacks.short(frame)}"
+        return text
 
-    return f"its last collectives, the latest first: {'; '.join(map(one, calls[:-3:-1]))}"
+    latest = "; ".join(describe(call) for call in reversed(calls[-2:]))
+    return f"its last collectives, the latest first: {latest}"
 
 
 def parting_rows(parting: Parting, snapshots: Snapshots) -> list[Row]:
     """Each side's line, operation and tensor, the culprits first."""
-    disagreement, named = parting.disagreement, set(parting.culprits)
-    locations = _call_locations(disagreement, snapshots)
-    keys = {
-        rank: (rank in named, ", ".join(filter(None, [locations[rank], describe_call(call)])))
-        for rank, call in disagreement.calls.items()
-    }
-    groups = sorted(stacks.group_by(keys), key=lambda group: not group[0][0])
-    return [
-        Row("differs" if is_named else "waiting", wording.ranks(ranks), what)
-        for (is_named, what), ranks in groups
-    ]
+    locations = _call_locations(parting.disagreement, snapshots)
+    texts = {}
+    for rank, call in parting.disagreement.calls.items():
+        texts[rank] = ", ".join(filter(None, [locations[rank], describe_call(call)]))
+    return culprits_first(texts, parting.culprits)
 
 
 def _call_locations(disagreement: Disagreement, snapshots: Snapshots) -> dict[int, str]:
@@ -116,29 +113,32 @@ def _call_locations(disagreement: Disagreement, snapshots: Snapshots) -> dict[in
     then = {}
     for rank, call in disagreement.calls.items():
         snapshot = snapshots[rank]
-        stack = call.stack or (snapshot.raised.stack if snapshot.raised else snapshot.stack)
+        stack = snapshot.raised.stack if snapshot.raised else snapshot.stack
+        stack = call.stack or stack
         is_pending = any((each.group, each.seq) == (call.group, call.seq) for each in snapshot.operations)
         is_there = is_pending or call.seq >= snapshot.issued(call.group)
         if call.stack or (is_there and not is_nccl(call.group)):
-            then[rank] = snapshot._replace(
-                stack=stack, source="probe" if stack else snapshot.source, exit=None
-            )
+            source = "probe" if stack else snapshot.source
+            then[rank] = snapshot._replace(stack=stack, source=source, exit=None)
     locations = stacks.locations(then)
-    unknown = "from C++, as DDP does in backward()"
-    return {
-        rank: locations.get(rank, "" if snapshots[rank].source == "dump" else unknown)
-        for rank in disagreement.calls
-    }
+    for rank in disagreement.calls.keys() - locations.keys():
+        if snapshots[rank].source == "dump":
+            locations[rank] = ""
+        else:
+            locations[rank] = "from C++, as DDP does in backward()"
+    return locations
 
 
 def parting_advice(parting: Parting) -> list[str]:
-    disagreement, divergence = parting.disagreement, parting.divergence
+    disagreement = parting.disagreement
+    divergence = parting.divergence
     if parting.error:
         return [HELD_BACK]
     if divergence and divergence.reason:
         return ["These operations can never meet.", *divergence_advice(divergence)]
     calls = disagreement.calls.values()
-    lines = {frame.spot for call in calls if (frame := stacks.own_frame(call.stack))}
+    frames = [stacks.own_frame(call.stack) for call in calls]
+    lines = {frame.spot for frame in frames if frame}
     is_one_call = len(lines) <= 1 and len({bool(call.stack) for call in calls}) == 1
     if not disagreement.is_about_tensors or not is_one_call:
         advice = "These operations can never meet. Look for a branch that only some ranks take."
@@ -146,27 +146,35 @@ def parting_advice(parting: Parting) -> list[str]:
         advice = "The tensors' dtypes differ. Cast them to one; a NumPy scalar, for example, makes float64."
     else:
         advice = "The tensors' sizes differ. Pad them to one size, or use all_gather_object."
-    return [advice, *(divergence_advice(divergence) if divergence else [])]
+    if divergence:
+        return [advice, *divergence_advice(divergence)]
+    return [advice]
 
 
 def divergence_advice(divergence: Divergence) -> list[str]:
-    counts, lines = divergence.counts, []
+    counts = divergence.counts
+    lines = []
     if counts:
         groups = stacks.group_by({rank: _count(count) for rank, count in counts.items()})
         parts = [f"{wording.ranks(ranks)}: {text}" for text, ranks in groups[:_MOST_COUNTS]]
-        lines.append(f"So far, {'; '.join(parts)}{'; ...' * (len(groups) > _MOST_COUNTS)}.")
+        if len(groups) > _MOST_COUNTS:
+            parts.append("...")
+        lines.append(f"So far, {'; '.join(parts)}.")
     if divergence.reason:
         cause, remedy = _CAUSES[divergence.reason]
         steps = {rank: count.steps + count.is_mid_step for rank, count in counts.items()}
         short = max(steps.values(), default=0) - steps.get(divergence.ranks[0], 0)
-        fewer = f"{'one optimizer step' if short == 1 else f'{short} optimizer steps'} fewer"
+        fewer = "one optimizer step fewer" if short == 1 else f"{short} optimizer steps fewer"
         lines.append(cause.format(who=wording.ranks(divergence.ranks), call=divergence.call, fewer=fewer))
-        lines.append(remedy.format(equal=_EQUAL_WITH_HOROVOD if divergence.with_horovod else _EQUAL_BATCHES))
+        equal = _EQUAL_WITH_HOROVOD if divergence.with_horovod else _EQUAL_BATCHES
+        lines.append(remedy.format(equal=equal))
     return lines
 
 
 def _count(count: Count) -> str:
-    batches = f" in {wording.count(count.batches, 'batch', 'batches')}" if count.batches else ""
-    return (
-        f"{wording.count(count.steps, 'optimizer step')}{' and one under way' * count.is_mid_step}{batches}"
-    )
+    text = wording.count(count.steps, "optimizer step")
+    if count.is_mid_step:
+        text += " and one under way"
+    if count.batches:
+        text += f" in {wording.count(count.batches, 'batch', 'batches')}"
+    return text

@@ -1,6 +1,6 @@
 """The aligned rows in which a report says who does what."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from launcher import wording
@@ -21,6 +21,17 @@ class Row(NamedTuple):
     what: str
 
 
+def culprits_first(texts: Mapping[int, str], culprits: Collection[int]) -> list[Row]:
+    """Makes one row for the ranks that share a text. The culprits' rows come first, and say that they differ."""
+    named = set(culprits)
+    differing = stacks.group_by({rank: text for rank, text in texts.items() if rank in named})
+    waiting = stacks.group_by({rank: text for rank, text in texts.items() if rank not in named})
+    return [
+        *(Row("differs", wording.ranks(ranks), text) for text, ranks in differing),
+        *(Row("waiting", wording.ranks(ranks), text) for text, ranks in waiting),
+    ]
+
+
 def at_most(rows: list[Row]) -> list[Row]:
     if len(rows) <= _MOST_ROWS:
         return rows
@@ -33,9 +44,10 @@ def aligned(rows: Sequence[Row]) -> list[str]:
 
 
 def located(role: str, ranks: Sequence[int], what: str, snapshots: Snapshots, plan: Plan | None) -> Row:
-    """With the host, and for a single rank its GPU and pid."""
+    """Makes a row that also names the ranks' hosts, and for a single rank its GPU and pid."""
     if plan and len(ranks) == 1:
         what = f"{stacks.whereabouts(plan, ranks[0], snapshots.get(ranks[0], UNHEARD).pid)}: {what}"
     elif plan:
-        what = f"{wording.some(list(dict.fromkeys(plan.workers[rank].host for rank in ranks)), 3)}: {what}"
+        hosts = dict.fromkeys(plan.workers[rank].host for rank in ranks)
+        what = f"{wording.some(list(hosts), 3)}: {what}"
     return Row(role, wording.ranks(ranks), what)

@@ -17,7 +17,7 @@ _LEAK = "Look for tensors that are kept from step to step, such as a loss that i
 
 def as_performance_warning(finding: f.SpeedFinding, state: AttemptState) -> PerformanceWarning:
     """The finding as it is recorded: in words, which later releases can still show."""
-    plan, ranks = state.plan, getattr(finding, "ranks", [])
+    plan = state.plan
     if isinstance(finding, f.InputBound):
         kind, lines = "input", _input(finding, plan)
     elif isinstance(finding, f.GarbageBound):
@@ -32,20 +32,19 @@ def as_performance_warning(finding: f.SpeedFinding, state: AttemptState) -> Perf
         kind, lines = "link", _link(finding, state)
     else:
         kind, lines = finding.resource, _filling(finding, plan)
-    share, left = (
-        (None, round(finding.seconds_left))
-        if isinstance(finding, f.Filling)
-        else (round(finding.share, 3), None)
-    )
-    return PerformanceWarning(
-        kind, "\n  ".join(lines), ranks, share, finding.line and list(finding.line[:3]), left
-    )
+    text = "\n  ".join(lines)
+    ranks = getattr(finding, "ranks", [])
+    line = list(finding.line[:3]) if finding.line else None
+    if isinstance(finding, f.Filling):
+        return PerformanceWarning(kind, text, ranks, None, line, round(finding.seconds_left))
+    return PerformanceWarning(kind, text, ranks, round(finding.share, 3), line)
 
 
 def _cost(share: float, step_seconds: float | None) -> str:
     if not step_seconds:
         return f"{share:.0%} of the time"
-    part, whole = wording.duration(share * step_seconds), wording.duration(step_seconds)
+    part = wording.duration(share * step_seconds)
+    whole = wording.duration(step_seconds)
     return f"{share:.0%} of the time, about {part} of each {whole} step"
 
 
@@ -61,8 +60,9 @@ def _who(ranks: list[int], plan: Plan) -> str:
 
 
 def _input(found: f.InputBound, plan: Plan) -> list[str]:
+    who = "every rank" if plan.world_size > 1 else "the worker"
     return [
-        f"input holds up {'every rank' if plan.world_size > 1 else 'the worker'}",
+        f"input holds up {who}",
         f"fetching batches takes {_cost(found.share, found.step_seconds)}",
         *_at("that is at", found.line),
         "Give the DataLoader more num_workers, with persistent_workers, or prepare the data in advance.",
@@ -70,26 +70,29 @@ def _input(found: f.InputBound, plan: Plan) -> list[str]:
 
 
 def _garbage(found: f.GarbageBound, plan: Plan) -> list[str]:
-    rotates = found.share >= 1.5 * found.own_share
-    return [
-        "the slow rank rotates, with Python's garbage collection"
-        if rotates
-        else "Python's garbage collection holds the job up",
-        f"it costs {_cost(found.share, found.step_seconds)}",
-        *[f"each rank collects for {found.own_share:.0%} of the time, and the others wait meanwhile"]
-        * rotates,
-        *_at("it is seen most at", found.line),
-        "Call gc.freeze() once the model and the data are loaded."
-        + " Or gc.disable(), with gc.collect() at the same step in all ranks." * (plan.world_size > 1),
-    ]
+    cost = f"it costs {_cost(found.share, found.step_seconds)}"
+    if found.share >= 1.5 * found.own_share:
+        lines = [
+            "the slow rank rotates, with Python's garbage collection",
+            cost,
+            f"each rank collects for {found.own_share:.0%} of the time, and the others wait meanwhile",
+        ]
+    else:
+        lines = ["Python's garbage collection holds the job up", cost]
+    remedy = "Call gc.freeze() once the model and the data are loaded."
+    if plan.world_size > 1:
+        remedy += " Or gc.disable(), with gc.collect() at the same step in all ranks."
+    return [*lines, *_at("it is seen most at", found.line), remedy]
 
 
 def _rotation(found: f.Rotation) -> list[str]:
-    remedy = (
-        "The ranks' work differs, as with uneven sequence lengths. Batch by length or by tokens, or pack sequences."
-        if found.is_uneven_work
-        else "Look for work that varies from step to step, such as uneven reads, and even it out or prefetch it."
-    )
+    if found.is_uneven_work:
+        remedy = (
+            "The ranks' work differs, as with uneven sequence lengths. "
+            "Batch by length or by tokens, or pack sequences."
+        )
+    else:
+        remedy = "Look for work that varies from step to step, such as uneven reads, and even it out or prefetch it."
     return [
         "the slow rank rotates: in each step the others wait for another",
         f"that costs {_cost(found.share, found.step_seconds)}",
@@ -106,10 +109,11 @@ def _slowdown(found: f.Slowdown, state: AttemptState) -> list[str]:
         "Save less often, or to a faster disk.",
         "Look for objects that pile up, or call gc.freeze().",
     )
-    where = f"the new time goes to {HEADINGS[NAMES[found.phase]]}" + (
-        f" in {_who(found.ranks, state.plan)}" if found.ranks else ""
-    )
-    before, after = wording.duration(found.before), wording.duration(found.after)
+    where = f"the new time goes to {HEADINGS[NAMES[found.phase]]}"
+    if found.ranks:
+        where += f" in {_who(found.ranks, state.plan)}"
+    before = wording.duration(found.before)
+    after = wording.duration(found.after)
     return [
         f"the job has become slower: a step takes {after}, and took {before}",
         f"that began at about step {found.since_step:,}, {wording.duration(found.seconds_ago)} earlier",
@@ -120,9 +124,12 @@ def _slowdown(found: f.Slowdown, state: AttemptState) -> list[str]:
 
 
 def _device(found: f.SlowDevice, state: AttemptState) -> list[str]:
-    one = len(found.ranks) == 1
+    who = _who(found.ranks, state.plan)
+    headline = f"the GPU of {who} is slow"
+    if len(found.ranks) > 1:
+        headline = f"the GPUs of {who} are slow"
     return [
-        f"the {'GPU' if one else 'GPUs'} of {_who(found.ranks, state.plan)} {'is' if one else 'are'} slow",
+        headline,
         f"the same part of a step takes {found.factor - 1:.0%} longer there",
         f"the others wait {_cost(found.share, found.step_seconds)}",
         *_at("they wait at", found.line),
@@ -132,15 +139,16 @@ def _device(found: f.SlowDevice, state: AttemptState) -> list[str]:
 
 
 def _link(found: f.SlowLink, state: AttemptState) -> list[str]:
-    took = f"exchanging {wording.size(found.bytes)} of gradients takes {wording.duration(found.transfer_seconds)}"
-    return [
+    lines = [
         "the link between the ranks is slow: even the last to come waits for the transfer",
         f"that costs {_cost(found.share, found.step_seconds)}",
-        *(
-            [f"{took}, which is {wording.size(found.bytes / found.transfer_seconds)}/s"]
-            if found.transfer_seconds
-            else []
-        ),
+    ]
+    if found.transfer_seconds:
+        took = wording.duration(found.transfer_seconds)
+        rate = wording.size(found.bytes / found.transfer_seconds)
+        lines.append(f"exchanging {wording.size(found.bytes)} of gradients takes {took}, which is {rate}/s")
+    return [
+        *lines,
         *_at("they wait at", found.line),
         *evidence_for(range(state.plan.world_size), state, kinds=("pcie",)),
         "Test the links with `launch check --speed`, choose another --interface, or accumulate gradients.",
@@ -150,16 +158,18 @@ def _link(found: f.SlowLink, state: AttemptState) -> list[str]:
 def _filling(found: f.Filling, plan: Plan) -> list[str]:
     if found.ranks:
         subject = "GPU memory" if found.resource == "gpu-memory" else "memory"
-        headline, remedy = f"the {subject} of {_who(found.ranks, plan)} grows steadily", _LEAK
+        headline = f"the {subject} of {_who(found.ranks, plan)} grows steadily"
+        remedy = _LEAK
     else:
         headline = f"{plan.hosts[found.host].label}: {found.name} is filling"
-        remedy = {
-            "disk": "Keep fewer checkpoints, make room, or write to another disk.",
-            "/dev/shm": "Look for a DataLoader's batches that are kept, or enlarge it.",
-        }.get(
-            found.name if found.name.startswith("/") else found.resource,
-            "The workers themselves do not grow. Look at their DataLoader's workers, and at other jobs.",
-        )
+        if found.name == "/dev/shm":
+            remedy = "Look for a DataLoader's batches that are kept, or enlarge it."
+        elif found.resource == "disk" and not found.name.startswith("/"):
+            remedy = "Keep fewer checkpoints, make room, or write to another disk."
+        else:
+            remedy = (
+                "The workers themselves do not grow. Look at their DataLoader's workers, and at other jobs."
+            )
     return [
         headline,
         f"it has taken {wording.size(found.rate * 60)} a minute for {wording.duration(found.seconds)}",

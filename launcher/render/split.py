@@ -57,7 +57,7 @@ def as_fields(split: Split | None, status: RankStatus, lately: bool) -> TimeRepo
 
 
 def alike(ranks: Sequence[Rank], most: int) -> list[Alike]:
-    """Ranks whose shares are close, with their medians. Closeness is loosened until so many groups are enough."""
+    """Puts ranks with similar shares into at most `most` groups. The tolerance grows until that many are enough."""
     measured = [each for each in ranks if each.get("split")]
     tolerance = _ALIKE
     while (groups := _groups(measured, tolerance, most)) is None:
@@ -90,7 +90,7 @@ def _median_of(group: Sequence[Rank], name: str) -> float | None:
 
 
 def busiest_lines(ranks: Sequence[Rank], most: int) -> list[TopLine]:
-    """Each with the ranks that spend much time there, and its usual share among those."""
+    """Returns the lines that take the most time, each with the ranks that spend it there and their median share."""
     shares: dict[tuple[str, str], dict[int, float]] = {}
     for rank in ranks:
         for line in rank.get("lines", ()):
@@ -110,27 +110,22 @@ def who(ranks: Sequence[int]) -> str:
 
 
 def split_table(ranks: Sequence[Rank], most_rows: int, most_lines: int) -> list[str]:
-    """Empty if nothing was measured."""
+    """Draws the table of where the time goes, and that of the top lines. Empty if nothing was measured."""
     if not (groups := alike(ranks, most_rows)):
         return []
-    rows = [
-        [who(each.ranks), *(None if share is None else f"{share:.0%}" for share in each.split.values())]
-        for each in groups
-    ]
+    rows = []
+    for group in groups:
+        shares = [None if share is None else f"{share:.0%}" for share in group.split.values()]
+        rows.append([who(group.ranks), *shares])
     lines = table(["rank", *HEADINGS.values()], rows)
     if all(each.split["peers"] is None for each in groups):
         lines.append(
             "Waiting for peers is part of compute here: on GPUs it takes DDP, or FSDP with --gpu-timing."
         )
-    tops = [
-        (
-            f"{each.share:.0%}",
-            HEADINGS[each.phase],
-            who(each.ranks) if len(ranks) > 1 else None,
-            each.location,
-        )
-        for each in busiest_lines(ranks, most_lines)
-    ]
+    tops = []
+    for top in busiest_lines(ranks, most_lines):
+        whose = who(top.ranks) if len(ranks) > 1 else None
+        tops.append((f"{top.share:.0%}", HEADINGS[top.phase], whose, top.location))
     if tops:
         lines += ["", *table(["share", "phase", "rank", "top lines"], tops)]
     return lines

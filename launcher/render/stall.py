@@ -1,7 +1,7 @@
 """A stall in words."""
 
 from launcher import wording
-from launcher.diagnosis.evidence import UNHEARD, Snapshots
+from launcher.diagnosis.evidence import UNHEARD, Error, Snapshots
 from launcher.diagnosis.stall.search import Kind, Stall
 from launcher.diagnosis.stall.waits import Wait
 from launcher.planning.model import Plan
@@ -19,53 +19,57 @@ _ADVICE = {
 
 
 def describe_stall(stall: Stall, snapshots: Snapshots, plan: Plan | None) -> str:
-    """Dumps come without a plan, and do not say for how long the stall has lasted."""
+    """Says who waits for whom, and what to do. For dumps there is no plan, and the stall's length is not known."""
     lasted = f" for {wording.duration(stall.seconds)}" if plan else ""
     lines = [f"stalled{lasted} in {_operation(stall.waits[0])}"]
-    if stall.handling is not None and (
-        error := (stall.parting and stall.parting.error) or snapshots[stall.handling].handling
-    ):
+    if error := _handled_error(stall, snapshots):
         lines[0] += f", while rank {stall.handling} handles an exception"
         lines.append(exceptions.describe_error(error))
-    advice = _advice(stall, snapshots, plan)
     if stall.misjoin and plan:
-        shown, advice = (
-            rows.at_most(joining.misjoin_rows(stall.misjoin, plan)),
-            joining.misjoin_advice(stall.misjoin, plan),
-        )
+        shown = rows.at_most(joining.misjoin_rows(stall.misjoin, plan))
+        advice = joining.misjoin_advice(stall.misjoin, plan)
     elif stall.parting:
-        shown, advice = (
-            rows.at_most(parting.parting_rows(stall.parting, snapshots)),
-            parting.parting_advice(stall.parting),
-        )
+        shown = rows.at_most(parting.parting_rows(stall.parting, snapshots))
+        advice = parting.parting_advice(stall.parting)
     else:
         locations = stacks.locations({rank: snapshots[rank] for wait in stall.waits for rank in wait.waiting})
         waiting = [row for wait in stall.waits for row in _waiting_rows(stall, wait, locations)]
         shown = rows.at_most(_culprit_rows(stall, snapshots, plan)) + rows.at_most(waiting)
+        advice = _advice(stall, snapshots, plan)
     if stall.handling is None:
-        advice += exceptions.also_handling(
-            {r: snapshots[r] for wait in stall.waits for r in wait.order}, len(snapshots)
-        )
+        involved = {rank: snapshots[rank] for wait in stall.waits for rank in wait.order}
+        advice += exceptions.also_handling(involved, len(snapshots))
     return "\n  ".join([*lines, *rows.aligned(shown), *advice])
+
+
+def _handled_error(stall: Stall, snapshots: Snapshots) -> Error | None:
+    if stall.handling is None:
+        return None
+    if stall.parting and stall.parting.error:
+        return stall.parting.error
+    return snapshots[stall.handling].handling
 
 
 def describe_stacks(stall: Stall, snapshots: Snapshots) -> str:
     involved = {*stall.culprits, *stall.suspects, *(rank for wait in stall.waits for rank in wait.order)}
-    lines = stacks.folded_stacks(
-        {rank: snapshots[rank] for rank in involved if rank in snapshots}, stall.culprits
-    )
+    seen = {rank: snapshots[rank] for rank in involved if rank in snapshots}
+    lines = stacks.folded_stacks(seen, stall.culprits)
     return "\n".join(f"  {line}" for line in lines)
 
 
 def describe_outlook(stall: Stall, stall_timeout: float | None, progress_timeout: float | None) -> str:
     operation = stall.waits[0].operation
-    backend = _BACKENDS.get("horovod" if operation.kind == "horovod" else operation.backend, "torch")
+    backend = _BACKENDS.get(operation.backend, "torch")
+    if operation.kind == "horovod":
+        backend = "Horovod"
     if operation.starting:
         theirs = "NCCL is still making its communicator, and may wait for ever"
     elif stall.timeout:
         theirs = f"{backend} gives up after {wording.duration(stall.timeout)}"
+    elif backend == "Horovod":
+        theirs = "Horovod itself waits for ever"
     else:
-        theirs = "Horovod itself waits for ever" if backend == "Horovod" else "Its own timeout is not known"
+        theirs = "Its own timeout is not known"
     if stall.proven_for is not None:
         return f"  {theirs}; the job will be ended before that, since it cannot go on."
     if stall_timeout is not None:
@@ -79,21 +83,43 @@ def describe_outlook(stall: Stall, stall_timeout: float | None, progress_timeout
 
 
 def _operation(wait: Wait) -> str:
+    """Names the operation that the ranks wait in, such as `all_reduce (collective 7 of the default group)`."""
     operation = wait.operation
-    op, ranks = operation.op, wait.members
     if operation.kind == "transfer":
-        peer = wording.ranks(ranks) if len(ranks) == 1 else "any rank" if ranks else "an unknown rank"
-        return f"{op} {'to' if op == 'send' else 'from'} {peer}"
-    is_default = operation.ranks is None
-    members = f"the group of {wording.ranks(ranks)}" if ranks else "a group whose members are not known"
-    group = "the default group" if is_default else members
+        direction = "to" if operation.op == "send" else "from"
+        return f"{operation.op} {direction} {_peer(wait)}"
     if operation.kind == "collective":
-        label = f' "{operation.label}"' if operation.label else ""
-        position = f"collective {operation.seq} of {group}{label}"
-        return f"{op} ({position})" if op else position
-    name = f' "{operation.name}"' if operation.name else ""
-    details = [*(["Horovod"] if operation.kind == "horovod" else []), *([] if is_default else [group])]
-    return f"{op}{name}" + (f" ({', '.join(details)})" if details else "")
+        position = f"collective {operation.seq} of {_group(wait)}"
+        if operation.label:
+            position += f' "{operation.label}"'
+        return f"{operation.op} ({position})" if operation.op else position
+    text = operation.op
+    if operation.name:
+        text += f' "{operation.name}"'
+    details = []
+    if operation.kind == "horovod":
+        details.append("Horovod")
+    if operation.ranks is not None:
+        details.append(_group(wait))
+    if details:
+        text += f" ({', '.join(details)})"
+    return text
+
+
+def _peer(transfer: Wait) -> str:
+    if not transfer.members:
+        return "an unknown rank"
+    if len(transfer.members) > 1:
+        return "any rank"
+    return wording.ranks(transfer.members)
+
+
+def _group(wait: Wait) -> str:
+    if wait.operation.ranks is None:
+        return "the default group"
+    if not wait.members:
+        return "a group whose members are not known"
+    return f"the group of {wording.ranks(wait.members)}"
 
 
 def _advice(stall: Stall, snapshots: Snapshots, plan: Plan | None) -> list[str]:
@@ -101,9 +127,14 @@ def _advice(stall: Stall, snapshots: Snapshots, plan: Plan | None) -> list[str]:
         return joining.child_join_advice(stall.child_join)
     if stall.handling is not None and stall.kind in (Kind.MISMATCH, Kind.CYCLE):
         return [exceptions.HELD_BACK]
-    lead, is_live, divergence = stall.waits[0], plan is not None, stall.divergence
-    lines = [_ADVICE[stall.kind]] if stall.kind in _ADVICE and not (divergence and divergence.reason) else []
-    lines += parting.divergence_advice(divergence) if divergence else []
+    lead = stall.waits[0]
+    is_live = plan is not None
+    divergence = stall.divergence
+    lines = []
+    if stall.kind in _ADVICE and not (divergence and divergence.reason):
+        lines.append(_ADVICE[stall.kind])
+    if divergence:
+        lines += parting.divergence_advice(divergence)
     lines += standstill.notes(stall.culprits, snapshots)
     if stall.kind is Kind.STUCK and stall.handling is None and not divergence:
         lines += _everyone_is_there(lead, is_live)
@@ -166,16 +197,20 @@ def _culprit_rows(stall: Stall, snapshots: Snapshots, plan: Plan | None) -> list
     def state(rank: int) -> tuple[str, str]:
         snapshot = snapshots.get(rank, UNHEARD)
         if rank in behind:
-            location = stacks.location(snapshot)
-            cpu = f"; {'its CPU is' if plan else 'it was issued'} {location}" if location else ""
-            return "behind", f"its device has not got as far as its peers'{cpu}"
-        if plan is None and snapshot.source != "dump":
-            return "missing", "no dump to read"
-        if plan is None:  # a dump's stack is that of its last operation, which for this rank is no guess
-            snapshot = snapshot._replace(operations=tuple(op for op in snapshot.operations if not op.guessed))
-        return "missing", standstill.doing(
-            snapshot, locations.get(rank, "") if plan else ""
-        ) or "has not issued it"
+            text = "its device has not got as far as its peers'"
+            if location := stacks.location(snapshot):
+                subject = "its CPU is" if plan else "it was issued"
+                text += f"; {subject} {location}"
+            return "behind", text
+        if plan:
+            text = standstill.doing(snapshot, locations.get(rank, ""))
+        elif snapshot.source == "dump":
+            # A dump's stack is that of its last operation, which for this rank is no guess.
+            certain = tuple(op for op in snapshot.operations if not op.guessed)
+            text = standstill.doing(snapshot._replace(operations=certain))
+        else:
+            text = "no dump to read"
+        return "missing", text or "has not issued it"
 
     named = stall.suspects or stall.culprits
     locations = stacks.locations({rank: snapshots[rank] for rank in named if rank in snapshots})
@@ -196,8 +231,9 @@ def _waiting_rows(stall: Stall, wait: Wait, locations: dict[int, str]) -> list[R
     if stall.kind is Kind.MISMATCH:
         detail = f"calling {wait.operation.op}"
     elif wait is not stall.waits[0] or stall.kind is Kind.CYCLE:
-        is_said = wait.awaited and wait.operation.kind != "transfer"
-        detail = f"{f'for {wording.ranks(wait.awaited)} ' if is_said else ''}in {_operation(wait)}"
+        detail = f"in {_operation(wait)}"
+        if wait.awaited and wait.operation.kind != "transfer":
+            detail = f"for {wording.ranks(wait.awaited)} {detail}"
     is_explained = stall.kind is Kind.MISMATCH or (stall.divergence and stall.divergence.reason)
     roles = {rank: "differs" if is_explained and rank in stall.culprits else "waiting" for rank in ranks}
     groups = stacks.group_by({rank: (roles[rank], locations[rank]) for rank in ranks})

@@ -22,7 +22,8 @@ _LOCK_ADVICE = {
 
 
 def describe_standstill(standstill: Standstill, plan: Plan) -> str:
-    snapshots, lasted = standstill.snapshots, wording.duration(standstill.seconds)
+    snapshots = standstill.snapshots
+    lasted = wording.duration(standstill.seconds)
     headline = f"stalled for {lasted} with no sign of work: no rank has advanced"
     if snapshots and all(each.holders or each.source == "ended" for each in snapshots.values()):
         headline = f"stalled for {lasted} at the exit: the script has ended in {wording.ranks(snapshots)}"
@@ -31,21 +32,26 @@ def describe_standstill(standstill: Standstill, plan: Plan) -> str:
     locations = stacks.locations(snapshots)
     groups = stacks.group_by({rank: doing(each, locations[rank]) for rank, each in snapshots.items()})
     shown = rows.at_most([rows.located("idle", ranks, what, snapshots, plan) for what, ranks in groups])
-    advice = (
-        child_join_advice(standstill.child_join) if standstill.child_join else notes(snapshots, snapshots)
-    )
-    return "\n  ".join([headline, *rows.aligned(shown), *advice])
+    lines = [headline, *rows.aligned(shown)]
+    if standstill.child_join:
+        lines += child_join_advice(standstill.child_join)
+    else:
+        lines += notes(snapshots, snapshots)
+    return "\n  ".join(lines)
 
 
 def _describe_device_waits(standstill: Standstill, plan: Plan) -> str:
-    snapshots, waiters = standstill.snapshots, set(standstill.device_waiters)
+    snapshots = standstill.snapshots
+    waiters = set(standstill.device_waiters)
     who = "every rank" if len(waiters) == len(snapshots) else wording.ranks(waiters)
     headline = f"stalled for {wording.duration(standstill.seconds)} in a wait for the device, in {who}"
     locations = stacks.locations(snapshots)
-    states = {
-        rank: ("waiting", locations[rank]) if rank in waiters else ("other", doing(each, locations[rank]))
-        for rank, each in snapshots.items()
-    }
+    states = {}
+    for rank, snapshot in snapshots.items():
+        if rank in waiters:
+            states[rank] = ("waiting", locations[rank])
+        else:
+            states[rank] = ("other", doing(snapshot, locations[rank]))
     shown = [
         rows.located(role, ranks, what, snapshots, plan) for (role, what), ranks in stacks.group_by(states)
     ]
@@ -69,8 +75,10 @@ def doing(snapshot: RankSnapshot, where: str = "") -> str:
     if snapshot.departure or not snapshot.holders:
         return stacks.doing(snapshot, where)
     held = wording.some([_holder(each) for each in snapshot.holders], _MOST_HOLDERS)
-    exit = snapshot.exit and stacks.own_frame(snapshot.exit.stack)
-    return f"its script has ended{f' in {stacks.short(exit)}' if exit else ''}, and the process is held by {held}"
+    text = "its script has ended"
+    if snapshot.exit and (frame := stacks.own_frame(snapshot.exit.stack)):
+        text += f" in {stacks.short(frame)}"
+    return f"{text}, and the process is held by {held}"
 
 
 def notes(ranks: Iterable[int], snapshots: Snapshots) -> list[str]:

@@ -22,7 +22,7 @@ Row = dict[str, Any]
 
 
 def recorded_row(rank: Mapping[str, Any], last_line: bytes) -> Row:
-    """From a rank's entry in the report, which is all there is without a launcher to ask."""
+    """Makes a row from a rank's entry in the report. That is all there is when no launcher can be asked."""
     if rank["stopped"]:
         state = "stopped"
     elif rank["exit_code"] is None:
@@ -49,13 +49,11 @@ def live_rows(
     snapshots = state.read(seen)
     busy = {gpu["uuid"]: gpu["busy"] for gpu in seen.gpus}
     marked = {slow.rank: "slow" for slow in state.slow}
-    marked |= {
-        rank: "slow"
-        for warning in state.performance_warnings
-        if warning.kind == "device"
-        for rank in warning.ranks
-    }
-    marked |= dict.fromkeys(state.stall.culprits if state.stall else (), "missing")
+    for warning in state.performance_warnings:
+        if warning.kind == "device":
+            marked |= dict.fromkeys(warning.ranks, "slow")
+    if state.stall:
+        marked |= dict.fromkeys(state.stall.culprits, "missing")
     rows = []
     for worker, report in zip(state.plan.workers, rank_reports(state, lately=True), strict=True):
         rank = worker.rank
@@ -150,17 +148,25 @@ def cells(group: Sequence[Row]) -> list[str | None]:
         _short(group[0]["host"]) if len(hosts) == 1 else f"{len(hosts)} hosts",
         wording.clip(indices.replace(" ", ""), 7) or None,
         group[0]["state"],
-        figure("steps_per_second", median_high, lambda rate: f"{rate:.{3 if rate < 1000 else 6}g}"),
+        figure("steps_per_second", median_high, _rate),
         figure("waiting_share", median_high, "{:.0%}".format),
         figure("memory", max, _compact),
         " ".join(filter(None, use)) or None,
     ]
 
 
+def _rate(steps_per_second: float) -> str:
+    digits = 3 if steps_per_second < 1000 else 6
+    return f"{steps_per_second:.{digits}g}"
+
+
 def _short(host: str) -> str:
-    """The end of a host's own name is what tells it from its neighbours."""
-    name = host if len(host) <= 11 or host[-1].isdigit() else host.partition(".")[0]
-    return name if len(name) <= 11 else f"..{name[-9:]}"
+    """Shortens a host's name. It keeps the end of the first part, which tells a host from its neighbours."""
+    if len(host) > 11 and not host[-1].isdigit():
+        host = host.partition(".")[0]
+    if len(host) > 11:
+        return f"..{host[-9:]}"
+    return host
 
 
 def _compact(n_bytes: float) -> str:

@@ -22,21 +22,30 @@ def waiting_for(around: Surroundings) -> str:
     if around.awaited is None:
         return blocked_on(around.blocked_on)
     text = ", which is ".join(map(wait_for, around.chain))
-    frame = own_frame(around.awaited.stack)
-    state = " ".join(filter(None, [around.awaited.activity, frame and f"in {short(frame)}"]))
+    state = around.awaited.activity
+    if frame := own_frame(around.awaited.stack):
+        state = f"{state} in {short(frame)}".lstrip()
     state = ", ".join(filter(None, [state, blocked_on(around.awaited.blocked_on)]))
     return f"{text}, which is {state}" if state else text
 
 
 def wait_for(link: Awaited) -> str:
-    pid = f" (pid {link.pid})" if link.pid else ""
-    return f"{'probably ' * link.is_guess}waiting for {one_line(link.name)}{pid}{' among others' * link.has_others}"
+    text = f"waiting for {one_line(link.name)}"
+    if link.is_guess:
+        text = f"probably {text}"
+    if link.pid:
+        text += f" (pid {link.pid})"
+    if link.has_others:
+        text += " among others"
+    return text
 
 
 def blocked_on(what: BlockedOn | None) -> str:
     if what is None:
         return ""
-    name = _NAMED.get(what.kind, "{}").format(one_line(what.name)) if what.name else _NAMELESS.get(what.kind)
+    name = _NAMELESS.get(what.kind, "a file")
+    if what.name:
+        name = _NAMED.get(what.kind, "{}").format(one_line(what.name))
     text = f"{_ACTIONS.get(what.action, 'waiting on')} {name or 'a file'}"
     if what.holder_rank is not None:
         return f"{text}, which rank {what.holder_rank} holds"

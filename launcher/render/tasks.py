@@ -87,11 +87,15 @@ def has_failed(task: Mapping[str, Any]) -> bool:
 def _ending(task: Mapping[str, Any]) -> object:
     if task["rank"] is None:
         return "not run"
-    return task.get("ended_by") or ("stopped" if task["stopped"] else task["exit_code"])
+    if task.get("ended_by"):
+        return task["ended_by"]
+    if task["stopped"]:
+        return "stopped"
+    return task["exit_code"]
 
 
 def task_table(reports: list[TaskReport], everything: bool = False) -> str:
-    """Of a long list, the failed tasks and the hungriest are shown."""
+    """Draws the table of tasks. Of a long list it shows the failed ones, and those with the most GPU memory."""
     notable = sorted(reports, key=lambda each: (not has_failed(each), -(each["peak_gpu_memory"] or 0)))
     shown = reports if everything else sorted(notable[:_MOST_ROWS], key=lambda each: each["task"])
     rows = [

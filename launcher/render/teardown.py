@@ -29,11 +29,11 @@ def teardown_notes(state: AttemptState, run_id: str) -> list[str]:
             for each in getattr(teardown, field)
         ]
         if found:
-            lines = [_describe(state.plan.hosts[host].label, each) for host, each in found[:3]]
-            more = [f"and {len(found) - 3} more"] if len(found) > 3 else []
-            notes.append(
-                "\n  ".join([f"{wording.count(len(found), 'process', 'processes')} {text}:", *lines, *more])
-            )
+            lines = [f"{wording.count(len(found), 'process', 'processes')} {text}:"]
+            lines += [_describe(state.plan.hosts[host].label, each) for host, each in found[:3]]
+            if len(found) > 3:
+                lines.append(f"and {len(found) - 3} more")
+            notes.append("\n  ".join(lines))
     if state.unchecked:
         names = wording.some([state.plan.hosts[host].label for host in sorted(state.unchecked)])
         notes.append(f"could not check {names} for leftovers. When it is back: launch cleanup {run_id}")

@@ -1,11 +1,12 @@
-"""Putting one rank's trace from torch's profiler onto the clock, and among the tracks, of a joint one."""
+"""Converting one rank's trace from torch's profiler for a joint trace of all ranks, with one clock."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 Event = dict[str, Any]
 
-_TRACKS_OF_A_RANK, _THREADS_OF_A_RANK = 100, 10_000
+_TRACKS_OF_A_RANK = 100
+_THREADS_OF_A_RANK = 10_000
 _DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset", "gpu_user_annotation")
 
 
@@ -19,7 +20,9 @@ def joint_events(trace: Mapping[str, Any], rank: int, host: str, origin: float) 
     used = dict.fromkeys(each["pid"] for each in events if each["ph"] != "M" and each["pid"] >= 0)
     tracks = {pid: (rank + 1) * _TRACKS_OF_A_RANK + n for n, pid in enumerate(used)}
     for pid, track in tracks.items():
-        name = f"rank {rank} ({host})" + (f" GPU {pid}" if pid in devices else "")
+        name = f"rank {rank} ({host})"
+        if pid in devices:
+            name += f" GPU {pid}"
         yield {"ph": "M", "name": "process_name", "pid": track, "args": {"name": name}}
         yield {"ph": "M", "name": "process_sort_index", "pid": track, "args": {"sort_index": track}}
     threads: dict[tuple[int, object], int] = {}

@@ -17,7 +17,10 @@ def explain(failure: Failure, state: AttemptState) -> list[str]:
     if failure.signum and not failure.error:
         text += f"\nkilled by {wording.signal_name(failure.signum)}"
     for pattern, explanation in _TABLE:
-        if (match := re.search(pattern, text)) and (lines := explanation(Case(failure, state, match))):
+        match = re.search(pattern, text)
+        if match is None:
+            continue
+        if lines := explanation(Case(failure, state, match)):
             return lines
     return []
 

@@ -12,6 +12,8 @@ from launcher.protocol import Gpu
 
 
 class Case(NamedTuple):
+    """A failure to explain, with its attempt's state and the match of the pattern that chose the explanation."""
+
     failure: Failure
     state: AttemptState
     match: re.Match[str]
@@ -22,7 +24,7 @@ class Case(NamedTuple):
 
     @property
     def worker_at_fault(self) -> Worker:
-        """Another than `worker`, if that only passes its error on."""
+        """The worker in which the error began. It differs from `worker` if that only passed the error on."""
         return self.state.plan.workers[rank_at_fault(self.failure, self.state)]
 
     @property

@@ -46,12 +46,12 @@ def different_models(case: Case) -> list[str]:
     counts = [
         int(number) for number in re.findall(r"has (?:inconsistent )?(-?\d+) params", case.failure.details)
     ]
-    is_garbled = any(not 0 < count < 10**6 for count in counts)
-    stray = (
-        "Such a count may also mean that a rank never got to DDP's constructor, or was in another collective."
-    )
-    return [
+    lines = [
         "The ranks gave DDP different models: the number or the shapes of their trainable parameters differ.",
         "Build and freeze it alike everywhere. Look for a size from a rank's own data, or a change on rank 0 alone.",
-        *[stray] * is_garbled,
     ]
+    if any(not 0 < count < 10**6 for count in counts):
+        lines.append(
+            "Such a count may also mean that a rank never got to DDP's constructor, or was in another collective."
+        )
+    return lines

@@ -17,9 +17,13 @@ def failed_write(case: Case) -> list[str]:
     if not (is_too_large or mentions.is_failed_write(case.failure)):
         return []
     worker = case.worker_at_fault
-    host, clues = worker.host, case.clues(worker.host_index)
-    write = next((each for each in clues.writes if each.disk.lacks), next(iter(clues.writes), None))
-    lead = [f"The write failed on rank {worker.rank}."] * (worker.rank != case.failure.rank)
+    host = worker.host
+    clues = case.clues(worker.host_index)
+    on_full_disks = [each for each in clues.writes if each.disk.lacks]
+    write = next(iter(on_full_disks or clues.writes), None)
+    lead = []
+    if worker.rank != case.failure.rank:
+        lead.append(f"The write failed on rank {worker.rank}.")
     if "Disk quota exceeded" in said:
         return lead + _quota(host, write)
     if is_too_large or (write and any(limit.size == write.size for limit in clues.size_limits)):
@@ -71,11 +75,9 @@ def _too_large(host: str, write: Write | None, clues: Clues) -> list[str]:
 
 
 def _disk_unknown(host: str, clues: Clues, is_certain: bool, paths: list[str]) -> list[str]:
-    what = (
-        f"A disk on {host} was full"
-        if is_certain
-        else "A write failed, which usually means a full disk or quota"
-    )
+    what = "A write failed, which usually means a full disk or quota"
+    if is_certain:
+        what = f"A disk on {host} was full"
     if paths:
         return [
             f"{what}. The file system of {wording.clip(paths[0], 100)} could not be examined, and may be hanging.",

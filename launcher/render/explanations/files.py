@@ -9,7 +9,7 @@ from launcher.diagnosis.failure.clues import LAUNCHER, Presence, clues_to
 from launcher.render.explanations.case import Case
 
 Answers = dict[int, Presence]
-"""About one path, by host."""
+"""What each host has answered about one path."""
 
 
 def missing_file(case: Case) -> list[str]:
@@ -35,11 +35,13 @@ def _first_story(case: Case, *stories: Callable[[Case, Presence, Answers], list[
 
 
 def _left_out(case: Case, file: Presence, answers: Answers) -> list[str]:
-    here, path = answers.get(LAUNCHER), file.path
+    here = answers.get(LAUNCHER)
+    path = file.path
     # If a host has it, the job wrote it there, and the launching machine's is an old one.
     if here is None or [host for host, each in answers.items() if each.exists] != [LAUNCHER]:
         return []
-    host, folder = case.worker_at_fault.host, here.ignored_as.rstrip("/")
+    host = case.worker_at_fault.host
+    folder = here.ignored_as.rstrip("/")
     whole = f", or --sync-include {shlex.quote(folder)} for that whole folder" if folder != path else ""
     return {
         "ignored": [
@@ -77,7 +79,8 @@ def _folder_elsewhere(case: Case, file: Presence, answers: Answers) -> list[str]
     having = [host for host, each in answers.items() if each.has_folder]
     if file.has_folder or not having or "No module named" in case.failure.details:
         return []
-    host, others = case.worker_at_fault.host, _names(case, having)
+    host = case.worker_at_fault.host
+    others = _names(case, having)
     return [
         f"{file.path} was found nowhere. Its folder is missing on {host}, but exists on {others}.",
         "If the script writes that file, have every rank call os.makedirs(folder, exist_ok=True) first.",

@@ -13,7 +13,8 @@ def _gpu_use(case: Case) -> list[str]:
     gpu = case.gpu
     if gpu is None or gpu["used"] is None or gpu["total"] is None:
         return ["Its GPU's memory could not be read."]
-    used, total = wording.size(gpu["used"]), wording.size(gpu["total"])
+    used = wording.size(gpu["used"])
+    total = wording.size(gpu["total"])
     use = f"Just afterwards, GPU {case.worker.gpu} had {used} of {total} in use"
     if desktop := gpu.get("desktop_memory"):
         use += f" ({wording.size(desktop)} by the desktop)"
@@ -104,15 +105,13 @@ def hardware_fault(case: Case) -> list[str]:
 
 def bad_device(case: Case) -> list[str]:
     worker = case.worker
-    visible = (
-        0
-        if not worker.device.is_gpu
-        else 1
-        if worker.alone
-        else len(case.state.plan.by_host[worker.host_index])
-    )
-    numbered = {0: "is a CPU worker and sees no GPU", 1: "sees one GPU, as device 0"}
-    sees = numbered.get(visible, f"sees {visible} GPUs, as devices 0-{visible - 1}")
+    on_its_host = len(case.state.plan.by_host[worker.host_index])
+    if not worker.device.is_gpu:
+        sees = "is a CPU worker and sees no GPU"
+    elif worker.alone or on_its_host == 1:
+        sees = "sees one GPU, as device 0"
+    else:
+        sees = f"sees {on_its_host} GPUs, as devices 0-{on_its_host - 1}"
     return [
         f"The script asked for a device that is not there. Rank {worker.rank} {sees}.",
         "Choose the device by LOCAL_RANK (hvd.local_rank()), not by RANK or by its id in nvidia-smi.",

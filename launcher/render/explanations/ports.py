@@ -12,7 +12,7 @@ def describe_port_holder(holder: PortHolder, own_run: str) -> str:
     """Completes "The port is held by"."""
     if holder.state == "closed":
         return "a connection that has just closed, which the kernel remembers for a minute"
-    how = "a connection of " * (holder.state == "connected")
+    how = "a connection of " if holder.state == "connected" else ""
     if holder.pid is None:
         return f"{how}a process of user {holder.user} that cannot be seen from here"
     who = f"pid {holder.pid} (user {holder.user}): {_shortened(holder.command)}"
@@ -25,7 +25,8 @@ def describe_port_holder(holder: PortHolder, own_run: str) -> str:
 
 
 def port_in_use(case: Case) -> list[str]:
-    host, launcher = case.worker.host, case.clues(LAUNCHER)
+    host = case.worker.host
+    launcher = case.clues(LAUNCHER)
     named = mentions.named_port(case.failure)
     holder = next(iter(case.clues(case.worker.host_index).ports), None)
     taken = f"A port that the script listens on is taken on {host}"

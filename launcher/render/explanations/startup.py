@@ -17,7 +17,8 @@ _PROMPT_LIBRARY = re.compile(
 
 
 def missing_module(case: Case) -> list[str]:
-    state, module = case.state, case.match[1]
+    state = case.state
+    module = case.match[1]
     having = [state.plan.hosts[host].label for host in state.examined.have_module]
     if case.worker.host_index in state.examined.have_module:
         return []
@@ -35,9 +36,8 @@ def wants_local_rank(case: Case) -> list[str]:
 
 def unanswered_question(case: Case) -> list[str]:
     said = mentions.messages(case.failure)
-    if "EOF when reading a line" not in said and not _PROMPT_LIBRARY.search(
-        mentions.last_words(case.failure)
-    ):
+    is_from_input = "EOF when reading a line" in said
+    if not (is_from_input or _PROMPT_LIBRARY.search(mentions.last_words(case.failure))):
         return []
     if "trust_remote_code" in said:
         return [

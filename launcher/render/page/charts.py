@@ -33,9 +33,8 @@ def ranks_over_time(
     """A line for each rank. Of many, only those that stand out have a colour, and the rest are grey."""
     known = [each for row in rows for each in row if each]
     # One long pause must not flatten everything else.
-    top = 1.1 * min(
-        max(known), 4 * max(quantile([each for each in row if each] or [0.0], 0.9) for row in rows)
-    )
+    highest_usual = max(quantile([each for each in row if each] or [0.0], 0.9) for row in rows)
+    top = 1.1 * min(max(known), 4 * highest_usual)
     named = list(range(len(rows))) if len(rows) <= len(_COLOURS) else _outliers(rows)
     colours = dict(zip(named, _COLOURS, strict=False))
 
@@ -67,7 +66,8 @@ def ranks_over_time(
         for rank, colour in colours.items()
     ]
     if others := len(rows) - len(colours):
-        legend.append(tag("span", tag("i", class_="other"), f"{others:,} {'other ' * bool(colours)}ranks"))
+        noun = "other ranks" if colours else "ranks"
+        legend.append(tag("span", tag("i", class_="other"), f"{others:,} {noun}"))
     chart = _svg(_HEIGHT, seconds, *grid, *bands, *labels, *lines)
     return joined([chart, tag("p", *legend, class_="legend")])
 
@@ -84,12 +84,10 @@ def time_line(marks: Sequence[Mark], seconds: float) -> Markup:
 
 def _outliers(rows: Sequence[Series]) -> list[int]:
     usual = [median([each for each in point if each] or [0.0]) for point in zip(*rows, strict=True)]
-    distances = [
-        quantile(
-            [abs(own / typical - 1) for own, typical in zip(row, usual, strict=True) if own] or [0.0], 0.9
-        )
-        for row in rows
-    ]
+    distances = []
+    for row in rows:
+        deviations = [abs(own / typical - 1) for own, typical in zip(row, usual, strict=True) if own]
+        distances.append(quantile(deviations or [0.0], 0.9))
     furthest = sorted(range(len(rows)), key=lambda rank: -distances[rank])[:_MOST_NAMED_AMONG_MANY]
     return sorted(rank for rank in furthest if distances[rank] >= _STANDS_OUT)
 
@@ -100,8 +98,15 @@ def _x(time: float, seconds: float) -> float:
 
 def _path(points: Sequence[tuple[float, float] | None]) -> str:
     """A gap breaks the line, and a point between two gaps is a dot."""
-    moves = zip([None, *points], points, strict=False)
-    return "".join(f"L{to[0]} {to[1]}" if before else f"M{to[0]} {to[1]}h0" for before, to in moves if to)
+    moves = []
+    before = None
+    for point in points:
+        if point and before:
+            moves.append(f"L{point[0]} {point[1]}")
+        elif point:
+            moves.append(f"M{point[0]} {point[1]}h0")
+        before = point
+    return "".join(moves)
 
 
 def _band(mark: Mark, seconds: float, top: float, height: float, look: str) -> Markup:
@@ -124,7 +129,6 @@ def _ticks(seconds: float) -> Iterator[tuple[float, str]]:
         (each for each in _TIME_UNITS if seconds >= 3 * each[0]), (1, "s", (1, 2, 5, 10, 20, 30))
     )
     step = next((each for each in steps if seconds / unit / each <= 8), math.ceil(seconds / unit / 8))
-    return (
-        (count * unit, f"{count} {name}" if count else "0")
-        for count in range(0, int(seconds / unit) + 1, step)
-    )
+    yield 0, "0"
+    for count in range(step, int(seconds / unit) + 1, step):
+        yield count * unit, f"{count} {name}"

@@ -15,7 +15,9 @@ from launcher.render.page.timeline import Mark, marks_of
 from launcher.render.tasks import task_table
 from launcher.results.report import FindingReport, HardwareReport, Report, SlowReport
 
-_MOST_MARKS, _MOST_FINDINGS, _MOST_OPEN_ROWS = 1000, 20, 16
+_MOST_MARKS = 1000
+_MOST_FINDINGS = 20
+_MOST_OPEN_ROWS = 16
 _CHARTS: dict[str, tuple[str, Callable[[float], str]]] = {
     "step_seconds": ("Step time", wording.duration),
     "memory": ("Memory", lambda mib: wording.size(mib * 2**20)),
@@ -79,17 +81,13 @@ def _split(ranks: Sequence[split.Rank]) -> Iterator[Markup]:
 
 
 def _bar(shares: Mapping[str, float | None]) -> Markup:
-    parts = (
-        tag(
-            "span",
-            f"{share:.0%}" * (share >= 0.05),
-            class_=name,
-            style=f"width:{share:.1%}",
-            title=f"{split.HEADINGS[name]}: {share:.0%}",
-        )
-        for name, share in shares.items()
-        if share
-    )
+    parts = []
+    for name, share in shares.items():
+        if not share:
+            continue
+        label = f"{share:.0%}" if share >= 0.05 else ""
+        title = f"{split.HEADINGS[name]}: {share:.0%}"
+        parts.append(tag("span", label, class_=name, style=f"width:{share:.1%}", title=title))
     return tag("div", *parts, class_="bar")
 
 
@@ -97,7 +95,8 @@ def _charts(history: History, seconds: float, marks: Sequence[Mark]) -> Iterator
     if not history.length:
         yield tag("p", "This run has no history of step time and memory.", class_="quiet")
     for measure, (heading, word) in _CHARTS.items():
-        if any(map(any, rows := history.series[measure])):
+        rows = history.series[measure]
+        if any(any(row) for row in rows):
             chart = charts.ranks_over_time(rows, history.interval, seconds, word, marks)
             yield tag("section", tag("h2", heading), chart, id=measure)
 
@@ -113,9 +112,9 @@ def _time_line(marks: Sequence[Mark], seconds: float) -> Iterator[Markup]:
         ]
         for each in latest
     ]
-    count = wording.count(len(marks), "event") + f", of which the latest {len(latest):,} are shown" * (
-        latest != marks
-    )
+    count = wording.count(len(marks), "event")
+    if len(latest) < len(marks):
+        count += f", of which the latest {len(latest):,} are shown"
     listed = _folded(count, table(["after", "lasted", "event"], rows), len(rows))
     yield tag("section", tag("h2", "Time line"), charts.time_line(latest, seconds), listed, id="time-line")
 
@@ -126,12 +125,10 @@ def _ranks(report: Report) -> Iterator[Markup]:
     elif ranks := report["ranks"]:
         rows = (
             [
-                *(
-                    each["rank"],
-                    each["host"],
-                    each["gpu"],
-                    "stopped" if each["stopped"] else each["exit_code"],
-                ),
+                each["rank"],
+                each["host"],
+                each["gpu"],
+                "stopped" if each["stopped"] else each["exit_code"],
                 each["steps"] and f"{each['steps']:,}",
                 each["step_seconds"] and wording.duration(each["step_seconds"]),
                 each["peak_memory"] and wording.size(each["peak_memory"]),

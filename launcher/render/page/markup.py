@@ -7,7 +7,7 @@ from launcher import wording
 
 
 class Markup(str):
-    """What `tag` has made. Any other string is text."""
+    """HTML that `tag` has made, and that needs no escaping. Any other string is treated as text."""
 
 
 def tag(name: str, *children: object, **attributes: object) -> Markup:

@@ -9,6 +9,8 @@ from launcher.diagnosis import events as e
 
 
 class Mark(NamedTuple):
+    """An event on the page's time line. Its times are seconds since the run began."""
+
     kind: str
     """restart, stall or finding."""
     began: float
@@ -19,22 +21,25 @@ class Mark(NamedTuple):
 def marks_of(events: Iterable[e.Event]) -> list[Mark]:
     marks: list[Mark] = []
     stall: int | None = None
-    attempt, latest = None, 0.0
+    attempt = None
+    latest = 0.0
     for event in events:
-        what, now = event.what, event.happened
+        what = event.what
+        now = event.happened
         if stall is not None and isinstance(what, e.Recovered | e.Stopping | e.Began):
             ended = latest if isinstance(what, e.Began) else now
-            marks[stall], stall = marks[stall]._replace(ended=max(ended, marks[stall].ended)), None
+            marks[stall] = marks[stall]._replace(ended=max(ended, marks[stall].ended))
+            stall = None
         if isinstance(what, e.Began):
             if attempt not in (None, what.attempt):
                 marks.append(Mark("restart", min(latest, now), now, f"restart {what.attempt}"))
             attempt = what.attempt
         elif isinstance(what, e.Stalled) and stall is None:
-            stall, blamed = (
-                len(marks),
-                f", held up by {wording.ranks(what.culprits)}" if what.culprits else "",
-            )
-            marks.append(Mark("stall", max(0.0, now - what.seconds), now, _headline(what.text) + blamed))
+            stall = len(marks)
+            text = _headline(what.text)
+            if what.culprits:
+                text += f", held up by {wording.ranks(what.culprits)}"
+            marks.append(Mark("stall", max(0.0, now - what.seconds), now, text))
         elif isinstance(what, e.Slow):
             marks.append(Mark("finding", now, now, f"rank {what.rank} is slow"))
         elif isinstance(what, e.PerformanceWarning):
