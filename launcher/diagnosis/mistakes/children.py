@@ -13,6 +13,8 @@ _RERUNS_MAIN = ("_fixup_main_from_path", "_fixup_main_from_name")
 
 
 class ChildJoin(NamedTuple):
+    """A call of `init_process_group` by a child process of the worker with this rank."""
+
     kind: Literal["spawns", "reruns"]
     """The script starts ranks of its own, or a spawned child runs the script's top level again."""
     rank: int
@@ -24,15 +26,19 @@ class ChildJoin(NamedTuple):
 
 def find_child_join(rank: int, snapshot: RankSnapshot, printed: str = "") -> ChildJoin | None:
     """`printed` is the worker's stderr and traceback, where a child that has died left its own."""
+    stacks = _tracebacks(printed)
     awaited = snapshot.surroundings.awaited
-    stacks = [awaited.stack if awaited and awaited.pid != snapshot.pid else (), *_tracebacks(printed)]
+    if awaited and awaited.pid != snapshot.pid:
+        stacks.insert(0, awaited.stack)
     own = snapshot.raised.stack if snapshot.raised else snapshot.stack or ()
     for stack in stacks:
         functions = {frame.function for frame in stack if "/multiprocessing/" in f"/{frame.file}"}
-        if is_in_init(stack) and functions:
-            kind: Literal["spawns", "reruns"] = "reruns" if functions.intersection(_RERUNS_MAIN) else "spawns"
-            at = _users_frame(stack[::-1] if kind == "reruns" else stack)  # the line that lacks the guard
-            return ChildJoin(kind, rank, at, _users_frame(own))
+        if not (is_in_init(stack) and functions):
+            continue
+        if functions.intersection(_RERUNS_MAIN):
+            unguarded = _users_frame(stack[::-1])  # the outermost line is the one that lacks the guard
+            return ChildJoin("reruns", rank, unguarded, _users_frame(own))
+        return ChildJoin("spawns", rank, _users_frame(stack), _users_frame(own))
     return None
 
 

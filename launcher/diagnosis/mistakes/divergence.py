@@ -1,4 +1,4 @@
-"""Why ranks that should make the same calls have gone different ways. Each answer is a likelihood."""
+"""Guessing why ranks that should make the same calls have made different ones."""
 
 import enum
 import re
@@ -10,6 +10,8 @@ from launcher.diagnosis.frames import Stack
 
 
 class Reason(enum.Enum):
+    """The likely reason why ranks made different calls. `render/parting.py` has the words for each."""
+
     LOGGED_METRIC = enum.auto()
     METRIC = enum.auto()
     CHECKPOINT = enum.auto()
@@ -29,6 +31,8 @@ class Reason(enum.Enum):
 
 
 class Count(NamedTuple):
+    """How far one rank has come in its training."""
+
     steps: int
     batches: int
     is_mid_step: bool
@@ -36,11 +40,13 @@ class Count(NamedTuple):
 
 
 class Divergence(NamedTuple):
+    """Why ranks made different calls, as far as their stacks and their counts of steps show it."""
+
     reason: Reason | None
     ranks: list[int]
-    """Those of which the reason speaks."""
+    """The ranks that the reason is about."""
     counts: dict[int, Count]
-    """Empty where they are all alike."""
+    """By rank. Empty if they are all equal."""
     call: str = ""
     """The library function that only those ranks have called."""
     with_horovod: bool = False
@@ -75,7 +81,9 @@ def explain_divergence(
     """`stacks` has each rank's location of the call at which they parted. An empty one stands for DDP's own call."""
     counts = {rank: _count(snapshots[rank], stacks.get(rank)) for side in sides for rank in side}
     with_horovod = any((snapshots[rank].reached or {}).get("horovod") for rank in counts)
-    shown = counts if len(set(counts.values())) > 1 and any(map(any, counts.values())) else {}
+    shown: dict[int, Count] = {}
+    if len(set(counts.values())) > 1 and any(any(count) for count in counts.values()):
+        shown = counts
     calls = {reason: _callers(reason, stacks) for reason in (*ONE_RANK_CALLS[:-1], *FORWARDS)}
     lone = next(((r, found) for r, found in calls.items() if found and found.keys() < counts.keys()), None)
     by_counts = _by_counts(counts, stacks)
@@ -94,18 +102,19 @@ def explain_divergence(
 
 
 def explain_new_group(members: Mapping[int, tuple[int, ...]], snapshots: Snapshots) -> Divergence | None:
-    """For ranks that are stuck in `new_group`, each with the members that it has asked for."""
+    """Finds ranks that skipped a call of `new_group`. `members` has the group that each stuck rank asked for."""
     numbers = {rank: snapshots[rank].groups_made for rank in members}
     calls = {(asked, numbers[rank]) for rank, asked in members.items()}
 
     def has_skipped(rank: int) -> bool:
         """Others make its group under a later number, or under its number a group that it is no member of."""
-        return any(
-            number > numbers[rank]
-            if asked == members[rank]
-            else number == numbers[rank] and rank not in asked
-            for asked, number in calls
-        )
+        for asked, number in calls:
+            is_its_group = asked == members[rank]
+            if is_its_group and number > numbers[rank]:
+                return True
+            if not is_its_group and number == numbers[rank] and rank not in asked:
+                return True
+        return False
 
     short = sorted(filter(has_skipped, members))
     return Divergence(Reason.SKIPPED_GROUP, short, {}) if short else None
@@ -129,9 +138,12 @@ def _by_counts(counts: Mapping[int, Count], stacks: Mapping[int, Stack]) -> tupl
         return Reason.FEWER_BATCHES, sorted(short)
     short = [rank for rank in steps if steps[rank] < max(steps.values())]
     if short and (most_batches or any(count.steps for count in counts.values())):
-        return Reason.SKIPPED_STEP if most_batches else Reason.FEWER_STEPS, sorted(short)
+        reason = Reason.SKIPPED_STEP if most_batches else Reason.FEWER_STEPS
+        return reason, sorted(short)
     past = [rank for rank, count in counts.items() if not count.is_mid_step and stacks.get(rank) != ()]
-    return (Reason.UNUSED_PARAMETERS, sorted(past)) if most_batches and 0 < len(past) < len(counts) else None
+    if most_batches and 0 < len(past) < len(counts):
+        return Reason.UNUSED_PARAMETERS, sorted(past)
+    return None
 
 
 def _callers(reason: Reason, stacks: Mapping[int, Stack]) -> dict[int, str]:

@@ -12,15 +12,18 @@ _THIS_HOST = re.compile(r"localhost(\.localdomain)?|127(\.\d+){3}|0\.0\.0\.0|::1
 
 
 class Misjoin(NamedTuple):
+    """Calls of `init_process_group` that can never complete. `what` is the value that the script got wrong."""
+
     what: Literal["rank", "size", "port", "loopback", "address"]
     culprits: list[int]
     calls: dict[int, Join]
-    """Those of all workers that have made one. The address is empty where the store is not torch's usual one."""
+    """By rank. The address is empty where the store is not torch's usual one."""
 
 
 def find_misjoin(snapshots: Snapshots, plan: Plan) -> Misjoin | None:
     """A script may well choose its own ports, ranks and sizes. Only choices that rule out meeting count."""
-    calls = {rank: call for rank, each in sorted(snapshots.items()) if (call := _call_of(each))}
+    every_call = {rank: _call_of(each) for rank, each in sorted(snapshots.items())}
+    calls = {rank: call for rank, call in every_call.items() if call}
     stuck = {rank: call for rank, call in calls.items() if is_joining(snapshots[rank])}
     world = plan.world_size
 
@@ -37,7 +40,8 @@ def find_misjoin(snapshots: Snapshots, plan: Plan) -> Misjoin | None:
         return found("rank", twice)
     if outside := [rank for rank, call in stuck.items() if not 0 <= call.rank < call.size]:
         return found("size" if stuck[outside[0]].size != world else "rank", outside)
-    if (larger := [rank for rank, call in calls.items() if call.size > world]) and len(calls) == world:
+    larger = [rank for rank, call in calls.items() if call.size > world]
+    if larger and len(calls) == world:
         return found("size", larger)
     # A rank that is not stuck there may still be in an earlier world, with another port or size.
     if len({call.port for rank, call in stuck.items() if rank in whole}) > 1:
@@ -54,11 +58,11 @@ def find_misjoin(snapshots: Snapshots, plan: Plan) -> Misjoin | None:
 
 
 def is_joining(snapshot: RankSnapshot) -> bool:
-    """Whether it is in `init_process_group`, or has failed there."""
+    """Returns whether a rank is in `init_process_group`, or has failed there."""
+    if any(each.kind == "join" for each in snapshot.operations):
+        return True
     failed = snapshot.raised or (snapshot.exit and snapshot.exit.during)
-    return any(each.kind == "join" for each in snapshot.operations) or bool(
-        failed and is_in_init(failed.stack)
-    )
+    return bool(failed and is_in_init(failed.stack))
 
 
 def is_in_init(stack: Stack) -> bool:
@@ -68,4 +72,8 @@ def is_in_init(stack: Stack) -> bool:
 def _call_of(snapshot: RankSnapshot) -> Join | None:
     pending = (each.joins_as for each in snapshot.operations if each.joins_as and each.group != "horovod")
     numbering = next(pending, None) or snapshot.torch
-    return snapshot.join or (Join("", 0, *numbering) if numbering and numbering.size > 0 else None)
+    if snapshot.join:
+        return snapshot.join
+    if numbering and numbering.size > 0:
+        return Join("", 0, *numbering)
+    return None

@@ -1,4 +1,4 @@
-"""Some ranks have finished, and others are in a collective. Did those leave early, or do these call one too many?"""
+"""Deciding who is at fault when some ranks have finished and others wait in a collective."""
 
 from collections.abc import Mapping, Sequence
 
@@ -16,7 +16,10 @@ from launcher.diagnosis.mistakes.divergence import (
 def explain_leaving(
     gone: Sequence[int], stacks: Mapping[int, Stack], snapshots: Snapshots
 ) -> tuple[list[int], Divergence]:
-    """The culprits, and why. `stacks` are those of the ranks that are left."""
+    """Returns the culprits and the reason: the ranks in `gone` left early, or the others made one call too many.
+
+    `stacks` has the stacks of the ranks that remain.
+    """
     left = sorted(stacks)
     # Ranks that have not been heard of yet may be on either side.
     is_few = len(left) < len(gone) and len(left) + len(gone) == len(snapshots)

@@ -1,4 +1,4 @@
-"""Whom to name, and for what, when members of a group make different calls under one number."""
+"""Finding the culprits and the reason, when members of a group make different calls under one sequence number."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ from launcher.probe.pytorch.entries import is_nccl
 
 
 class Parting(NamedTuple):
+    """A disagreement between ranks' calls, with the ranks to blame and the likely reason."""
+
     disagreement: Disagreement
     culprits: list[int]
     divergence: Divergence | None = None
@@ -19,7 +21,8 @@ class Parting(NamedTuple):
 
 def explain_parting(disagreement: Disagreement, snapshots: Snapshots) -> Parting:
     calls = disagreement.calls
-    errors = {rank: error for rank in sorted(calls) if (error := _handled(calls[rank], snapshots[rank]))}
+    handled = {rank: _handled(calls[rank], snapshots[rank]) for rank in sorted(calls)}
+    errors = {rank: error for rank, error in handled.items() if error}
     # All of a training may run inside an `except` block, so only one that some ranks are in tells anything.
     if (
         errors
@@ -47,12 +50,12 @@ def explain_parting(disagreement: Disagreement, snapshots: Snapshots) -> Parting
 
 
 def _handled(call: Call, snapshot: RankSnapshot) -> Error | None:
-    """NCCL's recorder does not keep it, so there the one that the rank is handling now must do."""
+    """Returns the exception that was being handled at the call. Under NCCL only the present one is known."""
     return snapshot.handling if is_nccl(call.group) else call.handling
 
 
 def _stack(call: Call, snapshot: RankSnapshot) -> Stack:
-    """From where it was issued. Only under Gloo does a rank stay there."""
+    """Returns the stack from which the call was issued. Only under Gloo can the present stack stand in for it."""
     if call.stack or is_nccl(call.group):
         return call.stack
     return snapshot.raised.stack if snapshot.raised else snapshot.stack or ()

@@ -10,6 +10,8 @@ from launcher.probe.pytorch.entries import is_nccl
 
 
 class Disagreement(NamedTuple):
+    """The different calls that members of a group made under one sequence number."""
+
     sides: list[dict[int, Call]]
     """The ranks that agree with each other, with their calls. The largest side comes first."""
 
@@ -19,9 +21,10 @@ class Disagreement(NamedTuple):
 
     @property
     def minority(self) -> list[int]:
-        """Every rank, where no side is the largest."""
+        """The ranks outside the largest side, or all ranks if no side is the largest."""
         has_majority = len(self.sides[0]) > len(self.sides[1])
-        return sorted(rank for side in self.sides[has_majority:] for rank in side)
+        sides = self.sides[1:] if has_majority else self.sides
+        return sorted(rank for side in sides for rank in side)
 
     @property
     def is_about_tensors(self) -> bool:
@@ -29,7 +32,7 @@ class Disagreement(NamedTuple):
 
 
 def find_disagreement(snapshots: Snapshots, call_ids: Iterable[tuple[str, int]]) -> Disagreement | None:
-    """The first among these groups and numbers.
+    """Returns the first disagreement among these pairs of a group and a sequence number.
 
     They must be those that some rank is stuck in or has died in: Gloo lets certain differences pass.
     """

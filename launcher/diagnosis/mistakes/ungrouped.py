@@ -28,7 +28,9 @@ class UngroupedWatch:
         if (found := self._find()) is None:
             return []
         steps = sum(status.steps or 0 for status in figures)
-        began, steps_then = self._first_seen = self._first_seen or (now, steps)
+        if self._first_seen is None:
+            self._first_seen = (now, steps)
+        began, steps_then = self._first_seen
         goes_on = now >= began + _PATIENCE and (steps > steps_then or found.framework == "spawn")
         return self.close() if goes_on else []
 

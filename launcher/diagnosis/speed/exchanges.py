@@ -15,17 +15,25 @@ from launcher.probe.phases import COMPUTE, PEERS
 Step = list[Timing]
 """By rank."""
 
-_STEPS_KEPT, _FEWEST_STEPS = 16, 8
+_STEPS_KEPT = 16
+_FEWEST_STEPS = 8
 _MOST_INCOMPLETE = 64
 _WARM_UP = 10
 _SLOW_DEVICE = 1.10
-_STEADY_STEPS, _STEADY_WITHIN = 3, 0.04
+_STEADY_STEPS = 3
+_STEADY_WITHIN = 0.04
 _LEAST_COST = 0.03
-_ROTATION_SHARE, _MOST_OFTEN_LAST, _SHORTEST_LAG = 0.12, 0.75, 0.01
-_LINK_SHARE, _SHORTEST_TRANSFER, _FEWEST_BYTES = 0.3, 0.05, 1 << 20
+_ROTATION_SHARE = 0.12
+_MOST_OFTEN_LAST = 0.75
+_SHORTEST_LAG = 0.01
+_LINK_SHARE = 0.3
+_SHORTEST_TRANSFER = 0.05
+_FEWEST_BYTES = 1 << 20
 
 
 class TimedSteps:
+    """Collects the ranks' timings of their steps, and keeps the latest steps that every rank has timed."""
+
     def __init__(self, world_size: int) -> None:
         self._world_size = world_size
         self._incomplete: dict[tuple[int, int], dict[int, Timing]] = {}
@@ -47,8 +55,9 @@ class TimedSteps:
                 del self._incomplete[next(iter(self._incomplete))]
 
     def take_news(self) -> list[list[Step]]:
-        """The latest steps of each model that has a new one, and enough of them. Warm-up alone is not enough."""
-        changed, self._changed = [list(self._by_model[model]) for model in self._changed], set()
+        """Returns the latest steps of each model that has a new step, has enough of them, and is past its warm-up."""
+        changed = [list(self._by_model[model]) for model in self._changed]
+        self._changed = set()
         return [steps for steps in changed if len(steps) >= _FEWEST_STEPS and steps[-1][0].step > _WARM_UP]
 
 
@@ -60,9 +69,9 @@ def slow_device(steps: Sequence[Step], statuses: Sequence[RankStatus]) -> SlowDe
     usual = [max(1e-9, median([each.compute for each in step])) for step in steps]
     waits = [quantile([each.wait for each in step], 0.75 if len(step) > 2 else 1) for step in steps]
     found: dict[int, tuple[float, float]] = {}
-    for rank in [
-        rank for rank, each in enumerate(steps[-1]) if each.compute >= usual[-1] * (1 + _SLOW_DEVICE) / 2
-    ]:
+    for rank, latest in enumerate(steps[-1]):
+        if latest.compute < usual[-1] * (1 + _SLOW_DEVICE) / 2:
+            continue
         factors = [step[rank].compute / typical for step, typical in zip(steps, usual, strict=True)]
         if not (count := _slow_for(factors, steps, usual)):
             continue
@@ -78,13 +87,15 @@ def slow_device(steps: Sequence[Step], statuses: Sequence[RankStatus]) -> SlowDe
 
 
 def _slow_for(factors: Sequence[float], steps: Sequence[Step], usual: Sequence[float]) -> int:
-    """In how many of the latest steps a device is clearly slower: all of them, a few that agree closely, or none."""
-    spread, excess = quantile(factors, 0.85) - quantile(factors, 0.2), median(factors) - 1
+    """Counts the latest steps in which a device is clearly slower: all of them, a few that agree closely, or none."""
+    spread = quantile(factors, 0.85) - quantile(factors, 0.2)
+    excess = median(factors) - 1
     # Among many ranks with uneven work, one is bound to look odd.
     is_clear = excess >= max(_SLOW_DEVICE - 1, spread * (1.5 + math.log10(len(steps[0]))))
     if is_clear and quantile(factors, 0.2) - 1 >= excess / 2:
         return len(factors)
-    last, typical = factors[-_STEADY_STEPS:], usual[-_STEADY_STEPS:]
+    last = factors[-_STEADY_STEPS:]
+    typical = usual[-_STEADY_STEPS:]
     is_steady = all(max(each) <= min(each) * (1 + _STEADY_WITHIN) for each in (last, typical))
     was_even = quantile(
         [max(each.compute for each in step) / u for step, u in zip(steps, usual, strict=True)], 0.2
@@ -94,33 +105,38 @@ def _slow_for(factors: Sequence[float], steps: Sequence[Step], usual: Sequence[f
         and was_even < (1 + _SLOW_DEVICE) / 2
         and spread < min(last) - 1
     )
-    return _STEADY_STEPS if is_steady and is_new and min(last) >= _SLOW_DEVICE else 0
+    if is_steady and is_new and min(last) >= _SLOW_DEVICE:
+        return _STEADY_STEPS
+    return 0
 
 
 def rotation(steps: Sequence[Step], statuses: Sequence[RankStatus]) -> Rotation | None:
     # In the first steps, each rank compiles and tunes for as long as it happens to need.
-    if len(steps := [step for step in steps if step[0].step > _WARM_UP]) < _FEWEST_STEPS:
+    steps = [step for step in steps if step[0].step > _WARM_UP]
+    if len(steps) < _FEWEST_STEPS:
         return None
     waits = [[each.wait for each in step] for step in steps]
     lags = [sum(each) / len(each) - min(each) for each in waits]
-    # What the slowest rank would cost if it were always as slow as it is on average is no rotation.
+    # A rank that is slower on average is a straggler. What that costs does not count as rotation.
     averages = [sum(own) / len(own) for own in zip(*waits, strict=True)]
-    lag, lasting = sum(lags) / len(lags), sum(averages) / len(averages) - min(averages)
-    (_, times_last), *_ = Counter(each.index(min(each)) for each in waits).most_common(1)
+    lag = sum(lags) / len(lags)
+    lasting = sum(averages) / len(averages) - min(averages)
+    last_ranks = Counter(each.index(min(each)) for each in waits)
+    times_last = max(last_ranks.values())
     period = _period(steps)
     is_costly = min(lag, 1.5 * median(lags)) >= max(_ROTATION_SHARE * period, _SHORTEST_LAG)
     if not is_costly or times_last > _MOST_OFTEN_LAST * len(steps) or lasting > 0.6 * lag:
         return None
     work = [[each.compute for each in step] for step in steps]
     is_uneven = median([max(each) - sum(each) / len(each) for each in work]) >= lag / 4
-    return Rotation(
-        min(1.0, lag / period), period, usual_line(statuses, COMPUTE if is_uneven else None), is_uneven
-    )
+    line = usual_line(statuses, COMPUTE if is_uneven else None)
+    return Rotation(min(1.0, lag / period), period, line, is_uneven)
 
 
 def slow_link(steps: Sequence[Step], statuses: Sequence[RankStatus]) -> SlowLink | None:
     least = [min(each.wait for each in step) for step in steps]
-    period, size = _period(steps), steps[-1][0].bytes
+    period = _period(steps)
+    size = steps[-1][0].bytes
     if min(quantile(least, 0.25), least[-1]) < max(_LINK_SHARE * period, _SHORTEST_TRANSFER):
         return None
     if 0 < size < _FEWEST_BYTES:  # no link is that slow, so the hosts are overloaded

@@ -6,21 +6,25 @@ from launcher.diagnosis.evidence import TimedLine
 
 
 class InputBound(NamedTuple):
+    """Every rank spends much of its time waiting for its next batch."""
+
     share: float
     step_seconds: float | None
     line: TimedLine | None
 
 
 class GarbageBound(NamedTuple):
+    """Python's garbage collection takes much of the job's time."""
+
     share: float
-    """With the waiting for other ranks' collections, where that is known."""
+    """Includes the time spent waiting for other ranks' collections, where that is known."""
     own_share: float
     step_seconds: float | None
     line: TimedLine | None
 
 
 class Rotation(NamedTuple):
-    """In each step the ranks wait for the last of them, and that is another each time."""
+    """In each step the ranks wait for the slowest, and that is a different rank each time."""
 
     share: float
     step_seconds: float
@@ -29,6 +33,8 @@ class Rotation(NamedTuple):
 
 
 class Slowdown(NamedTuple):
+    """Steps take longer than they did earlier in this attempt."""
+
     before: float
     after: float
     """These two are seconds for a step."""
@@ -36,7 +42,7 @@ class Slowdown(NamedTuple):
     seconds_ago: float
     line: TimedLine | None
     ranks: list[int]
-    """Those whose own time has grown, if that is not all of them."""
+    """The ranks whose own time has grown. Empty if that is true of all."""
     phase: int
 
     @property
@@ -45,6 +51,8 @@ class Slowdown(NamedTuple):
 
 
 class SlowDevice(NamedTuple):
+    """Some ranks' GPUs take `factor` times as long as the others for the same work."""
+
     ranks: list[int]
     factor: float
     share: float
@@ -53,6 +61,8 @@ class SlowDevice(NamedTuple):
 
 
 class SlowLink(NamedTuple):
+    """Transfers between the ranks take much of each step, even for the rank that arrives last."""
+
     share: float
     step_seconds: float
     bytes: int
@@ -62,6 +72,8 @@ class SlowLink(NamedTuple):
 
 
 class Filling(NamedTuple):
+    """Memory or a disk is being used up at a steady rate."""
+
     resource: str
     """memory, disk or gpu-memory."""
     name: str

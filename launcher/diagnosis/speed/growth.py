@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -13,19 +12,23 @@ from launcher.planning.model import Plan
 from launcher.probe.phases import CHECKPOINT
 
 _MOST_POINTS = 128
-_SHORTEST, _SHORTEST_IF_NOT_OURS = 30.0, 300.0
+_SHORTEST = 30.0
+_SHORTEST_IF_NOT_OURS = 300.0
 _PARTS = 5
-# A cache that fills looks like a leak until it is full. So the end must be near, beside the time that it has grown.
+# A cache that fills looks like a leak until it is full. So growth is reported only if it will use up all that is free
+# within this many times the time for which it has lasted.
 _HORIZON = 20
 
 
 class Rise(NamedTuple):
+    """Steady growth: for how long it has lasted, and its rate in bytes a second."""
+
     seconds: float
     rate: float
 
 
 class Trend:
-    """The use of one thing over time, in a bounded number of points, of which the older ones lie further apart."""
+    """The use of one resource over time. The number of points is bounded, and older ones lie further apart."""
 
     def __init__(self) -> None:
         self._times: list[float] = []
@@ -45,16 +48,20 @@ class Trend:
         return self._used[-1] - self._used[bisect.bisect_left(self._times, self._times[-1] - seconds)]
 
     def steady_rise(self, free: int, shortest: float) -> Rise | None:
-        """The longest that lasts until now, and would use up what is free before long."""
+        """Returns the longest steady growth that lasts until now and would soon use up what is free."""
         seconds = self._times[-1] - self._times[0]
         while seconds >= shortest and self._used[-1] - min(self._used) >= free / _HORIZON:
-            if (rate := self._rate_over(seconds, free)) and free / rate <= _HORIZON * seconds:
+            rate = self._rate_over(seconds, free)
+            if rate and free / rate <= _HORIZON * seconds:
                 return Rise(seconds, rate)
             seconds /= 1.5
         return None
 
     def _rate_over(self, seconds: float, free: int) -> float:
-        """0 unless the least use has risen from each part of that time to the next, and will not level off in time."""
+        """Returns the rate of growth over the last `seconds`.
+
+        It is 0 unless the lowest use has risen from each part of that time to the next, and will not level off in time.
+        """
         began = self._times[-1] - seconds
         edges = [bisect.bisect_left(self._times, began + seconds * part / _PARTS) for part in range(_PARTS)]
         parts = [self._used[first:last] for first, last in itertools.pairwise([*edges, len(self._used)])]
@@ -62,20 +69,24 @@ class Trend:
             return 0.0
 
         def rate(first: int, last: int) -> float:
-            return (min(parts[last]) - min(parts[first])) / (
-                self._times[edges[last]] - self._times[edges[first]]
-            )
+            grown = min(parts[last]) - min(parts[first])
+            return grown / (self._times[edges[last]] - self._times[edges[first]])
 
-        overall, early, late = rate(0, 4), rate(0, 2), rate(2, 4)
+        overall = rate(0, 4)
+        early = rate(0, 2)
+        late = rate(2, 4)
         if overall <= 0 or min(rate(part, part + 1) for part in range(_PARTS - 1)) < 0.35 * overall:
             return 0.0
-        # If the rate goes on falling as it has, this is all that is still to come.
-        to_come = late * late / (early - late) * seconds * 2 / _PARTS if late < early else math.inf
-        return overall if to_come >= free else 0.0
+        if late < early:
+            # If the rate goes on falling as it has, this is all that is still to come.
+            to_come = late * late / (early - late) * seconds * 2 / _PARTS
+            if to_come < free:
+                return 0.0
+        return overall
 
 
 class GrowthWatch:
-    """Tells of each resource once, whichever host shows it first."""
+    """Finds memory and disks that fill steadily. Each resource is reported once, for the first host that shows it."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -89,8 +100,11 @@ class GrowthWatch:
             return []
         # torch's cache grows in a healthy job too, and is given back when it must be. So only tensors count.
         in_tensors, peak, size = status.tensor_memory
-        (trend := self._trend(status.rank, "tensors")).add(now, in_tensors)
-        if not (rise := trend.steady_rise(free := max(0, size - peak), _SHORTEST)):
+        trend = self._trend(status.rank, "tensors")
+        trend.add(now, in_tensors)
+        free = max(0, size - peak)
+        rise = trend.steady_rise(free, _SHORTEST)
+        if rise is None:
             return []
         self._told.add("gpu-memory")
         host = self._plan.workers[status.rank].host_index
@@ -104,12 +118,18 @@ class GrowthWatch:
         statuses: Mapping[int, RankStatus],
     ) -> list[Filling]:
         own = [statuses[rank] for rank in self._plan.ranks_on(host) if rank in statuses]
-        found = []
         # Loading a model is growth too, so nothing counts before the training has begun.
-        for resource, name, free, total in supplies if any(each.steps or each.spent for each in own) else ():
+        if not any(each.steps or each.spent for each in own):
+            return []
+        found = []
+        for resource, name, free, total in supplies:
             kind = name if name.startswith("/") else resource
-            (trend := self._trend(host, name)).add(now, total - free)
-            if kind in self._told or not (rise := trend.steady_rise(free, _SHORTEST)):
+            trend = self._trend(host, name)
+            trend.add(now, total - free)
+            if kind in self._told:
+                continue
+            rise = trend.steady_rise(free, _SHORTEST)
+            if rise is None:
                 continue
             ranks = self._growing(own, rise) if kind == "memory" else []
             if kind == "memory" and not ranks and rise.seconds < _SHORTEST_IF_NOT_OURS:

@@ -11,12 +11,14 @@ from launcher.probe.phases import GARBAGE, INPUT, PEERS, PHASES
 
 Statuses = Mapping[int, RankStatus]
 
-EVIDENCE, EVIDENCE_AT_THE_END = 20.0, 8.0
+EVIDENCE = 20.0
+EVIDENCE_AT_THE_END = 8.0
 _WINDOWS_KEPT = 16
 _FEWEST_WINDOWS = 4
 _STEPS_IN_A_WINDOW = 3
 _INPUT_SHARE = 0.2
-_GARBAGE_COST, _OWN_GARBAGE_SHARE = 0.1, 0.03
+_GARBAGE_COST = 0.1
+_OWN_GARBAGE_SHARE = 0.03
 # By how much a job must have slowed down, and for how many seconds. Small changes come and go.
 _SLOWDOWNS = ((2.0, 10.0), (1.3, 30.0))
 _STILL_USUAL = 1.15
@@ -24,6 +26,8 @@ _MOST_SLOW_WINDOWS = 64
 
 
 class Window(NamedTuple):
+    """A few seconds of training: the pace of the steps, and where each rank's time went."""
+
     began: float
     ended: float
     first_step: int
@@ -34,11 +38,15 @@ class Window(NamedTuple):
 
 
 class Windows:
-    """A window ends only when the job has made some steps, so a pause for evaluation is one odd window."""
+    """Cuts the training into windows, and keeps the latest.
+
+    A window ends only when the job has made some steps, so a pause for evaluation affects just one window.
+    """
 
     def __init__(self) -> None:
         self.latest: deque[Window] = deque(maxlen=_WINDOWS_KEPT)
-        self._began, self._before = 0.0, dict[int, RankStatus]()
+        self._began = 0.0
+        self._before: dict[int, RankStatus] = {}
 
     def close(self, now: float, statuses: Statuses) -> Window | None:
         pairs = {rank: (self._before[rank], each) for rank, each in statuses.items() if rank in self._before}
@@ -64,11 +72,12 @@ class Windows:
         return self.latest[-1]
 
     def ordinary(self, seconds: float) -> list[Window]:
-        """The latest that last so long, without those that a pause has stretched; none if there are too few."""
+        """Returns the latest windows that together last `seconds`, skipping those with a pause. Empty if too few."""
         usual = median([each.step_seconds or 0.0 for each in self.latest]) if self.latest else 0.0
         chosen: list[Window] = []
         for each in reversed(self.latest):
-            chosen += [each] if (each.step_seconds or 0.0) <= 2 * usual else []
+            if (each.step_seconds or 0.0) <= 2 * usual:
+                chosen.append(each)
             if len(chosen) >= _FEWEST_WINDOWS and _length(chosen) >= seconds:
                 return chosen
         return []
@@ -83,7 +92,7 @@ def _length(windows: Sequence[Window]) -> float:
 
 
 def _shares(windows: Sequence[Window], phase: int) -> list[float]:
-    """Each rank's."""
+    """Returns each rank's share of time in this phase."""
     parts: dict[int, float] = {}
     totals: dict[int, float] = {}
     for window in windows:
@@ -104,7 +113,8 @@ def _halves(windows: Sequence[Window]) -> tuple[Sequence[Window], Sequence[Windo
 def input_bound(windows: Sequence[Window], statuses: Statuses) -> InputBound | None:
     if any(quantile(_shares(half, INPUT), 0.1) < _INPUT_SHARE for half in _halves(windows)):
         return None
-    shares, line = _shares(windows, INPUT), usual_line(list(statuses.values()), INPUT)
+    shares = _shares(windows, INPUT)
+    line = usual_line(list(statuses.values()), INPUT)
     return InputBound(sum(shares) / len(shares), _step_seconds(windows), line)
 
 
@@ -113,18 +123,20 @@ def garbage_bound(windows: Sequence[Window], statuses: Statuses) -> GarbageBound
         return None
     own = median(_shares(windows, GARBAGE))
     share = own + min(median(_shares(windows, PEERS)), own * (len(statuses) - 1))
+    if share < _GARBAGE_COST:
+        return None
     line = usual_line(list(statuses.values()), GARBAGE)
-    return GarbageBound(share, own, _step_seconds(windows), line) if share >= _GARBAGE_COST else None
+    return GarbageBound(share, own, _step_seconds(windows), line)
 
 
 class SlowdownWatch:
-    """Holds each window against the best pace that the job has kept up."""
+    """Finds slowdowns, by comparing each window with the best pace that the job has sustained."""
 
     def __init__(self) -> None:
         self._usual: deque[Window] = deque(maxlen=_WINDOWS_KEPT)
         self._best = float("inf")
         self._calm: Statuses = {}
-        """As they were at the end of the last usual window."""
+        """The ranks' statuses at the end of the last window of the usual pace."""
         self._last_below: dict[float, Statuses] = {}
         """The same for the last slow window that stayed below each factor."""
         self._slow: list[Window] = []
@@ -135,11 +147,11 @@ class SlowdownWatch:
         pace = min(self._best, _step_seconds(self._usual) or 0.0) if self._usual else 0.0
         if len(self._usual) < 2 or window.step_seconds < _STILL_USUAL * pace:
             self._usual.append(window)
-            self._slow, self._calm, self._last_below = [], dict(statuses), {}
+            self._take_as_calm(statuses)
             if len(self._usual) == _WINDOWS_KEPT:
                 self._best = min(self._best, _step_seconds(self._usual) or self._best)
             return None
-        self._slow = [*self._slow, window]
+        self._slow.append(window)
         del self._slow[1:-_MOST_SLOW_WINDOWS]
         for factor, seconds in _SLOWDOWNS:
             if window.step_seconds < factor * pace:
@@ -147,13 +159,21 @@ class SlowdownWatch:
             elif recent := self._all_slower_than(factor * pace, seconds):
                 found = self._describe(pace, recent, self._last_below.get(factor, self._calm), statuses)
                 self._usual = deque(recent, maxlen=_WINDOWS_KEPT)
-                self._best, self._slow, self._calm = float("inf"), [], dict(statuses)
-                self._last_below = {}
+                self._best = float("inf")
+                self._take_as_calm(statuses)
                 return found
         return None
 
+    def _take_as_calm(self, statuses: Statuses) -> None:
+        self._slow = []
+        self._calm = dict(statuses)
+        self._last_below = {}
+
     def _all_slower_than(self, step_seconds: float, seconds: float) -> list[Window]:
-        """The latest windows, if they are. The longest may hold a pause, so it does not count for their length."""
+        """Returns the latest windows if they have all been this slow for `seconds`, and otherwise none.
+
+        The longest window may hold a pause, so it does not count towards that time.
+        """
         recent: list[Window] = []
         for each in reversed(self._slow):
             if (each.step_seconds or 0.0) < step_seconds:
@@ -168,16 +188,18 @@ class SlowdownWatch:
         self, before: float, recent: Sequence[Window], onset: Statuses, statuses: Statuses
     ) -> Slowdown:
         """Only what came after `onset` counts, so that a slight slowdown before it does not blur the picture."""
-        after, usual = _step_seconds(recent) or before, list(self._usual)
+        after = _step_seconds(recent) or before
+        usual = list(self._usual)
 
         def added(phase: int) -> list[float]:
-            """Each rank's further seconds for a step."""
+            """Returns the seconds that this phase has added to a step, for each rank."""
             shares = zip(_shares(recent, phase), _shares(usual, phase), strict=False)
             return [now * after - then * before for now, then in shares]
 
         own = {phase: max(added(phase)) for phase in PHASES if phase != PEERS}
         phase = max(own, key=own.__getitem__)
-        phase = phase if own[phase] >= (after - before) / 3 else PEERS
+        if own[phase] < (after - before) / 3:
+            phase = PEERS
         courses = {
             rank: (self._calm[rank], onset[rank], each)
             for rank, each in statuses.items()
@@ -192,21 +214,27 @@ class SlowdownWatch:
         grown = {rank: _grown_lines(*each, before, after, phase) for rank, each in (late or courses).items()}
         most = {rank: max(lines.values(), default=0.0) for rank, lines in grown.items()}
         worst = max(most, key=most.__getitem__, default=None)
-        line = None if worst is None else max(grown[worst], key=grown[worst].__getitem__, default=None)
+        line = None
+        if worst is not None:
+            line = max(grown[worst], key=grown[worst].__getitem__, default=None)
         ranks = [rank for rank, seconds in most.items() if seconds >= max(most.values()) / 3]
-        is_some = phase != PEERS and line is not None and len(ranks) < len(statuses)
+        if phase == PEERS or line is None or len(ranks) >= len(statuses):
+            ranks = []
         change = self._windows_of_the_change(before + (after - before) / 4)
         since = change[0].first_step + sum(_usual_steps_in(each, before, after) for each in change)
-        return Slowdown(before, after, since, recent[0].ended - change[0].began, line, ranks * is_some, phase)
+        return Slowdown(before, after, since, recent[0].ended - change[0].began, line, ranks, phase)
 
     def _windows_of_the_change(self, slight: float) -> list[Window]:
-        """The first slow one; or if some had steps shorter than `slight`, the last of those and the next."""
+        """Returns the windows in which the pace changed.
+
+        That is the first slow one. If some had steps shorter than `slight`, it is the last of those and the next.
+        """
         mild = [index for index, each in enumerate(self._slow) if (each.step_seconds or 0.0) < slight]
         return self._slow[mild[-1] : mild[-1] + 2] if mild else self._slow[:1]
 
 
 def _usual_steps_in(window: Window, before: float, after: float) -> int:
-    """Of the window in which the pace has changed, how many steps were still at the old one."""
+    """Estimates how many steps were still at the old pace, in a window in which the pace changed."""
     mean = window.step_seconds or after
     return round((window.ended - window.began) / mean * max(0.0, after - mean) / (after - before))
 
@@ -214,7 +242,7 @@ def _usual_steps_in(window: Window, before: float, after: float) -> int:
 def _added_lateness(
     calm: RankStatus, onset: RankStatus, now: RankStatus, before: float, after: float
 ) -> float:
-    """The further seconds of a step in which a rank is neither in torch nor waiting."""
+    """Returns by how many seconds the part of a step has grown in which a rank is neither in torch nor waiting."""
     if not 0 < calm.sampled <= onset.sampled < now.sampled:
         return 0.0
     since = 1 - (now.waited - onset.waited) / (now.sampled - onset.sampled)
@@ -227,7 +255,8 @@ def _grown_lines(
     """For each of a rank's lines in that phase, the seconds that it has added to a step."""
     earlier = {line[:4]: line.seconds for line in onset.places}
     since = {line[:4]: line.seconds - earlier.get(line[:4], 0.0) for line in now.places}
-    total, lately = sum(since.values()), sum(line.lately for line in calm.places)
+    total = sum(since.values())
+    lately = sum(line.lately for line in calm.places)
     if total <= 0:
         return {}
     usual = {line[:4]: line.lately / lately for line in calm.places} if lately else {}

@@ -11,6 +11,8 @@ _SHORTEST = 1.0
 
 
 class Split(NamedTuple):
+    """The share of one rank's time that goes to each phase of a step."""
+
     input: float
     compute: float
     peers: float | None
@@ -20,7 +22,7 @@ class Split(NamedTuple):
 
 
 def splits(statuses: Sequence[RankStatus], lately: bool = False) -> list[Split | None]:
-    """One for each of a group's ranks; None for a rank that has not trained for long enough."""
+    """Returns a split for each rank of a group, or None for a rank that has not trained for long enough."""
     shares = [as_shares(each.spent_lately if lately else each.spent) for each in statuses]
     longest_save = max((each[CHECKPOINT] for each in shares if each), default=0.0)
 
@@ -38,11 +40,13 @@ def splits(statuses: Sequence[RankStatus], lately: bool = False) -> list[Split |
 
 def as_shares(seconds: Sequence[float]) -> list[float]:
     total = sum(seconds)
-    return [each / total for each in seconds] if len(seconds) == len(NAMES) and total >= _SHORTEST else []
+    if len(seconds) != len(NAMES) or total < _SHORTEST:
+        return []
+    return [each / total for each in seconds]
 
 
 def top_lines(status: RankStatus, lately: bool = False) -> list[tuple[TimedLine, float]]:
-    """Each with its share of the rank's time, the largest first."""
+    """Returns a rank's busiest lines, each with its share of the rank's time, the largest first."""
     total = sum(status.spent_lately if lately else status.spent)
     if total < _SHORTEST:
         return []

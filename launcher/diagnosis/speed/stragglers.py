@@ -19,6 +19,8 @@ Line = tuple[str, int, str]
 
 
 class StragglerDetector:
+    """Finds ranks that wait less than the others, window after window. Each is reported once."""
+
     def __init__(self) -> None:
         self._before: dict[int, RankStatus] = {}
         self._lags: dict[int, deque[float]] = {}
@@ -43,10 +45,10 @@ class StragglerDetector:
         ordered = sorted(shares, key=shares.__getitem__)
         middle = (len(ordered) - 1) // 2
         for position, rank in enumerate(ordered):
-            median_of_the_others = shares[ordered[middle + (position <= middle)]]
-            self._lags.setdefault(rank, deque(maxlen=_WINDOWS_KEPT)).append(
-                median_of_the_others - shares[rank]
-            )
+            # Leaving this rank out moves the median up by one if the rank is in the lower half.
+            median_rank = ordered[middle + 1] if position <= middle else ordered[middle]
+            lags = self._lags.setdefault(rank, deque(maxlen=_WINDOWS_KEPT))
+            lags.append(shares[median_rank] - shares[rank])
         return self._judge(statuses, list(shares), is_last=False)
 
     def close(self, statuses: Mapping[int, RankStatus]) -> list[Slow]:
@@ -61,12 +63,10 @@ class StragglerDetector:
             for r in ranks
             if r not in self._named and is_persistent(list(self._lags[r]), seen, len(ranks), is_last)
         ]
+        if not slow:
+            return []
         self._named.update(slow)
-        usual = (
-            _usual_lines([status for rank, status in statuses.items() if rank not in self._named])
-            if slow
-            else {}
-        )
+        usual = _usual_lines([status for rank, status in statuses.items() if rank not in self._named])
         return [self._finding(rank, statuses[rank], usual) for rank in slow]
 
     def _finding(self, rank: int, status: RankStatus, usual: Mapping[Line, float]) -> Slow:
@@ -79,7 +79,10 @@ class StragglerDetector:
 
 
 def is_persistent(lags: Sequence[float], steps: int | None, ranks: int, is_last: bool = False) -> bool:
-    """`lags`: for each window, how much more of its time the typical other rank spent waiting."""
+    """Returns whether a rank lags steadily enough to be called slow.
+
+    `lags` says, for each window, how much more of its time the typical other rank spent waiting.
+    """
     count = len(lags)
     mean = sum(lags) / count
     enough = count >= _WINDOWS_TRUSTED or (

@@ -1,4 +1,4 @@
-"""When each question about the job's speed is asked. Each kind of answer is given once in an attempt."""
+"""Running the checks of the job's speed at the right times."""
 
 from collections.abc import Iterable
 
@@ -14,6 +14,8 @@ _MOST_SLOWDOWNS = 3
 
 
 class SpeedWatch:
+    """Feeds the ranks' statuses to the checks of speed and growth. Most findings are reported once in an attempt."""
+
     def __init__(self, state: AttemptState) -> None:
         self._state = state
         self._stragglers = StragglerDetector()
@@ -48,13 +50,13 @@ class SpeedWatch:
         self._filling = []
         if now < self._window_ends:
             return findings
-        self._window_ends, statuses = now + self._window, self._state.peers
+        self._window_ends = now + self._window
+        statuses = self._state.peers
         self._latest |= statuses
         findings += self._stragglers.close_window(statuses)
         if window := self._windows.close(now, statuses):
-            if (
-                slowdown := self._slowdowns.take(window, statuses)
-            ) and self._slowdowns_told < _MOST_SLOWDOWNS:
+            slowdown = self._slowdowns.take(window, statuses)
+            if slowdown and self._slowdowns_told < _MOST_SLOWDOWNS:
                 self._slowdowns_told += 1
                 findings.append(slowdown)
             findings += self._judge_phases(pace.EVIDENCE)
@@ -65,11 +67,9 @@ class SpeedWatch:
         if not self._latest:
             return []
         findings: list[Slow | SpeedFinding] = [*self._stragglers.close(self._latest)]
-        return (
-            findings
-            + self._judge_phases(pace.EVIDENCE_AT_THE_END)
-            + self._judge_exchanges(pace.EVIDENCE_AT_THE_END)
-        )
+        findings += self._judge_phases(pace.EVIDENCE_AT_THE_END)
+        findings += self._judge_exchanges(pace.EVIDENCE_AT_THE_END)
+        return findings
 
     def _judge_phases(self, seconds: float) -> list[SpeedFinding]:
         if not (windows := self._windows.ordinary(seconds)):
@@ -77,20 +77,20 @@ class SpeedWatch:
         return self._new([pace.input_bound(windows, self._latest), pace.garbage_bound(windows, self._latest)])
 
     def _judge_exchanges(self, seconds: float) -> list[SpeedFinding]:
-        plan, statuses = self._state.plan, list(self._latest.values())
-        trained = max((sum(each.spent) for each in statuses[:1]), default=0.0)
+        plan = self._state.plan
+        statuses = list(self._latest.values())
+        trained = sum(statuses[0].spent) if statuses else 0.0
         if plan.world_size == 1 or trained < seconds / 2:
             return []
         found: list[SpeedFinding | None] = []
         on_gpu = all(each.on_gpu for each in statuses)
         for steps in self._timed.take_news():
-            found += (
-                [exchanges.slow_device(steps, statuses)] if on_gpu and SlowDevice not in self._told else []
-            )
-            found += (
-                [exchanges.rotation(steps, statuses)] if not {Rotation, GarbageBound} & self._told else []
-            )
-            found += [exchanges.slow_link(steps, statuses)] if on_gpu or len(plan.hosts) > 1 else []
+            if on_gpu and SlowDevice not in self._told:
+                found.append(exchanges.slow_device(steps, statuses))
+            if self._told.isdisjoint({Rotation, GarbageBound}):
+                found.append(exchanges.rotation(steps, statuses))
+            if on_gpu or len(plan.hosts) > 1:
+                found.append(exchanges.slow_link(steps, statuses))
         return self._new(found)
 
     def _new(self, found: Iterable[SpeedFinding | None]) -> list[SpeedFinding]:

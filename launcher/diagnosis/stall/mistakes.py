@@ -14,7 +14,10 @@ from launcher.planning.model import Plan
 
 
 def with_mistake(stall: Stall, snapshots: Snapshots, plan: Plan | None) -> Stall:
-    """It never adds proof, so nothing here can end a job. Dumps come without a plan."""
+    """Adds the mistake behind a stall, if one is found. It adds no proof, so it cannot end a job.
+
+    For dumps there is no plan.
+    """
     if plan and (misjoin := find_misjoin(snapshots, plan)):
         return replace(stall, culprits=misjoin.culprits, misjoin=misjoin)
     children = (find_child_join(rank, snapshots.get(rank, UNHEARD)) for rank in stall.culprits)
@@ -26,9 +29,8 @@ def with_mistake(stall: Stall, snapshots: Snapshots, plan: Plan | None) -> Stall
     if stall.handling is not None:
         return stall
     making = [wait for wait in stall.waits if wait.operation.op == "new_group" and wait.members]
-    if skipped := explain_new_group(
-        {r: tuple(wait.members) for wait in making for r in wait.waiting}, snapshots
-    ):
+    members = {rank: tuple(wait.members) for wait in making for rank in wait.waiting}
+    if skipped := explain_new_group(members, snapshots):
         return replace(stall, kind=Kind.STUCK, culprits=skipped.ranks, divergence=skipped)
     if stall.kind in (Kind.CYCLE, Kind.MISMATCH):
         sides = [wait.waiting for wait in stall.waits]
@@ -37,7 +39,8 @@ def with_mistake(stall: Stall, snapshots: Snapshots, plan: Plan | None) -> Stall
         is_open = set(stall.culprits) in (set(), stacks.keys())
         culprits = divergence.ranks if is_open and divergence.reason else stall.culprits
         return replace(stall, culprits=culprits, divergence=divergence)
-    lead, gone = stall.waits[0], stall.culprits
+    lead = stall.waits[0]
+    gone = stall.culprits
     have_finished = gone and all(_has_finished(snapshots.get(rank, UNHEARD)) for rank in gone)
     if have_finished and lead.operation.op == "new_group":
         made = min(snapshots[rank].groups_made for rank in lead.waiting)

@@ -17,10 +17,8 @@ UNWINDING_WAIT = 2.0
 
 def may_meet(rivals: Sequence[Wait]) -> bool:
     """NCCL's barrier is an all-reduce, and does meet one of its size."""
-    return rivals[0].operation.is_on_device and {each.operation.op for each in rivals} == {
-        "barrier",
-        "all_reduce",
-    }
+    ops = {each.operation.op for each in rivals}
+    return rivals[0].operation.is_on_device and ops == {"barrier", "all_reduce"}
 
 
 def of_mismatch(rivals: Sequence[Wait], snapshots: Snapshots, world: World) -> float | None:
@@ -61,7 +59,9 @@ def unwinding_rank(snapshots: Snapshots, world_size: int) -> int | None:
         if each.unwinding and each.handling and each.idle_seconds >= UNWINDING_WAIT
     }
     world = World(snapshots, world_size)
-    for wait in find_waits(snapshots, world) if stuck else ():
+    if not stuck:
+        return None
+    for wait in find_waits(snapshots, world):
         if wait.seconds < UNWINDING_WAIT or wait.needs_any_one or wait.operation.kind == "call":
             continue
         for rank, error in stuck.items():

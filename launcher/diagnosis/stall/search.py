@@ -1,4 +1,4 @@
-"""From the waits to the ranks at their end, which hold the others up and wait for nobody themselves."""
+"""Following the waits to the culprits: the ranks that hold the others up and wait for nobody themselves."""
 
 import enum
 from collections import defaultdict
@@ -212,7 +212,8 @@ def _mismatch(chain: list[Wait], waits: list[Wait], snapshots: Snapshots, world:
         operation = wait.operation
         # A name that is read off the stack, such as all_gather_object, may stand for another.
         is_certain = operation.op and not (operation.batched or operation.starting or operation.unrecorded)
-        is_certain = is_certain and not (operation.guessed or operation.doubtful)
+        if operation.guessed or operation.doubtful:
+            continue
         if operation.kind == "collective" and is_certain and wait.blocked and wait.members:
             at_number[operation.group, operation.ranks, operation.seq].append(wait)
     in_chain = set(chain)
@@ -221,7 +222,8 @@ def _mismatch(chain: list[Wait], waits: list[Wait], snapshots: Snapshots, world:
             continue
         rivals.sort(key=lambda each: -len(each.waiting))
         has_majority = len(rivals[0].waiting) > len(rivals[1].waiting)
-        culprits = sorted(rank for each in rivals[has_majority:] for rank in each.waiting)
+        minority = rivals[1:] if has_majority else rivals
+        culprits = sorted(rank for each in minority for rank in each.waiting)
         return Stall(Kind.MISMATCH, rivals, culprits, proven_for=proof.of_mismatch(rivals, snapshots, world))
     return None
 
@@ -229,9 +231,9 @@ def _mismatch(chain: list[Wait], waits: list[Wait], snapshots: Snapshots, world:
 def _desertion(chain: list[Wait], snapshots: Snapshots, world: World) -> Stall | None:
     for wait in _nearest_first(chain, []):
         if gone := proof.deserters(wait, snapshots, world):
-            held = min(
-                wait.seconds, max(each.seconds_ago for rank in gone if (each := snapshots[rank].departure))
-            )
+            departures = [snapshots[rank].departure for rank in gone]
+            gone_for = max(each.seconds_ago for each in departures if each)
+            held = min(wait.seconds, gone_for)
             return Stall(Kind.EXITED, _nearest_first(chain, gone), gone, proven_for=held)
     return None
 

@@ -55,7 +55,7 @@ class World:
         self.is_as_planned = all(ranks == [key[0]] and key[1] == size for key, ranks in self._workers.items())
 
     def members(self, operation: Operation, snapshot: RankSnapshot) -> Sequence[int]:
-        """None of them, unless each is known for sure."""
+        """Returns the members of an operation's group, or none unless all are known for sure."""
         numbering = operation.joins_as or snapshot.torch
         size = numbering.size if numbering else self.size
         if operation.ranks is None and size == self.size:
@@ -64,17 +64,21 @@ class World:
         if self.is_as_planned:
             return ranks if all(0 <= rank < size for rank in ranks) else ()
         workers = [self._workers.get((rank, size), []) for rank in ranks]
-        return [each[0] for each in workers] if all(len(each) == 1 for each in workers) else ()
+        if any(len(each) != 1 for each in workers):
+            return ()
+        return [each[0] for each in workers]
 
 
 def find_waits(snapshots: Snapshots, world: World) -> list[Wait]:
     waits: dict[object, Wait] = {}
     for rank, snapshot in sorted(snapshots.items()):
-        for position, operation in enumerate(() if snapshot.departure else snapshot.operations):
+        if snapshot.departure:
+            continue
+        for position, operation in enumerate(snapshot.operations):
             key = _identity(rank, operation)
-            wait = waits.get(key) or waits.setdefault(
-                key, Wait(operation, world.members(operation, snapshot))
-            )
+            if key not in waits:
+                waits[key] = Wait(operation, world.members(operation, snapshot))
+            wait = waits[key]
             if rank in wait.order:
                 continue
             wait.order[rank] = position
@@ -82,7 +86,8 @@ def find_waits(snapshots: Snapshots, world: World) -> list[Wait]:
             if operation.started is False:
                 wait.not_started.append(rank)
             wait.seconds = max(wait.seconds, snapshot.held_for)
-            if not snapshot.elsewhere if operation.is_on_device else snapshot.waiting:
+            is_blocked = not snapshot.elsewhere if operation.is_on_device else snapshot.waiting
+            if is_blocked:
                 wait.blocked.append(rank)
             if wait.operation.guessed and not operation.guessed:
                 wait.operation = operation
@@ -119,8 +124,10 @@ def _find_the_absent(wait: Wait, snapshots: Snapshots) -> None:
         snapshot = snapshots.get(rank, UNHEARD)
         if snapshot.reached is None:
             # Whether or not it has entered, a rank that is stopped or gone does nothing more.
-            is_out = snapshot.activity == "stopped" or snapshot.departure
-            (wait.missing if is_out else wait.unseen).append(rank)
+            if snapshot.activity == "stopped" or snapshot.departure:
+                wait.missing.append(rank)
+            else:
+                wait.unseen.append(rank)
         elif not _has_issued(wait, snapshot, snapshots):
             wait.missing.append(rank)
 
@@ -137,8 +144,10 @@ def _has_issued(wait: Wait, snapshot: RankSnapshot, snapshots: Snapshots) -> boo
 
 
 def _has_posted_its_part(wait: Wait, peer: RankSnapshot, snapshots: Snapshots) -> bool:
-    operation, own = wait.operation, _torch_rank(snapshots[wait.waiting[0]])
-    posted = peer.issued(channel(operation.group, "recv" if operation.op == "send" else "send", own))
+    operation = wait.operation
+    own = _torch_rank(snapshots[wait.waiting[0]])
+    opposite = "recv" if operation.op == "send" else "send"
+    posted = peer.issued(channel(operation.group, opposite, own))
     if operation.guessed and operation.op == "send":  # any of these may have taken it
         posted += peer.issued(channel(operation.group, "recv", None))
     return 0 < operation.seq <= posted or _counterpart(operation, own, peer) is not None
