@@ -1,4 +1,4 @@
-"""When the training thread last got somewhere, and how long it usually takes to."""
+"""Tracking the training thread's progress."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ _GAPS_KEPT = 16
 
 
 class Advance:
+    """Tracks when the training thread last made progress, and the usual time between two such moments."""
+
     def __init__(self, now: float) -> None:
         self.time = now
-        """Of its latest operation or step, or of its first visit since then to some line."""
+        """When it last made an operation or a step, or reached a line that it had not visited since then."""
         self._locations: set[object] = set()
         self._gaps: list[float] = []
 

@@ -12,11 +12,13 @@ _SECONDS = 1.0
 
 def main(backend: str) -> None:
     torch: Any = __import__("torch.distributed")
-    dist, device = torch.distributed, f"cuda:{os.environ['LOCAL_RANK']}" if backend == "nccl" else "cpu"
+    dist = torch.distributed
+    device = f"cuda:{os.environ['LOCAL_RANK']}" if backend == "nccl" else "cpu"
     if backend == "nccl":
         torch.cuda.set_device(device)
     dist.init_process_group(backend)
-    data, durations = torch.empty(_ELEMENTS, device=device), list[float]()
+    data = torch.empty(_ELEMENTS, device=device)
+    durations: list[float] = []
     while not durations or data[0].item() == dist.get_world_size():
         # Every rank adds 1, until one has had enough and adds 0 in the first place.
         data.fill_(1)[0] = len(durations) < 2 or (sum(durations[1:]) < _SECONDS and len(durations) < 20)

@@ -13,7 +13,8 @@ from collections.abc import Iterable
 
 from .debuglog import suppress
 
-_PR_SET_MM, _PR_SET_MM_MAP = 35, 14
+_PR_SET_MM = 35
+_PR_SET_MM_MAP = 14
 
 
 def expect_pipes() -> None:
@@ -23,7 +24,8 @@ def expect_pipes() -> None:
     """
     reader, writer = os.pipe()
     for fd, name in ((1, "stdout"), (2, "stderr")):
-        old, original = getattr(sys, name), os.dup(fd)
+        old = getattr(sys, name)
+        original = os.dup(fd)
         os.dup2(writer, fd)
         raw = io.FileIO(fd, "wb", closefd=False)
         raw.name = f"<{name}>"
@@ -76,7 +78,8 @@ def _show_in_proc(argv: list[str], env: dict[str, str]) -> None:
     with open("/proc/self/stat", "rb") as file:
         stat = dict(enumerate(file.read().rpartition(b")")[2].split(), 3))  # numbered as in proc(5)
     code_and_data = [int(stat[field]) for field in (26, 27, 45, 46, 47)]
-    heap_end, stack = libc.sbrk(ctypes.c_long(0)), int(stat[28])
+    heap_end = libc.sbrk(ctypes.c_long(0))
+    stack = int(stat[28])
     # A `struct prctl_mm_map`, whose last three fields leave the auxiliary vector and the program as they are.
     layout = struct.pack("12QIi", *code_and_data, heap_end, stack, *command, *environment, 0, 0, -1)
     size = ctypes.c_ulong(len(layout))

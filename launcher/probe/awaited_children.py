@@ -42,7 +42,8 @@ def _loader_workers(frame: FrameCopy, others: dict[int, FrameCopy]) -> Children:
     iterator = loader(frame)
     if not iterator or busy_pinner(iterator, others):
         return []
-    workers, tasks = list(iterator["_workers"]), dict(iterator["_task_info"])
+    workers = list(iterator["_workers"])
+    tasks = dict(iterator["_task_info"])
     if iterator.get("_in_order", True) and iterator["_rcvd_idx"] in tasks:
         numbers = [tasks[iterator["_rcvd_idx"]][0]]
     else:  # any batch will do; or there is none yet, and persistent workers are to confirm a new epoch

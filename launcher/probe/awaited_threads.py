@@ -66,7 +66,8 @@ def _across_queue(frame: FrameCopy, others: Threads) -> list[int]:
     call = library_call(frame, "queue", *_COUNTERPARTS)
     if call is None:
         return []
-    queue, wanted = live.variables(call, "self").get("self"), _COUNTERPARTS[call.f_code.co_name]
+    queue = live.variables(call, "self").get("self")
+    wanted = _COUNTERPARTS[call.f_code.co_name]
     return [
         thread
         for thread, top in others.items()
@@ -92,7 +93,9 @@ def _parts(value: Any) -> list[object]:
     kind = type(value).__name__ if type(value).__module__ in ("builtins", "functools") else ""
     try:
         if kind in ("tuple", "list", "dict"):
-            return [] if len(value) > 64 else list(value.values() if kind == "dict" else value)
+            if len(value) > 64:
+                return []
+            return list(value.values() if kind == "dict" else value)
         if kind == "function":
             return [cell.cell_contents for cell in value.__closure__ or ()]
         if kind == "partial":
@@ -100,7 +103,11 @@ def _parts(value: Any) -> list[object]:
     except ValueError:  # an empty cell
         passed_over()
         return []
-    return [value.__self__] if kind == "method" else [] if kind else list(fields(value).values())[:64]
+    if kind == "method":
+        return [value.__self__]
+    if kind:
+        return []
+    return list(fields(value).values())[:64]
 
 
 def _named_locks(frame: FrameCopy) -> list[object]:

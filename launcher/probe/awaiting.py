@@ -39,7 +39,8 @@ def surroundings(thread: int, frame: FrameCopy | None) -> dict[str, object]:
             found, is_guess = awaited_threads.find(frame, others)
             if not (found := [each for each in found if each in others]):
                 break
-            thread, frame = found[0], others[found[0]]
+            thread = found[0]
+            frame = others[found[0]]
             link = {"name": _name(thread, frame), "tid": _tid(thread), "stack": frames.stack(frame)}
             chain.append({**link, "is_guess": is_guess, "has_others": len(found) > 1})
     except Exception:

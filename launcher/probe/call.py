@@ -12,7 +12,8 @@ def main() -> None:
     import cloudpickle
 
     del sys.path[0]
-    source, result_file = os.environ.pop("LAUNCH_CALL"), os.environ.pop("LAUNCH_RESULT")
+    source = os.environ.pop("LAUNCH_CALL")
+    result_file = os.environ.pop("LAUNCH_RESULT")
     with open(source, "rb") as file:
         folders, limit = pickle.load(file)
         sys.path[:0] = [folder for folder in map(os.path.abspath, folders) if folder not in sys.path]

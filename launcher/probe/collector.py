@@ -33,11 +33,15 @@ _APPLY = starmap(set_threshold, map(_thresholds.__getitem__, map(bool, repeat(_h
 
 
 class _GetThreshold(StandIn):
+    """Replaces `gc.get_threshold`. It returns the script's thresholds, even while the collector is held back."""
+
     def __call__(self) -> tuple[int, ...]:
         return _thresholds[False]
 
 
 class _SetThreshold(StandIn):
+    """Replaces `gc.set_threshold`. While the collector is held back, the new thresholds are kept for later."""
+
     def __call__(self, /, *wanted: int) -> None:
         steps: list[Iterator[Any]] = [
             starmap(set_threshold, [_thresholds[False], wanted]),

@@ -25,6 +25,8 @@ _LONGEST_SLEEP = 0.05
 
 
 class Connection:
+    """The probe's link to its agent: it sends reports and crash dumps, and receives requests."""
+
     def __init__(self, path: str, rank: int) -> None:
         self._path = path
         self._hello = {"rank": rank, "pid": getpid(), "python": sys.version, "started": now()}
@@ -46,7 +48,8 @@ class Connection:
 
     def receive(self, timeout: float) -> bytes:
         """The agent's requests, or nothing by the timeout at the latest. Raises OSError when the agent is gone."""
-        number, requests = self._reports.number, poll()
+        number = self._reports.number
+        requests = poll()
         requests.register(number, POLLIN)
         # Polling takes nothing away, whoever has that number now.
         if not collector.forbids_polling():

@@ -58,6 +58,8 @@ class Terminal:
 
 
 class Debugger(pdb.Pdb):
+    """A pdb that talks to the launcher's terminal in place of the worker's stdin and stdout."""
+
     def __init__(self, terminal: Terminal, rank: int) -> None:
         streams: Any = terminal
         super().__init__(stdin=streams, stdout=streams, nosigint=True)
@@ -103,6 +105,7 @@ def enter(path: str, rank: int, frame: FrameType, header: str | None) -> None:
 
 def adopt(debugger: Any, path: str, rank: int, location: str) -> None:
     """Moves a pdb that the script or a library has made to the launcher's terminal. It keeps its own methods."""
-    terminal, kind = Terminal(path, rank, location), type(debugger)
+    terminal = Terminal(path, rank, location)
+    kind = type(debugger)
     debugger.__class__ = Debugger if kind is pdb.Pdb else type(kind.__name__, (Debugger, kind), {})
     debugger.attach(terminal, rank)

@@ -53,7 +53,8 @@ def describe() -> str:
 
 
 def frames_of_the_error() -> list[str]:
-    locations, trace = [], sys.exc_info()[2]
+    locations = []
+    trace = sys.exc_info()[2]
     while trace:
         locations.append(_location(trace))
         trace = trace.tb_next

@@ -79,7 +79,8 @@ class EarlyImports:
     ) -> None:
         if level or not (self._ahead and is_listed(name)):
             return
-        library, importer = library_of(name), import_log.importer_of(sys._getframe())
+        library = library_of(name)
+        importer = import_log.importer_of(sys._getframe())
         count = 0
         for number, early in enumerate(self._ahead, 1):
             step = early.steps[0]

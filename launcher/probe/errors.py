@@ -92,6 +92,8 @@ def _has_left_the_script(error: BaseException) -> bool:
 
 
 class Ending:
+    """Records how the script ended: its uncaught exception, or its call of `sys.exit`."""
+
     def __init__(self, on_uncaught: Callable[[Error], None]) -> None:
         self.raised: Error | None = None
         self.exit: ExitCall | None = None

@@ -91,7 +91,9 @@ def line_uses(frame: FrameCopy, name: str) -> bool:
         if len(_lines_using) >= _MOST_CODES_KEPT:
             _lines_using.clear()
         dis = disassembler()
-        starts, line, lines = dict(dis.findlinestarts(code)), 0, set()
+        starts = dict(dis.findlinestarts(code))
+        line = 0
+        lines = set()
         for instruction in dis.get_instructions(code):
             line = starts.get(instruction.offset) or line
             if instruction.opcode in dis.hasname and instruction.argval == name:

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 
 class GarbageTimer:
+    """Adds up the time that Python's garbage collections take."""
+
     def __init__(self) -> None:
         self._sums = {"start": (-1, 0), "stop": (-1, 0)}
         """For each end of a collection, the number of the latest, and the sum of the clock's readings at all."""

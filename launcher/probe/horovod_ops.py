@@ -27,6 +27,8 @@ MPI_ONLY = (
 
 
 class HorovodOps:
+    """Hooks into Horovod, to know which operations this worker has submitted and which are still pending."""
+
     def __init__(self, address: str) -> None:
         self.submitted = 0
         self.threads: list[int] = []

@@ -64,7 +64,8 @@ def _import_slots(path: str, symbol: bytes) -> list[int]:
         for kind, offset, size, link in sections:
             if kind != _SHT_RELA:
                 continue
-            symbols, names = sections[link][1], sections[sections[link][3]][1]
+            symbols = sections[link][1]
+            names = sections[sections[link][3]][1]
             for address, index in _RELOCATION.iter_unpack(elf[offset : offset + size]):
                 name = index and names + struct.unpack_from("<I", elf, symbols + index * _SYMBOL_SIZE)[0]
                 if name and elf[name : name + len(symbol)] == symbol:

@@ -63,7 +63,8 @@ class _BuiltinLoader:
     """Stands in for the one loader that serves all built-in modules, until this module is loaded."""
 
     def __init__(self, loader: Any, callback: Callable[[Any], None]) -> None:
-        self._loader, self._callback = loader, callback
+        self._loader = loader
+        self._callback = callback
         self.create_module = loader.create_module
 
     def exec_module(self, module: Any) -> None:

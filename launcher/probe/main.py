@@ -29,6 +29,8 @@ def start() -> None:
 
 
 class Probe:
+    """The probe of one worker. It installs the hooks, and its thread samples the worker and answers the agent."""
+
     def __init__(self, path: str, address: str) -> None:
         self._pid = getpid()
         self._rank = int(os.environ["LAUNCH_RANK"])

@@ -48,7 +48,8 @@ def receiver(frame: FrameCopy, module: str, *methods: str) -> Any:
 
 def waits_for_future(frame: FrameCopy, future: object) -> bool:
     """Whether the frame is in its `result()`, or in a `wait()` or `as_completed()` that includes it."""
-    condition, parts = receiver(frame, "threading", "wait"), fields(future)
+    condition = receiver(frame, "threading", "wait")
+    parts = fields(future)
     events = [fields(waiter).get("event") for waiter in list(parts.get("_waiters", ()))]
     conditions = [parts.get("_condition"), *(fields(event).get("_cond") for event in events)]
     return condition is not None and any(each is condition for each in conditions)

@@ -36,7 +36,8 @@ _MOST_PATHS = 4
 _MOST_EXCEPTIONS = 8
 _MOST_FRAMES = 16
 _LONGEST_PATH = 1024
-_CO_OPTIMIZED, _CO_RESUMABLE = 0x1, 0x20 | 0x80 | 0x200
+_CO_OPTIMIZED = 0x1
+_CO_RESUMABLE = 0x20 | 0x80 | 0x200
 
 
 def paths_of(error: BaseException) -> list[str]:
@@ -90,12 +91,14 @@ def _search(error: BaseException, pick: Callable[[Variables, Variables], list[st
         for top in (live.own_frame(), *live.other_threads().values())
         for frame in frames.outwards(top)
     }
-    locations, entry = [], error.__traceback__
+    locations = []
+    entry = error.__traceback__
     while entry:
         locations.append((entry.tb_frame, entry.tb_lineno))
         entry = entry.tb_next
     for frame, number in reversed(locations[-_MOST_FRAMES:]):
-        file, own = frame.f_code.co_filename, _locals(frame, frame.f_code in running)
+        file = frame.f_code.co_filename
+        own = _locals(frame, frame.f_code in running)
         named = _named_on(linecache.getline(file, number), {**frame.f_globals, **own})
         if found := pick(named, [] if frames.is_users(file) else list(own.items())):
             return found

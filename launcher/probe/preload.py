@@ -88,7 +88,11 @@ def _why_forking_is_unsafe() -> str:
     # Libraries that are ready for a fork, as OpenBLAS is, end their threads at the first one.
     os.waitpid(os.fork() or _leave(), 0)
     threads = len(os.listdir("/proc/self/task")) if sys.platform == "linux" else 0
-    return "" if threads == 1 else "the import left threads running" if threads else "this is not Linux"
+    if not threads:
+        return "this is not Linux"
+    if threads > 1:
+        return "the import left threads running"
+    return ""
 
 
 def _open_files() -> list[str]:

@@ -25,7 +25,8 @@ def has_drawn(before: State) -> bool:
 
 def was_seeded(before: State) -> bool:
     """Whether more has happened since then than that a few numbers were drawn."""
-    words, generator = current()[:-1], sys.modules["random"].Random()
+    words = current()[:-1]
+    generator = sys.modules["random"].Random()
     generator.setstate((generator.VERSION, before, None))
     for _ in range(_MOST_REFILLS):
         if generator.getstate()[1][:-1] == words:

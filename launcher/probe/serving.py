@@ -19,6 +19,8 @@ _MOST_THREADS = 256
 
 
 class Arrivals:
+    """Counts the waits in a selector that ended because something arrived. They show that a server is at work."""
+
     def __init__(self) -> None:
         self.count = 0
         """In all threads."""

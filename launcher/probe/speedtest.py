@@ -18,8 +18,10 @@ MOST_ROUNDS = 31
 _MOST_RETESTS = 32
 _SUSPECT = 0.9
 _LONG_ENOUGH = 0.05
-_SMALLEST_MATRIX, _LARGEST_MATRIX = 128, 8192
-_FEWEST_BYTES, _MOST_BYTES = 64 << 10, 64 << 20
+_SMALLEST_MATRIX = 128
+_LARGEST_MATRIX = 8192
+_FEWEST_BYTES = 64 << 10
+_MOST_BYTES = 64 << 20
 _REPEATS = 3
 
 
@@ -35,15 +37,19 @@ def rounds(hosts: int) -> list[list[tuple[int, int]]]:
 
 
 class Worker:
+    """One rank of the speed test. It times a matrix product, and transfers between hosts."""
+
     def __init__(self, backend: str, leaders: list[int]) -> None:
         """`leaders` has one rank of each host."""
         self._torch: Any = __import__("torch.distributed")
-        self._dist, self._leaders = self._torch.distributed, leaders
+        self._dist = self._torch.distributed
+        self._leaders = leaders
         self._on_gpu = os.environ.get("CUDA_VISIBLE_DEVICES") != ""
         if self._on_gpu:
             self._torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         self._dist.init_process_group("gloo")
-        self.rank, self.size = self._dist.get_rank(), self._dist.get_world_size()
+        self.rank = self._dist.get_rank()
+        self.size = self._dist.get_world_size()
         uses_nccl = backend == "nccl" and len(leaders) > 1
         self._group = self._dist.new_group(leaders, backend="nccl") if uses_nccl else None
 

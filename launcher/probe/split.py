@@ -12,12 +12,15 @@ if TYPE_CHECKING:
     Location = tuple[Frame, int]
 
 _LONGEST_SAMPLE = 10.0  # any longer, and the process was suspended
-_MARK_INTERVAL, _MARKS_KEPT = 10.0, 3
+_MARK_INTERVAL = 10.0
+_MARKS_KEPT = 3
 _LINES_REPORTED = 5
 _MOST_LINES = 256
 
 
 class TimeSplit:
+    """Adds up the training thread's time by phase and by line, from the probe's samples."""
+
     def __init__(self) -> None:
         self._garbage = GarbageTimer()
         self._garbage.start()  # now, since later on it might be in the midst of a collection

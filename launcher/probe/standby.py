@@ -44,13 +44,16 @@ class Standby:
 
     def __init__(self, first_variables: dict[str, str]) -> None:
         self._agent = socket.socket(fileno=os.dup(0))
-        self._unread, self._fds = b"", list[int]()
+        self._unread = b""
+        self._fds: list[int] = []
         self._steps: list[tuple[int, Step]] = []
         self._start: dict[str, Any] = {}
         self._done: list[EarlyImport] = []
-        self._pid, self._folder = os.getpid(), os.getcwd()
+        self._pid = os.getpid()
+        self._folder = os.getcwd()
         self._cpus = own_cpus()
-        self._variables, self._path = dict(os.environ), list(sys.path)
+        self._variables = dict(os.environ)
+        self._path = list(sys.path)
         self._set_at_startup = variables.changes(first_variables, os.environ)
         self._path_of_step: list[str] = []
         self._sources = Sources(self._before_loading)
@@ -93,7 +96,8 @@ class Standby:
         variables.apply(step["variables"])
         early = EarlyImport(step)
         self._done.append(early)
-        looked_for, missing = set(self._sources.looked_for), set(LIBRARIES).difference(sys.modules)
+        looked_for = set(self._sources.looked_for)
+        missing = set(LIBRARIES).difference(sys.modules)
         numbers = random_state.current()
         early.variables_read = self._import(step)
         if random_state.has_drawn(numbers):
@@ -106,7 +110,8 @@ class Standby:
 
         The worker cannot tell when such an import is due, so it must not depend on the script's variables or seed.
         """
-        before, latest = dict(os.environ), self._done[-1]
+        before = dict(os.environ)
+        latest = self._done[-1]
         numbers = random_state.current()
         read = self._import(step).difference(OF_ONE_ATTEMPT)
         if random_state.has_drawn(numbers):
@@ -119,7 +124,8 @@ class Standby:
 
     def _import(self, step: Step) -> set[str]:
         """Returns the names of the variables that it read."""
-        before, latest = dict(os.environ), self._done[-1]
+        before = dict(os.environ)
+        latest = self._done[-1]
         sys.path[:] = self._path_of_step = step["path"]
         try:
             with self._sources, variables.Reads() as reads:

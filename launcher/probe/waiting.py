@@ -123,7 +123,8 @@ def _loops_in(code: CodeType) -> list[tuple[int, int, str]]:
         if len(_loops) >= _MOST_CODES_KEPT:
             _loops.clear()
         dis = frames.disassembler()
-        instructions, jumps = list(dis.get_instructions(code)), {*dis.hasjrel, *dis.hasjabs}
+        instructions = list(dis.get_instructions(code))
+        jumps = {*dis.hasjrel, *dis.hasjabs}
         ends = {e.argval: e.offset for e in instructions if e.opcode in jumps and e.argval < e.offset}
         _loops[code] = [
             (first, last, _kind_of([e.opname for e in instructions if first <= e.offset <= last]))

@@ -39,7 +39,8 @@ def with_the_call(
 def _transfer(
     known: list[Operation], call: FrameCopy, frame: FrameCopy, groups: Groups, transfers: Transfers
 ) -> list[Operation]:
-    latest, name = transfers.latest, call.f_code.co_name
+    latest = transfers.latest
+    name = call.f_code.co_name
     if latest is None or not (transfers.is_posting or name.startswith(("send", "recv"))):
         return []
     if any(each.get("group") == latest["group"] and each["kind"] == "transfer" for each in known):
@@ -54,7 +55,8 @@ def _transfer(
 
 
 def _from_stack(call: FrameCopy, frame: FrameCopy, groups: Groups) -> Operation:
-    name, default = call.f_code.co_name, call.f_globals["_world"].default_pg
+    name = call.f_code.co_name
+    default = call.f_globals["_world"].default_pg
     variables = live.variables(call, "timeout", "ranks", "backend", "parent_pg", "group")
     timeout = variables.get("timeout")
     operation: Operation = {"kind": "call", "op": name, "timeout": timeout and timeout.total_seconds()}

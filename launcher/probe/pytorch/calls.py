@@ -85,7 +85,8 @@ def joins_as(frame: FrameCopy | None) -> tuple[int, int]:
     """
     for each in frames.in_libraries(frame):
         variables = live.variables(each, "rank", "world_size")
-        rank, size = variables.get("rank"), variables.get("world_size")
+        rank = variables.get("rank")
+        size = variables.get("world_size")
         if isinstance(rank, int) and isinstance(size, int) and rank >= 0 and size > 0:
             return int(rank), int(size)
     return -1, -1

@@ -54,7 +54,8 @@ class CpuOnlyWatch:
 
     def report(self) -> CpuOnly | None:
         """None if the worker uses a device, or may do so."""
-        version, has_started_cuda = sys.modules.get("torch.version"), uses_gpu()
+        version = sys.modules.get("torch.version")
+        has_started_cuda = uses_gpu()
         if (has_started_cuda and not self._stepped_with_cuda) or self._is_over or version is None:
             return None
         self._complaint = self._complaint or _torchs_complaint()

@@ -31,7 +31,9 @@ class DeviceWait:
     """Judges the groups that run on the device, by their recorders' counters and by the device's own answers."""
 
     def __init__(self, groups: Groups, device: Device, captures: Captures) -> None:
-        self._groups, self._device, self._captures = groups, device, captures
+        self._groups = groups
+        self._device = device
+        self._captures = captures
 
     def is_any_pending(self, lag: float = 0.0) -> bool:
         """A recorder that learns late of completions counts only once it has stood still for `lag` seconds."""

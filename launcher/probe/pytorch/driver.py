@@ -41,7 +41,10 @@ class Driver:
     def enter(self, ordinal: int) -> bool:
         """Makes that GPU this thread's, if the script uses it. Entering another would take memory there."""
         ctypes = self._ctypes
-        device, flags, is_active, context = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int(), ctypes.c_void_p()
+        device = ctypes.c_int()
+        flags = ctypes.c_uint()
+        is_active = ctypes.c_int()
+        context = ctypes.c_void_p()
         if self._library.cuDeviceGet(ctypes.byref(device), ordinal):
             return False
         self._call("cuDevicePrimaryCtxGetState", device, ctypes.byref(flags), ctypes.byref(is_active))
@@ -81,7 +84,8 @@ class QueryThread:
         self._query: Callable[[], Any] | None = None
         self._answer: Any = None
         self._asked_at = 0.0
-        self._asked, self._answered = allocate_lock(), allocate_lock()
+        self._asked = allocate_lock()
+        self._answered = allocate_lock()
         self._asked.acquire()
 
     @property

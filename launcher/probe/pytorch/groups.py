@@ -25,7 +25,8 @@ class Group:
 
     def __init__(self, key: str, name: str, process_group: Any, device: Any, recorder: Recorder) -> None:
         backend = _backend_of(process_group, device)
-        self.key, self.name = key, name
+        self.key = key
+        self.name = name
         self.backend = key.partition(":")[0]
         self.recorder = recorder
         self.is_on_device = device.type != "cpu" and self.backend != "gloo"
@@ -49,7 +50,8 @@ class Group:
         self.extra_numbers = 0
         """How far the numbers in Gloo's recorder are ahead of `issued`."""
         self.is_destroyed = False
-        self.process_group, self._device = ref(process_group), device
+        self.process_group = ref(process_group)
+        self._device = device
         self._issued = 0
         self.has_numbers = True
 
@@ -108,7 +110,8 @@ class Groups:
 
     def of_entry(self, entry: entries.Entry) -> Group | None:
         """None for a group that was built straight from a store."""
-        name, backend = entry["process_group"][0], entries.backend_of(entry)
+        name = entry["process_group"][0]
+        backend = entries.backend_of(entry)
         for group in reversed(self.known):
             if (group.name, group.backend) == (name, backend) and entry["pg_id"] not in group.older:
                 return group

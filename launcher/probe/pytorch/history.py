@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from .groups import Groups
     from .steps import StepCounter
 
-SLOTS, SLOT_BYTES = 8, 32 << 10
+SLOTS = 8
+SLOT_BYTES = 32 << 10
 # Each method's name for the user, and which of its arguments all members must agree on.
 _METHODS = {
     "allreduce": ("all_reduce", 1),
@@ -47,7 +48,8 @@ class History:
     def __init__(self, path: str, groups: Groups, steps: StepCounter) -> None:
         self.calls: list[Call] = []
         self._file = Descriptor(lambda: open_file(path, O_WRONLY | O_CREAT, 0o600))
-        self._groups, self._steps = groups, steps
+        self._groups = groups
+        self._steps = steps
         self._pid = getpid()
         self._written = 0
         self._stacks: dict[object, tuple[list[frames.Frame], list[CodeType]]] = {}
@@ -95,7 +97,8 @@ class History:
 
     def _stack(self, innermost: FrameType) -> list[frames.Frame]:
         """Finding line numbers is slow, and a loop comes by the same way each time."""
-        codes, locations = [], []
+        codes = []
+        locations = []
         frame: FrameType | None = innermost
         while frame:
             codes.append(frame.f_code)

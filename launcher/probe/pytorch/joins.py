@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class Joins:
+    """Records the address, rank and world size with which the script calls `init_process_group`."""
+
     def __init__(self) -> None:
         self.latest: Join | None = None
         """Known where `init_process_group` makes the store itself, with env:// or tcp://."""

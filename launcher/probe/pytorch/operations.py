@@ -160,7 +160,8 @@ class TorchOps:
         may_ask_device = may_ask_device and not (snapshot["partial"] or self.device.has_failed)
         recorded, is_whole = self._read_recorders(may_ask_device, progress_count)
         position = Position(self.groups, self.starts.added_to(recorded) if may_ask_device else recorded)
-        captured, is_outdated = bool(self.captures.period), is_locked or frame is None
+        captured = bool(self.captures.period)
+        is_outdated = is_locked or frame is None
         for group in self.groups.known:
             if is_outdated and group.is_on_device and not group.is_destroyed and position.is_recorded(group):
                 position.add_without_completions(group, captured)
@@ -236,7 +237,8 @@ class TorchOps:
         state = progress_count, self.progress(), may_ask_device
         if state == self._recorded[0]:
             return self._recorded[1], True
-        found, nccl = [], None
+        found = []
+        nccl = None
         for name, each in recorders.items():
             if each.asks_device:
                 nccl = each

@@ -78,7 +78,8 @@ class Position:
         self, group: Group, frame: FrameCopy | None, call: FrameCopy | None, captured: bool
     ) -> None:
         """Adds what a device's recorder lacks: everything if it is off, or else a collective that is starting."""
-        issued, recorded = group.issued(), self.issued.get(group.key)
+        issued = group.issued()
+        recorded = self.issued.get(group.key)
         self.issued[group.key] = max(issued, recorded or 0)
         if recorded is None:  # its entries may have been overwritten
             recorded = self._groups.status_of(group)[0]
@@ -111,7 +112,8 @@ class Position:
             self.entries[key] = own
         if group and group.is_destroyed:
             return []
-        members, found = self._groups.members(group and group.process_group()), []
+        members = self._groups.members(group and group.process_group())
+        found = []
         for entry, operation, count in entries.oldest_operations(entries.pending(own), key, members, timed):
             operation["on_device"] = bool(group and group.is_on_device)
             operation["doubtful"] = is_doubtful

@@ -28,7 +28,8 @@ _IN_BACKWARD = "its steps are taken inside backward(), where torch's profiler ca
 _STILL_ON = "an earlier trace is still on, in a thread that has not run since"
 _HAS_ENDED = "it ended first"
 _THREAD_HAS_ENDED = "the thread that took its steps has ended, and torch's profiler follows only one"
-_PATIENCE, _LONGEST_STOP = 2.0, 30.0
+_PATIENCE = 2.0
+_LONGEST_STOP = 30.0
 _PROFILERS = {
     "torch.autograd.profiler": ("profile", "emit_nvtx", "emit_itt"),
     "torch.autograd.profiler_legacy": ("profile",),
@@ -40,7 +41,9 @@ class _Request:
     """The steps that the launcher wants traced."""
 
     def __init__(self, first_step: int, steps: int, memory: int) -> None:
-        self.first_step, self.steps, self.limits = first_step, steps, TraceLimits(memory)
+        self.first_step = first_step
+        self.steps = steps
+        self.limits = TraceLimits(memory)
 
 
 class Profiling:

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from launcher.common.reports import Call
 
 _MOST_GROUPS = 8
-_BEFORE, _AFTER = 3, 2
+_BEFORE = 3
+_AFTER = 2
 # A group's members must agree on the input of these, and on the output of those. For all_to_all, on neither.
 _SAME_INPUT = ("all_reduce", "broadcast", "reduce", "all_gather", "gather", "barrier")
 _SAME_OUTPUT = ("scatter", "reduce_scatter")
@@ -53,7 +54,8 @@ def _is_plain(entry: entries.Entry) -> bool:
 def _call(group: str, entry: entries.Entry) -> Call:
     op = entries.users_name(entry["profiling_name"].partition(":")[2])
     side = "output" if op in _SAME_OUTPUT else "input"
-    sizes, dtypes = entry.get(f"{side}_sizes", ()), entry.get(f"{side}_dtypes", ())
+    sizes = entry.get(f"{side}_sizes", ())
+    dtypes = entry.get(f"{side}_dtypes", ())
     is_comparable = len(sizes) == 1 and op in (*_SAME_INPUT, *_SAME_OUTPUT)
     return {
         "group": group,

@@ -18,9 +18,11 @@ if TYPE_CHECKING:
 
     from .entries import Entry
 
-_OLD_VARIABLE, _VARIABLE = "TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE"
+_OLD_VARIABLE = "TORCH_NCCL_TRACE_BUFFER_SIZE"
+_VARIABLE = "TORCH_FR_BUFFER_SIZE"
 _CPP_STACKS = ("TORCH_FR_CPP_STACK", "TORCH_NCCL_TRACE_CPP_STACK")
-_RENAMED_IN, _ON_BY_DEFAULT_FROM = (2, 8), (2, 11)
+_RENAMED_IN = (2, 8)
+_ON_BY_DEFAULT_FROM = (2, 11)
 _TORCHS_LATER_DEFAULT = "2000"
 # Up to this release, NCCL's full dump can query an event that a collective has just given back.
 _UNSAFE_WHILE_MOVING_UNTIL = (2, 13)
@@ -81,7 +83,8 @@ class Recorder:
 
     def entries_with_stacks(self) -> list[Entry]:
         """The same, with the frames from which the unfinished ones were issued. Only the pickled dump has those."""
-        found, pickle = self.entries(), sys.modules.get("pickle")
+        found = self.entries()
+        pickle = sys.modules.get("pickle")
         is_slow = any(map(os.environ.get, _CPP_STACKS))  # naming C++ frames can take minutes
         if is_slow or not (pickle and any(map(is_unfinished, found))):
             return found
@@ -140,7 +143,8 @@ class HookRecorder(Recorder):
 
     def __init__(self, native: Any, backend: str) -> None:
         super().__init__()
-        self._native, self._backend = native, backend
+        self._native = native
+        self._backend = backend
         self._refused: list[Entry] = []
 
     @property
@@ -220,7 +224,8 @@ def _why_nccls_is_unusable() -> str:
 
 def _without_importing(dump: Callable[[], bytes]) -> bytes:
     """To name an entry's frames, torch asks itself for `_inductor`, which would import its compiler into the worker."""
-    names, ours = vars(sys.modules["torch"]), get_ident()
+    names = vars(sys.modules["torch"])
+    ours = get_ident()
     lazily = names["__getattr__"]
 
     def for_others_only(name: str) -> object:

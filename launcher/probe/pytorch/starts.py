@@ -30,7 +30,9 @@ class Starts:
     """Records an event before each operation, and later asks which of them the device has reached."""
 
     def __init__(self, groups: Groups, device: Device, captures: Captures) -> None:
-        self._groups, self._device, self._captures = groups, device, captures
+        self._groups = groups
+        self._device = device
+        self._captures = captures
         self._events: dict[tuple[str, int], Any] = {}
         self._watched: list[Any] = []
 

@@ -33,7 +33,8 @@ class StepCounter:
         self._by_optimizer: dict[int, int] = {}
 
     def watch(self, module: Any) -> None:
-        torch, stepping = sys.modules["torch"], set()
+        torch = sys.modules["torch"]
+        stepping = set()
 
         # A step may call its parent class's, and compiled code must not come to depend on our counter.
         def before(optimizer: Any, *_: Any) -> None:

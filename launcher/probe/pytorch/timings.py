@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from launcher.common.reports import Timing
 
 STRIDE = 7  # a prime, so that it does not fall in step with a rotation among the ranks
-_WARM_UP, _TIMED_AT_FIRST, _DDPS_OWN_STRIDE = 2, 10, 100
+_WARM_UP = 2
+_TIMED_AT_FIRST = 10
+_DDPS_OWN_STRIDE = 100
 _MOST_MODELS = 16
 _KEPT = 16
 
@@ -107,7 +109,9 @@ class _Model:
     """One model under DDP."""
 
     def __init__(self, number: int, size: int) -> None:
-        self.number, self.bytes, self.iterations = number, size, 0
+        self.number = number
+        self.bytes = size
+        self.iterations = 0
         self.pace = Pace(_ddp_stride())
 
 

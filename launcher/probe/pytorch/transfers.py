@@ -28,7 +28,8 @@ class Transfers:
         self.latest: Operation | None = None
         self.is_posting = False
         """Whether its call has not returned. NCCL makes a communicator there, and so waits for the peer."""
-        self._groups, self._captures = groups, captures
+        self._groups = groups
+        self._captures = captures
         self._open: list[tuple[Any, Operation]] = []
 
     def watch(self, process_group_class: Any) -> None:
