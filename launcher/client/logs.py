@@ -113,7 +113,7 @@ class _OutputReader:
         query = self._query
         output = frame.message
         assert isinstance(output, p.Output)
-        if query.rank not in (None, output.rank) or query.task not in (None, output.task):
+        if query.rank not in (None, output.worker) or query.task not in (None, output.task):
             return b""
         assembler = self._assemblers[source_of(output), output.stream]
         lines = assembler.feed(frame.payload) if frame.payload else assembler.finish()

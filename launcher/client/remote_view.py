@@ -117,8 +117,8 @@ class RemoteView:
 
 
 def source_of(output: p.Output) -> int:
-    """The task that printed it, or else the rank."""
-    return output.rank if output.task is None else output.task
+    """The task that printed it, or else the worker."""
+    return output.worker if output.task is None else output.task
 
 
 def _events(message: p.Message) -> Iterator[Occurrence]:

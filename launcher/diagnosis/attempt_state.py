@@ -8,11 +8,20 @@ from typing import Literal, NamedTuple
 from launcher import protocol as p
 from launcher.diagnosis import events as e
 from launcher.diagnosis.checked import read_or_none
-from launcher.diagnosis.evidence import UNHEARD, Departure, Error, ExitEvidence, RankSnapshot, RankStatus
+from launcher.diagnosis.evidence import (
+    UNHEARD,
+    Departure,
+    Error,
+    ExitEvidence,
+    RankEnd,
+    RankSnapshot,
+    RankStatus,
+)
 from launcher.diagnosis.rank_facts import RankFacts
+from launcher.diagnosis.roster import Roster
 from launcher.diagnosis.speed.split import Split
 from launcher.diagnosis.task_book import TaskBook
-from launcher.planning.model import Plan
+from launcher.diagnosis.worker_facts import WorkerFacts
 
 # An agent that ends for another reason only follows what happened elsewhere.
 _ENDINGS_THAT_ARE_CAUSES = (
@@ -52,19 +61,21 @@ class Tally(NamedTuple):
 class AttemptState(ABC):
     """What is known about one attempt. `workload_states.py` has what differs between a group and tasks."""
 
-    reuses_ranks: bool
-    """Whether a rank runs one process after another, so that its facts last only until the next one starts."""
+    reuses_workers: bool
+    """Whether a worker runs one task after another, so that facts last only until its next one starts."""
 
-    def __init__(self, plan: Plan, began: e.Event) -> None:
+    def __init__(self, roster: Roster, began: e.Event) -> None:
         assert isinstance(began.what, e.Began)
-        self.plan = plan
+        self.roster = roster
+        self.plan = roster.plan
         self.settings = began.what
-        self.status_interval = status_interval(plan.world_size, began.what)
+        self.status_interval = status_interval(roster.world_size, began.what)
         self.began = self.latest = began.time
         self.began_at = self.latest_at = began.happened
         """In real seconds since the run began. The latter is when the workers were last known to run."""
         self.was_taken_over = False
-        self.ranks = [RankFacts() for _ in plan.workers]
+        self.workers = [WorkerFacts() for _ in self.plan.workers]
+        self.ranks = {rank: RankFacts() for rank in roster.ranks}
         self.statuses: dict[int, RankStatus] = {}
         """The running ranks' latest. They come with the beats, and are not recorded one by one."""
         self.changed: dict[int, float] = {}
@@ -91,6 +102,7 @@ class AttemptState(ABC):
         self.out: dict[int, e.Event] = {}
         """The hosts that the tasks have gone on without, each with the event that took it out."""
         self.starts = self.exits = 0
+        """How many workers have started, and how many have exited."""
         self.last_exit = began.time
         self._news: dict[int, RankStatus] = {}
         self._read: tuple[e.Examined | None, dict[int, RankSnapshot]] = (None, {})
@@ -122,33 +134,35 @@ class AttemptState(ABC):
         """Losing such a host costs the job nothing."""
 
     @abstractmethod
-    def splits(self, lately: bool) -> list[Split | None]:
+    def splits(self, lately: bool) -> Mapping[int, Split | None]:
         """Where each rank's time goes, over the whole attempt or its last half minute."""
 
     @abstractmethod
-    def state_without_a_process(self, rank: int) -> str:
-        """What `launch status` calls such a rank."""
+    def state_without_a_process(self, worker: int) -> str:
+        """What `launch status` calls the ranks of such a worker."""
 
     def hear(self, now: float, statuses: Iterable[object]) -> list[RankStatus]:
         """Returns those that are of running ranks, checked."""
         heard = []
         for status in filter(None, (read_or_none(RankStatus, each) for each in statuses)):
-            if 0 <= status.rank < len(self.ranks) and (facts := self.ranks[status.rank]).exit is None:
-                if status.torch_version or status.blind:
-                    self._news[status.rank] = status
-                heard.append(status)
-                if not status.spent_lately:
-                    status = _with_the_rare_fields(status, facts.figures)
-                facts.figures = self.statuses[status.rank] = status
-                self.changed[status.rank] = now - status.idle_seconds
-                self.backend_timeout = min(self.backend_timeout, status.timeout or self.backend_timeout)
+            if status.rank not in self.ranks or self.worker_above(status.rank).exit:
+                continue
+            facts = self.ranks[status.rank]
+            if status.torch_version or status.blind:
+                self._news[status.rank] = status
+            heard.append(status)
+            if not status.spent_lately:
+                status = _with_the_rare_fields(status, facts.figures)
+            facts.figures = self.statuses[status.rank] = status
+            self.changed[status.rank] = now - status.idle_seconds
+            self.backend_timeout = min(self.backend_timeout, status.timeout or self.backend_timeout)
         return heard
 
     def hear_idle(self, now: float, host: int, idle: Iterable[tuple[int, float]]) -> None:
         self.idle[host] = now, dict(idle)
 
     def take_news(self) -> list[RankStatus]:
-        """The statuses since the last call that say what their worker runs on."""
+        """The statuses since the last call that say what their rank runs on."""
         news, self._news = self._news, {}
         return list(news.values())
 
@@ -168,10 +182,10 @@ class AttemptState(ABC):
             else:
                 self.causes.append(event)
         if isinstance(what, p.Started):
-            for rank, pid in what.pids:
-                self.ranks[rank].pid = pid
-                self.ranks[rank].started = event.time
-                self.ranks[rank].started_at = event.happened
+            for worker, pid in what.pids:
+                self.workers[worker].pid = pid
+                self.workers[worker].started = event.time
+                self.workers[worker].started_at = event.happened
                 self.starts += 1
         elif isinstance(what, e.TakenOver):
             self.was_taken_over = True
@@ -180,17 +194,8 @@ class AttemptState(ABC):
         elif isinstance(what, e.Unwinding):
             self.ranks[what.rank].raised = self.seen.get(what.rank, UNHEARD).handling or _UNREADABLE
         elif isinstance(what, p.Exited):
-            facts = self.ranks[what.rank]
-            if facts.exit is None:
-                self.exits += 1
-            facts.exit = what
-            facts.exited = event.time
-            facts.exited_at = event.happened
-            facts.evidence = read_or_none(ExitEvidence, what.evidence) or facts.evidence
-            if facts.evidence.last.progress_count is not None:
-                facts.figures = read_or_none(RankStatus, what.evidence["last"]) or facts.figures
-            self.statuses.pop(what.rank, None)
-            self.last_exit = event.time
+            self._note_exit(event, what)
+            self._end_ranks(what)
         elif isinstance(what, e.Progress):
             for rank, figures in what.ranks:
                 if rank not in self.statuses:  # as in a replay
@@ -231,7 +236,7 @@ class AttemptState(ABC):
 
     @property
     def took(self) -> float:
-        return max(facts.exited_at or self.began_at for facts in self.ranks) - self.began_at
+        return max(facts.exited_at or self.began_at for facts in self.workers) - self.began_at
 
     @property
     def training_seconds(self) -> float | None:
@@ -244,16 +249,27 @@ class AttemptState(ABC):
 
     @property
     def _figures(self) -> list[RankStatus]:
-        return [facts.figures for facts in self.ranks]
+        return [facts.figures for facts in self.ranks.values()]
 
     @property
     def seen(self) -> dict[int, RankSnapshot]:
         """The snapshots of the latest look that was recorded."""
         return self.read(self.examined)
 
-    def is_busy(self, rank: int) -> bool:
-        facts = self.ranks[rank]
-        return facts.started is not None and facts.exit is None and not facts.is_lost
+    def is_busy(self, worker: int) -> bool:
+        return self.workers[worker].is_running
+
+    def worker_above(self, rank: int) -> WorkerFacts:
+        """The facts of the worker that this rank runs below."""
+        return self.workers[self.roster.worker_of(rank).number]
+
+    def pid_of(self, rank: int) -> int | None:
+        """The pid by which messages and reports name a rank. It is that of its worker."""
+        return self.worker_above(rank).pid
+
+    @property
+    def running_ranks(self) -> list[int]:
+        return [rank for rank in self.ranks if self.worker_above(rank).is_running]
 
     def snapshots(self, seen: e.Examined, now: float, longest_idle: float = 1e12) -> dict[int, RankSnapshot]:
         """Those of the living ranks, and the last words of those that exited by themselves."""
@@ -261,14 +277,15 @@ class AttemptState(ABC):
             rank: each._replace(idle_seconds=longest_idle) if each.idle_seconds > longest_idle else each
             for rank, each in self.read(seen).items()
         }
-        for rank, facts in enumerate(self.ranks):
-            if facts.exit and facts.exited is not None and not facts.exit.asked:
-                last = without_stale_exit(facts.evidence.last, facts.exit.code)
+        for rank, facts in self.ranks.items():
+            worker = self.worker_above(rank)
+            if worker.exit and worker.exited is not None and not worker.exit.asked:
+                last = without_stale_exit(facts.last_words, worker.exit.code)
                 found[rank] = last._replace(
                     rank=rank,
                     source="none" if last.stack is None else "ended",
-                    departure=Departure(facts.exit.code, now - facts.exited),
-                    pid=facts.pid,
+                    departure=Departure(worker.exit.code, now - worker.exited),
+                    pid=self.pid_of(rank),
                     operations=(),
                 )
         return found
@@ -277,8 +294,38 @@ class AttemptState(ABC):
         """A look's snapshots, checked. A rank whose snapshot is malformed counts as not seen."""
         if self._read[0] is not seen:
             snapshots = filter(None, (read_or_none(RankSnapshot, each) for each in seen.snapshots))
-            self._read = seen, {each.rank: each for each in snapshots if 0 <= each.rank < len(self.ranks)}
+            self._read = seen, {each.rank: each for each in snapshots if each.rank in self.ranks}
         return self._read[1]
+
+    def _note_exit(self, event: e.Event, exited: p.Exited) -> None:
+        facts = self.workers[exited.worker]
+        if facts.exit is None:
+            self.exits += 1
+        facts.exit = exited
+        facts.exited = event.time
+        facts.exited_at = event.happened
+        facts.evidence = read_or_none(ExitEvidence, exited.evidence) or facts.evidence
+        self.last_exit = event.time
+
+    def _end_ranks(self, exited: p.Exited) -> None:
+        """Ends the ranks below a worker that has exited, and gives the last words to the one that said them."""
+        self._drop_statuses(exited.worker)
+        end = read_or_none(RankEnd, exited.evidence)
+        if end is None:
+            return
+        ranks = self.roster.ranks_of(exited.worker)
+        speaker = ranks[0] if len(ranks) == 1 else end.last.rank  # an only rank does not name itself
+        if speaker not in ranks:
+            return
+        facts = self.ranks[speaker]
+        facts.last_words = end.last
+        facts.crash = end.crash
+        if end.last.progress_count is not None:
+            facts.figures = read_or_none(RankStatus, exited.evidence["last"]) or facts.figures
+
+    def _drop_statuses(self, worker: int) -> None:
+        for rank in self.roster.ranks_of(worker):
+            self.statuses.pop(rank, None)
 
     def _is_cause(self, event: e.Event) -> bool:
         what = event.what

@@ -24,11 +24,11 @@ class BlindSpotWatch:
         settings = self._state.settings
         timeout = min(filter(None, (settings.stall_timeout, settings.progress_timeout)), default=None)
         if timeout and self._state.has_started and now >= self._probes_due:
-            starts = [facts.started or now for facts in self._state.ranks]
+            starts = [facts.started or now for facts in self._state.workers]
             self._probes_due = max(starts) + max(_PROBE_PATIENCE, timeout)
             if now >= self._probes_due:
                 self._probes_due = float("inf")
-                ranks = filter(self._state.is_busy, range(len(starts)))
+                ranks = self._state.running_ranks
                 if unprobed := [rank for rank in ranks if rank not in self._state.statuses]:
                     found[BlindSpot("no-probe")] = unprobed
         news = {spot: ranks for spot, ranks in found.items() if spot not in self._told}

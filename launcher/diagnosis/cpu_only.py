@@ -4,7 +4,6 @@ from typing import Literal, NamedTuple
 
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.evidence import CpuOnly
-from launcher.diagnosis.rank_facts import RankFacts
 
 _INTERVAL = 0.5
 _PATIENCE = 10.0
@@ -38,21 +37,22 @@ def reason_for(seen: CpuOnly) -> Reason:
 
 
 def ranks_on_the_cpu(state: AttemptState) -> dict[int, CpuOnly]:
-    """The GPU workers whose torch has worked on the CPU alone so far."""
+    """The ranks that were given a GPU, and whose torch has worked on the CPU alone so far."""
     if not state.plan.uses_gpus:
         return {}
-    return {rank: seen for rank, facts in enumerate(state.ranks) if (seen := _evidence(facts))}
+    return {rank: seen for rank in state.ranks if (seen := _evidence(state, rank))}
 
 
-def _evidence(facts: RankFacts) -> CpuOnly | None:
-    seen = facts.figures.cpu_only
+def _evidence(state: AttemptState, rank: int) -> CpuOnly | None:
+    figures = state.ranks[rank].figures
+    seen = figures.cpu_only
     if seen is None or reason_for(seen):
         return seen
     # Memory that is not torch's belongs to another library, or to a child process.
-    holds_memory = facts.figures.gpu_memory or facts.evidence.peak_gpu_memory
+    holds_memory = figures.gpu_memory or state.worker_above(rank).evidence.peak_gpu_memory
     if holds_memory and not seen.has_started_cuda:
         return None
-    return seen if facts.figures.steps else None
+    return seen if figures.steps else None
 
 
 class CpuWatch:
@@ -68,7 +68,7 @@ class CpuWatch:
 
     def tick(self, now: float) -> list[OnCpu]:
         # A task's facts are replaced soon after its exit.
-        has_task_ended = self._state.reuses_ranks and self._state.exits != self._exits
+        has_task_ended = self._state.reuses_workers and self._state.exits != self._exits
         if now < self._look_at and not has_task_ended:
             return []
         self._look_at = now + _INTERVAL
@@ -87,16 +87,17 @@ class CpuWatch:
 
     def _gather(self) -> None:
         for rank, seen in ranks_on_the_cpu(self._state).items():
-            if seen not in self._told and self._is_settled(self._state.ranks[rank], seen):
+            if seen not in self._told and self._is_settled(rank, seen):
                 self._gathered[rank] = seen
 
-    def _is_settled(self, facts: RankFacts, seen: CpuOnly) -> bool:
-        if facts.exit and facts.exit.code == 0 and not facts.exit.asked:
+    def _is_settled(self, rank: int, seen: CpuOnly) -> bool:
+        if self._state.worker_above(rank).has_succeeded:
             return True
+        figures = self._state.ranks[rank].figures
         if not reason_for(seen):
-            return facts.figures.stepped_for >= _PATIENCE
+            return figures.stepped_for >= _PATIENCE
         # One that fails before its first step has its own error explained.
-        return bool(facts.figures.steps) or facts.figures.sampled >= _GATHERING
+        return bool(figures.steps) or figures.sampled >= _GATHERING
 
     def _take_findings(self) -> list[OnCpu]:
         by_evidence: dict[CpuOnly, list[int]] = {}

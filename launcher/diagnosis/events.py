@@ -33,18 +33,18 @@ class Assigned:
     """A task is handed to a worker."""
 
     task: int
-    rank: int
+    worker: int
     tries: int = 0
     """How often it has been started before."""
     partners: list[int] = field(default_factory=list)
-    """Under --gpus-per-task, the further ranks whose devices it takes."""
+    """Under --gpus-per-task, the further workers whose devices it takes."""
 
 
 @dataclass(frozen=True)
 class TaskLost:
-    """This rank's task will never report its end, since its host is gone."""
+    """This worker's task will never report its end, since its host is gone."""
 
-    rank: int
+    worker: int
     is_over: bool
     """Whether it is certain to run no more."""
 
@@ -83,7 +83,7 @@ class Unchecked:
 
 @dataclass(frozen=True)
 class Examined:
-    """A look at every worker."""
+    """A look at every rank."""
 
     snapshots: list[Snapshot]
     """As the agents sent them. `AttemptState` checks them, and hands out typed ones."""

@@ -317,13 +317,18 @@ class Room(NamedTuple):
     free: int
 
 
-class ExitEvidence(NamedTuple):
-    """What an agent gathers when a worker has exited."""
+class RankEnd(NamedTuple):
+    """The part of `Exited.evidence` that comes from a rank's probe."""
 
     last: RankSnapshot = UNHEARD
     """The probe's last status, and its last words if it had time for any."""
     crash: str = ""
     """What faulthandler wrote."""
+
+
+class ExitEvidence(NamedTuple):
+    """The part of `Exited.evidence` that the agent gathers about the worker and its host."""
+
     recorded: str = ""
     """What torch's @record wrote."""
     oom_kills: dict[str, int] | None = None

@@ -7,7 +7,7 @@ from launcher.diagnosis import grounds
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Event, HostLost, Interrupted, RelayedEnding, Stalled, Unwinding
 from launcher.diagnosis.failure.blame import blame, blame_the_fabric
-from launcher.diagnosis.failure.causes import failures, missing_modules
+from launcher.diagnosis.failure.causes import failures, missing_modules, ranks_in
 from launcher.diagnosis.failure.decision import outside_cause
 from launcher.diagnosis.failure.fabric import failed_transfers, is_explained_by
 from launcher.diagnosis.outcome import shell_code
@@ -65,7 +65,7 @@ def judge_without_a_launcher(last: AttemptState | None, survives: bool) -> Verdi
 
 
 def _judge_without_a_cause(state: AttemptState) -> Verdict:
-    was_ended = any(facts.exit and facts.exit.asked and not facts.cut for facts in state.ranks)
+    was_ended = any(facts.exit and facts.exit.asked and not facts.cut for facts in state.workers)
     if was_ended or not state.all_exited:
         silent = sorted(state.unchecked) or list(range(len(state.plan.hosts)))
         return _hosts_lost(state, grounds.HostsLost(silent))
@@ -77,13 +77,14 @@ def _judge_without_a_cause(state: AttemptState) -> Verdict:
 def _judge_failed_tasks(state: AttemptState, failed: list[int]) -> Verdict:
     tries = [state.tasks.latest[task] for task in failed]
     were_all_lost = all(each.facts.cut == "host-lost" for each in tries)
-    errors = [each.facts.raised or each.facts.evidence.last.raised for each in tries]
+    errors = [each.rank_facts.error for each in tries]
+    culprits = {rank for each in tries for rank in state.roster.ranks_of(each.assigned.worker)}
     has_arguments = any(state.settings.tasks)
     return Verdict(
         "host-lost" if were_all_lost else "tasks-failed",
         tries[0].exit_code or 1,
         grounds.TasksFailed(failed),
-        culprits=tuple(sorted({each.assigned.rank for each in tries})),
+        culprits=tuple(sorted(culprits)),
         remedies=(Remedy.RETRY_THE_TASKS,) if has_arguments else (),
         missing_modules=missing_modules(*(error.message for error in errors if error)),
     )
@@ -107,7 +108,7 @@ def _judge_by_the_first_event(state: AttemptState, fault: Exception) -> Verdict:
     if not isinstance(what, p.Exited | p.Raised | Unwinding):
         return _judge_an_outside_cause(state, state.causes[0])
     code = shell_code(what.code) if isinstance(what, p.Exited) else 1
-    return Verdict("failed", code, grounds.Undiagnosed(what.rank, fault))
+    return Verdict("failed", code, grounds.Undiagnosed(ranks_in(what, state)[0], fault))
 
 
 def _judge_an_outside_cause(state: AttemptState, event: Event) -> Verdict:
@@ -146,5 +147,5 @@ def _cause_of_a_stop(request: Interrupted) -> Cause:
 
 
 def _hosts_lost(state: AttemptState, loss: grounds.HostsLost) -> Verdict:
-    ranks = {rank for host in loss.hosts for rank in state.plan.ranks_on(host)}
+    ranks = {rank for host in loss.hosts for rank in state.roster.ranks_on(host)}
     return Verdict("host-lost", EXIT_UNREACHABLE, loss, tuple(sorted(ranks)))

@@ -39,7 +39,7 @@ class Ended(NamedTuple):
 
     @staticmethod
     def of(state: AttemptState, verdict: Verdict) -> "Ended":
-        steps = max(facts.figures.steps or 0 for facts in state.ranks)
+        steps = max(facts.figures.steps or 0 for facts in state.ranks.values())
         return Ended(
             verdict.outcome,
             verdict.exit_code,

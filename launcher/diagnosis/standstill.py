@@ -29,12 +29,13 @@ def idle_for(state: AttemptState, now: float) -> float:
     if state.all_exited or not state.has_started:
         return 0.0
     seconds = now - state.last_exit
-    for worker in state.plan.workers:
-        if state.is_busy(worker.rank):
-            heard, idle = state.idle.get(worker.host_index, (now, {}))
-            seconds = min(seconds, idle.get(worker.rank, 0.0) if now - heard < _HEARD_WITHIN else 0.0)
-            if not seconds:
-                break
+    for rank in state.ranks:
+        if not state.worker_above(rank).is_running:
+            continue
+        heard, idle = state.idle.get(state.roster.host_of(rank), (now, {}))
+        if now - heard >= _HEARD_WITHIN or not idle.get(rank):
+            return 0.0
+        seconds = min(seconds, idle[rank])
     return seconds
 
 

@@ -6,13 +6,15 @@ from typing import NamedTuple
 from launcher.diagnosis.events import Assigned, Began
 from launcher.diagnosis.outcome import CUT_CODES
 from launcher.diagnosis.rank_facts import RankFacts
+from launcher.diagnosis.worker_facts import WorkerFacts
 
 
 class Try(NamedTuple):
     """One start of a task, and what came of it."""
 
     assigned: Assigned
-    facts: RankFacts
+    facts: WorkerFacts
+    rank_facts: RankFacts
 
     @property
     def exit_code(self) -> int | None:
@@ -37,16 +39,16 @@ class TaskBook:
         self.latest: dict[int, Try] = {}
         """The last try of each task that was handed out."""
         self.running: dict[int, int] = {}
-        """The task of each rank."""
+        """The task of each worker."""
         self.last_on: dict[int, int] = {}
-        """The same, with the ranks whose task has ended."""
+        """The same, with the workers whose task has ended."""
         self.withdrawn: set[int] = set()
         self.handed_out = 0
         self.task_size = 1
         """How many workers of one host a task takes."""
         self._waiting = dict.fromkeys(sorted(set(range(len(settings.tasks))) - set(settings.skipped)))
         self.count = len(self._waiting)
-        self._uncertain: dict[int, RankFacts] = {}
+        self._uncertain: dict[int, WorkerFacts] = {}
 
     @property
     def waiting(self) -> Iterator[int]:
@@ -86,42 +88,45 @@ class TaskBook:
     def is_waiting(self, task: int) -> bool:
         return task in self._waiting
 
-    def is_a_job(self, rank: int) -> bool:
-        """Whether the rank's task is a launch of its own, which this run's agents know nothing of."""
-        return rank in self.last_on and bool(self.latest[self.last_on[rank]].assigned.partners)
+    def is_a_job(self, worker: int) -> bool:
+        """Whether the worker's task is a launch of its own, which this run's agents know nothing of."""
+        return worker in self.last_on and bool(self.latest[self.last_on[worker]].assigned.partners)
 
     def tries_of(self, task: int) -> int:
         return self.latest[task].assigned.tries + 1 if task in self.latest else 0
 
-    def assign(self, assigned: Assigned, facts: RankFacts) -> None:
+    def assign(self, fresh: Try) -> None:
         """After a takeover the hosts' histories come one by one, so an earlier try may follow a later one."""
-        task, rank = assigned.task, assigned.rank
+        assigned = fresh.assigned
+        task, worker = assigned.task, assigned.worker
         self.handed_out += 1
         self.task_size = 1 + len(assigned.partners)
-        self.last_on[rank] = task
+        self.last_on[worker] = task
         if assigned.tries >= self.tries_of(task):
-            if task in self.latest and self.running.get(before := self.latest[task].assigned.rank) == task:
+            if task in self.latest and self.running.get(before := self.latest[task].assigned.worker) == task:
                 del self.running[before]
-            self.latest[task] = Try(assigned, facts)
-            self.running[rank] = task
+            self.latest[task] = fresh
+            self.running[worker] = task
             self._waiting.pop(task, None)
 
     def withdraw(self, task: int) -> None:
         self._waiting.pop(task, None)
         self.withdrawn.add(task)
 
-    def end(self, rank: int) -> None:
+    def end(self, worker: int) -> None:
         """Called again if a lost host returns with the result."""
-        if (task := self.last_on.get(rank)) is None or (last := self.latest[task]).assigned.rank != rank:
+        task = self.last_on.get(worker)
+        if task is None or self.latest[task].assigned.worker != worker:
             return
-        self.running.pop(rank, None)
+        last = self.latest[task]
+        self.running.pop(worker, None)
         self._waiting.pop(task, None)
         if last.facts.may_still_run:
             self._uncertain[task] = last.facts
         elif self._deserves_another_try(task):
             self._waiting[task] = None
         if not last.facts.is_lost:
-            self.latest[task] = last._replace(facts=last.facts.slim())
+            self.latest[task] = Try(last.assigned, last.facts.slim(), last.rank_facts.slim())
 
     def _deserves_another_try(self, task: int) -> bool:
         last = self.latest[task]
@@ -129,7 +134,7 @@ class TaskBook:
             return False
         return self.tries_of(task) <= self.retries and last.exit_code not in self._final_codes
 
-    def note_teardown(self, ranks: Container[int]) -> None:
+    def note_teardown(self, workers: Container[int]) -> None:
         for task, facts in self._uncertain.items():
             assigned = self.latest[task].assigned
-            facts.may_still_run &= assigned.rank not in ranks or bool(assigned.partners)
+            facts.may_still_run &= assigned.worker not in workers or bool(assigned.partners)

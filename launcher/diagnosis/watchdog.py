@@ -93,7 +93,8 @@ class Watchdog(Watch):
     def examine(self, now: float, seen: Examined) -> list[Finding]:
         """The snapshots go into the record only with a finding that rests on them."""
         snapshots = self._state.snapshots(seen, now, longest_idle=now - self._paused_until)
-        world_size, threshold = self._state.plan.world_size, self._threshold
+        world_size = self._state.roster.world_size
+        threshold = self._threshold
         # Looking costs the workers little, and the launcher in proportion to their number.
         self._look_at = now + max(min(1.0, threshold / 2), len(snapshots) / 400)
         if (rank := proof.unwinding_rank(snapshots, world_size)) is not None:
@@ -104,7 +105,7 @@ class Watchdog(Watch):
             return []
         if stall is None:
             return self._all_clear(now, snapshots) + self._examine_standstill(now, idle, seen, snapshots)
-        stall = with_mistake(stall, snapshots, self._state.plan)
+        stall = with_mistake(stall, snapshots, self._state.roster)
         findings = self._follow_episode(now, stall, snapshots)
         episode, ending = self._episode, self._reason_to_end(stall, idle)
         assert episode
@@ -176,14 +177,14 @@ class Watchdog(Watch):
     def _has_advanced(self, now: float) -> bool:
         """A host that has fallen silent shows no advance."""
         state = self._state
-        hosts = {state.plan.workers[rank].host_index for rank in state.statuses}
+        hosts = {state.roster.host_of(rank) for rank in state.statuses}
         is_heard = all(now - state.idle.get(host, (0.0, {}))[0] < 1 for host in hosts)
         return is_heard and self._idle_for(now) < self._warning / 2
 
     def _examine_standstill(
         self, now: float, idle: float, seen: Examined, snapshots: Snapshots
     ) -> list[Finding]:
-        running = list(filter(self._state.is_busy, range(len(self._state.ranks))))
+        running = self._state.running_ranks
         heard = [snapshots[rank] for rank in running if rank in snapshots]
         waited = device_stall(map(device_wait_of, heard), (each.idle_seconds for each in heard))
         seconds = max(idle, waited)

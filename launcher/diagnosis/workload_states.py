@@ -9,7 +9,10 @@ from launcher.diagnosis.checked import read_or_none
 from launcher.diagnosis.evidence import RankStatus
 from launcher.diagnosis.frames import Frame
 from launcher.diagnosis.rank_facts import RankFacts
+from launcher.diagnosis.roster import Roster
 from launcher.diagnosis.speed.split import Split, splits
+from launcher.diagnosis.task_book import Try
+from launcher.diagnosis.worker_facts import WorkerFacts
 from launcher.planning.model import Plan
 
 _ENDINGS_OF_ONE_HOST = ("keeper-died", "terminated", "cut-off", "launcher-silent")
@@ -17,21 +20,22 @@ _ENDINGS_OF_ONE_HOST = ("keeper-died", "terminated", "cut-off", "launcher-silent
 
 def state_for(plan: Plan, began: e.Event) -> AttemptState:
     assert isinstance(began.what, e.Began)
-    return TasksState(plan, began) if began.what.tasks else GroupState(plan, began)
+    kind = TasksState if began.what.tasks else GroupState
+    return kind(Roster.of_plan(plan), began)
 
 
 class GroupState(AttemptState):
     """The workers wait for one another, and fail as one."""
 
-    reuses_ranks = False
+    reuses_workers = False
 
     @property
     def has_started(self) -> bool:
-        return self.starts >= len(self.ranks)
+        return self.starts >= len(self.workers)
 
     @property
     def all_exited(self) -> bool:
-        return self.exits == len(self.ranks)
+        return self.exits == len(self.workers)
 
     @property
     def peers(self) -> dict[int, RankStatus]:
@@ -39,20 +43,19 @@ class GroupState(AttemptState):
 
     @property
     def sources(self) -> Mapping[int, int]:
-        return {rank: rank for rank in range(len(self.ranks))}
+        return {rank: self.roster.worker_of(rank).number for rank in self.ranks}
 
     @property
     def tally(self) -> Tally:
-        return Tally("worker", len(self.ranks))
+        return Tally("worker", len(self.workers))
 
     def has_finished(self, host: int) -> bool:
-        exits = [self.ranks[rank].exit for rank in self.plan.ranks_on(host)]
-        return all(each and each.code == 0 and not each.asked for each in exits)
+        return all(self.workers[worker].has_succeeded for worker in self.plan.workers_on(host))
 
-    def splits(self, lately: bool) -> list[Split | None]:
-        return splits(self._figures, lately)
+    def splits(self, lately: bool) -> Mapping[int, Split | None]:
+        return dict(zip(self.ranks, splits(self._figures, lately), strict=True))
 
-    def state_without_a_process(self, rank: int) -> str:
+    def state_without_a_process(self, worker: int) -> str:
         return "starting"
 
     def _is_cause(self, event: e.Event) -> bool:
@@ -65,12 +68,12 @@ class GroupState(AttemptState):
 class TasksState(AttemptState):
     """Each task fails for itself, and the rest go on for as long as any host is left."""
 
-    reuses_ranks = True
+    reuses_workers = True
 
     @property
     def has_started(self) -> bool:
         """True once every task of the first batch has started."""
-        return self.starts >= min(len(self.ranks), self.tasks.handed_out) > 0
+        return self.starts >= min(len(self.workers), self.tasks.handed_out) > 0
 
     @property
     def all_exited(self) -> bool:
@@ -82,7 +85,8 @@ class TasksState(AttemptState):
 
     @property
     def sources(self) -> Mapping[int, int]:
-        return self.tasks.last_on
+        last_on = self.tasks.last_on
+        return {rank: last_on[worker] for worker in last_on for rank in self.roster.ranks_of(worker)}
 
     @property
     def tally(self) -> Tally:
@@ -90,47 +94,53 @@ class TasksState(AttemptState):
         return Tally("task", self.tasks.count - stopped, stopped)
 
     def has_finished(self, host: int) -> bool:
-        return not (self.tasks.may_start_more or any(map(self.is_busy, self.plan.ranks_on(host))))
+        return not (self.tasks.may_start_more or any(map(self.is_busy, self.plan.workers_on(host))))
 
-    def splits(self, lately: bool) -> list[Split | None]:
-        return [None] * len(self.ranks)
+    def splits(self, lately: bool) -> Mapping[int, Split | None]:
+        return dict.fromkeys(self.ranks)
 
-    def state_without_a_process(self, rank: int) -> str:
-        return "running" if self.ranks[rank].started else "idle"  # it may run as a job of its own
+    def state_without_a_process(self, worker: int) -> str:
+        return "running" if self.workers[worker].started else "idle"  # it may run as a job of its own
 
     def apply(self, event: e.Event) -> None:
         super().apply(event)
         what = event.what
         if isinstance(what, e.Assigned):
-            facts = RankFacts(started=event.time, started_at=event.happened)
-            for rank in (what.rank, *what.partners):
-                self.ranks[rank] = facts
-            self.tasks.assign(what, facts)
+            self._begin_task(what, event)
         elif isinstance(what, p.Withdrawn):
             self.tasks.withdraw(what.task)
         elif isinstance(what, e.TaskLost):
-            facts = self.ranks[what.rank]
+            facts = self.workers[what.worker]
             facts.is_lost = True
             facts.may_still_run = not what.is_over
             facts.cut = facts.cut or "host-lost"
-            self.statuses.pop(what.rank, None)
-            self.tasks.end(what.rank)
+            self._drop_statuses(what.worker)
+            self.tasks.end(what.worker)
         elif isinstance(what, p.Cut):
-            self.ranks[what.rank].cut = what.reason
-            self.ranks[what.rank].cut_at = read_or_none(Frame, what.at)
+            self.workers[what.worker].cut = what.reason
+            self.workers[what.worker].cut_at = read_or_none(Frame, what.at)
         elif isinstance(what, p.Exited):
             self._end_task(what, event.host)
         elif isinstance(what, p.TornDown) and event.host is not None:
-            self.tasks.note_teardown(() if what.survivors else self.plan.ranks_on(event.host))
+            self.tasks.note_teardown(() if what.survivors else self.plan.workers_on(event.host))
+
+    def _begin_task(self, assigned: e.Assigned, event: e.Event) -> None:
+        """Gives the task's workers and their ranks new facts, which they share with its entry in the book."""
+        fresh = Try(assigned, WorkerFacts(started=event.time, started_at=event.happened), RankFacts())
+        for worker in (assigned.worker, *assigned.partners):
+            self.workers[worker] = fresh.facts
+            for rank in self.roster.ranks_of(worker):
+                self.ranks[rank] = fresh.rank_facts
+        self.tasks.assign(fresh)
 
     def _end_task(self, exited: p.Exited, host: int | None) -> None:
-        facts = self.ranks[exited.rank]
+        facts = self.workers[exited.worker]
         if exited.asked and host in self.out:
             facts.cut = facts.cut or "host-lost"
         elif facts.is_lost:  # its host has returned with the result
             facts.cut = ""
-        facts.may_still_run &= self.tasks.is_a_job(exited.rank)
-        self.tasks.end(exited.rank)
+        facts.may_still_run &= self.tasks.is_a_job(exited.worker)
+        self.tasks.end(exited.worker)
 
     def _is_cause(self, event: e.Event) -> bool:
         return super()._is_cause(event) and not self._costs_only_its_host(event)

@@ -146,9 +146,9 @@ class Presence:
         """Its neighbours say that its workers have ended, and the host itself cannot be asked."""
         self._finished_unheard.add(link)
         if self._fails_as_one:
-            for rank in self._state.plan.ranks_on(link.index):
-                if self._state.ranks[rank].exit is None:
-                    self._note(link, p.Exited(rank, 0, False, "", 0, {}))
+            for worker in self._state.plan.workers_on(link.index):
+                if self._state.workers[worker].exit is None:
+                    self._note(link, p.Exited(worker, 0, False, "", 0, {}))
         elif all(map(self.has_finished, self._links)) and not self._may_yet_be_fetched(link):
             self._lose(link, "its tasks have ended, but their results cannot be fetched")
 

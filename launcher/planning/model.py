@@ -59,6 +59,11 @@ class Worker:
     """Sees only its own GPU, and is presented to frameworks as a node of its own."""
 
     @property
+    def number(self) -> int:
+        """Its index in `Plan.workers`. A plan gives out ranks in the same order."""
+        return self.rank
+
+    @property
     def gpu(self) -> GpuId | None:
         return self.device.id
 
@@ -131,5 +136,5 @@ class Plan:
             workers.append(Worker(each["rank"], each["local_rank"], each["host"], each["host_index"], device))
         return Plan(tuple(Host(**host) for host in document["hosts"]), tuple(workers))
 
-    def ranks_on(self, host: int) -> list[int]:
-        return [worker.rank for worker in self.by_host[host]]
+    def workers_on(self, host: int) -> list[int]:
+        return [worker.number for worker in self.by_host[host]]

@@ -180,7 +180,7 @@ class Start(Message):
     standby: bool = False  # each worker gets one, for the next attempt
     tries: int = 0  # how often this task has been started before
     timeout: float | None = None  # after which this task is ended
-    stdin: int | None = None  # the rank that reads what `Input` brings
+    stdin: int | None = None  # the worker that reads what `Input` brings
 
 
 @tagged("no-more-tasks")
@@ -246,8 +246,8 @@ class Forward(Message):
 class Inspect(Message):
     """Answered by `Inspected`."""
 
-    activity: bool  # also watch for a moment what each worker is busy with
-    operations: bool  # also read the flight recorder, which costs each worker some 50 ms
+    activity: bool  # also watch for a moment what each rank is busy with
+    operations: bool  # also read the flight recorder, which costs each rank some 50 ms
     module: str  # also say whether this can be imported
     detail: str = ""  # "none" leaves the surroundings out; `launch stacks` has "fresh", "all" and "native"
     questions: dict[str, Any] = field(default_factory=dict)  # about the things that an error names
@@ -293,7 +293,7 @@ class ReadTrace(Message):
 @tagged("debugger-input")
 @dataclass(frozen=True)
 class DebuggerInput(Message):
-    """A line for a worker's pdb."""
+    """A line for a rank's pdb."""
 
     session: int
     line: str | None  # None where there is no terminal

@@ -200,9 +200,9 @@ class Surveyed(Message):
 @tagged("result")
 @dataclass(frozen=True)
 class Result(Message):
-    """A piece of what a rank's function returned, still pickled."""
+    """A piece of what a worker's function returned, still pickled."""
 
-    rank: int
+    worker: int
 
 
 @tagged("accepted")
@@ -210,7 +210,7 @@ class Result(Message):
 class Accepted(Message):
     """A `Start` has been obeyed."""
 
-    tasks: list[tuple[int, int, int]]  # task, rank, earlier tries; none for a group
+    tasks: list[tuple[int, int, int]]  # task, worker, earlier tries; none for a group
 
 
 @tagged("withdrawn")
@@ -224,9 +224,9 @@ class Withdrawn(Message):
 @tagged("cut")
 @dataclass(frozen=True)
 class Cut(Message):
-    """The agent is ending this rank's task."""
+    """The agent is ending this worker's task."""
 
-    rank: int
+    worker: int
     reason: str  # timeout or stopped
     at: list[Any] | None = None  # the frame in which it was last seen
 
@@ -244,7 +244,7 @@ class Differing(Message):
 class Started(Message):
     """The processes of these workers exist now."""
 
-    pids: list[tuple[int, int]]  # rank, pid
+    pids: list[tuple[int, int]]  # worker, pid
 
 
 @tagged("output")
@@ -252,7 +252,7 @@ class Started(Message):
 class Output(Message):
     """A piece of a worker's stdout or stderr."""
 
-    rank: int
+    worker: int
     stream: int  # 1 or 2; the bytes follow, and none mean the end
     task: int | None
 
@@ -260,7 +260,7 @@ class Output(Message):
 @tagged("raised")
 @dataclass(frozen=True)
 class Raised(Message):
-    """An exception has ended the worker's main thread. Its exit may take much longer."""
+    """An exception has ended the rank's main thread. Its exit may take much longer."""
 
     rank: int
     error: Error
@@ -269,7 +269,7 @@ class Raised(Message):
 @tagged("debugger-event")
 @dataclass(frozen=True)
 class DebuggerEvent(Message):
-    """News from a worker's pdb."""
+    """News from a rank's pdb."""
 
     session: int
     rank: int
@@ -281,7 +281,7 @@ class DebuggerEvent(Message):
 @tagged("inspected")
 @dataclass(frozen=True)
 class Inspected(Message):
-    """What each worker and GPU is doing now."""
+    """What each rank and GPU is doing now."""
 
     snapshots: list[Snapshot]
     gpus: list[Gpu]
@@ -303,12 +303,12 @@ class SpyReceipt(Message):
 class Exited(Message):
     """A worker's process has ended."""
 
-    rank: int
+    worker: int
     code: int  # negative for a signal
     asked: bool  # it had been told to stop
     stderr: str  # the last of it
     peak_memory: int
-    evidence: dict[str, Any]
+    evidence: dict[str, Any]  # the fields of `ExitEvidence` and of `RankEnd`, in diagnosis/evidence.py
 
 
 @tagged("note")

@@ -41,6 +41,8 @@ _EVENTS: dict[str, tuple[Any, str]] = {
     "Unchecked": (e.Unchecked, ""),
 }
 _NAMES = {kind: name for name, (kind, _) in _EVENTS.items()}
+_OF_A_WORKER = (e.Assigned, e.TaskLost, p.Cut, p.Exited)
+"""On disk, the `worker` of these events is called `rank`."""
 _SNAPSHOT_KEYS_ON_DISK = {"progress_count": "marks", "idle_seconds": "quiet"}
 _SNAPSHOT_KEYS_IN_CODE = {on_disk: in_code for in_code, on_disk in _SNAPSHOT_KEYS_ON_DISK.items()}
 
@@ -48,7 +50,8 @@ _SNAPSHOT_KEYS_IN_CODE = {on_disk: in_code for in_code, on_disk in _SNAPSHOT_KEY
 def to_line(event: e.Event, attempt: int) -> Line:
     """The event as the journal stores it."""
     name = _NAMES[type(event.what)]
-    fields = {field: getattr(event.what, field) for field in _EVENTS[name][1].split()}
+    kind, keys = _EVENTS[name]
+    fields = {key: getattr(event.what, _field_for(key, kind)) for key in keys.split()}
     stamp: Line = {"time": round(event.time, 3), "elapsed": round(event.happened, 3), "attempt": attempt}
     stamp |= {"host": event.host, "sequence": event.sequence, "event": name}
     return stamp | _with_snapshots(fields, _renamer(_SNAPSHOT_KEYS_ON_DISK))
@@ -58,10 +61,17 @@ def from_line(line: Line) -> e.Event | None:
     """The event that a line stores. Events and fields of later versions are passed over."""
     if line["event"] not in _EVENTS:
         return None
-    kind, names = _EVENTS[line["event"]]
-    fields = {field: line[field] for field in names.split() if field in line}
+    kind, keys = _EVENTS[line["event"]]
+    fields = {_field_for(key, kind): line[key] for key in keys.split() if key in line}
     what = kind(**_with_snapshots(fields, _renamer(_SNAPSHOT_KEYS_IN_CODE)))
     return e.Event(line["time"], line["host"], what, line.get("elapsed"), line.get("sequence"))
+
+
+def _field_for(key: str, kind: type) -> str:
+    """The field of an event that is stored under this key."""
+    if key == "rank" and kind in _OF_A_WORKER:
+        return "worker"
+    return key
 
 
 def _renamer(names: Mapping[str, str]) -> Callable[[Any], Any]:

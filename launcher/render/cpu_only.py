@@ -13,16 +13,16 @@ _KIND = "on-cpu"
 def cpu_finding(finding: OnCpu, state: AttemptState) -> PerformanceWarning:
     """The finding as it is recorded."""
     plan = state.plan
-    indices = sorted({plan.workers[rank].host_index for rank in finding.ranks})
+    indices = sorted({state.roster.host_of(rank) for rank in finding.ranks})
     hosts = wording.some([plan.hosts[index].label for index in indices], 3)
-    who = "tasks" if state.reuses_ranks else wording.ranks(finding.ranks)
+    who = "tasks" if state.reuses_workers else wording.ranks(finding.ranks)
     lines = [f"torch runs on the CPU, and not on the GPU, in {who} on {hosts}", *_why(finding.seen, hosts)]
     return PerformanceWarning(_KIND, "\n  ".join(lines), finding.ranks, None, None)
 
 
 def closing_remark(state: AttemptState) -> str:
     """Returns what to add to "2 workers finished in 3 s" if they were given GPUs but ran on the CPU."""
-    if state.reuses_ranks:
+    if state.reuses_workers:
         was_found = any(warning.kind == _KIND for warning in state.performance_warnings)
         return ", but torch ran on the CPU in some or all of them" if was_found else ""
     ranks = ranks_on_the_cpu(state)

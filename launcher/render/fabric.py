@@ -39,7 +39,7 @@ def describe_failed_transfers(
     verdict: Verdict, transfers: Sequence[FailedTransfer], found: Sequence[Failure], state: AttemptState
 ) -> list[str]:
     first = transfers[0]
-    reporter = state.plan.workers[first.failure.rank]
+    reporter = state.roster.worker_of(first.failure.rank)
     host = state.plan.hosts[reporter.host_index].label
     headline = f"an InfiniBand or RoCE transfer between {host} and {_peer(first, state)} failed"
     if verdict.cause == "rank-left":

@@ -59,7 +59,7 @@ def _clipped(lines: Sequence[str]) -> list[str]:
 
 
 def _who(state: AttemptState, rank: int) -> str:
-    return f"rank {rank} ({stacks.whereabouts(state.plan, rank, state.ranks[rank].pid)})"
+    return f"rank {rank} ({stacks.whereabouts(state.roster, rank, state.pid_of(rank))})"
 
 
 def _where(stack: Stack) -> list[str]:
@@ -87,7 +87,7 @@ def _headline(state: AttemptState, failure: Failure) -> str:
 
 def _last_location(state: AttemptState, failure: Failure) -> list[str]:
     lines = _where(failure.stack)
-    last = state.ranks[failure.rank].evidence.last
+    last = state.ranks[failure.rank].last_words
     if not failure.signum or last.stack is not None:
         return lines
     if not lines and last.at:
@@ -193,7 +193,7 @@ def describe_absence(
         headline += f"; so did {wording.ranks(others)}"
     hidden = {each.rank: RankSnapshot(handling=own_earlier(each.error)) for each in found if each.error}
     lines = [headline, stacks.doing(absence.snapshot), *remedy_lines(verdict), *advice]
-    lines += exceptions.also_handling(hidden, len(state.ranks))
+    lines += exceptions.also_handling(hidden, state.roster.world_size)
     lines.append(_consequence(first, wording.ranks(each.rank for each in found)))
     return _clipped(lines)
 
@@ -206,8 +206,8 @@ def describe_mistake(mistake: Mistake, first: Failure, state: AttemptState) -> l
         lines += joining.child_join_advice(what)
     elif isinstance(what, Misjoin):
         lines = ["the ranks cannot meet in init_process_group"]
-        lines += rows.aligned(rows.at_most(joining.misjoin_rows(what, state.plan)))
-        lines += joining.misjoin_advice(what, state.plan)
+        lines += rows.aligned(rows.at_most(joining.misjoin_rows(what, state.roster)))
+        lines += joining.misjoin_advice(what, state.roster)
     else:
         lines = _describe_parting(what, mistake.snapshots, first, state)
     if first.received_too_much:

@@ -63,12 +63,12 @@ def _stall_in_words(finding: StallFinding, state: AttemptState) -> Stalled:
     timeout = state.settings.stall_timeout
     progress_timeout = state.settings.progress_timeout
     if isinstance(stall, Standstill):
-        text = standstill.describe_standstill(stall, state.plan)
+        text = standstill.describe_standstill(stall, state.roster)
         backend_timeout = None
         folded = "\n".join(f"  {line}" for line in stacks.folded_stacks(stall.snapshots, stall.culprits))
         outlook = standstill.describe_outlook(stall, timeout, progress_timeout)
     else:
-        text = describe_stall(stall, finding.snapshots, state.plan)
+        text = describe_stall(stall, finding.snapshots, state.roster)
         backend_timeout = stall.timeout
         folded = describe_stacks(stall, finding.snapshots)
         outlook = describe_outlook(stall, timeout, progress_timeout)
@@ -109,7 +109,7 @@ def announcement(finding: Occurrence, state: AttemptState) -> tuple[str, str] | 
     if isinstance(finding, PerformanceWarning):
         return finding.text, "warning"
     if isinstance(finding, GpuTrouble) and (finding.is_fault or len(state.troubles) <= _MOST_TROUBLES_TOLD):
-        return trouble_warning(finding, plan), "warning"
+        return trouble_warning(finding, state.roster), "warning"
     if isinstance(finding, Ungrouped):
         return describe_ungrouped(finding, plan), "warning"
     if isinstance(finding, Blind):
@@ -147,7 +147,7 @@ def describe_slow(slow: Slow, state: AttemptState) -> str:
     if slow.step_seconds:
         step = slow.step_seconds
         cost += f", about {wording.duration(slow.share * step)} of each {wording.duration(step)} step"
-    lines = [f"rank {slow.rank} ({stacks.whereabouts(state.plan, slow.rank, None)}) is slow", cost]
+    lines = [f"rank {slow.rank} ({stacks.whereabouts(state.roster, slow.rank, None)}) is slow", cost]
     if slow.line:
         lines.append(f"its extra time goes to {stacks.short(Frame(*slow.line))}")
     return "\n  ".join([*lines, *evidence_for([slow.rank], state)])

@@ -5,19 +5,19 @@ from collections.abc import Container, Iterable
 from launcher import protocol as p
 from launcher import wording
 from launcher.diagnosis.attempt_state import AttemptState
+from launcher.diagnosis.roster import Roster
 from launcher.planning.health import remedy_for
-from launcher.planning.model import Plan
 
 _MOST_LINES = 3
 
 
-def describe_trouble(trouble: p.GpuTrouble, plan: Plan) -> str:
-    host = plan.hosts[plan.workers[trouble.ranks[0]].host_index].label
+def describe_trouble(trouble: p.GpuTrouble, roster: Roster) -> str:
+    host = roster.host_label(trouble.ranks[0])
     return f"GPU {trouble.gpu} on {host} ({wording.ranks(trouble.ranks)}) {trouble.text}"
 
 
-def trouble_warning(trouble: p.GpuTrouble, plan: Plan) -> str:
-    return f"{describe_trouble(trouble, plan)}\n  {remedy_for(trouble.kind, trouble.is_fault)}"
+def trouble_warning(trouble: p.GpuTrouble, roster: Roster) -> str:
+    return f"{describe_trouble(trouble, roster)}\n  {remedy_for(trouble.kind, trouble.is_fault)}"
 
 
 def evidence_for(ranks: Iterable[int], state: AttemptState, kinds: Container[str] | None = None) -> list[str]:
@@ -26,7 +26,7 @@ def evidence_for(ranks: Iterable[int], state: AttemptState, kinds: Container[str
     found = [
         each for each in state.troubles if wanted & set(each.ranks) and (kinds is None or each.kind in kinds)
     ]
-    return [f"{describe_trouble(each, state.plan)}." for each in found[:_MOST_LINES]]
+    return [f"{describe_trouble(each, state.roster)}." for each in found[:_MOST_LINES]]
 
 
 def evidence_in_a_verdict(culprits: Iterable[int], state: AttemptState) -> list[str]:
@@ -46,5 +46,5 @@ def evidence_in_a_verdict(culprits: Iterable[int], state: AttemptState) -> list[
     lines = []
     for fault in faults[:_MOST_LINES]:
         remark = "which may be the cause" if fault.is_new else "as before the job"
-        lines.append(f"{describe_trouble(fault, state.plan)}, {remark}.")
+        lines.append(f"{describe_trouble(fault, state.roster)}, {remark}.")
     return lines

@@ -5,6 +5,7 @@ from launcher.diagnosis.events import Ungrouped
 from launcher.diagnosis.evidence import Join
 from launcher.diagnosis.mistakes.children import ChildJoin
 from launcher.diagnosis.mistakes.joining import Misjoin
+from launcher.diagnosis.roster import Roster
 from launcher.planning.model import Plan
 from launcher.render import stacks
 from launcher.render.rows import Row, culprits_first
@@ -12,13 +13,13 @@ from launcher.render.rows import Row, culprits_first
 _DROP_SPAWN = "Drop mp.spawn and call its function with RANK, or run one worker with --nproc-per-node 1."
 
 
-def misjoin_rows(misjoin: Misjoin, plan: Plan) -> list[Row]:
+def misjoin_rows(misjoin: Misjoin, roster: Roster) -> list[Row]:
     """Shows the address, rank and size that each call really used. Ranks that kept their number share a row."""
 
     def describe(rank: int, call: Join) -> str:
         text = "joins"
-        if len(plan.hosts) > 1:
-            text = f"on {plan.workers[rank].host} joins"
+        if len(roster.plan.hosts) > 1:
+            text = f"on {roster.worker_of(rank).host} joins"
         if call.address:
             text += f" at {call.address}:{call.port}"
         number = "its own rank" if call.rank == rank else f"rank {call.rank}"
@@ -31,7 +32,7 @@ def misjoin_rows(misjoin: Misjoin, plan: Plan) -> list[Row]:
     return culprits_first(texts, misjoin.culprits)
 
 
-def misjoin_advice(misjoin: Misjoin, plan: Plan) -> list[str]:
+def misjoin_advice(misjoin: Misjoin, roster: Roster) -> list[str]:
     who = wording.ranks(misjoin.culprits)
     call = misjoin.calls[misjoin.culprits[0]]
     planned = f"{call.planned_address}:{call.planned_port}"
@@ -51,10 +52,10 @@ def misjoin_advice(misjoin: Misjoin, plan: Plan) -> list[str]:
     keep = "Give init_process_group neither rank nor world_size: it reads RANK and WORLD_SIZE itself."
     if misjoin.what == "size":
         return [
-            f"The script gave a world size of {call.size}, and the plan has {plan.world_size} workers.",
+            f"The script gave a world size of {call.size}, and the plan has {roster.world_size} workers.",
             keep,
         ]
-    is_local = all(each.rank == plan.workers[rank].local_rank for rank, each in misjoin.calls.items())
+    is_local = all(each.rank == roster.placement_of(rank).local_rank for rank, each in misjoin.calls.items())
     mistaken = ", probably from LOCAL_RANK" if is_local else ""
     return [
         f"The script gave other ranks than the plan's{mistaken}, so some are missing or taken twice.",

@@ -6,9 +6,10 @@ from typing import TypedDict
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Began, Event, PerformanceWarning, Slow
 from launcher.diagnosis.judge import judge
+from launcher.diagnosis.roster import Roster
 from launcher.diagnosis.speed.split import Split
 from launcher.diagnosis.workload_states import state_for
-from launcher.planning.model import Plan, Worker
+from launcher.planning.model import Plan
 from launcher.protocol import GpuTrouble
 from launcher.render.conclusion import Conclusion
 from launcher.render.findings import describe_slow
@@ -50,7 +51,7 @@ def summarise_attempt(state: AttemptState, run_id: str) -> AttemptSummary:
         "verdict": _attempt_report(state),
         "slow": [_slow_report(slow, state) for slow in state.slow],
         "findings": [finding_report(warning) for warning in state.performance_warnings],
-        "hardware": [_hardware_report(trouble, state.plan) for trouble in state.troubles],
+        "hardware": [_hardware_report(trouble, state.roster) for trouble in state.troubles],
         "clean": is_clean(state),
         "notes": teardown_notes(state, run_id),
     }
@@ -65,7 +66,7 @@ def _attempt_report(state: AttemptState) -> AttemptReport | None:
         "cause": verdict.cause,
         "summary": describe_verdict(verdict, state).summary,
         "culprits": list(verdict.culprits),
-        "workers": state.plan.world_size,
+        "workers": len(state.workers),
     }
 
 
@@ -84,12 +85,12 @@ def finding_report(warning: PerformanceWarning) -> FindingReport:
     }
 
 
-def _hardware_report(trouble: GpuTrouble, plan: Plan) -> HardwareReport:
+def _hardware_report(trouble: GpuTrouble, roster: Roster) -> HardwareReport:
     return {
         "ranks": trouble.ranks,
         "gpu_uuid": trouble.uuid,
         "kind": trouble.kind,
-        "text": describe_trouble(trouble, plan),
+        "text": describe_trouble(trouble, roster),
     }
 
 
@@ -160,23 +161,21 @@ def replay(run_id: str, events: Iterable[Event]) -> tuple[list[AttemptSummary], 
 
 def rank_reports(state: AttemptState, lately: bool = False) -> list[RankReport]:
     """With `lately`, the split of the time is that of the last half minute."""
-    return [
-        _rank_report(state, worker, split, lately)
-        for worker, split in zip(state.plan.workers, state.splits(lately), strict=True)
-    ]
+    return [_rank_report(state, rank, split, lately) for rank, split in state.splits(lately).items()]
 
 
-def _rank_report(state: AttemptState, worker: Worker, split: Split | None, lately: bool) -> RankReport:
-    facts = state.ranks[worker.rank]
+def _rank_report(state: AttemptState, rank: int, split: Split | None, lately: bool) -> RankReport:
+    facts = state.ranks[rank]
+    worker = state.worker_above(rank)
     return {
-        "rank": worker.rank,
-        "host": state.plan.hosts[worker.host_index].name,
-        "gpu": worker.gpu,
-        "pid": facts.pid,
-        "exit_code": facts.exit_code,
-        "stopped": bool(facts.exit and facts.exit.asked),
-        "peak_memory": facts.exit.peak_memory if facts.exit else None,
-        "peak_gpu_memory": facts.evidence.peak_gpu_memory,
+        "rank": rank,
+        "host": state.plan.hosts[state.roster.host_of(rank)].name,
+        "gpu": state.roster.placement_of(rank).device.id,
+        "pid": state.pid_of(rank),
+        "exit_code": worker.exit_code,
+        "stopped": bool(worker.exit and worker.exit.asked),
+        "peak_memory": worker.exit.peak_memory if worker.exit else None,
+        "peak_gpu_memory": worker.evidence.peak_gpu_memory,
         "steps": facts.figures.steps,
         "step_seconds": facts.figures.step_seconds,
         "recent_step_seconds": facts.figures.step_seconds_lately,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from launcher import wording
 from launcher.diagnosis.evidence import UNHEARD, Snapshots
-from launcher.planning.model import Plan
+from launcher.diagnosis.roster import Roster
 from launcher.render import stacks
 from launcher.render.table import line, width_of
 
@@ -43,11 +43,11 @@ def aligned(rows: Sequence[Row]) -> list[str]:
     return [line(row, (_ROLE_WIDTH, width, 0), gap=" ") for row in rows]
 
 
-def located(role: str, ranks: Sequence[int], what: str, snapshots: Snapshots, plan: Plan | None) -> Row:
+def located(role: str, ranks: Sequence[int], what: str, snapshots: Snapshots, roster: Roster | None) -> Row:
     """Makes a row that also names the ranks' hosts, and for a single rank its GPU and pid."""
-    if plan and len(ranks) == 1:
-        what = f"{stacks.whereabouts(plan, ranks[0], snapshots.get(ranks[0], UNHEARD).pid)}: {what}"
-    elif plan:
-        hosts = dict.fromkeys(plan.workers[rank].host for rank in ranks)
+    if roster and len(ranks) == 1:
+        what = f"{stacks.whereabouts(roster, ranks[0], snapshots.get(ranks[0], UNHEARD).pid)}: {what}"
+    elif roster:
+        hosts = dict.fromkeys(roster.worker_of(rank).host for rank in ranks)
         what = f"{wording.some(list(hosts), 3)}: {what}"
     return Row(role, wording.ranks(ranks), what)

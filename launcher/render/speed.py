@@ -5,9 +5,9 @@ from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import PerformanceWarning
 from launcher.diagnosis.evidence import TimedLine
 from launcher.diagnosis.frames import Frame
+from launcher.diagnosis.roster import Roster
 from launcher.diagnosis.speed import findings as f
 from launcher.diagnosis.speed.split import NAMES
-from launcher.planning.model import Plan
 from launcher.render import stacks
 from launcher.render.hardware import evidence_for
 from launcher.render.split import HEADINGS
@@ -17,11 +17,11 @@ _LEAK = "Look for tensors that are kept from step to step, such as a loss that i
 
 def as_performance_warning(finding: f.SpeedFinding, state: AttemptState) -> PerformanceWarning:
     """The finding as it is recorded: in words, which later releases can still show."""
-    plan = state.plan
+    roster = state.roster
     if isinstance(finding, f.InputBound):
-        kind, lines = "input", _input(finding, plan)
+        kind, lines = "input", _input(finding, roster)
     elif isinstance(finding, f.GarbageBound):
-        kind, lines = "gc", _garbage(finding, plan)
+        kind, lines = "gc", _garbage(finding, roster)
     elif isinstance(finding, f.Rotation):
         kind, lines = "rotation", _rotation(finding)
     elif isinstance(finding, f.Slowdown):
@@ -31,7 +31,7 @@ def as_performance_warning(finding: f.SpeedFinding, state: AttemptState) -> Perf
     elif isinstance(finding, f.SlowLink):
         kind, lines = "link", _link(finding, state)
     else:
-        kind, lines = finding.resource, _filling(finding, plan)
+        kind, lines = finding.resource, _filling(finding, roster)
     text = "\n  ".join(lines)
     ranks = getattr(finding, "ranks", [])
     line = list(finding.line[:3]) if finding.line else None
@@ -52,15 +52,15 @@ def _at(lead: str, line: TimedLine | None) -> list[str]:
     return [f"{lead} {stacks.short(Frame(*line[:3]))}"] if line else []
 
 
-def _who(ranks: list[int], plan: Plan) -> str:
+def _who(ranks: list[int], roster: Roster) -> str:
     if len(ranks) == 1:
-        return f"rank {ranks[0]} ({stacks.whereabouts(plan, ranks[0], None)})"
-    hosts = dict.fromkeys(plan.hosts[plan.workers[rank].host_index].label for rank in ranks)
+        return f"rank {ranks[0]} ({stacks.whereabouts(roster, ranks[0], None)})"
+    hosts = dict.fromkeys(roster.host_label(rank) for rank in ranks)
     return f"{wording.ranks(ranks)} ({wording.some(list(hosts), 3)})"
 
 
-def _input(found: f.InputBound, plan: Plan) -> list[str]:
-    who = "every rank" if plan.world_size > 1 else "the worker"
+def _input(found: f.InputBound, roster: Roster) -> list[str]:
+    who = "every rank" if roster.world_size > 1 else "the worker"
     return [
         f"input holds up {who}",
         f"fetching batches takes {_cost(found.share, found.step_seconds)}",
@@ -69,7 +69,7 @@ def _input(found: f.InputBound, plan: Plan) -> list[str]:
     ]
 
 
-def _garbage(found: f.GarbageBound, plan: Plan) -> list[str]:
+def _garbage(found: f.GarbageBound, roster: Roster) -> list[str]:
     cost = f"it costs {_cost(found.share, found.step_seconds)}"
     if found.share >= 1.5 * found.own_share:
         lines = [
@@ -80,7 +80,7 @@ def _garbage(found: f.GarbageBound, plan: Plan) -> list[str]:
     else:
         lines = ["Python's garbage collection holds the job up", cost]
     remedy = "Call gc.freeze() once the model and the data are loaded."
-    if plan.world_size > 1:
+    if roster.world_size > 1:
         remedy += " Or gc.disable(), with gc.collect() at the same step in all ranks."
     return [*lines, *_at("it is seen most at", found.line), remedy]
 
@@ -111,20 +111,20 @@ def _slowdown(found: f.Slowdown, state: AttemptState) -> list[str]:
     )
     where = f"the new time goes to {HEADINGS[NAMES[found.phase]]}"
     if found.ranks:
-        where += f" in {_who(found.ranks, state.plan)}"
+        where += f" in {_who(found.ranks, state.roster)}"
     before = wording.duration(found.before)
     after = wording.duration(found.after)
     return [
         f"the job has become slower: a step takes {after}, and took {before}",
         f"that began at about step {found.since_step:,}, {wording.duration(found.seconds_ago)} earlier",
         *(_at(f"{where}, at", found.line) or [where]),
-        *evidence_for(found.ranks or range(state.plan.world_size), state),
+        *evidence_for(found.ranks or range(state.roster.world_size), state),
         remedies[found.phase],
     ]
 
 
 def _device(found: f.SlowDevice, state: AttemptState) -> list[str]:
-    who = _who(found.ranks, state.plan)
+    who = _who(found.ranks, state.roster)
     headline = f"the GPU of {who} is slow"
     if len(found.ranks) > 1:
         headline = f"the GPUs of {who} are slow"
@@ -150,18 +150,18 @@ def _link(found: f.SlowLink, state: AttemptState) -> list[str]:
     return [
         *lines,
         *_at("they wait at", found.line),
-        *evidence_for(range(state.plan.world_size), state, kinds=("pcie",)),
+        *evidence_for(range(state.roster.world_size), state, kinds=("pcie",)),
         "Test the links with `launch check --speed`, choose another --interface, or accumulate gradients.",
     ]
 
 
-def _filling(found: f.Filling, plan: Plan) -> list[str]:
+def _filling(found: f.Filling, roster: Roster) -> list[str]:
     if found.ranks:
         subject = "GPU memory" if found.resource == "gpu-memory" else "memory"
-        headline = f"the {subject} of {_who(found.ranks, plan)} grows steadily"
+        headline = f"the {subject} of {_who(found.ranks, roster)} grows steadily"
         remedy = _LEAK
     else:
-        headline = f"{plan.hosts[found.host].label}: {found.name} is filling"
+        headline = f"{roster.plan.hosts[found.host].label}: {found.name} is filling"
         if found.name == "/dev/shm":
             remedy = "Look for a DataLoader's batches that are kept, or enlarge it."
         elif found.resource == "disk" and not found.name.startswith("/"):

@@ -6,8 +6,8 @@ from typing import TypeVar
 from launcher import wording
 from launcher.diagnosis.evidence import RankSnapshot, Snapshots
 from launcher.diagnosis.frames import Stack
+from launcher.diagnosis.roster import Roster
 from launcher.diagnosis.surroundings import Awaited, Surroundings
-from launcher.planning.model import Plan
 from launcher.render import frames, surroundings
 from launcher.render.frames import own_frame as own_frame
 from launcher.render.frames import short as short
@@ -20,14 +20,12 @@ _MOST_STACKS = 6
 _MOST_RIVALS = 16
 
 
-def whereabouts(plan: Plan, rank: int, pid: int | None) -> str:
+def whereabouts(roster: Roster, rank: int, pid: int | None) -> str:
     """`node1, GPU 3, pid 4711`, without the parts that are not known."""
-    worker = plan.workers[rank]
-    parts = [plan.hosts[worker.host_index].label]
-    if isinstance(worker.gpu, int):
-        parts.append(f"GPU {worker.gpu}")
-    elif worker.gpu is not None:
-        parts.append(worker.gpu[:12])
+    parts = [roster.host_label(rank)]
+    gpu = roster.placement_of(rank).device.id
+    if gpu is not None:
+        parts.append(f"GPU {gpu}" if isinstance(gpu, int) else gpu[:12])
     if pid:
         parts.append(f"pid {pid}")
     return ", ".join(parts)

@@ -2,9 +2,9 @@
 
 from launcher import wording
 from launcher.diagnosis.evidence import UNHEARD, Error, Snapshots
+from launcher.diagnosis.roster import Roster
 from launcher.diagnosis.stall.search import Kind, Stall
 from launcher.diagnosis.stall.waits import Wait
-from launcher.planning.model import Plan
 from launcher.render import exceptions, joining, parting, rows, stacks, standstill
 from launcher.render.rows import Row
 
@@ -18,24 +18,24 @@ _ADVICE = {
 }
 
 
-def describe_stall(stall: Stall, snapshots: Snapshots, plan: Plan | None) -> str:
+def describe_stall(stall: Stall, snapshots: Snapshots, roster: Roster | None) -> str:
     """Says who waits for whom, and what to do. For dumps there is no plan, and the stall's length is not known."""
-    lasted = f" for {wording.duration(stall.seconds)}" if plan else ""
+    lasted = f" for {wording.duration(stall.seconds)}" if roster else ""
     lines = [f"stalled{lasted} in {_operation(stall.waits[0])}"]
     if error := _handled_error(stall, snapshots):
         lines[0] += f", while rank {stall.handling} handles an exception"
         lines.append(exceptions.describe_error(error))
-    if stall.misjoin and plan:
-        shown = rows.at_most(joining.misjoin_rows(stall.misjoin, plan))
-        advice = joining.misjoin_advice(stall.misjoin, plan)
+    if stall.misjoin and roster:
+        shown = rows.at_most(joining.misjoin_rows(stall.misjoin, roster))
+        advice = joining.misjoin_advice(stall.misjoin, roster)
     elif stall.parting:
         shown = rows.at_most(parting.parting_rows(stall.parting, snapshots))
         advice = parting.parting_advice(stall.parting)
     else:
         locations = stacks.locations({rank: snapshots[rank] for wait in stall.waits for rank in wait.waiting})
         waiting = [row for wait in stall.waits for row in _waiting_rows(stall, wait, locations)]
-        shown = rows.at_most(_culprit_rows(stall, snapshots, plan)) + rows.at_most(waiting)
-        advice = _advice(stall, snapshots, plan)
+        shown = rows.at_most(_culprit_rows(stall, snapshots, roster)) + rows.at_most(waiting)
+        advice = _advice(stall, snapshots, roster)
     if stall.handling is None:
         involved = {rank: snapshots[rank] for wait in stall.waits for rank in wait.order}
         advice += exceptions.also_handling(involved, len(snapshots))
@@ -122,13 +122,13 @@ def _group(wait: Wait) -> str:
     return f"the group of {wording.ranks(wait.members)}"
 
 
-def _advice(stall: Stall, snapshots: Snapshots, plan: Plan | None) -> list[str]:
+def _advice(stall: Stall, snapshots: Snapshots, roster: Roster | None) -> list[str]:
     if stall.child_join:
         return joining.child_join_advice(stall.child_join)
     if stall.handling is not None and stall.kind in (Kind.MISMATCH, Kind.CYCLE):
         return [exceptions.HELD_BACK]
     lead = stall.waits[0]
-    is_live = plan is not None
+    is_live = roster is not None
     divergence = stall.divergence
     lines = []
     if stall.kind in _ADVICE and not (divergence and divergence.reason):
@@ -189,7 +189,7 @@ def _everyone_is_there(wait: Wait, is_live: bool) -> list[str]:
     return [f"{who} issued it, and nothing shows whose device is behind. With {option} that device is named."]
 
 
-def _culprit_rows(stall: Stall, snapshots: Snapshots, plan: Plan | None) -> list[Row]:
+def _culprit_rows(stall: Stall, snapshots: Snapshots, roster: Roster | None) -> list[Row]:
     if stall.kind not in (Kind.LATE, Kind.SILENT, Kind.DOUBTFUL, Kind.EXITED):
         return []
     behind = set(stall.behind)
@@ -199,10 +199,10 @@ def _culprit_rows(stall: Stall, snapshots: Snapshots, plan: Plan | None) -> list
         if rank in behind:
             text = "its device has not got as far as its peers'"
             if location := stacks.location(snapshot):
-                subject = "its CPU is" if plan else "it was issued"
+                subject = "its CPU is" if roster else "it was issued"
                 text += f"; {subject} {location}"
             return "behind", text
-        if plan:
+        if roster:
             text = standstill.doing(snapshot, locations.get(rank, ""))
         elif snapshot.source == "dump":
             # A dump's stack is that of its last operation, which for this rank is no guess.
@@ -215,7 +215,7 @@ def _culprit_rows(stall: Stall, snapshots: Snapshots, plan: Plan | None) -> list
     named = stall.suspects or stall.culprits
     locations = stacks.locations({rank: snapshots[rank] for rank in named if rank in snapshots})
     groups = stacks.group_by({rank: state(rank) for rank in named})
-    return [rows.located(role, ranks, what, snapshots, plan) for (role, what), ranks in groups]
+    return [rows.located(role, ranks, what, snapshots, roster) for (role, what), ranks in groups]
 
 
 def _waiting_rows(stall: Stall, wait: Wait, locations: dict[int, str]) -> list[Row]:

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from launcher import wording
 from launcher.diagnosis.evidence import UNHEARD, Holder, RankSnapshot, Snapshots
+from launcher.diagnosis.roster import Roster
 from launcher.diagnosis.standstill import Standstill
-from launcher.planning.model import Plan
 from launcher.render import rows, stacks
 from launcher.render.joining import child_join_advice
 
@@ -21,17 +21,17 @@ _LOCK_ADVICE = {
 }
 
 
-def describe_standstill(standstill: Standstill, plan: Plan) -> str:
+def describe_standstill(standstill: Standstill, roster: Roster) -> str:
     snapshots = standstill.snapshots
     lasted = wording.duration(standstill.seconds)
     headline = f"stalled for {lasted} with no sign of work: no rank has advanced"
     if snapshots and all(each.holders or each.source == "ended" for each in snapshots.values()):
         headline = f"stalled for {lasted} at the exit: the script has ended in {wording.ranks(snapshots)}"
     if standstill.device_waiters:
-        return _describe_device_waits(standstill, plan)
+        return _describe_device_waits(standstill, roster)
     locations = stacks.locations(snapshots)
     groups = stacks.group_by({rank: doing(each, locations[rank]) for rank, each in snapshots.items()})
-    shown = rows.at_most([rows.located("idle", ranks, what, snapshots, plan) for what, ranks in groups])
+    shown = rows.at_most([rows.located("idle", ranks, what, snapshots, roster) for what, ranks in groups])
     lines = [headline, *rows.aligned(shown)]
     if standstill.child_join:
         lines += child_join_advice(standstill.child_join)
@@ -40,7 +40,7 @@ def describe_standstill(standstill: Standstill, plan: Plan) -> str:
     return "\n  ".join(lines)
 
 
-def _describe_device_waits(standstill: Standstill, plan: Plan) -> str:
+def _describe_device_waits(standstill: Standstill, roster: Roster) -> str:
     snapshots = standstill.snapshots
     waiters = set(standstill.device_waiters)
     who = "every rank" if len(waiters) == len(snapshots) else wording.ranks(waiters)
@@ -53,7 +53,7 @@ def _describe_device_waits(standstill: Standstill, plan: Plan) -> str:
         else:
             states[rank] = ("other", doing(snapshot, locations[rank]))
     shown = [
-        rows.located(role, ranks, what, snapshots, plan) for (role, what), ranks in stacks.group_by(states)
+        rows.located(role, ranks, what, snapshots, roster) for (role, what), ranks in stacks.group_by(states)
     ]
     return "\n  ".join([headline, *rows.aligned(rows.at_most(shown)), *_DEVICE_ADVICE])
 

@@ -55,22 +55,23 @@ def live_rows(
     if state.stall:
         marked |= dict.fromkeys(state.stall.culprits, "missing")
     rows = []
-    for worker, report in zip(state.plan.workers, rank_reports(state, lately=True), strict=True):
-        rank = worker.rank
-        facts = state.ranks[rank]
+    for report in rank_reports(state, lately=True):
+        rank = report["rank"]
+        placement = state.roster.placement_of(rank)
+        facts = state.worker_above(rank)
         row = recorded_row(report, last_lines.get(rank, b""))
         if row["split"] and row["waiting_share"] is not None:
             row["waiting_share"] = row["split"]["peers"]
         if facts.exit is None and (snapshot := snapshots.get(rank)):
             row["state"] = "debugging" if rank in debugging else _state(snapshot, marked.get(rank))
             row |= {"memory": snapshot.memory, "gpu_memory": snapshot.gpu_memory}
-            row["gpu_busy"] = busy.get(worker.device.uuid or "")
+            row["gpu_busy"] = busy.get(placement.device.uuid or "")
             if row["steps_per_second"] and snapshot.idle_seconds > max(5, 5 / row["steps_per_second"]):
                 row["steps_per_second"] = 0.0
         elif facts.is_lost:
             row["state"] = "lost"
         elif facts.exit is None:
-            row["state"] = "unheard" if facts.pid else state.state_without_a_process(rank)
+            row["state"] = "unheard" if facts.pid else state.state_without_a_process(placement.worker.number)
         rows.append(row)
     return rows
 
@@ -80,7 +81,7 @@ def live_summary(state: AttemptState) -> str:
     texts = [state.stall.text] if state.stall else []
     texts += [describe_slow(slow, state) for slow in state.slow[:2]]
     texts += [warning.text.partition("\n")[0] for warning in state.performance_warnings[-3:]]
-    texts += [describe_trouble(each, state.plan) for each in state.troubles[:2]]
+    texts += [describe_trouble(each, state.roster) for each in state.troubles[:2]]
     if state.tasks.count:
         texts.append(f"{state.tasks.ended} of {state.tasks.count} tasks have ended")
     return "\n".join(texts)

@@ -6,7 +6,7 @@ from typing import Any
 from launcher import wording
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.outcome import CUT_CODES
-from launcher.diagnosis.rank_facts import RankFacts
+from launcher.diagnosis.task_book import Try
 from launcher.planning.model import Worker
 from launcher.render.table import table
 from launcher.results.report import TaskReport
@@ -37,13 +37,14 @@ def _task_report(state: AttemptState, number: int) -> TaskReport:
         "error": None,
     }
     if last := state.tasks.latest.get(number):
-        _fill_in_try(report, state.plan.workers[last.assigned.rank], last.facts)
+        _fill_in_try(report, state.plan.workers[last.assigned.worker], last)
     if number in state.tasks.withdrawn:
         report["ended_by"] = "stopped"
     return report
 
 
-def _fill_in_try(report: TaskReport, worker: Worker, facts: RankFacts) -> None:
+def _fill_in_try(report: TaskReport, worker: Worker, last: Try) -> None:
+    facts = last.facts
     report["rank"] = worker.rank
     report["host"] = worker.host
     report["gpu"] = worker.gpu
@@ -60,10 +61,11 @@ def _fill_in_try(report: TaskReport, worker: Worker, facts: RankFacts) -> None:
     report["peak_gpu_memory"] = peak
     if peak and worker.device.memory:
         report["would_fit"] = worker.device.memory // peak
-    report["error"] = error_of(facts)
+    report["error"] = error_of(last)
 
 
-def error_of(facts: RankFacts) -> str | None:
+def error_of(last: Try) -> str | None:
+    facts = last.facts
     if facts.cut == "timeout":
         location = facts.cut_at
         where = (
@@ -74,7 +76,7 @@ def error_of(facts: RankFacts) -> str | None:
         return f"it was ended at --task-timeout{where}"
     if facts.cut:
         return "its host was lost" if facts.cut == "host-lost" else None
-    error = facts.raised or facts.evidence.last.raised
+    error = last.rank_facts.error
     return error.message.partition("\n")[0] if error and facts.exit_code else None
 
 

@@ -106,8 +106,8 @@ def _describe_failed_tasks(failed: list[int], state: AttemptState) -> list[str]:
     lines = [f"{len(failed)} of {wording.count(state.tasks.count, 'task')} failed"]
     for task in failed[:_MOST_FAILED_TASKS]:
         last = state.tasks.latest[task]
-        worker = state.plan.workers[last.assigned.rank]
-        how = error_of(last.facts) or f"exit code {last.facts.exit_code}"
+        worker = state.plan.workers[last.assigned.worker]
+        how = error_of(last) or f"exit code {last.facts.exit_code}"
         lines.append(f"task {task} (rank {worker.rank}, {worker.host}): {wording.clip(how, 200)}")
     return lines
 
@@ -117,9 +117,8 @@ def _describe_stop(verdict: Verdict, stop: grounds.StopRequested, state: Attempt
     if stop.stall:
         stall = stall_until(stop.stall, state, stop.time)
         return Conclusion(verdict, (f"{headline}, having {stall}",), stall=stall)
-    last = [facts.evidence.last for facts in state.ranks]
-    waiting = {rank: snapshot for rank, snapshot in enumerate(last) if snapshot.waiting}
-    return Conclusion(verdict, (headline, *also_handling(waiting, len(last))))
+    waiting = {rank: facts.last_words for rank, facts in state.ranks.items() if facts.last_words.waiting}
+    return Conclusion(verdict, (headline, *also_handling(waiting, state.roster.world_size)))
 
 
 def _describe_loss(verdict: Verdict, loss: grounds.HostsLost, state: AttemptState) -> str:

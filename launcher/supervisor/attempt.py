@@ -164,7 +164,7 @@ class Attempt:
 
     def has_rank_0_ended_well(self) -> bool | None:
         """None while it runs, in an attempt that nothing is ending."""
-        if exit := self.state.ranks[0].exit:
+        if exit := self.state.worker_above(0).exit:
             return exit.code == 0 and not exit.asked
         return False if self.state.causes else None
 
@@ -182,14 +182,14 @@ class Attempt:
             return
         if isinstance(message, p.Output):
             self.relay.feed(
-                message.rank if message.task is None else message.task, message.stream, frame.payload
+                message.worker if message.task is None else message.task, message.stream, frame.payload
             )
         elif isinstance(message, p.Beat):
             self._take_beat(link, message)
         elif isinstance(message, p.Forwarded) and message.signum == signal.SIGUSR1:
             self._handlers[link] = self._handlers.get(link) or message.handlers
         elif isinstance(message, p.Result):
-            self.results.setdefault(message.rank, bytearray()).extend(frame.payload)
+            self.results.setdefault(message.worker, bytearray()).extend(frame.payload)
         elif isinstance(message, p.DebuggerEvent):
             self.watchdog.pause_detection(self.now())
             self.prompts.take(link, message)

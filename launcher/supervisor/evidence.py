@@ -21,7 +21,7 @@ async def gather_evidence(env: RunEnv, attempt: Attempt, pool: HostPool, master_
 
     def questions() -> dict[str, Any]:
         first = failures(state)[0]
-        link = attempt.links[state.plan.workers[first.rank].host_index]
+        link = attempt.links[state.roster.host_of(first.rank)]
         return questions_about(first, state, link.hello.workdir)
 
     async def ask(asked: dict[str, Any]) -> list[tuple[int, dict[str, Any]]]:

@@ -216,7 +216,7 @@ class Recovery:
         faults = {
             each.uuid: p.Trouble(kind=each.kind, text=each.text, is_fault=True)
             for each in state.troubles
-            if each.is_fault and each.is_new and state.plan.workers[each.ranks[0]].host_index == link.index
+            if each.is_fault and each.is_new and state.roster.host_of(each.ranks[0]) == link.index
         }
         sound = without(inventory, faults)
         if not missing_gpus(workers, sound):

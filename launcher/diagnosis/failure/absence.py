@@ -31,7 +31,7 @@ def find_absence(state: AttemptState, found: Sequence[Failure]) -> Absence | Non
     failed = {failure.rank for failure in found}
     snapshots = state.snapshots(state.examined, state.latest)
     others = {rank: each for rank, each in snapshots.items() if rank not in failed}
-    ahead = next(filter(None, (state.ranks[rank].evidence.last.reached for rank in sorted(failed))), {})
+    ahead = next(filter(None, (state.ranks[rank].last_words.reached for rank in sorted(failed))), {})
     behind = [rank for rank, each in others.items() if _may_be_behind(each, ahead)]
     if found[0].is_timeout:
         culprits = [rank for rank in behind if all(each.guessed for each in others[rank].operations)]

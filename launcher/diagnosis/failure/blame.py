@@ -49,7 +49,7 @@ def blame_the_fabric(
 
 def _blame_the_first(state: AttemptState, found: Sequence[Failure]) -> Verdict:
     first = found[0]
-    has_only_waited = first.is_timeout and len(state.ranks) > 1
+    has_only_waited = first.is_timeout and state.roster.world_size > 1
     message = first.error.message if first.error else ""
     return Verdict(
         "backend-timeout" if has_only_waited else _own_cause(first),

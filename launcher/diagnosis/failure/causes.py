@@ -13,6 +13,7 @@ from launcher.diagnosis.events import Unwinding
 from launcher.diagnosis.evidence import UNHEARD, Error, ExitEvidence, RankSnapshot, Snapshots
 from launcher.diagnosis.frames import Frame, Stack
 from launcher.diagnosis.outcome import shell_code
+from launcher.diagnosis.worker_facts import WorkerFacts
 from launcher.probe.frames import is_ours, is_users
 from launcher.protocol import Exited, Raised
 
@@ -51,7 +52,7 @@ class Failure(NamedTuple):
     rank: int
     time: float
     exit: Exited | None
-    """None where the rank was still on its way out when the job was stopped."""
+    """Its worker's. None where that was still on its way out when the job was stopped."""
     error: Error | None = None
     stack: Stack = ()
     details: str = ""
@@ -131,30 +132,69 @@ def failures(state: AttemptState) -> list[Failure]:
     heard: dict[int, float] = {}
     for event in state.causes:
         if isinstance(event.what, Exited | Raised | Unwinding):
-            heard.setdefault(event.what.rank, event.time)
-    seen = state.seen if state.examined_at_failure else {}
+            for rank in ranks_in(event.what, state):
+                heard.setdefault(rank, event.time)
+    # A process's `rank` is read from its variables, and is the number of its worker.
     forced = {each["rank"] for teardown in state.teardowns.values() for each in teardown.forced}
     found = []
-    for rank, facts in enumerate(state.ranks):
-        exit, snapshot = facts.exit, seen.get(rank, UNHEARD)
-        # A rank that dumps core, or that the kernel is killing, may still be dying when it is asked to stop.
-        crashed = (
-            exit
-            and -exit.code in _FATAL_SIGNALS
-            and rank not in forced
-            and facts.exited_promptly(state.stopping)
-        )
-        own_exit = exit if exit and exit.code and (not exit.asked or crashed) else None
-        last = without_stale_exit(facts.evidence.last, exit.code) if exit and not exit.asked else UNHEARD
-        error = facts.raised or last.raised or snapshot.raised or (own_exit and _recorded(facts.evidence))
-        handled = _handled_at_exit(last) or (None if last.stack is not None else _handled(snapshot))
-        if own_exit or (state.causes and (error or handled)):
-            when = heard.get(rank, state.stopping or state.latest)
-            evidence = facts.evidence._replace(last=last)
-            found.append(_failure(rank, when, own_exit, evidence, error or handled, bool(own_exit or error)))
-    snapshots = state.snapshots(state.examined, state.latest) if len(state.ranks) > 1 else {}
-    found = _with_hidden_errors(_without_bystanders(_with_followers(found, snapshots), snapshots))
+    for worker, facts in enumerate(state.workers):
+        exit = _failing_exit(facts, state.stopping, was_forced=worker in forced)
+        below = [
+            _failure_of(rank, heard.get(rank, state.stopping or state.latest), exit, state)
+            for rank in state.roster.ranks_of(worker)
+        ]
+        found += _without_the_silent([each for each in below if each])
+    snapshots: Snapshots = {}
+    if state.roster.world_size > 1:
+        snapshots = state.snapshots(state.examined, state.latest)
+    found = _with_followers(found, snapshots)
+    found = _without_bystanders(found, snapshots)
+    found = _with_hidden_errors(found)
     return sorted(found, key=lambda failure: _order_of_suspicion(failure, state))
+
+
+def ranks_in(what: Exited | Raised | Unwinding, state: AttemptState) -> Sequence[int]:
+    """The ranks that an event is about: the one that raised, or all below the worker that exited."""
+    if isinstance(what, Exited):
+        return state.roster.ranks_of(what.worker)
+    return [what.rank]
+
+
+def _failing_exit(worker: WorkerFacts, stopping: float | None, was_forced: bool) -> Exited | None:
+    """The worker's exit, if it is a failure that the launcher did not bring about."""
+    exit = worker.exit
+    if exit is None or exit.code == 0:
+        return None
+    # A process that dumps core, or that the kernel is killing, may still be dying when it is asked to stop.
+    has_crashed = -exit.code in _FATAL_SIGNALS and not was_forced and worker.exited_promptly(stopping)
+    return exit if has_crashed or not exit.asked else None
+
+
+def _failure_of(rank: int, when: float, exit: Exited | None, state: AttemptState) -> Failure | None:
+    """How the rank went wrong, if it did. `exit` is its worker's, if that has failed."""
+    facts = state.ranks[rank]
+    worker = state.worker_above(rank)
+    snapshot = last = UNHEARD
+    if state.examined_at_failure:
+        snapshot = state.seen.get(rank, UNHEARD)
+    if worker.exit and not worker.exit.asked:
+        last = without_stale_exit(facts.last_words, worker.exit.code)
+    raised = facts.raised or last.raised or snapshot.raised
+    if exit and not raised:
+        raised = _recorded(worker.evidence)
+    error = raised or _handled_at_exit(last)
+    if not error and last.stack is None:
+        error = _handled(snapshot)
+    if error and (exit or state.causes):
+        return _failure_by_error(rank, when, exit, error, certain=bool(exit or raised))
+    if exit:
+        return _failure_by_exit(rank, when, exit, last, facts.crash)
+    return None
+
+
+def _without_the_silent(below_one_worker: list[Failure]) -> list[Failure]:
+    """If some ranks have errors, those explain their worker's exit, and it says nothing against the rest."""
+    return [each for each in below_one_worker if each.error] or below_one_worker
 
 
 def _order_of_suspicion(failure: Failure, state: AttemptState) -> tuple[bool, bool, bool, float]:
@@ -168,7 +208,7 @@ def _order_of_suspicion(failure: Failure, state: AttemptState) -> tuple[bool, bo
 def rank_at_fault(failure: Failure, state: AttemptState) -> int:
     """A distributed checkpoint raises on every rank, and names the one on which it failed."""
     relayed = re.search(r"CheckpointException ranks:dict_keys\(\[(\d+)", failure.details)
-    return int(relayed[1]) if relayed and int(relayed[1]) < len(state.ranks) else failure.rank
+    return int(relayed[1]) if relayed and int(relayed[1]) in state.ranks else failure.rank
 
 
 def _with_followers(found: list[Failure], snapshots: Snapshots) -> list[Failure]:
@@ -252,16 +292,17 @@ def _recorded(evidence: ExitEvidence) -> Error | None:
         return None
 
 
-def _failure(
-    rank: int, when: float, exit: Exited | None, evidence: ExitEvidence, error: Error | None, certain: bool
-) -> Failure:
-    if error:
-        if exit and exit.code < 0:  # whatever went wrong while it shut down came second
-            exit = exit._replace(code=1) if exit.asked else exit
-        return Failure(rank, when, exit, error, error.stack, without_native_frames(error.traceback), certain)
-    assert exit
-    dump = evidence.crash or exit.stderr.partition("Fatal Python error")[2]
-    stack = crash_stack(dump) or (evidence.last.exit.stack if evidence.last.exit else ())
+def _failure_by_error(rank: int, when: float, exit: Exited | None, error: Error, certain: bool) -> Failure:
+    if exit and exit.code < 0 and exit.asked:  # whatever went wrong while it shut down came second
+        exit = exit._replace(code=1)
+    return Failure(rank, when, exit, error, error.stack, without_native_frames(error.traceback), certain)
+
+
+def _failure_by_exit(rank: int, when: float, exit: Exited, last: RankSnapshot, crash: str) -> Failure:
+    dump = crash or exit.stderr.partition("Fatal Python error")[2]
+    stack = crash_stack(dump)
+    if not stack and last.exit:
+        stack = last.exit.stack
     details = without_native_frames(exit.stderr)[-3000:]
     return Failure(
         rank, when, exit, None, stack, details, is_in_probe=_PROBES_THREAD in _crashed_thread(dump)

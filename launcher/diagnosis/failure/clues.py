@@ -81,7 +81,8 @@ def questions_about(failure: Failure, state: AttemptState, workdir: str) -> dict
 
     said, questions = mentions.messages(failure), dict[str, Any]()
     if mentions.is_failed_write(failure):
-        paths, pid = mentions.written_files(failure), state.ranks[rank_at_fault(failure, state)].pid
+        paths = mentions.written_files(failure)
+        pid = state.pid_of(rank_at_fault(failure, state))
         questions = {
             "writes": from_workdir(paths),
             "full_disks": not paths,

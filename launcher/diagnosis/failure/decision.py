@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from launcher import protocol as p
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Event, Interrupted, Unwinding
-from launcher.diagnosis.failure.causes import Failure
+from launcher.diagnosis.failure.causes import Failure, ranks_in
 
 
 def outside_cause(state: AttemptState, found: Sequence[Failure]) -> Event | None:
@@ -21,7 +21,7 @@ def outside_cause(state: AttemptState, found: Sequence[Failure]) -> Event | None
     own = {failure.rank for failure in found if failure.certain and not failure.is_consequence}
     for cause in state.causes:
         if isinstance(cause.what, p.Exited | p.Raised | Unwinding):
-            if cause.what.rank in own:
+            if own.intersection(ranks_in(cause.what, state)):
                 break
         # An error that only speaks of a peer yields to a lost host, but a late Ctrl-C hides nothing.
         elif cause is state.causes[0] or not isinstance(cause.what, Interrupted):

@@ -61,7 +61,7 @@ def peers_that_left(transfer: FailedTransfer, found: Sequence[Failure], state: A
 def _may_be_the_peer(rank: int, transfer: FailedTransfer, state: AttemptState) -> bool:
     if transfer.status == _LOCAL_PROTECTION_ERROR:  # no peer can cause that
         return False
-    return transfer.peer in (None, state.plan.workers[rank].host_index)
+    return transfer.peer in (None, state.roster.host_of(rank))
 
 
 def _read(failure: Failure, state: AttemptState) -> FailedTransfer | None:

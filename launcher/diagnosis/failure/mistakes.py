@@ -19,15 +19,15 @@ class Mistake(NamedTuple):
 
 def find_mistake(state: AttemptState, found: Sequence[Failure]) -> Mistake | None:
     first, snapshots = found[0], at_the_end(state, found)
-    if len(state.ranks) == 1:
+    if state.roster.world_size == 1:
         return None
     for failure in found:
-        exit = state.ranks[failure.rank].exit
+        exit = state.worker_above(failure.rank).exit
         printed = f"{exit.stderr if exit else ''}\n{failure.details}"
         if child := find_child_join(failure.rank, snapshots.get(failure.rank, UNHEARD), printed):
             return Mistake(child, snapshots)
     is_about_joining = first.is_consequence or is_in_init(first.stack) or "Duplicate GPU" in first.details
-    if is_about_joining and (misjoin := find_misjoin(snapshots, state.plan)):
+    if is_about_joining and (misjoin := find_misjoin(snapshots, state.roster)):
         return Mistake(misjoin, snapshots)
     if first.received_too_much:
         return _after_an_abort(first.rank, snapshots)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from launcher.diagnosis.evidence import Join, RankSnapshot, Snapshots
 from launcher.diagnosis.frames import Stack
-from launcher.planning.model import Plan
+from launcher.diagnosis.roster import Roster
 
 _THIS_HOST = re.compile(r"localhost(\.localdomain)?|127(\.\d+){3}|0\.0\.0\.0|::1?", re.IGNORECASE)
 
@@ -20,12 +20,12 @@ class Misjoin(NamedTuple):
     """By rank. The address is empty where the store is not torch's usual one."""
 
 
-def find_misjoin(snapshots: Snapshots, plan: Plan) -> Misjoin | None:
+def find_misjoin(snapshots: Snapshots, roster: Roster) -> Misjoin | None:
     """A script may well choose its own ports, ranks and sizes. Only choices that rule out meeting count."""
     every_call = {rank: _call_of(each) for rank, each in sorted(snapshots.items())}
     calls = {rank: call for rank, call in every_call.items() if call}
     stuck = {rank: call for rank, call in calls.items() if is_joining(snapshots[rank])}
-    world = plan.world_size
+    world = roster.world_size
 
     def found(
         what: Literal["rank", "size", "port", "loopback", "address"], ranks: list[int]
@@ -50,10 +50,10 @@ def find_misjoin(snapshots: Snapshots, plan: Plan) -> Misjoin | None:
         return None
     if 0 < len(whole) < world:
         return found("size", [rank for rank in stuck if rank not in whole])
-    server = plan.workers[next((rank for rank, call in whole.items() if call.rank == 0), 0)]
+    server = roster.host_of(next((rank for rank, call in whole.items() if call.rank == 0), 0))
     moved = [rank for rank, call in whole.items() if call.address not in ("", call.planned_address)]
     local = [rank for rank in moved if _THIS_HOST.fullmatch(stuck[rank].address)]
-    misled = [rank for rank in local if plan.workers[rank].host_index != server.host_index]
+    misled = [rank for rank in local if roster.host_of(rank) != server]
     return found("loopback", misled) or found("address", [rank for rank in moved if rank not in local])
 
 

@@ -23,7 +23,7 @@ class UngroupedWatch:
         if self._is_done or now < self._due:
             return []
         self._due = now + _INTERVAL
-        figures = [facts.figures for facts in self._state.ranks]
+        figures = [facts.figures for facts in self._state.ranks.values()]
         self._is_done = all(status.progress_count for status in figures)
         if (found := self._find()) is None:
             return []
@@ -40,11 +40,11 @@ class UngroupedWatch:
         return [found] if found else []
 
     def _find(self) -> Ungrouped | None:
-        kinds = {rank: facts.figures.ungrouped for rank, facts in enumerate(self._state.ranks)}
+        kinds = {rank: facts.figures.ungrouped for rank, facts in self._state.ranks.items()}
         ranks = [rank for rank, kind in kinds.items() if kind]
         if len(ranks) < 2:
             return None
-        hosts = Counter(self._state.plan.workers[rank].host_index for rank in ranks)
+        hosts = Counter(self._state.roster.host_of(rank) for rank in ranks)
         # One worker on each host may well start that host's ranks.
         is_by_design = kinds[ranks[0]] == "spawn" and max(hosts.values()) == 1
         return None if is_by_design else Ungrouped(ranks, kinds[ranks[0]])

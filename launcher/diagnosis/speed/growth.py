@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from launcher.diagnosis.evidence import RankStatus
+from launcher.diagnosis.roster import Roster
 from launcher.diagnosis.speed.findings import Filling
 from launcher.diagnosis.speed.split import usual_line
-from launcher.planning.model import Plan
 from launcher.probe.phases import CHECKPOINT
 
 _MOST_POINTS = 128
@@ -88,8 +88,8 @@ class Trend:
 class GrowthWatch:
     """Finds memory and disks that fill steadily. Each resource is reported once, for the first host that shows it."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
         self._trends: dict[tuple[int, str], Trend] = {}
         self._told: set[str] = set()
 
@@ -107,7 +107,7 @@ class GrowthWatch:
         if rise is None:
             return []
         self._told.add("gpu-memory")
-        host = self._plan.workers[status.rank].host_index
+        host = self._roster.host_of(status.rank)
         return [Filling("gpu-memory", "the GPU's memory", host, [status.rank], rise.rate, rise.seconds, free)]
 
     def take_host(
@@ -117,7 +117,7 @@ class GrowthWatch:
         supplies: Iterable[tuple[str, str, int, int]],
         statuses: Mapping[int, RankStatus],
     ) -> list[Filling]:
-        own = [statuses[rank] for rank in self._plan.ranks_on(host) if rank in statuses]
+        own = [statuses[rank] for rank in self._roster.ranks_on(host) if rank in statuses]
         # Loading a model is growth too, so nothing counts before the training has begun.
         if not any(each.steps or each.spent for each in own):
             return []

@@ -21,8 +21,8 @@ class SpeedWatch:
         self._stragglers = StragglerDetector()
         self._windows = pace.Windows()
         self._slowdowns = pace.SlowdownWatch()
-        self._timed = exchanges.TimedSteps(state.plan.world_size)
-        self._growth = GrowthWatch(state.plan)
+        self._timed = exchanges.TimedSteps(state.roster.world_size)
+        self._growth = GrowthWatch(state.roster)
         self._window = WINDOW * state.status_interval
         self._window_ends = state.began + self._window
         self._filling: list[Filling] = []
@@ -80,7 +80,7 @@ class SpeedWatch:
         plan = self._state.plan
         statuses = list(self._latest.values())
         trained = sum(statuses[0].spent) if statuses else 0.0
-        if plan.world_size == 1 or trained < seconds / 2:
+        if self._state.roster.world_size == 1 or trained < seconds / 2:
             return []
         found: list[SpeedFinding | None] = []
         on_gpu = all(each.on_gpu for each in statuses)

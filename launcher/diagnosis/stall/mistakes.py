@@ -9,16 +9,16 @@ from launcher.diagnosis.mistakes.joining import find_misjoin
 from launcher.diagnosis.mistakes.leaving import explain_leaving
 from launcher.diagnosis.mistakes.parting import explain_parting
 from launcher.diagnosis.mistakes.tensors import Disagreement, find_disagreement
+from launcher.diagnosis.roster import Roster
 from launcher.diagnosis.stall.search import Kind, Stall
-from launcher.planning.model import Plan
 
 
-def with_mistake(stall: Stall, snapshots: Snapshots, plan: Plan | None) -> Stall:
+def with_mistake(stall: Stall, snapshots: Snapshots, roster: Roster | None) -> Stall:
     """Adds the mistake behind a stall, if one is found. It adds no proof, so it cannot end a job.
 
-    For dumps there is no plan.
+    For dumps there is no roster.
     """
-    if plan and (misjoin := find_misjoin(snapshots, plan)):
+    if roster and (misjoin := find_misjoin(snapshots, roster)):
         return replace(stall, culprits=misjoin.culprits, misjoin=misjoin)
     children = (find_child_join(rank, snapshots.get(rank, UNHEARD)) for rank in stall.culprits)
     if child := next(filter(None, children), None):

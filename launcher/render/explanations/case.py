@@ -7,7 +7,7 @@ from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.evidence import ExitEvidence
 from launcher.diagnosis.failure.causes import Failure, rank_at_fault
 from launcher.diagnosis.failure.clues import Clues, clues_to
-from launcher.planning.model import Worker
+from launcher.planning.model import Device, Worker
 from launcher.protocol import Gpu
 
 
@@ -20,20 +20,24 @@ class Case(NamedTuple):
 
     @property
     def worker(self) -> Worker:
-        return self.state.plan.workers[self.failure.rank]
+        return self.state.roster.worker_of(self.failure.rank)
 
     @property
     def worker_at_fault(self) -> Worker:
         """The worker in which the error began. It differs from `worker` if that only passed the error on."""
-        return self.state.plan.workers[rank_at_fault(self.failure, self.state)]
+        return self.state.roster.worker_of(rank_at_fault(self.failure, self.state))
+
+    @property
+    def device(self) -> Device:
+        return self.state.roster.placement_of(self.failure.rank).device
 
     @property
     def evidence(self) -> ExitEvidence:
-        return self.state.ranks[self.failure.rank].evidence
+        return self.state.worker_above(self.failure.rank).evidence
 
     @property
     def gpu(self) -> Gpu | None:
-        return next((gpu for gpu in self.state.examined.gpus if gpu["uuid"] == self.worker.device.uuid), None)
+        return next((gpu for gpu in self.state.examined.gpus if gpu["uuid"] == self.device.uuid), None)
 
     def clues(self, host: int) -> Clues:
         return clues_to(self.failure, self.state).get(host, Clues())

@@ -24,7 +24,7 @@ def failed_start(case: Case) -> list[str]:
 def after_failed_start(case: Case) -> list[str]:
     """torch only warns that CUDA does not start. Whatever needs a GPU fails later, and gives no reason."""
     warning = _WARNING.search(_stderr(case))
-    if not (warning and case.worker.device.is_gpu):
+    if not (warning and case.device.is_gpu):
         return []
     code = [line for line in mentions.last_words(case.failure).splitlines() if line.startswith("    ")]
     if not re.search(ABOUT_GPUS, "\n".join([_fatal_words(case), *code])):
@@ -73,4 +73,4 @@ def _stderr(case: Case) -> str:
 
 
 def _torch(case: Case) -> str:
-    return case.evidence.last.torch_version
+    return case.state.ranks[case.failure.rank].last_words.torch_version

@@ -15,7 +15,7 @@ def _gpu_use(case: Case) -> list[str]:
         return ["Its GPU's memory could not be read."]
     used = wording.size(gpu["used"])
     total = wording.size(gpu["total"])
-    use = f"Just afterwards, GPU {case.worker.gpu} had {used} of {total} in use"
+    use = f"Just afterwards, GPU {case.device.id} had {used} of {total} in use"
     if desktop := gpu.get("desktop_memory"):
         use += f" ({wording.size(desktop)} by the desktop)"
     if not gpu["holders"] and hidden_memory(gpu):
@@ -34,7 +34,7 @@ def _is_the_worker(holder: Holder, case: Case) -> bool:
     """Behind a wrapper script, the process that holds the GPU is not the one that was started."""
     rank = case.failure.rank
     has_its_rank = holder.get("is_of_this_run", False) and holder["rank"] == rank
-    return has_its_rank or holder["pid"] == case.state.ranks[rank].pid
+    return has_its_rank or holder["pid"] == case.state.pid_of(rank)
 
 
 def _use_by_unknown_processes(use: str, holders: list[Holder]) -> list[str]:
@@ -113,7 +113,7 @@ def bad_device(case: Case) -> list[str]:
     else:
         sees = f"sees {on_its_host} GPUs, as devices 0-{on_its_host - 1}"
     return [
-        f"The script asked for a device that is not there. Rank {worker.rank} {sees}.",
+        f"The script asked for a device that is not there. Rank {case.failure.rank} {sees}.",
         "Choose the device by LOCAL_RANK (hvd.local_rank()), not by RANK or by its id in nvidia-smi.",
     ]
 

@@ -28,8 +28,7 @@ def stacks_look(request: StacksRequest) -> Inspect:
 def stacks_from(state: AttemptState, seen: Examined) -> Stacks:
     """A running rank that did not answer gets a snapshot with nothing but its number."""
     found = {each["rank"]: each for each in seen.snapshots}
-    running = filter(state.is_busy, range(len(state.ranks)))
-    return Stacks([found.get(rank, {"rank": rank}) for rank in running])
+    return Stacks([found.get(rank, {"rank": rank}) for rank in state.running_ranks])
 
 
 def with_workers(

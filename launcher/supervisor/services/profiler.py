@@ -50,7 +50,7 @@ class Profiler:
             return Refusal(
                 "the run has no workers that train at the moment\n  See `launch status`, and try again."
             )
-        ranks = request.ranks or list(range(len(attempt.state.ranks)))
+        ranks = request.ranks or attempt.state.roster.ranks
         if reason := _objection(attempt, ranks):
             return Refusal(reason)
         leader = max(attempt.state.statuses.values(), key=lambda status: status.steps or 0)
@@ -110,8 +110,8 @@ class Profiler:
             profile.problems += [(rank, outcomes[rank]) for rank in ranks if rank not in fetched]
 
         wanted = set(order.ranks)
-        plan = attempt.state.plan
-        shares = {link: sorted(wanted.intersection(plan.ranks_on(link.index))) for link in attempt.links}
+        roster = attempt.state.roster
+        shares = {link: sorted(wanted.intersection(roster.ranks_on(link.index))) for link in attempt.links}
         attempt.is_profiled = True
         try:
             await asyncio.gather(*(on_host(link, ranks) for link, ranks in shares.items() if ranks))
@@ -137,8 +137,8 @@ def _objection(attempt: Attempt, ranks: list[int]) -> str:
     state = attempt.state
     if objection := attempt.workload.objection_to_profiling:
         return objection
-    if max(ranks) >= len(state.ranks):
-        return f"the run has no rank {max(ranks)}\n  It has {wording.ranks(range(len(state.ranks)))}."
+    if max(ranks) not in state.ranks:
+        return f"the run has no rank {max(ranks)}\n  It has {wording.ranks(state.roster.ranks)}."
     if len(ranks) > MOST_RANKS:
         return f"a trace holds at most {MOST_RANKS} ranks\n  Choose some, as in --ranks 0-7."
     if not any(status.steps for status in state.statuses.values()):

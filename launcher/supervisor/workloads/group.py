@@ -11,13 +11,13 @@ from launcher.supervisor.workloads.starts import StartBuilder
 
 
 class Group:
-    """Starts every rank once. The ranks train together, so one's failure is everyone's."""
+    """Starts every worker once. Their ranks train together, so one's failure is everyone's."""
 
     fails_as_one = True
     objection_to_profiling = ""
 
     def __init__(self, journal: Journal, starts: StartBuilder) -> None:
-        self.sources = journal.state.plan.world_size
+        self.sources = len(journal.state.plan.workers)
         self._journal = journal
         self._starts = starts
 
@@ -35,7 +35,7 @@ class Group:
         return "this run is one group, and has no tasks\n  Leave --task out."
 
     def forward(self, signum: int) -> None:
-        """Every rank runs below an agent, so there is nobody else to tell."""
+        """Every worker runs below an agent, so there is nobody else to tell."""
 
     def wind_down(self, hurry: bool) -> bool:
         return False

@@ -25,15 +25,15 @@ class Losses:
         state = self._journal.state
         for host, event in state.out.items():
             link = self._journal.links[host]
-            ranks = [rank for rank in state.plan.ranks_on(host) if rank in state.tasks.running]
+            workers = [worker for worker in state.plan.workers_on(host) if worker in state.tasks.running]
             if host not in self._ends_by_itself:
                 self._ends_by_itself[host] = not agents_may_finish or not isinstance(event.what, HostLost)
-                self._take_out(link, [state.tasks.running[rank] for rank in ranks])
+                self._take_out(link, [state.tasks.running[worker] for worker in workers])
             if jobs:
-                jobs.abandon(ranks)
-            elif ranks and (is_over := self._are_over(link, event.time)) is not None:
-                for rank in ranks:
-                    self._journal.note(link, TaskLost(rank, is_over))
+                jobs.abandon(workers)
+            elif workers and (is_over := self._are_over(link, event.time)) is not None:
+                for worker in workers:
+                    self._journal.note(link, TaskLost(worker, is_over))
 
     def _take_out(self, link: Link, tasks: list[int]) -> None:
         for each in self._journal.links:

@@ -75,7 +75,7 @@ class TaskQueue:
         barred = self._vacancies.barred() if self._vacancies else set()
         for link in self._journal.links:
             if link.index in state.out or link.is_leaving or link.silence > _LONGEST_SILENCE:
-                barred.update(state.plan.ranks_on(link.index))
+                barred.update(state.plan.workers_on(link.index))
         for each in assignments(state, barred, self._options.gpus_per_task):
             self._start(each)
         if not (state.tasks.may_start_more or self._is_exhausted or self._jobs):
@@ -107,7 +107,7 @@ class TaskQueue:
 
     def logs_of(self, source: int) -> list[str]:
         own = [task_log(source)] if self._options.tasks else []
-        return [rank_log(self._journal.state.tasks.latest[source].assigned.rank), *own]
+        return [rank_log(self._journal.state.tasks.latest[source].assigned.worker), *own]
 
     def _spread_withdrawals(self) -> None:
         """Tells every host of each stopped task, also of those that an earlier launcher may not have got through."""
@@ -121,12 +121,12 @@ class TaskQueue:
 
     def _start(self, assigned: Assigned) -> None:
         state, task = self._journal.state, assigned.task
-        link = self._journal.links[state.plan.workers[assigned.rank].host_index]
+        link = self._journal.links[state.plan.workers[assigned.worker].host_index]
         args = self.tasks[task]
         if assigned.tries:
             args = [*args, *self._options.restart_args]
-            facts = state.tasks.latest[task].facts
-            why = wording.clip(error_of(facts) or f"exit code {facts.exit_code}", 200)
+            last = state.tasks.latest[task]
+            why = wording.clip(error_of(last) or f"exit code {last.facts.exit_code}", 200)
             again = f"retry {assigned.tries} of {state.tasks.retries}, on {link.host.label}"
             self._context.env.say(f"task {task} failed: {why}\n  {again}", "warning")
         self._journal.note(link, assigned)
@@ -139,14 +139,18 @@ class TaskQueue:
         """Once for a task. A host may not have said yet that the idle one has ended."""
         idle = [(heard, *each) for heard, ranks in state.idle.values() for each in ranks.items()]
         for heard, rank, seconds in idle:
-            task, facts = state.tasks.running.get(rank), state.ranks[rank]
-            is_hung = self._options.stall_warning <= seconds <= heard - (facts.started or heard)
+            worker = state.roster.worker_of(rank)
+            task = state.tasks.running.get(worker.number)
+            is_hung = (
+                self._options.stall_warning <= seconds <= heard - (state.worker_above(rank).started or heard)
+            )
             if task is None or not is_hung or self._told_idle.get(rank) == task:
                 continue
             self._told_idle[rank] = task
-            where = f", in {short(facts.figures.at)}" if facts.figures.at else ""
+            at = state.ranks[rank].figures.at
+            where = f", in {short(at)}" if at else ""
             text = (
-                f"task {task} on {state.plan.workers[rank].host} has shown no sign of work"
+                f"task {task} on {worker.host} has shown no sign of work"
                 f" for {wording.duration(seconds)}{where}\n"
                 f"  To end it: launch stop {self._context.env.run_id} --task {task}"
             )

@@ -56,9 +56,11 @@ class StartBuilder:
         return start._replace(stdin=0) if options.stdin else start
 
     def for_task(self, link: Link, assigned: Assigned, args: Sequence[str]) -> p.Start:
-        task, rank = assigned.task, assigned.rank
+        task = assigned.task
         lead = ["--local_rank=0"] if self._options.local_rank_arg else []
-        spec = self._spec(link, self._plan.workers[rank], {"LAUNCH_TASK": str(task)}, lead, args, task)
+        spec = self._spec(
+            link, self._plan.workers[assigned.worker], {"LAUNCH_TASK": str(task)}, lead, args, task
+        )
         return self._start(link, [spec], {}, {})._replace(
             tries=assigned.tries, timeout=self._options.task_timeout
         )

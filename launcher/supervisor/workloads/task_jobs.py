@@ -93,15 +93,15 @@ class TaskJobs:
         self._owner.on_started()
 
     def stop(self, task: int) -> None:
-        self._journal.note(None, p.Cut(self._journal.state.tasks.latest[task].assigned.rank, "stopped"))
+        self._journal.note(None, p.Cut(self._journal.state.tasks.latest[task].assigned.worker, "stopped"))
         self._stop(task, hurry=False)
 
-    def abandon(self, ranks: Iterable[int]) -> None:
+    def abandon(self, workers: Iterable[int]) -> None:
         """For the tasks of a host that is out."""
-        for rank in ranks:
-            if not self._journal.state.ranks[rank].cut:
-                self._journal.note(None, p.Cut(rank, "host-lost"))
-            self._stop(self._journal.state.tasks.running[rank], hurry=False)
+        for worker in workers:
+            if not self._journal.state.workers[worker].cut:
+                self._journal.note(None, p.Cut(worker, "host-lost"))
+            self._stop(self._journal.state.tasks.running[worker], hurry=False)
 
     def forward(self, signum: int) -> None:
         for job in self._jobs.values():
@@ -123,7 +123,7 @@ class TaskJobs:
     async def _run(self, link: Link, assigned: Assigned, args: Sequence[str]) -> None:
         """Runs one task. The sweep waits for word of its end, so that must come whatever goes wrong."""
         task = assigned.task
-        rank = assigned.rank
+        worker = assigned.worker
         try:
             result = await self._launch(link, assigned, args)
         except LaunchError as error:
@@ -135,22 +135,25 @@ class TaskJobs:
             self._jobs.pop(task, None)
             del self._work[task]
         if result.is_timed_out:
-            self._journal.note(link, p.Cut(rank, "timeout"))
+            self._journal.note(link, p.Cut(worker, "timeout"))
         if result.is_over:
             if result.exit_code:
+                rank = self._journal.state.roster.ranks_of(worker)[0]
                 self._journal.note(link, p.Raised(rank, {"message": result.summary, "stack": []}))  # type: ignore[typeddict-item]
             evidence = {"peak_gpu_memory": result.peak_gpu_memory}
-            self._journal.note(link, p.Exited(rank, result.exit_code, was_asked, "", 0, evidence))
+            self._journal.note(link, p.Exited(worker, result.exit_code, was_asked, "", 0, evidence))
         else:
-            self._journal.note(link, TaskLost(rank, is_over=False))
+            self._journal.note(link, TaskLost(worker, is_over=False))
         for stream in (STDOUT, STDERR):
             self._feed_output(task, stream, b"")
 
     async def _launch(self, link: Link, assigned: Assigned, args: Sequence[str]) -> TaskResult:
         task = assigned.task
         loop = asyncio.get_running_loop()
-        ranks = [assigned.rank, *assigned.partners]
-        host = _host_for(link.host, [self._journal.state.plan.workers[rank] for rank in ranks])
+        state = self._journal.state
+        workers = [assigned.worker, *assigned.partners]
+        ranks = [rank for worker in workers for rank in state.roster.ranks_of(worker)]
+        host = _host_for(link.host, [state.plan.workers[worker] for worker in workers])
 
         def write(stream: int, data: bytes) -> None:
             loop.call_soon_threadsafe(self._feed_output, task, stream, data)

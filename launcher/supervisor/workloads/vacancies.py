@@ -28,14 +28,14 @@ class Vacancies:
         self._journal = journal
         self._owner = owner
         self._plan = plan = journal.state.plan
-        self._barred = {host: set(plan.ranks_on(host)) for host in range(len(plan.hosts))}
-        """Until a host has answered, all of its ranks."""
+        self._barred = {host: set(plan.workers_on(host)) for host in range(len(plan.hosts))}
+        """Until a host has answered, all of its workers."""
         self._watches: list[asyncio.Task[None]] = []
         self._told: set[str] = set()
         self._has_told_fault = False
 
     def barred(self) -> set[int]:
-        """The ranks whose GPUs are not to be used now."""
+        """The workers whose GPUs are not to be used now."""
         if self._plan.workers[0].device.uuid is None:
             return set()
         self._watches = self._watches or [
@@ -52,7 +52,7 @@ class Vacancies:
         claimed: set[str] | None = None
 
         def in_use() -> set[str | None]:
-            return {each.device.uuid for each in workers if state.is_busy(each.rank)}
+            return {each.device.uuid for each in workers if state.is_busy(each.number)}
 
         while state.tasks.may_start_more and link.index not in state.out:
             with self._trying_again_later(link):
@@ -63,7 +63,7 @@ class Vacancies:
                     lost_a_race = (await link.ask(p.Claim(sorted(wanted), False), p.Claimed)).conflicts
                     claimed = None if lost_a_race else wanted
                 usable = {uuid for uuid in claimed or () if inventory.error or found.get(uuid) == ""}
-                self._barred[link.index] = {each.rank for each in workers if each.device.uuid not in usable}
+                self._barred[link.index] = {each.number for each in workers if each.device.uuid not in usable}
                 self._tell(link, found)
                 if len(self._barred[link.index]) == len(workers) and not state.tasks.running:
                     self._owner.on_started()  # so that --detach does not wait for someone else's job

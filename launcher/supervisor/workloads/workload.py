@@ -13,7 +13,7 @@ class Workload(Protocol):
     """Turns one attempt's state into orders for its hosts. There are two: `Group` and `TaskQueue`."""
 
     sources: int
-    """How many sources of output there are: ranks, or tasks."""
+    """How many sources of output there are: workers, or tasks."""
     fails_as_one: bool
     """Whether one worker's failure is everyone's. If so, a host that has finished has succeeded."""
     objection_to_profiling: str
@@ -34,7 +34,7 @@ class Workload(Protocol):
         """Stops what does not run below the attempt's agents. Returns whether any of that is left."""
 
     def logs_of(self, source: int) -> list[str]:
-        """The files to which that rank's or task's output goes."""
+        """The files to which that worker's or task's output goes."""
 
 
 def tasks_of(options: Options, plan: Plan) -> list[list[str]]:

@@ -23,7 +23,7 @@ PENDING = {"kind": "collective", "op": "all_reduce", "seq": 5, "group": GROUP, "
 def watchdog_of_two(stall_timeout=None):
     plan = make_plan([Host("a", slots=2)], [None], PlanOptions(cpu=True))
     state = state_for(plan, Event(0, None, Began(0, 30, stall_timeout, [], plan.to_json())))
-    for facts in state.ranks:
+    for facts in state.workers:
         facts.started = 0
     return Watchdog(state), state
 
@@ -94,7 +94,7 @@ def test_a_stall_that_nccl_gives_up_on_has_not_recovered(culprits_idleness, expe
     ],
 )
 def test_a_rank_that_the_new_backend_times_out_is_not_the_cause(code, last_words, has_only_waited):
-    exit = Exited(rank=1, code=code, asked=False, stderr="", peak_memory=0, evidence={})
+    exit = Exited(worker=1, code=code, asked=False, stderr="", peak_memory=0, evidence={})
     assert Failure(1, 0, exit, details=last_words).is_timeout == has_only_waited
 
 

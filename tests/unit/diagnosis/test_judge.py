@@ -118,7 +118,7 @@ def test_events_decide_the_cause_the_exit_code_and_the_culprits(cause, code, cul
 
 
 def test_a_failed_task_counts_unless_it_was_stopped():
-    started = [e.Assigned(task, rank=task) for task in range(3)]
+    started = [e.Assigned(task, worker=task) for task in range(3)]
     ended = [exits(0), p.Withdrawn(1), exits(1, 5), raises(2, "ModuleNotFoundError: No module named 'torch'")]
     verdict = judge(state_after([*started, *ended], tasks=[["a"], ["b"], ["c"]]))
     assert (verdict.cause, verdict.exit_code, verdict.culprits) == ("tasks-failed", 1, (2,))

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from launcher.diagnosis.evidence import Call, Join, Operation, RankSnapshot
 from launcher.diagnosis.mistakes.joining import find_misjoin
 from launcher.diagnosis.mistakes.tensors import find_disagreement
+from launcher.diagnosis.roster import Roster
 from launcher.planning.assign import make_plan
 from launcher.planning.hosts import Host
 from launcher.planning.model import PlanOptions
@@ -73,7 +74,7 @@ def joins(rank, size=4, address="a", port=1000, is_stuck=True):
     ],
 )
 def test_joins_that_cannot_meet(snapshots, expected):
-    found = find_misjoin(dict(enumerate(snapshots)), PLAN)
+    found = find_misjoin(dict(enumerate(snapshots)), Roster.of_plan(PLAN))
     assert (found and found[:2]) == expected
 
 
@@ -84,4 +85,4 @@ def test_a_rank_that_is_late_for_a_world_of_the_scripts_own_making_is_no_misjoin
     order, late = rng.sample(range(4), 4), rng.randrange(4)
     snapshots = {rank: joins(order[rank], address="alias", port=2001) for rank in range(4)}
     snapshots[late] = rng.choice([RankSnapshot(), joins(order[late], port=2000, is_stuck=False)])
-    assert find_misjoin(snapshots, PLAN) is None
+    assert find_misjoin(snapshots, Roster.of_plan(PLAN)) is None

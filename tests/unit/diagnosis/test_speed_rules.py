@@ -173,7 +173,7 @@ def test_a_short_run_is_judged_at_its_end():
 
 def filling(used, resource="disk", seconds=3600, own=None):
     """The findings on a supply of 100 GiB, each with its time. `used` and `own` give GiB at a time."""
-    watch, found = GrowthWatch(ModelJob(steady, 1).state.plan), []
+    watch, found = GrowthWatch(ModelJob(steady, 1).state.roster), []
     for now in range(0, seconds, 5):
         status = RankStatus(rank=0, steps=1 + now, memory=int((own or used)(now) * GIB))
         supply = (resource, f"the {resource}", int((100 - used(now)) * GIB), 100 * GIB)
