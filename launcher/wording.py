@@ -31,17 +31,6 @@ def wrap(text: str, width: int) -> str:
     return "\n".join(lines)
 
 
-def columns(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
-    """Aligned lines, quick for any number of rows. Columns that hold only None are left out."""
-    given = list(rows)
-    kept = [column for column in range(len(headings)) if any(row[column] is not None for row in given)]
-    cells = [
-        ["-" if row[column] is None else str(row[column]) for column in kept] for row in (headings, *given)
-    ]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-
-
 def count(number: int, noun: str, plural: str = "") -> str:
     """`1 host` or `1,024 hosts`. Give `plural` where it is not the noun with an s."""
     if number == 1:

@@ -26,11 +26,11 @@ from launcher.planning.environment import Rendezvous
 from launcher.planning.hosts import Host
 from launcher.planning.model import Plan
 from launcher.planning.network import describe_routes
-from launcher.planning.text import summarise
 from launcher.record.folder import rank_log
 from launcher.render import endings
 from launcher.render.conclusion import Conclusion
 from launcher.render.findings import NO_PROBE
+from launcher.render.plan import summarise
 from launcher.render.report import AttemptSummary, summarise_attempt
 from launcher.render.verdict import describe_verdict
 from launcher.supervisor import phases

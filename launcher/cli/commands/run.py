@@ -26,7 +26,7 @@ from launcher.output.console import Console
 from launcher.planning.dialects import unused_count_warnings
 from launcher.planning.environment import forwarded
 from launcher.planning.hosts import Host
-from launcher.planning.text import listing
+from launcher.render.plan import listing
 from launcher.spec.schedulers import unused_allocation
 from launcher.supervisor.context import open_context
 from launcher.supervisor.job import Job

@@ -2,6 +2,7 @@
 
 from launcher import wording
 from launcher.planning.model import Plan, Worker
+from launcher.render.table import table
 
 
 def summarise(plan: Plan) -> str:
@@ -27,7 +28,7 @@ def listing(plan: Plan) -> str:
         for w in plan.workers
     ]
     total = f"{wording.count(plan.world_size, 'worker')} on {wording.count(len(plan.hosts), 'host')}"
-    return "\n".join([*wording.columns(("rank", "host", "local rank", "device", "CPUs"), rows), total])
+    return "\n".join([*table(("rank", "host", "local rank", "device", "CPUs"), rows), total])
 
 
 def _device(worker: Worker) -> str:
