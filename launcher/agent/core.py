@@ -279,7 +279,7 @@ class Agent:
         while self._waiting_starts and self.hears_launcher:
             order = self._waiting_starts.pop(0)
             tasks = [
-                (each["task"], each["rank"], order.tries)
+                (each["task"], each["number"], order.tries)
                 for each in order.workers
                 if each["task"] is not None
             ]

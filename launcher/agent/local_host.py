@@ -92,7 +92,7 @@ class LocalHost:
         self._gpu_poll: asyncio.Future[None] | None = None
         self._spy = PySpy(self._children)
         self._observer = Observer(self._group, self._gpus, self._spy, request.run_id, self._uplink.send)
-        self._profiles = Profiles(self._group.probes)
+        self._profiles = Profiles(self._group)
         self._work = WorkMeter(self._group)
         self._supplies = SupplyPoll(self._folder, self._group, self._uplink.send)
         self._shared: SharedFilesWatch | None = None

@@ -83,7 +83,8 @@ class ProcessInfo(TypedDict):
 class WorkerSpec(TypedDict):
     """How one worker is to be started."""
 
-    rank: int
+    number: int  # its index in the plan
+    rank: int  # the one that its variables give it
     argv: list[str]
     env: dict[str, str]
     gpu: str | None  # its UUID

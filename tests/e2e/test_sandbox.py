@@ -61,7 +61,7 @@ def test_a_fault_in_the_probes_thread_fails_a_test_but_not_the_job(box):
     script = "import os, sys, time\nsys.modules['_launch_probe.sampler'].Sampler.status = None\n"
     box.write("x.py", script + "while not os.path.exists('finish'): time.sleep(0.05)")
     launch = box.start("--cpu", "x.py")
-    launch.wait_for("the probe of rank 0 has ended with TypeError")
+    launch.wait_for("the probe of worker 0 has ended with TypeError")
     box.write("finish", "")
     with pytest.raises(AssertionError, match="a traceback of ours"):
         launch.wait(0)

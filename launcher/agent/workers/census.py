@@ -26,8 +26,8 @@ class Census:
         self._registration = registration
         self._clock = clock
         self._births = procs.Births()
-        self._ranks: dict[int, int] = {}
-        """Each worker's pid and rank, as last written."""
+        self._numbers: dict[int, int] = {}
+        """Each worker's pid and number, as last written."""
         self._started = 0.0
         self._due = 0.0
 
@@ -49,9 +49,13 @@ class Census:
         self._due = now + max(_LEAST_PAUSE, pause)
 
     def _take(self) -> None:
-        ranks = {worker.process.pid: worker.rank for worker in self._group.running if worker.process}
-        if self._births.any_new() or ranks != self._ranks:  # a standby becomes a worker without being born
-            self._ranks = ranks
+        numbers = {worker.process.pid: worker.number for worker in self._group.running if worker.process}
+        if (
+            self._births.any_new() or numbers != self._numbers
+        ):  # a standby becomes a worker without being born
+            self._numbers = numbers
             pids = [each.pid for each in self._children.of_the_job()[:_MOST_PROCESSES]]
-            self._registration.note_processes([(pid, procs.start_time(pid), ranks.get(pid)) for pid in pids])
+            self._registration.note_processes(
+                [(pid, procs.start_time(pid), numbers.get(pid)) for pid in pids]
+            )
         self._registration.refresh()

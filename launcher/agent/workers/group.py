@@ -40,6 +40,7 @@ from launcher.protocol import (
     Result,
     Start,
     Started,
+    WorkerSpec,
 )
 from launcher.protocol.channel import PIECE_BYTES, Lane
 
@@ -51,10 +52,12 @@ _READ_BYTES = 1 << 16
 class WorkerProcess:
     """One worker on this host, from the order to start it until its exit."""
 
-    def __init__(self, rank: int, gpu: str | None, task: int | None) -> None:
-        self.task = task
-        self.rank = rank
-        self.gpu = gpu
+    def __init__(self, spec: WorkerSpec) -> None:
+        self.number = spec["number"]
+        self.rank = spec["rank"]
+        """The rank that its variables give it, under which its probe's evidence is reported."""
+        self.task = spec["task"]
+        self.gpu = spec["gpu"]
         self.gpu_memory = self.peak_gpu_memory = 0
         self.process: psutil.Process | None = None
         self.code: int | None = None
@@ -82,6 +85,7 @@ class WorkerGroup:
         self._grace = grace
         self._has_told_of_leftovers = False
         self.workers: dict[int, WorkerProcess] = {}
+        """By their numbers."""
         self.standbys = Standbys(children, lambda text: uplink.send(Note(text)))
         self.probes = Probes(self._raised, self.standbys.learn)
         self.debuggers = Debuggers(self._paused_in_pdb)
@@ -117,33 +121,37 @@ class WorkerGroup:
         self._has_function = True
 
     def start(self, order: Start) -> None:
-        self._independent, self._is_dismissed = order.independent, False
+        self._independent = order.independent
+        self._is_dismissed = False
         for spec in order.workers:
-            self.workers[spec["rank"]] = WorkerProcess(spec["rank"], spec["gpu"], spec["task"])
-            self.workers[spec["rank"]].seconds_left = (order.timeout or float("inf")) + BEAT_INTERVAL
-            self.probes.forget(spec["rank"])
+            worker = self.workers[spec["number"]] = WorkerProcess(spec)
+            worker.seconds_left = (order.timeout or float("inf")) + BEAT_INTERVAL
+            self.probes.forget(worker.number)
         task = asyncio.ensure_future(self._start(order))
         self._starting.add(task)
         task.add_done_callback(self._starting.discard)
 
     async def _start(self, order: Start) -> None:
-        self._oom_kills, self._last_start = activity.oom_kills(), time.monotonic()
+        self._oom_kills = activity.oom_kills()
+        self._last_start = time.monotonic()
         shared = {**order.defaults, **self._env, **order.env}
         if order.preload and order.workers:
             common = dict(set.intersection(*(set(spec["env"].items()) for spec in order.workers)))
             await self.forks.prepare(order.preload, order.workers[0]["argv"], {**shared, **common})
-        shared |= self.probes.variables(shared) if order.probe else {}
-        shared |= {"LAUNCH_LOG_IMPORTS": "1"} if order.standby and "LAUNCH_PROBE" in shared else {}
+        if order.probe:
+            shared |= self.probes.variables(shared)
+        if order.standby and "LAUNCH_PROBE" in shared:
+            shared["LAUNCH_LOG_IMPORTS"] = "1"
         self.standbys.close(keep=self.workers)
         for spec in order.workers:
-            worker = self.workers[spec["rank"]]
+            worker = self.workers[spec["number"]]
             try:
                 argv = list(map(system.as_local, spec["argv"]))
                 env = {**shared, **self._files(worker), **spec["env"]}
                 pid = await self._spawn(
-                    worker, argv, env, spec["cpus"], reads_stdin=worker.rank == order.stdin
+                    worker, argv, env, spec["cpus"], reads_stdin=worker.number == order.stdin
                 )
-                self._uplink.send(Started([(worker.rank, pid)]))
+                self._uplink.send(Started([(worker.number, pid)]))
             except (OSError, ValueError) as error:
                 worker.stderr = f"cannot start {spec['argv'][0]}: {error}\n".encode(errors="replace")
                 self._exited(worker, COULD_NOT_START, 0)
@@ -151,19 +159,26 @@ class WorkerGroup:
 
     def _files(self, worker: WorkerProcess) -> dict[str, str]:
         """Where torch's @record writes an error, and where a function is read from and its result goes."""
-        names = {"TORCHELASTIC_ERROR_FILE": f"error-{worker.rank}"}
+        names = {"TORCHELASTIC_ERROR_FILE": f"error-{worker.number}"}
         if self._has_function:
-            names |= {"LAUNCH_CALL": "call", "LAUNCH_RESULT": f"result-{worker.rank}"}
+            names |= {"LAUNCH_CALL": "call", "LAUNCH_RESULT": f"result-{worker.number}"}
         try:
             return {variable: self._registration.path(f"scratch-{name}") for variable, name in names.items()}
         except OSError:
             debuglog.passed_over()
             return {}
 
+    def worker_above(self, rank: int) -> WorkerProcess | None:
+        return next((worker for worker in self.workers.values() if worker.rank == rank), None)
+
+    def probe_of(self, rank: int) -> Probe | None:
+        worker = self.worker_above(rank)
+        return self.probes.of(worker.number) if worker else None
+
     def trainers(self, worker: WorkerProcess, table: procs.Table) -> list[psutil.Process]:
         if worker.process is None or worker.code is not None:
             return []
-        return self.probes.processes_of(worker.rank) or table.trainers(worker.process)
+        return self.probes.processes_of(worker.number) or table.trainers(worker.process)
 
     def dismiss(self) -> list[psutil.Process]:
         """Marks the running workers as asked to stop, and returns the processes to ask."""
@@ -185,23 +200,30 @@ class WorkerGroup:
     def end_task(self, task: int) -> None:
         for worker in self.running:
             if worker.task == task:
-                worker.seconds_left, worker.is_stopped = 0, True
+                worker.seconds_left = 0
+                worker.is_stopped = True
         self.count_down(0)
 
     def count_down(self, seconds: float) -> None:
         """Ends the tasks whose time is up. Each has one heartbeat more, since its first may come at once."""
-        for worker in self.running if self._independent else ():
-            worker.seconds_left -= seconds if worker.process else 0
+        if not self._independent:
+            return
+        for worker in self.running:
+            if worker.process:
+                worker.seconds_left -= seconds
             if worker.seconds_left <= 0 and worker.end and not (worker.end.has_begun or worker.asked):
-                at = (probe := self.probes.of(worker.rank)) and probe.status.get("at")
+                at = (probe := self.probes.of(worker.number)) and probe.status.get("at")
                 self._uplink.send(
-                    Cut(worker.rank, "stopped" if worker.is_stopped else "timeout", list(at) if at else None)
+                    Cut(
+                        worker.number, "stopped" if worker.is_stopped else "timeout", list(at) if at else None
+                    )
                 )
                 worker.end.cut(self.trainers(worker, procs.Table()))
 
     def forward(self, signum: int, is_unsent: bool = True) -> None:
         """Sends the signal to each worker that handles it, unless Slurm has, and reports how many do."""
-        deaf, table = [], procs.Table()
+        deaf = []
+        table = procs.Table()
         for worker in self.running:
             # A shell that traps the signal passes it on itself, or not; either way, only one of them gets it.
             handling = [process for process in self.trainers(worker, table) if procs.handles(process, signum)]
@@ -209,13 +231,15 @@ class WorkerGroup:
                 handling = [worker.process]
             if not (handling or is_unsent):  # it has survived the signal, so it had a handler a moment ago
                 handling = [each for each in self.trainers(worker, table) if not procs.ignores(each, signum)]
-            for process in handling if is_unsent else ():
-                procs.send(process, signum)
+            if is_unsent:
+                for process in handling:
+                    procs.send(process, signum)
             if not handling:
                 deaf.append(str(worker.rank))
         self._uplink.send(Forwarded(signum, len(self.running) - len(deaf)))
         if deaf and is_unsent:
-            who = f"rank{'s' * (len(deaf) > 1)} {', '.join(deaf)}"
+            noun = "rank" if len(deaf) == 1 else "ranks"
+            who = f"{noun} {', '.join(deaf)}"
             name = signal.Signals(signum).name
             self._uplink.send(Note(f"{name} was not sent to {who}: without a handler it would be fatal"))
 
@@ -224,7 +248,10 @@ class WorkerGroup:
         if self._paused != self._uplink.congested:
             self._paused = not self._paused
             for fd in self._pipes:
-                self._loop.remove_reader(fd) if self._paused else self._loop.add_reader(fd, self._read, fd)
+                if self._paused:
+                    self._loop.remove_reader(fd)
+                else:
+                    self._loop.add_reader(fd, self._read, fd)
 
     def close_output(self, worker: WorkerProcess | None = None) -> None:
         """One worker's, or all. Does not wait for the pipes' ends: a process that survived teardown may hold them."""
@@ -247,11 +274,13 @@ class WorkerGroup:
                 if not self._paused:
                     self._loop.add_reader(ours, self._read, ours)
             on_exit = functools.partial(self._reaped, worker)
-            stdin, pid = subprocess.DEVNULL, None
+            stdin = subprocess.DEVNULL
+            pid = None
             if reads_stdin:  # a process that is running already cannot be given one
-                theirs.callback(os.close, stdin := self.stdin.open())
+                stdin = self.stdin.open()
+                theirs.callback(os.close, stdin)
             else:
-                pid = await self.standbys.promote(worker.rank, WorkerStart(argv, env, cpus), ends)
+                pid = await self.standbys.promote(worker.number, WorkerStart(argv, env, cpus), ends)
                 pid = pid or await self.forks.fork(argv, env, ends)
             if pid:
                 self._children.watch(pid, on_exit)
@@ -262,11 +291,11 @@ class WorkerGroup:
                 with pinning.inherited(cpus):
                     pid = self._children.start(argv, hooked, (stdin, ends[0], ends[1]), on_exit)
         if "LAUNCH_LOG_IMPORTS" in env:
-            self.standbys.prepare(worker.rank, WorkerStart(argv, env, cpus))
+            self.standbys.prepare(worker.number, WorkerStart(argv, env, cpus))
         with debuglog.suppress(psutil.NoSuchProcess):  # its program has failed to load just now
             worker.process = psutil.Process(pid)
         if worker.task is not None:
-            worker.end = TaskEnd(self._children, pid, worker.rank, self._grace, bool(worker.gpu))
+            worker.end = TaskEnd(self._children, pid, worker.number, self._grace, bool(worker.gpu))
         return pid
 
     def _reaped(self, worker: WorkerProcess, code: int, peak_memory: int) -> None:
@@ -287,40 +316,45 @@ class WorkerGroup:
 
     def _exited(self, worker: WorkerProcess, code: int, peak_memory: int) -> None:
         worker.code = code
-        self._drain_all_of(worker.rank)
-        stderr = without_native_frames(worker.stderr.decode(errors="replace"))[-_STDERR_SENT:] if code else ""
-        evidence = activity.memory_evidence(self._oom_kills) if code else {}
+        self._drain_all_of(worker.number)
+        stderr = ""
+        evidence = {}
+        if code:
+            stderr = without_native_frames(worker.stderr.decode(errors="replace"))[-_STDERR_SENT:]
+            evidence = activity.memory_evidence(self._oom_kills)
         evidence["peak_gpu_memory"] = worker.peak_gpu_memory or None
         files = self._files(worker)
-        recorded, result = files.get("TORCHELASTIC_ERROR_FILE", ""), files.get("LAUNCH_RESULT", "")
+        recorded = files.get("TORCHELASTIC_ERROR_FILE", "")
+        result = files.get("LAUNCH_RESULT", "")
         evidence["recorded"] = system.read(recorded)
         with debuglog.suppress(OSError), open(result, "rb") as file:
             while piece := file.read(PIECE_BYTES):
-                self._uplink.send(Result(worker.rank), piece, Lane.BULK)
+                self._uplink.send(Result(worker.number), piece, Lane.BULK)
         runtime.remove(recorded, result)
         self.probes.catch_up()
-        if probe := self.probes.of(worker.rank):
+        if probe := self.probes.of(worker.number):
             evidence["last"] = probe.last_words()
             evidence["crash"] = probe.crash.decode(errors="replace")
             if worker.task is not None and not code:  # it would be kept for as long as the sweep lasts
                 last = evidence.pop("last")
                 if last.get("cpu_only") or probe.status.get("cpu_only"):
                     evidence["last"] = {key: last.get(key) for key in ("progress_count", "steps", "cpu_only")}
-        self._uplink.send(Exited(worker.rank, code, worker.asked, stderr, peak_memory, evidence))
+        self._uplink.send(Exited(worker.number, code, worker.asked, stderr, peak_memory, evidence))
         self._on_exit()
 
     def _raised(self, probe: Probe, error: Error) -> None:
-        worker = self.workers.get(probe.rank)
+        worker = self.workers.get(probe.worker)
         # Behind a wrapper it is the wrapper that decides whether this is a failure.
         if worker and worker.process and worker.process.pid == probe.pid and not worker.asked:
             self._uplink.send(Raised(worker.rank, error))
 
     def _paused_in_pdb(self, paused: DebuggerEvent) -> None:
-        self._drain_all_of(paused.rank)  # what it printed on the way belongs above the prompt
+        if worker := self.worker_above(paused.rank):
+            self._drain_all_of(worker.number)  # what it printed on the way belongs above the prompt
         self._uplink.send(paused)
 
-    def _drain_all_of(self, rank: int) -> None:
-        for fd in [fd for fd, (owner, _) in self._pipes.items() if owner.rank == rank]:
+    def _drain_all_of(self, worker: int) -> None:
+        for fd in [fd for fd, (owner, _) in self._pipes.items() if owner.number == worker]:
             self._drain(fd)
 
     def _drain(self, fd: int) -> None:
@@ -339,7 +373,7 @@ class WorkerGroup:
             return False
         if stream == 2:
             worker.stderr = (worker.stderr + data)[-_STDERR_KEPT:]
-        self._uplink.send(Output(worker.rank, stream, worker.task), data, Lane.OUTPUT)
+        self._uplink.send(Output(worker.number, stream, worker.task), data, Lane.OUTPUT)
         self.pace()
         return True
 
@@ -347,4 +381,4 @@ class WorkerGroup:
         worker, stream = self._pipes.pop(fd)
         self._loop.remove_reader(fd)
         os.close(fd)
-        self._uplink.send(Output(worker.rank, stream, worker.task), lane=Lane.OUTPUT)
+        self._uplink.send(Output(worker.number, stream, worker.task), lane=Lane.OUTPUT)

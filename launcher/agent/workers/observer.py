@@ -63,7 +63,7 @@ class Observer:
         """The statuses that have come since the last call."""
         statuses: list[Status] = []
         for worker in self._group.running:
-            probe = self._probes.of(worker.rank)
+            probe = self._probes.of(worker.number)
             if probe and probe.status and self._reported.get(worker.rank) != probe.heard:
                 self._reported[worker.rank] = probe.heard
                 idle_seconds = round(probe.status["idle_seconds"] + time.monotonic() - probe.heard, 2)
@@ -90,7 +90,7 @@ class Observer:
 
     async def inspect(self, request: Inspect) -> Inspected:
         workers = self._group.running
-        probes = [self._probes.of(worker.rank) for worker in workers]
+        probes = [self._probes.of(worker.number) for worker in workers]
         table = procs.Table()
         watched = [self._process(worker, probe, table) for worker, probe in zip(workers, probes)]
         for probe in filter(None, probes):
@@ -165,7 +165,7 @@ class Observer:
                 own = [
                     h["memory"] or 0
                     for h in gpu["holders"]
-                    if (h["run"], h["rank"]) == (self._run_id, worker.rank)
+                    if (h["run"], h["rank"]) == (self._run_id, worker.number)
                 ]
                 # In a container NVML's pids mean nothing, but a GPU that is not shared tells as much.
                 alone = sum(other.gpu == worker.gpu for other in running) == 1

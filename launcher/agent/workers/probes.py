@@ -29,7 +29,7 @@ _listeners: dict[str, socket.socket] = {}
 
 
 class Probe:
-    """One Python process of a rank. A wrapper script may start several."""
+    """One Python process below a worker. A wrapper script may start several."""
 
     def __init__(self, hello: dict[str, Any], socket_path: str) -> None:
         self.started: float = hello["started"]
@@ -37,7 +37,8 @@ class Probe:
         self.trace_path = profiling.path_for(socket_path, hello["pid"])
         self.profile_problem: str | None = None
         """None until it has answered a request for a profile, and empty if there is a trace."""
-        self.rank: int = hello["rank"]
+        self.worker: int = hello["rank"]
+        """The number of the worker that it runs below, which it has from LAUNCH_RANK."""
         self.pid: int = hello["pid"]
         self.same_python: bool = hello["python"] == sys.version
         self.process = procs.find(self.pid)
@@ -91,7 +92,7 @@ class Probes:
         self._on_raised = on_raised
         self._path = ""
         self._listener: socket.socket | None = None
-        self._by_rank: dict[int, list[Probe]] = {}
+        self._by_worker: dict[int, list[Probe]] = {}
         self._connections: dict[socket.socket, _Connection] = {}
         self._loop = asyncio.get_running_loop()
         self.news = Wakeup()
@@ -108,23 +109,23 @@ class Probes:
         address = next((each["address"] for each in interfaces() if each["name"] == wanted), "")
         return {"LAUNCH_PROBE": self._path, "LAUNCH_PROBE_ADDRESS": address}
 
-    def forget(self, rank: int) -> None:
-        self._by_rank.pop(rank, None)
+    def forget(self, worker: int) -> None:
+        self._by_worker.pop(worker, None)
 
-    def of(self, rank: int) -> Probe | None:
+    def of(self, worker: int) -> Probe | None:
         """The one that trains: it communicates, or else it is the newest."""
-        probes = [probe for probe in self._by_rank.get(rank, []) if not probe.was_replaced]
+        probes = [probe for probe in self._by_worker.get(worker, []) if not probe.was_replaced]
         living = [probe for probe in probes if probe.connection]
         return max(
             reversed(living or probes), key=lambda p: bool(p.status.get("progress_count")), default=None
         )
 
-    def processes_of(self, rank: int) -> list[psutil.Process]:
-        return [p.process for p in self._by_rank.get(rank, []) if p.process and procs.is_alive(p.process)]
+    def processes_of(self, worker: int) -> list[psutil.Process]:
+        return [p.process for p in self._by_worker.get(worker, []) if p.process and procs.is_alive(p.process)]
 
-    def killed_of(self, rank: int) -> list[Probe]:
-        """Those of a rank whose processes have died without last words."""
-        dead = [p for p in self._by_rank.get(rank, []) if p.process and not procs.is_alive(p.process)]
+    def killed_of(self, worker: int) -> list[Probe]:
+        """Those of a worker whose processes have died without last words."""
+        dead = [p for p in self._by_worker.get(worker, []) if p.process and not procs.is_alive(p.process)]
         if any(probe.connection for probe in dead):
             self.catch_up()
         return [probe for probe in dead if "stack" not in probe.last]
@@ -187,7 +188,7 @@ class Probes:
             state.probe.crash, state.buffer = (state.probe.crash + state.buffer)[:_MOST_CRASH_BYTES], b""
 
     def _welcome(self, hello: dict[str, Any]) -> Probe:
-        known = self._by_rank.setdefault(hello["rank"], [])
+        known = self._by_worker.setdefault(hello["rank"], [])
         for probe in known:
             if (probe.pid, probe.started) == (hello["pid"], hello["started"]):
                 return probe
@@ -220,18 +221,18 @@ class Probes:
                 probe.thread_activity["still"] = 0.0
                 probe.thread_activity["waits"] = ""
         elif kind == "imports":
-            self._on_imports(probe.rank, content["steps"])
+            self._on_imports(probe.worker, content["steps"])
         elif kind == "profiled":
             probe.profile_problem = content["problem"]
         elif kind == "thread":
             probe.thread_state = content["address"]
         elif kind == "debug":
             for line in content["lines"]:
-                debuglog.debug(f"rank {probe.rank}: {line}")
+                debuglog.debug(f"worker {probe.worker}: {line}")
         elif kind == "fault":
             where = ", ".join(content["at"])
             fault = RuntimeError(
-                f"the probe of rank {probe.rank} has ended with {content['error']}, in {where}"
+                f"the probe of worker {probe.worker} has ended with {content['error']}, in {where}"
             )
             self._loop.call_exception_handler({"message": "a probe has failed", "exception": fault})
         elif kind == "raised":

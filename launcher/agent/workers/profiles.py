@@ -8,7 +8,8 @@ import zlib
 
 from launcher import protocol as p
 from launcher.agent.devices.shortage import memory_supplies
-from launcher.agent.workers.probes import Probe, Probes
+from launcher.agent.workers.group import WorkerGroup
+from launcher.agent.workers.probes import Probe
 from launcher.common import runtime
 from launcher.common.threads import in_thread
 
@@ -19,19 +20,20 @@ _PIECE_BYTES = 512 << 10  # about a tenth of that travels
 class Profiles:
     """Asks ranks to profile themselves, and serves their traces in pieces."""
 
-    def __init__(self, probes: Probes) -> None:
-        self._probes = probes
+    def __init__(self, group: WorkerGroup) -> None:
+        self._group = group
         self._asked: dict[int, Probe | None] = {}
 
     def request(self, order: p.Profile) -> None:
-        asked = {rank: self._probes.of(rank) for rank in order.ranks}
-        self._asked = asked if order.steps else self._asked
+        asked = {rank: self._group.probe_of(rank) for rank in order.ranks}
+        if order.steps:
+            self._asked = asked
         # Together the traces may take half of what is free.
         free = min((each.free for each in memory_supplies() if each.total), default=2 * _MOST_MEMORY)
         memory = min(_MOST_MEMORY, free // 2 // max(1, len(asked)))
         for probe in filter(None, asked.values()):
             runtime.remove(probe.trace_path)
-            self._probes.ask_for_profile(probe, order.first_step, order.steps, memory)
+            self._group.probes.ask_for_profile(probe, order.first_step, order.steps, memory)
 
     async def news(self) -> p.Profiled:
         problems = {rank: _problem_of(probe) for rank, probe in self._asked.items()}
@@ -46,9 +48,9 @@ class Profiles:
 def _problem_of(probe: Probe | None) -> str | None:
     if probe is None:
         return "no probe runs there"
-    return (
-        "it ended first" if probe.profile_problem is None and not probe.connection else probe.profile_problem
-    )
+    if probe.profile_problem is None and not probe.connection:
+        return "it ended first"
+    return probe.profile_problem
 
 
 def _piece_of(path: str, offset: int) -> str:

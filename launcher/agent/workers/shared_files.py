@@ -106,7 +106,7 @@ class SharedFilesWatch:
         probes = self._group.probes
         killed = [
             each
-            for each in probes.killed_of(worker.rank)
+            for each in probes.killed_of(worker.number)
             if worker.process and each.pid != worker.process.pid
         ]
         if not killed or worker in self._handling:
@@ -114,7 +114,7 @@ class SharedFilesWatch:
         if not self._killed.issuperset(killed):
             self._killed.update(killed)
             self._exits.append(Exit.VANISHED)
-        return probes.of(worker.rank) in killed
+        return probes.of(worker.number) in killed
 
     async def _finish(self, teardown: p.TornDown, is_finished: bool) -> None:
         await self._look_soon()
@@ -160,7 +160,9 @@ class SharedFilesWatch:
             has_lost_any = any([*map(self._has_lost_its_trainer, running)])
             exits, self._exits = self._exits, []
             pids = [worker.process.pid for worker in running if worker.process]
-            pids += [each.pid for worker in running for each in self._group.probes.processes_of(worker.rank)]
+            pids += [
+                each.pid for worker in running for each in self._group.probes.processes_of(worker.number)
+            ]
 
             def is_sound() -> bool:
                 return not (has_lost_any or any(map(witness.is_dying, pids)) or self._exits)

@@ -1,4 +1,4 @@
-"""The agent's side of `--standby`: a waiting process for each rank, which is told what the running one imports."""
+"""The agent's side of `--standby`: a waiting process for each worker, which is told what the running one imports."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class _Standby(NamedTuple):
 
 
 class _Imports:
-    """What a rank's present worker has imported, as the numbered steps of `probe/import_log.py`."""
+    """What a running worker has imported, as the numbered steps of `probe/import_log.py`."""
 
     def __init__(self, start: WorkerStart) -> None:
         self.start = start
@@ -44,7 +44,7 @@ class _Imports:
 
 
 class Standbys:
-    """Starts a standby for each rank, passes on its worker's imports, and hands it over at the restart."""
+    """Starts a standby for each worker, passes on that worker's imports, and hands it over at the restart."""
 
     def __init__(self, children: Children, warn: Callable[[str], None]) -> None:
         self._children = children
@@ -54,39 +54,42 @@ class Standbys:
         self._following: dict[int, asyncio.Future[None]] = {}
         self._given_up = False
 
-    def learn(self, rank: int, steps: list[Any]) -> None:
-        if rank not in self._following:
+    def learn(self, worker: int, steps: list[Any]) -> None:
+        if worker not in self._following:
             return
-        if steps[0][0] == 0 and self._imports[rank].steps:  # the worker has started afresh
-            self.prepare(rank, self._imports[rank].start)
-        imports = self._imports[rank]
+        if steps[0][0] == 0 and self._imports[worker].steps:  # the worker has started afresh
+            self.prepare(worker, self._imports[worker].start)
+        imports = self._imports[worker]
         imports.steps += steps[: _MOST_STEPS - len(imports.steps)]
         imports.have_grown.set()
 
-    def prepare(self, rank: int, start: WorkerStart) -> None:
+    def prepare(self, worker: int, start: WorkerStart) -> None:
         """Has a standby follow the worker that has just been started like this."""
-        self._end(rank)
+        self._end(worker)
         if not self._given_up:
-            self._imports[rank] = _Imports(start)
-            self._following[rank] = asyncio.ensure_future(self._keep_a_standby(rank, self._imports[rank]))
+            self._imports[worker] = _Imports(start)
+            self._following[worker] = asyncio.ensure_future(
+                self._keep_a_standby(worker, self._imports[worker])
+            )
 
-    async def promote(self, rank: int, worker: WorkerStart, outputs: list[int]) -> int | None:
-        """Makes the rank's standby its worker, and returns its pid. None: start it normally."""
-        if following := self._following.pop(rank, None):
+    async def promote(self, worker: int, start: WorkerStart, outputs: list[int]) -> int | None:
+        """Turns the standby into the worker, and returns its pid. None: start it normally."""
+        if following := self._following.pop(worker, None):
             following.cancel()
-        if (standby := self._waiting.pop(rank, None)) is None:
+        if (standby := self._waiting.pop(worker, None)) is None:
             return None
-        helper, is_worker = standby.helper, False
-        start = {
-            "args": worker.argv[len(without_arguments(worker.argv)) :],
-            "env": worker.env,
-            "argv": worker.argv,
-            "fresh_env": with_site_hook(worker.env),
+        helper = standby.helper
+        is_worker = False
+        order = {
+            "args": start.argv[len(without_arguments(start.argv)) :],
+            "env": start.env,
+            "argv": start.argv,
+            "fresh_env": with_site_hook(start.env),
         }
         try:
-            if standby.identity == _identity(worker):
+            if standby.identity == _identity(start):
                 helper.pass_descriptors(outputs)
-                await within(HANDOVER_WAIT, helper.write(json.dumps({"start": start}).encode()))
+                await within(HANDOVER_WAIT, helper.write(json.dumps({"start": order}).encode()))
                 self._children.reap()
                 if self._children.is_helper(helper.pid):
                     helper.end_line()  # it starts on this, and from here on nothing waits or can be cancelled
@@ -99,27 +102,27 @@ class Standbys:
         return self._children.release(helper) if is_worker else None
 
     def close(self, keep: Container[int] = ()) -> None:
-        """Ends the standbys of all other ranks."""
-        for rank in [rank for rank in self._following if rank not in keep]:
-            self._end(rank)
+        """Ends the standbys of all other workers."""
+        for worker in [worker for worker in self._following if worker not in keep]:
+            self._end(worker)
 
-    def _end(self, rank: int) -> None:
-        if following := self._following.pop(rank, None):
+    def _end(self, worker: int) -> None:
+        if following := self._following.pop(worker, None):
             following.cancel()
-        if standby := self._waiting.pop(rank, None):
+        if standby := self._waiting.pop(worker, None):
             standby.helper.end(signal.SIGKILL)
 
-    async def _keep_a_standby(self, rank: int, imports: _Imports) -> None:
+    async def _keep_a_standby(self, worker: int, imports: _Imports) -> None:
         await asyncio.sleep(_HEAD_START)
         await imports.have_grown.wait()
         limit = _MOST_STEPS
         with debuglog.suppress(OSError):
             while True:
-                answer, _, why = (await self._run_a_standby(rank, imports, limit)).partition(" ")
+                answer, _, why = (await self._run_a_standby(worker, imports, limit)).partition(" ")
                 if answer == "paused":
-                    return debuglog.debug(f"the standby of rank {rank} stops before the GPU")
-                debuglog.debug(f"the standby of rank {rank} has ended: {answer} {why}")
-                self._waiting.pop(rank).helper.end(signal.SIGKILL)
+                    return debuglog.debug(f"the standby of worker {worker} stops before the GPU")
+                debuglog.debug(f"the standby of worker {worker} has ended: {answer} {why}")
+                self._waiting.pop(worker).helper.end(signal.SIGKILL)
                 if answer != "omit":
                     break
                 limit = int(why.partition(" ")[0])
@@ -127,20 +130,21 @@ class Standbys:
                 self._given_up = True
                 self._warn(f"--standby is not used, since {why}; restarts import everything")
 
-    async def _run_a_standby(self, rank: int, imports: _Imports, limit: int) -> str:
+    async def _run_a_standby(self, worker: int, imports: _Imports, limit: int) -> str:
         """Passes on up to `limit` steps. Returns the first answer other than `ready`, which is empty if it has died."""
         start = imports.start
         env = {**with_site_hook(start.env), "LAUNCH_STANDBY": "1"}
         with pinning.inherited(start.cpus):  # libraries size their thread pools as they are imported
             helper = self._children.start_helper(without_arguments(start.argv), env)
-        self._waiting[rank] = _Standby(helper, _identity(start))
-        sent, request = 0, b""
+        self._waiting[worker] = _Standby(helper, _identity(start))
+        sent = 0
+        request = b""
         while (answer := await helper.read_line(after=request)) == b"ready\n":
             while sent >= min(len(imports.steps), limit):
-                debuglog.debug(f"the standby of rank {rank} is ready")
+                debuglog.debug(f"the standby of worker {worker} is ready")
                 imports.have_grown.clear()
                 await imports.have_grown.wait()
-            debuglog.debug(f"the standby of rank {rank} comes to {imports.steps[sent][1]['module']}")
+            debuglog.debug(f"the standby of worker {worker} comes to {imports.steps[sent][1]['module']}")
             request = json.dumps({"steps": [imports.steps[sent]]}).encode() + b"\n"
             sent += 1
         return answer.decode(errors="replace").strip()

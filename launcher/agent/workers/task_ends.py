@@ -15,13 +15,16 @@ from launcher.common import debuglog
 
 
 class TaskEnd:
-    """One task's processes are those in its session, those with its rank among their variables, and their children."""
+    """Ends one task's processes: those in its session, those with its LAUNCH_RANK, and their children."""
 
-    def __init__(self, children: Children, pid: int, rank: int, grace: float, uses_gpu: bool) -> None:
+    def __init__(self, children: Children, pid: int, worker: int, grace: float, uses_gpu: bool) -> None:
         self.leftovers: list[str] = []
         """The commands of those that had to be ended."""
         self._children = children
-        self._pid, self._rank, self._grace, self._uses_gpu = pid, str(rank), grace, uses_gpu
+        self._pid = pid
+        self._worker = str(worker)
+        self._grace = grace
+        self._uses_gpu = uses_gpu
         self._teardown: Teardown | None = None
         self._work: asyncio.Future[None] | None = None
         self._report: Callable[[], None] | None = None
@@ -65,6 +68,6 @@ class TaskEnd:
         for process in self._children.of_the_job():  # parents come first
             with debuglog.suppress(psutil.Error, OSError):
                 is_near = process.ppid() in found or os.getsid(process.pid) == self._pid
-                if is_near or procs.environment(process).get("LAUNCH_RANK", "").strip() == self._rank:
+                if is_near or procs.environment(process).get("LAUNCH_RANK", "").strip() == self._worker:
                     found[process.pid] = process
         return list(found.values())

@@ -53,15 +53,21 @@ class WorkMeter:
         if now >= self._due and (self._group.running or self._watched):
             self._due = now + _INTERVAL
             self._measure(now)
-        return [(p.rank, round(clock.seconds, 1)) for p, (_, clock) in self._watched.items() if clock.seconds]
+        workers = self._group.workers
+        return [
+            (workers[probe.worker].rank, round(clock.seconds, 1))
+            for probe, (_, clock) in self._watched.items()
+            if clock.seconds and probe.worker in workers
+        ]
 
     def _measure(self, now: float) -> None:
-        began, is_renewed = time.process_time(), now >= self._table_due and self._births.any_new()
+        began = time.process_time()
+        is_renewed = now >= self._table_due and self._births.any_new()
         if is_renewed:
             self._table = procs.Table()
         known, self._watched = self._watched, {}
         for worker in self._group.running:
-            probe = self._group.probes.of(worker.rank)
+            probe = self._group.probes.of(worker.number)
             if probe is None or not probe.thread_activity:
                 continue
             silence = time.monotonic() - probe.status_heard

@@ -81,7 +81,13 @@ class StartBuilder:
             request = slurm_variables.of_the_request(worker, os.environ)
             env |= {name: value for name, value in request.items() if name not in self._options.env}
         return p.WorkerSpec(
-            rank=worker.rank, argv=argv, env=env, gpu=worker.device.uuid, task=task, cpus=worker.device.cpus
+            number=worker.number,
+            rank=worker.rank,
+            argv=argv,
+            env=env,
+            gpu=worker.device.uuid,
+            task=task,
+            cpus=worker.device.cpus,
         )
 
     def _start(

@@ -196,6 +196,6 @@ optimizer.step()
 def test_verbose_shows_what_agent_and_probe_have_passed_over(box):
     box.write("x.py", "class Unspeakable(Exception):\n    __str__ = None\nraise Unspeakable")
     verbose, quiet = (box.run("--cpu", *more, "x.py", expect=1).err for more in (["--verbose"], []))
-    assert re.search(r"localhost: rank 0: <launch probe: errors.py>:\d+: passed over TypeError", verbose)
+    assert re.search(r"localhost: worker 0: <launch probe: errors.py>:\d+: passed over TypeError", verbose)
     assert re.search(r"localhost: identity.py:\d+: passed over FileNotFoundError", verbose)
     assert "passed over" not in quiet

@@ -46,7 +46,7 @@ def start(box, *options, library=LIBRARY, script=SCRIPT, folders=("site-packages
 
 def test_a_restarted_worker_has_its_libraries_loaded_and_is_like_a_fresh_one(box):
     launch = start(box, "--restart-args=--resume")
-    launch.wait_for("standby of rank . is ready", 2)
+    launch.wait_for("standby of worker . is ready", 2)
     box.write("own.py", "VERSION = 22")  # it is imported after the library, on which it can have no bearing
     box.write("torchmetrics.log", "")
     box.write("crash", "")
@@ -63,7 +63,7 @@ def test_a_restarted_worker_has_its_libraries_loaded_and_is_like_a_fresh_one(box
 def test_a_sitecustomize_of_the_users_own_does_not_keep_standbys_off(box):
     box.write("mine/sitecustomize.py", "import os; print('hello'); os.environ['CHOICE'] = 'site and '")
     launch = start(box, folders=["site-packages", "mine"])
-    launch.wait_for("standby of rank . is ready", 2)
+    launch.wait_for("standby of worker . is ready", 2)
     box.write("crash", "")
     assert [each["library"][1:] for each in launch.wait(0).records()] == [["site and mine", "0"]] * 4
 
@@ -97,7 +97,7 @@ def restart(box, middle, before=None, after=None, library=LIBRARY):
     for name, text in (before or {}).items():
         box.write(name, text)
     launch = start(box, script=BEGINNING + middle + END, library=library, workers=1)
-    launch.wait_for("standby of rank . is ready")
+    launch.wait_for("standby of worker . is ready")
     for name, text in (after or {}).items():
         box.write(name, text)
     box.write("crash", "")
@@ -221,7 +221,7 @@ def test_a_worker_that_has_joined_its_group_is_warned_and_not_started_again(box)
     box.write("site-packages/torchmetrics/part.py", PART)
     script = f"{BEGINNING}{IMPORT}{joins}result = torchmetrics.use(){END}"
     launch = start(box, script=script, library=WITH_A_PART, workers=1)
-    launch.wait_for("standby of rank . is ready")
+    launch.wait_for("standby of worker . is ready")
     box.write("crash", "")
     assert "warning: the variable SETTING has changed" in launch.wait(0).err
     assert (box.work / "beginnings").read_text() == "xx"
@@ -260,7 +260,7 @@ def test_each_of_several_restarts_has_a_standby(box):
     )
     launch = start(box, "--max-restarts", 2, script=script.replace('"crash"', '"crash" + n'), workers=1)
     for attempt in range(2):
-        launch.wait_for("standby of rank . is ready", attempt + 1)
+        launch.wait_for("standby of worker . is ready", attempt + 1)
         box.write(f"crash{attempt}", "")
     assert [each["is_warm"] for each in launch.wait(0).records()] == [False, True, True]
 
@@ -270,7 +270,7 @@ def test_a_dead_standby_costs_only_time_and_none_outlives_its_launcher(box):
         return box.processes(having="LAUNCH_STANDBY")
 
     launch = start(box)
-    launch.wait_for("standby of rank . is ready", 2)
+    launch.wait_for("standby of worker . is ready", 2)
     victim = standbys()[0]
     victim.kill()
     until(lambda: not victim.is_running())
@@ -278,7 +278,7 @@ def test_a_dead_standby_costs_only_time_and_none_outlives_its_launcher(box):
     assert sorted(each["library"][2] for each in launch.wait(0).records()) == ["0", "0", "0", "1"]
     (box.work / "crash").unlink()
     launch = start(box)
-    launch.wait_for("standby of rank . is ready", 2)
+    launch.wait_for("standby of worker . is ready", 2)
     launch.signal(signal.SIGKILL)
     box.assert_nothing_left()
 
@@ -288,7 +288,7 @@ def test_a_dead_standby_costs_only_time_and_none_outlives_its_launcher(box):
 def test_a_standby_that_does_not_take_its_arguments_gives_way_to_a_normal_start(box):
     more_than_a_socket_holds = [f"--env=LARGE{n}={'x' * 100_000}" for n in range(3)]
     launch = start(box, *more_than_a_socket_holds, script=SCRIPT.replace("dict(os.environ)", "None"))
-    launch.wait_for("standby of rank . is ready", 2)
+    launch.wait_for("standby of worker . is ready", 2)
     box.processes(having="LAUNCH_STANDBY")[0].suspend()
     box.write("crash", "")
     assert sorted(each["library"][2] for each in launch.wait(0).records()) == ["0", "0", "0", "1"]
@@ -306,7 +306,7 @@ results.write("loss 0.5")
 
 def test_a_restarted_worker_flushes_what_the_script_leaves_open(box):
     launch = start(box, script=BEGINNING + CHOICE + END + LEAVES_A_FILE_OPEN, workers=1)
-    launch.wait_for("standby of rank . is ready")
+    launch.wait_for("standby of worker . is ready")
     box.write("crash", "")
     assert '"is_warm": true' in launch.wait(0).out
     assert (box.work / "results").read_text() == "loss 0.5" and "finalised" in launch.out

@@ -86,7 +86,7 @@ def test_importing_a_listed_library_in_advance_disturbs_no_job_and_changes_no_re
     launch = box.start(*options, "--env", f"TMPDIR={temporary}", box.write("x.py", script))
     launch.wait_for('"total"', 2)
     for each in range(2):
-        launch.wait_for(f"(?s)standby of rank {each} comes to {library}.*standby of rank {each} is ready")
+        launch.wait_for(f"(?s)standby of worker {each} comes to {library}.*standby of worker {each} is ready")
     box.write("crash", "")
     records = launch.wait(0).records()
     assert "without its standby" not in launch.err

@@ -14,7 +14,7 @@ from .loops import Loop
 
 class Worker:
     def __init__(self, host, spec, lines):
-        self.host, self.rank, self.task = host, spec["rank"], spec["task"]
+        self.host, self.number, self.task = host, spec["number"], spec["task"]
         self.attempt, self.world_size = host.attempt, int(host.env.get("WORLD_SIZE", 0))
         self.lines, self.printed_at = lines, []
         self.code, self.asked = None, False
@@ -68,8 +68,8 @@ class SimulatedHost:
     def start(self, order):
         self.independent, self.env = order.independent, order.env
         for spec in order.workers:
-            worker = self.workers[spec["rank"]] = self.world.new_worker(self, spec)
-            self.uplink.send(p.Started([(worker.rank, 1)]))
+            worker = self.workers[spec["number"]] = self.world.new_worker(self, spec)
+            self.uplink.send(p.Started([(worker.number, 1)]))
             self.loop.call_later(0.1, self._work, worker)
 
     def _work(self, worker):
@@ -80,13 +80,13 @@ class SimulatedHost:
         if worker.task is not None or self.world.is_group_whole(worker):  # or else it waits in a collective
             line = f"{self.world.workers.index(worker)} {len(worker.printed_at)}\n"
             worker.printed_at.append(self.loop.time())
-            self.uplink.send(p.Output(worker.rank, 1, worker.task), line.encode(), Lane.OUTPUT)
+            self.uplink.send(p.Output(worker.number, 1, worker.task), line.encode(), Lane.OUTPUT)
         self.loop.call_later(1.0, self._work, worker)
 
     def exit_worker(self, worker, code):
         if worker.code is None:
             worker.code = code
-            self.uplink.send(p.Exited(worker.rank, code, worker.asked, "", 0, {}))
+            self.uplink.send(p.Exited(worker.number, code, worker.asked, "", 0, {}))
             self.agent.decide()
 
     def tear_down(self, stop):

@@ -92,10 +92,10 @@ class World:
     def new_worker(self, host, spec):
         worker = Worker(host, spec, self.rng.choice(self._worker_seconds))
         # Nothing can end a worker that has lost its agent, its keeper and its network. The manual says so.
-        running = [each.rank for each in self.workers if each.code is None and not each.is_beyond_reach]
-        self.require(worker.rank not in running, f"no rank runs twice (rank {worker.rank})")
+        running = [each.number for each in self.workers if each.code is None and not each.is_beyond_reach]
+        self.require(worker.number not in running, f"no rank runs twice (rank {worker.number})")
         earlier = [
-            each for each in self.workers if each.rank == worker.rank and each.attempt == worker.attempt
+            each for each in self.workers if each.number == worker.number and each.attempt == worker.attempt
         ]
         self.require(worker.task is not None or not earlier, "no attempt starts a rank twice")
         tries = [each for each in self.workers if worker.task is not None and each.task == worker.task]
@@ -106,7 +106,7 @@ class World:
         older = [each for each in self.workers if each.attempt < worker.attempt and each.code is None]
         self.require(all(each.is_beyond_reach for each in older), "no attempt runs beside the one before")
         self.workers.append(worker)
-        self.trace(f"{host.machine.name}: starts rank {worker.rank} of attempt {worker.attempt}")
+        self.trace(f"{host.machine.name}: starts rank {worker.number} of attempt {worker.attempt}")
         return worker
 
     def is_group_whole(self, worker):
@@ -114,13 +114,13 @@ class World:
         return len(group) == worker.world_size and not any(each.code for each in group)
 
     def note_kill(self, worker, by):
-        self.trace(f"{worker.host.machine.name}: rank {worker.rank} is ended by {by}")
+        self.trace(f"{worker.host.machine.name}: rank {worker.number} is ended by {by}")
         self.require(self.is_harmed or self._could_not_start(worker), "no healthy job is ended")
 
     def _could_not_start(self, worker):
         """An agent without workers leaves an absent launcher. If that is as they start, the attempt fails."""
         hosts = [host for machine in self.machines.values() for host in machine.agents.values()]
-        started = {each.rank for each in self.workers if each.attempt == worker.attempt}
+        started = {each.number for each in self.workers if each.attempt == worker.attempt}
         has_left = any(host.agent.reason == "launcher-silent" for host in hosts)
         return has_left and (worker.task is not None or len(started) < worker.world_size)
 
