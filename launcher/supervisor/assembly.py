@@ -49,7 +49,7 @@ def assemble_attempt(
     )
     journal = Journal(env, recorder, pool, plan, _first_event(env, current))
     workload: Workload
-    if options.rules.independent:
+    if journal.state.settings.tasks:
         workload = TaskQueue(context, pool, journal, starts, owner, lambda *output: relay.feed(*output))
     else:
         workload = Group(journal, starts)
@@ -79,7 +79,7 @@ def assemble_attempt(
         terminal["TTY_COMPATIBLE"] = "1"
     announcer.tracebacks = tracebacks
     announcer.tag_for(workload.sources)
-    send_begin = _begin_sender(env, pool, current, mesh_token, journal.state.status_interval)
+    send_begin = _begin_sender(env, pool, current, mesh_token, journal.state.status_interval, workload)
     attempt = Attempt(context, pool, journal, workload, relay, prompts, told, send_begin, owner.on_started)
     return attempt
 
@@ -113,7 +113,7 @@ def _may_restart(current: Handover) -> bool:
 
 
 def _begin_sender(
-    env: RunEnv, pool: HostPool, current: Handover, mesh_token: str, status_every: int
+    env: RunEnv, pool: HostPool, current: Handover, mesh_token: str, status_every: int, workload: Workload
 ) -> Callable[[Link], None]:
     packed, secrets = handover.pack(current)
     secrets |= {"key": pool.credentials.key, "token": pool.credentials.token, "mesh": mesh_token}
@@ -127,7 +127,7 @@ def _begin_sender(
         begin = p.Begin(
             current.attempt, link.index, mesh_token, peers, stays, secrets if keeps else {}, time_left
         )
-        begin = begin._replace(has_tasks=options.rules.independent, status_every=status_every)
+        begin = begin._replace(has_tasks=not workload.fails_as_one, status_every=status_every)
         link.send(begin, packed if keeps else b"")
 
     return send

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import cached_property
 
 from launcher import protocol as p
 from launcher.diagnosis.events import Assigned
@@ -32,7 +33,11 @@ class StartBuilder:
         self._defaults = defaults
         self._extra_args = options.restart_args if resumes else ()
         self._standby = options.standby and may_restart
-        self._positions = [] if options.rules.independent else environment.group_variables(plan)
+
+    @cached_property
+    def _positions(self) -> list[dict[str, str]]:
+        """Each worker's variables as a member of the group."""
+        return environment.group_variables(self._plan)
 
     def for_group(self, link: Link) -> p.Start:
         options, on_host, route = self._options, self._plan.by_host[link.index], self.routes[link.index]
@@ -42,7 +47,7 @@ class StartBuilder:
             slurm = slurm_variables.of_the_group(self._plan, allocation, os.environ)
         workers = []
         for worker in on_host:
-            position = self._positions[worker.rank]
+            position = self._positions[worker.number]
             if slurm:
                 position = position | slurm | slurm_variables.of_the_rank(position)
             lead = [f"--local_rank={position['LOCAL_RANK']}"] if options.local_rank_arg else []
@@ -62,7 +67,7 @@ class StartBuilder:
             link, self._plan.workers[assigned.worker], {"LAUNCH_TASK": str(task)}, lead, args, task
         )
         return self._start(link, [spec], {}, {})._replace(
-            tries=assigned.tries, timeout=self._options.task_timeout
+            independent=True, tries=assigned.tries, timeout=self._options.task_timeout
         )
 
     def _spec(
@@ -101,6 +106,6 @@ class StartBuilder:
             defaults,
             options.probe,
             list(options.preload),
-            options.rules.independent,
-            self._standby,
+            independent=False,
+            standby=self._standby,
         )
