@@ -18,7 +18,7 @@ _LAYOUTS_KEPT = 256
 
 
 class Malformed(ValueError):
-    pass
+    """A value does not fit the record that it is read as."""
 
 
 def read(kind: type[T], data: object) -> T:
@@ -40,7 +40,8 @@ def read_or_none(kind: type[T], data: object) -> T | None:
 
 @functools.cache
 def _reader(hint: Any) -> Callable[[Any], Any]:
-    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    origin = typing.get_origin(hint)
+    parts = typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):  # always `X | None`
         present = _reader(parts[0])
         return lambda value: None if value is None else present(value)
@@ -61,11 +62,16 @@ def _plain_types(hint: Any) -> frozenset[type]:
     """The types that need no reader. Thousands of ranks report every second, so a call for each value is too slow."""
     if typing.get_origin(hint) in (typing.Union, types.UnionType):
         return _plain_types(typing.get_args(hint)[0]) | {type(None)}
-    return frozenset((int, float) if hint is float else [hint] if hint in (int, str, bool) else ())
+    if hint is float:
+        return frozenset([int, float])
+    if hint in (int, str, bool):
+        return frozenset([hint])
+    return frozenset()
 
 
 def _sequence_reader(hint: Any) -> Callable[[Any], Any]:
-    item, plain = _reader(hint), _plain_types(hint)
+    item = _reader(hint)
+    plain = _plain_types(hint)
     latest: tuple[object, object] = [], ()
 
     def read_sequence(value: Any) -> Any:
@@ -98,10 +104,17 @@ def _record_reader(kind: Any) -> Callable[[Any], Any]:
             (index, readers[name]) for name, index in indices.items() if given[index] not in plain[name]
         ]
         order = [indices.get(name, len(given) + number) for number, name in enumerate(hints)]
-        return to_read, operator.itemgetter(*order) if len(order) > 1 else lambda values: [values[order[0]]]
+        if len(order) == 1:  # `itemgetter` would give the bare value
+            return to_read, lambda values: [values[order[0]]]
+        return to_read, operator.itemgetter(*order)
 
     def read_record(value: Any) -> Any:
-        names, values = (tuple(value), [*value.values()]) if type(value) is dict else (kind._fields, [*value])
+        if type(value) is dict:
+            names = tuple(value)
+            values = [*value.values()]
+        else:
+            names = kind._fields
+            values = [*value]
         to_read, in_order = layout(names, tuple(map(type, values)))
         for index, reader in to_read:
             values[index] = reader(values[index])

@@ -99,9 +99,12 @@ def _summarise(document: Mapping[str, Any]) -> Dump:
     dump = Dump(
         [], {}, {}, {}, set(), (), max((max(each, default=-1) + 1 for each in members.values()), default=0)
     )
-    found, generations, by_key = [], Counter[str](), {}
+    found = []
+    generations = Counter[str]()
+    by_key = {}
     for number, own in sorted(by_number.items()):
-        (name, description), backend = own[0]["process_group"], entries.backend_of(own[0])
+        name, description = own[0]["process_group"]
+        backend = entries.backend_of(own[0])
         generations[f"{backend}:{name}"] += 1
         key = f"{backend}:{name}/{generations[f'{backend}:{name}']}"
         dump.issued[key] = dump.completed[key] = max(int(entry["collective_seq_id"]) for entry in own)

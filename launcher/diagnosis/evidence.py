@@ -9,6 +9,8 @@ from launcher.probe.pytorch.entries import is_nccl
 
 
 class EarlierError(NamedTuple):
+    """An exception that was being handled when another was raised."""
+
     message: str
     stack: Stack = ()
     traceback: str = ""
@@ -16,6 +18,8 @@ class EarlierError(NamedTuple):
 
 
 class Error(NamedTuple):
+    """An exception in a rank, with the stack from which it was raised."""
+
     message: str
     stack: Stack = ()
     traceback: str = ""
@@ -131,6 +135,8 @@ class Holder(NamedTuple):
 
 
 class LineShare(NamedTuple):
+    """A line of the user's code, and the share of a rank's samples that fell on it."""
+
     file: str
     line: int
     function: str
@@ -163,6 +169,8 @@ class Timing(NamedTuple):
 
 
 class BlindSpot(NamedTuple):
+    """Something that the diagnosis cannot see in a rank, and why."""
+
     reason: str
     detail: str = ""
 
@@ -237,6 +245,8 @@ class RankStatus(NamedTuple):
 
 
 class Departure(NamedTuple):
+    """How and when a rank's worker exited by itself."""
+
     code: int
     seconds_ago: float
 
@@ -313,6 +323,8 @@ UNHEARD = RankSnapshot()
 
 
 class Room(NamedTuple):
+    """The size of a file system, and what is free of it, in bytes."""
+
     total: int
     free: int
 

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Frame(NamedTuple):
+    """One entry of a stack."""
+
     file: str
     line: int
     function: str

@@ -12,7 +12,8 @@ Series = list[float | None]
 MEASURES = ("step_seconds", "memory", "gpu_memory")
 """Memory is in MiB."""
 _FIRST_INTERVAL = 2.0
-_MOST_POINTS, _FEWEST_POINTS = 240, 30
+_MOST_POINTS = 240
+_FEWEST_POINTS = 30
 _POINTS_OF_ALL_RANKS = 64_000
 
 
@@ -70,7 +71,9 @@ class History:
             }
             (length,) = {len(row) for rows in series.values() for row in rows}
             (_,) = set(map(len, series.values()))
-            history.interval, history.series, history.length = max(1.0, document["interval"]), series, length
+            history.interval = max(1.0, document["interval"])
+            history.series = series
+            history.length = length
         except (AssertionError, KeyError, TypeError, ValueError):
             debuglog.passed_over()
             return History()
@@ -87,7 +90,8 @@ class History:
         return float(f"{(status.stepped_for - before[1]) / steps:.3g}") if steps > 0 else None
 
     def _halve(self) -> None:
-        self.interval, self.length = 2 * self.interval, (self.length + 1) // 2
+        self.interval = 2 * self.interval
+        self.length = (self.length + 1) // 2
         for measure, rows in self.series.items():
             for row in rows:
                 pairs = ([each for each in row[n : n + 2] if each] for n in range(0, len(row), 2))

@@ -7,6 +7,8 @@ from launcher.common.timing import hearing_window, silence_limit
 
 
 class Hearing(NamedTuple):
+    """What the launcher has heard from one host, and what that host has heard from its neighbours."""
+
     silence: float
     """For how long the launcher has not heard this host."""
     peers: Sequence[tuple[int, float]]
@@ -19,7 +21,9 @@ def lost_hosts(hosts: Sequence[Hearing], peer_timeout: float) -> list[int]:
     suspects: dict[int, list[float]] = {
         index: [] for index, host in enumerate(hosts) if host.silence >= limit
     }
-    for witness in hosts if suspects else ():
+    if not suspects:
+        return []
+    for witness in hosts:
         if witness.silence < hearing_window(peer_timeout):
             for peer, silence in witness.peers:
                 suspects.get(peer, []).append(silence + min(witness.silence, 1.0))

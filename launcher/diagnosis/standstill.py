@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from launcher.diagnosis.attempt_state import AttemptState
-from launcher.diagnosis.evidence import RankSnapshot, Snapshots
+from launcher.diagnosis.evidence import RankSnapshot, RankStatus, Snapshots
 from launcher.diagnosis.mistakes.children import ChildJoin, find_child_join
 
 GAPS = 10
@@ -55,11 +55,13 @@ def device_wait_of(snapshot: RankSnapshot) -> float:
 
 def usual_gap(state: AttemptState) -> float:
     """The time of a step, or in a job without steps, that between its operations."""
-    gaps = [
-        status.step_seconds or (0.0 if (status.steps or 0) > 2 else status.usual_gap)
-        for status in state.statuses.values()
-    ]
-    return max(gaps, default=0.0)
+    return max(map(_usual_gap_of, state.statuses.values()), default=0.0)
+
+
+def _usual_gap_of(status: RankStatus) -> float:
+    if status.step_seconds:
+        return status.step_seconds
+    return 0.0 if (status.steps or 0) > 2 else status.usual_gap
 
 
 def find_standstill(seconds: float, snapshots: Snapshots, running: Sequence[int]) -> Standstill:
@@ -72,4 +74,6 @@ def find_standstill(seconds: float, snapshots: Snapshots, running: Sequence[int]
     child = next(filter(None, (find_child_join(rank, each) for rank, each in seen.items())), None)
     if waiters := [rank for rank in stuck if device_wait_of(seen[rank]) >= seconds / 2]:
         return Standstill(seconds, seen, [], child, waiters)
-    return Standstill(seconds, seen, (unlocked if is_one_location else []) if stuck else ended, child)
+    if not stuck:
+        return Standstill(seconds, seen, ended, child)
+    return Standstill(seconds, seen, unlocked if is_one_location else [], child)

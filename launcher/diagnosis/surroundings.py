@@ -39,6 +39,8 @@ class Awaited(NamedTuple):
 
 
 class Surroundings(NamedTuple):
+    """What a rank waits for outside its own thread, and what else runs beside it."""
+
     awaited: Awaited | None = None
     """Where the rank's wait ends."""
     through: tuple[Awaited, ...] = ()

@@ -98,7 +98,8 @@ class TaskBook:
     def assign(self, fresh: Try) -> None:
         """After a takeover the hosts' histories come one by one, so an earlier try may follow a later one."""
         assigned = fresh.assigned
-        task, worker = assigned.task, assigned.worker
+        task = assigned.task
+        worker = assigned.worker
         self.handed_out += 1
         self.task_size = 1 + len(assigned.partners)
         self.last_on[worker] = task

@@ -13,14 +13,14 @@ def assignments(state: AttemptState, barred: Container[int], size: int = 1) -> l
     book = state.tasks
     if not (waiting := list(islice(book.waiting, len(state.workers)))):
         return []
-    rank_groups = _single_ranks(state, barred, len(waiting)) if size == 1 else _groups(state, barred, size)
+    groups = _single_workers(state, barred, len(waiting)) if size == 1 else _groups(state, barred, size)
     return [
         Assigned(task, workers[0], book.tries_of(task), workers[1:])
-        for task, workers in zip(waiting, rank_groups, strict=False)
+        for task, workers in zip(waiting, groups, strict=False)
     ]
 
 
-def _single_ranks(state: AttemptState, barred: Container[int], wanted: int) -> list[list[int]]:
+def _single_workers(state: AttemptState, barred: Container[int], wanted: int) -> list[list[int]]:
     """Every GPU gets one task before any gets two."""
     load = Counter((w.host_index, w.gpu) for w in state.plan.workers if state.is_busy(w.number))
     order = []

@@ -70,14 +70,17 @@ class Watchdog(Watch):
     def wants_a_look(self, now: float) -> bool:
         if now < self._look_at:
             return False
-        threshold, idle = self._threshold, self._idle_for(now)
+        threshold = self._threshold
+        idle = self._idle_for(now)
         if idle >= self._progress_timeout or (idle >= self._warning and idle >= self._standstill_due):
             return True
         if self._device_stall_by_statuses(now) >= min(self._standstill_due, self._timeout or float("inf")):
             return True
-        changed, soonest = self._state.changed, now - min(threshold, proof.UNWINDING_WAIT)
+        changed = self._state.changed
+        soonest = now - min(threshold, proof.UNWINDING_WAIT)
         for rank in [rank for rank in self._state.statuses if changed[rank] <= soonest]:
-            status, idle_seconds = self._state.statuses[rank], now - max(changed[rank], self._paused_until)
+            status = self._state.statuses[rank]
+            idle_seconds = now - max(changed[rank], self._paused_until)
             is_due = idle_seconds >= threshold and status.progress_count != self._cleared.get(rank, 0)
             is_due = is_due or (status.unwinding and idle_seconds >= proof.UNWINDING_WAIT)
             if is_due and now >= self._retry_at.get(rank, 0):
@@ -107,7 +110,8 @@ class Watchdog(Watch):
             return self._all_clear(now, snapshots) + self._examine_standstill(now, idle, seen, snapshots)
         stall = with_mistake(stall, snapshots, self._state.roster)
         findings = self._follow_episode(now, stall, snapshots)
-        episode, ending = self._episode, self._reason_to_end(stall, idle)
+        episode = self._episode
+        ending = self._reason_to_end(stall, idle)
         assert episode
         is_due = stall.seconds >= episode.speak_at
         # A backend's own timeout ends the ranks that wait, so whom they wait for is noted before it does.
@@ -115,9 +119,11 @@ class Watchdog(Watch):
         if ending or is_due or (gives_up_soon and not episode.noted_for_timeout):
             is_news = not episode.spoken if ending else is_due
             findings += [seen, StallFinding(stall, snapshots, is_news, ending)]
-            episode.recorded, episode.noted_for_timeout = True, gives_up_soon
+            episode.recorded = True
+            episode.noted_for_timeout = gives_up_soon
         if is_due:
-            episode.spoken, episode.speak_at = True, max(_FIRST_REMINDER, 2 * stall.seconds)
+            episode.spoken = True
+            episode.speak_at = max(_FIRST_REMINDER, 2 * stall.seconds)
         return findings
 
     def close(self, now: float) -> list[Finding]:
@@ -158,7 +164,8 @@ class Watchdog(Watch):
         return not has_come and 0.9 * episode.device_timeout <= lasted < episode.device_timeout + _ABORT_TIME
 
     def _device_stall_by_statuses(self, now: float) -> float:
-        statuses, changed = self._state.statuses, self._state.changed
+        statuses = self._state.statuses
+        changed = self._state.changed
         if not any(each.device_wait for each in statuses.values()):
             return 0.0
         idle = (now - max(changed[rank], self._paused_until) for rank in statuses)
@@ -230,14 +237,19 @@ class Watchdog(Watch):
             return []
         # A backend's timeout also ends a wait, and so does a waiting rank that can no longer be seen.
         troubled = any(each.raised or (each.handling and not each.operations) for each in snapshots.values())
-        return [] if troubled or any(rank not in snapshots for rank in unseen) else self.end_episode(now)
+        if troubled or any(rank not in snapshots for rank in unseen):
+            return []
+        return self.end_episode(now)
 
     def _follow_episode(self, now: float, stall: Stall, snapshots: Snapshots) -> list[Finding]:
         """Begins a new episode, unless the known stall goes on with the same culprits."""
-        began, known = now - stall.seconds, self._episode
+        began = now - stall.seconds
+        known = self._episode
         goes_on = known is not None and began < known.began + self._threshold
         if known and known.is_standstill:
-            known, goes_on, self._episode = None, False, None
+            known = None
+            goes_on = False
+            self._episode = None
         if known and goes_on and known.culprits == stall.culprits:
             return []
         findings = [] if goes_on else self.end_episode(now)

@@ -38,8 +38,13 @@ def assemble_attempt(
     owner: RunOwner,
 ) -> Attempt:
     """`told` has the blind spots of which the user knows from earlier attempts."""
-    env, console, recorder, announcer = context.env, context.console, context.recorder, context.announcer
-    options, plan, number = env.options, current.plan, current.attempt
+    env = context.env
+    console = context.console
+    recorder = context.recorder
+    announcer = context.announcer
+    options = env.options
+    plan = current.plan
+    number = current.attempt
     shared = job_variables(plan, current.rendezvous, env.run_id, number, options.max_restarts)
     if options.requeue:  # Lightning would take us for torchrun, and leave out its handler for Slurm's signal
         del shared["TORCHELASTIC_RUN_ID"]
@@ -117,7 +122,9 @@ def _begin_sender(
 ) -> Callable[[Link], None]:
     packed, secrets = handover.pack(current)
     secrets |= {"key": pool.credentials.key, "token": pool.credentials.token, "mesh": mesh_token}
-    options, routes, agents = env.options, current.network.routes, current.agents
+    options = env.options
+    routes = current.network.routes
+    agents = current.agents
     stays = options.survive and _may_restart(current)
 
     def send(link: Link) -> None:

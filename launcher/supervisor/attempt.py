@@ -53,7 +53,9 @@ class Attempt:
         send_begin: Callable[[Link], None],
         on_started: Callable[[], None],
     ) -> None:
-        self.number, self.links, self.state = journal.number, journal.links, journal.state
+        self.number = journal.number
+        self.links = journal.links
+        self.state = journal.state
         self.note = journal.note
         self.relay = relay
         self.prompts = prompts
@@ -181,9 +183,8 @@ class Attempt:
         if not self._takes_part(link):
             return
         if isinstance(message, p.Output):
-            self.relay.feed(
-                message.worker if message.task is None else message.task, message.stream, frame.payload
-            )
+            source = message.worker if message.task is None else message.task
+            self.relay.feed(source, message.stream, frame.payload)
         elif isinstance(message, p.Beat):
             self._take_beat(link, message)
         elif isinstance(message, p.Forwarded) and message.signum == signal.SIGUSR1:
@@ -220,7 +221,8 @@ class Attempt:
         """Catches up on a host after a takeover."""
         if not self._takes_part(link):
             return
-        found, history = reply.found, reply.history
+        found = reply.found
+        history = reply.history
         if found.attempt < self.number:  # the earlier launcher died as it began this attempt
             history = []
             self._send_begin(link)

@@ -31,7 +31,8 @@ async def gather_evidence(env: RunEnv, attempt: Attempt, pool: HostPool, master_
         seen, own = await asyncio.gather(attempt.look(request), _own_clues(env, asked, pool, master_port))
         return [*seen.clues, (LAUNCHER, own)]
 
-    state, asked = attempt.state, {}
+    state = attempt.state
+    asked = {}
     if not attempt.is_failing():
         return
     if not isinstance(state.causes[0].what, Unwinding):
@@ -48,7 +49,8 @@ async def gather_evidence(env: RunEnv, attempt: Attempt, pool: HostPool, master_
 
 
 async def _await_the_culprits_exit(env: RunEnv, attempt: Attempt) -> None:
-    state, told = attempt.state, False
+    state = attempt.state
+    told = False
     while not (attempt.presence.lost or attempt.is_interrupted):
         if not is_worth_waiting(state, attempt.now(), attempt.grace):
             return

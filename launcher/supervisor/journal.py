@@ -18,13 +18,16 @@ class Journal:
         self.number = began.what.attempt
         self.links = list(pool.links)
         """The attempt's hosts. An event names one by its index here."""
-        self._env, self._recorder, self._pool = env, recorder, pool
+        self._env = env
+        self._recorder = recorder
+        self._pool = pool
         recorder.event(began, self.number)
         self.state = state_for(plan, began)
 
     def note(self, link: Link | None, what: Occurrence, frame: p.Frame | None = None) -> None:
         """Records an event, and applies it. A frame says when it happened."""
-        elapsed, sequence = self._env.elapsed, None
+        elapsed = self._env.elapsed
+        sequence = None
         if link and frame:
             elapsed = link.on_our_clock(frame.at) - self._env.began
         if frame and frame.sequence:

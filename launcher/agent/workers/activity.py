@@ -31,7 +31,9 @@ class Reading(NamedTuple):
 
 def take_reading(process: psutil.Process, ours: Sequence[int] = ()) -> Reading:
     """`ours` are threads whose work does not count, such as the probe's."""
-    cpu, io, state = 0.0, 0, ""
+    cpu = 0.0
+    io = 0
+    state = ""
     with debuglog.suppress(psutil.Error, AttributeError):
         state = process.status()
         cpu = sum(process.cpu_times()[:2])

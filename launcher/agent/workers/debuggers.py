@@ -40,7 +40,8 @@ class Debuggers:
 
     def _accept(self, listener: socket.socket) -> None:
         with debuglog.suppress(OSError):
-            fd, session = listener.accept()[0].detach(), next(self._numbers)
+            fd = listener.accept()[0].detach()
+            session = next(self._numbers)
             self._pipes[session] = Pipe(fd, fd, functools.partial(self._on_data, session))
 
     def _on_data(self, session: int, data: bytes) -> None:

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable
+from typing import Any
 
 import psutil
 
@@ -212,13 +213,14 @@ class WorkerGroup:
             if worker.process:
                 worker.seconds_left -= seconds
             if worker.seconds_left <= 0 and worker.end and not (worker.end.has_begun or worker.asked):
-                at = (probe := self.probes.of(worker.number)) and probe.status.get("at")
-                self._uplink.send(
-                    Cut(
-                        worker.number, "stopped" if worker.is_stopped else "timeout", list(at) if at else None
-                    )
-                )
+                reason = "stopped" if worker.is_stopped else "timeout"
+                self._uplink.send(Cut(worker.number, reason, self._last_frame(worker)))
                 worker.end.cut(self.trainers(worker, procs.Table()))
+
+    def _last_frame(self, worker: WorkerProcess) -> list[Any] | None:
+        probe = self.probes.of(worker.number)
+        at = probe.status.get("at") if probe else None
+        return list(at) if at else None
 
     def forward(self, signum: int, is_unsent: bool = True) -> None:
         """Sends the signal to each worker that handles it, unless Slurm has, and reports how many do."""

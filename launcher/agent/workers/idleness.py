@@ -8,11 +8,14 @@ from typing import NamedTuple
 
 from launcher.agent.workers.usage import Usage, total
 
-_BUSY_CORE, _SOME_CORE = 0.5, 0.025
-_MANY_BYTES, _SOME_BYTES = 4 << 20, 1024
+_BUSY_CORE = 0.5
+_SOME_CORE = 0.025
+_MANY_BYTES = 4 << 20
+_SOME_BYTES = 1024
 _SOME_FLUSHED = 256 << 10
 SHORT_SLEEP = 30.0
-_INTERVALS_KEPT, _INTERVALS_THAT_ADD_UP = 6, 3
+_INTERVALS_KEPT = 6
+_INTERVALS_THAT_ADD_UP = 3
 
 
 class Sign(enum.Enum):
@@ -44,18 +47,22 @@ class Interval(NamedTuple):
 
 
 def sign_of(interval: Interval) -> Sign:
-    waits, thread, others = interval.waits, interval.thread, interval.other_threads
+    waits = interval.waits
+    thread = interval.thread
+    others = interval.other_threads
     if waits == "device":  # a real driver spins there, so it could not be told from computing either
         return Sign.CLEAR
     events = interval.events + interval.arrivals
     if waits in ("peers", "peers-on-gpu", "lock"):
-        thread, events = Usage(), 0
+        thread = Usage()
+        events = 0
     if waits == "peers-on-gpu":  # NCCL's threads spin too
         others = others._replace(cpu=0.0)
     if thread.bytes or interval.received or (thread.wakeups and waits not in ("polling", "sleep")):
         return Sign.CLEAR
     used = total([thread, others, interval.children])
-    cores, rate = used.cpu / interval.seconds, used.bytes / interval.seconds
+    cores = used.cpu / interval.seconds
+    rate = used.bytes / interval.seconds
     if cores >= _BUSY_CORE or rate >= _MANY_BYTES:
         return Sign.CLEAR
     is_faint = cores >= _SOME_CORE or rate >= _SOME_BYTES or events or interval.flushed >= _SOME_FLUSHED

@@ -95,11 +95,9 @@ class Observer:
         watched = [self._process(worker, probe, table) for worker, probe in zip(workers, probes)]
         for probe in filter(None, probes):
             self._probes.ask_for_snapshot(probe, request.operations)
-        reading_gpus = (
-            asyncio.ensure_future(self._read_gpus())
-            if any(m.gpu for m in self._group.workers.values())
-            else None
-        )
+        reading_gpus = None
+        if any(worker.gpu for worker in self._group.workers.values()):
+            reading_gpus = asyncio.ensure_future(self._read_gpus())
         began = time.monotonic()
         ours = [probe.thread_activity.get("own_threads", []) if probe else [] for probe in probes]
         before = [
@@ -144,21 +142,20 @@ class Observer:
     def _process(
         self, worker: WorkerProcess, probe: Probe | None, table: procs.Table
     ) -> psutil.Process | None:
-        return (
-            probe.process
-            if probe and probe.connection
-            else next(iter(self._group.trainers(worker, table)), None)
-        )
+        if probe and probe.connection:
+            return probe.process
+        return next(iter(self._group.trainers(worker, table)), None)
 
     async def _read_gpus(self) -> None:
         inventory = await self._reader.inventory()
-        self._gpus = self._gpus if inventory.error else inventory.gpus
         self._gpus_due = time.monotonic() + (_GPU_INTERVAL / 6 if self._group.is_young else _GPU_INTERVAL)
         ranks: dict[str, list[int]] = {}
         for worker in self._group.workers.values():
             ranks.setdefault(worker.gpu or "", []).append(worker.rank)
-        for trouble in [] if inventory.error else self.troubles.news(inventory, ranks):
-            self._report(trouble)
+        if not inventory.error:
+            self._gpus = inventory.gpus
+            for trouble in self.troubles.news(inventory, ranks):
+                self._report(trouble)
         running = self._group.running
         for worker in running:
             for gpu in [gpu for gpu in self._gpus if gpu["uuid"] == worker.gpu]:

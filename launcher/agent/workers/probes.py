@@ -76,7 +76,8 @@ class Probe:
 
     def answer_since(self, asked: float, operations: bool) -> Snapshot | None:
         """A glance for `launch status` lacks the operations, and must not pass for the watchdog's snapshot."""
-        for kind in ("snapshot",) if operations else ("snapshot", "glance"):
+        kinds = ["snapshot"] if operations else ["snapshot", "glance"]
+        for kind in kinds:
             if kind in self._answers and self._answers[kind][0] >= asked:
                 return self._answers[kind][1]
         return None
@@ -179,13 +180,15 @@ class Probes:
             kind, content = marshal.loads(state.buffer[4:end])
             state.buffer = state.buffer[end:]
             if state.probe is None:
-                state.probe, state.is_for_crashes = self._welcome(content), content["role"] == "crashes"
+                state.probe = self._welcome(content)
+                state.is_for_crashes = content["role"] == "crashes"
                 if not state.is_for_crashes:
                     state.probe.connection = connection
             else:
                 self._take(state.probe, kind, content)
         if state.probe and state.is_for_crashes:
-            state.probe.crash, state.buffer = (state.probe.crash + state.buffer)[:_MOST_CRASH_BYTES], b""
+            state.probe.crash = (state.probe.crash + state.buffer)[:_MOST_CRASH_BYTES]
+            state.buffer = b""
 
     def _welcome(self, hello: dict[str, Any]) -> Probe:
         known = self._by_worker.setdefault(hello["rank"], [])
@@ -204,7 +207,8 @@ class Probes:
         if kind == "status":
             probe.thread_activity = content.pop("thread_activity")
             probe.pending = probe.thread_activity.get("pending", [])
-            probe.status, probe.status_heard = content, probe.heard
+            probe.status = content
+            probe.status_heard = probe.heard
         elif kind == "pending":
             probe.pending = content["pending"]
         elif kind in ("handling", "exit"):
@@ -255,7 +259,8 @@ def with_site_hook(env: dict[str, str]) -> dict[str, str]:
 
 def listen_on(address: str, on_caller: Callable[[], None]) -> socket.socket:
     """Listens on a Unix socket, in place of the one that this address had before a wipe."""
-    loop, listener = asyncio.get_running_loop(), socket.socket(socket.AF_UNIX)
+    loop = asyncio.get_running_loop()
+    listener = socket.socket(socket.AF_UNIX)
     if address in _listeners:
         runtime.remove(address)
     listener.bind(address)

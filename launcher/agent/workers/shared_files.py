@@ -127,7 +127,8 @@ class SharedFilesWatch:
         await in_thread(lambda: witness.leave_activity(self._order.key, self._witness.activity()))
 
     async def _keep_looking(self) -> None:
-        loop, fd = asyncio.get_running_loop(), self._changes.fd
+        loop = asyncio.get_running_loop()
+        fd = self._changes.fd
         has_news = asyncio.Event()
         try:
             while True:

@@ -33,7 +33,8 @@ class SignalRelay:
         self._settled_at: dict[int, float] = {}
 
     def note(self, signum: int, way: Way) -> None:
-        loop, ways = asyncio.get_running_loop(), self._ways.get(signum)
+        loop = asyncio.get_running_loop()
+        ways = self._ways.get(signum)
         settled_at = self._settled_at.get(signum)
         if ways and (settled_at is None or (way not in ways and loop.time() < settled_at + _LATECOMERS)):
             ways.add(way)

@@ -34,13 +34,15 @@ class StatusFeed:
     def take(self, status: Status) -> Status | None:
         """Returns what is to be sent now."""
         settings = [status.get(key) for key in _SETTINGS]
-        is_changed, self._settings = settings != self._settings, settings
+        is_changed = settings != self._settings
+        self._settings = settings
         self._timings += status.get("timings", [])  # unlike the counts, each is said only once
         self._held += 1
         if self._held < self._every and not (is_changed or status.get("unwinding")):
             return None
         if self._timings:
             status = {**status, "timings": self._timings}
-        self._held, self._timings = 0, []
+        self._held = 0
+        self._timings = []
         self._abridged = 0 if is_changed else (self._abridged + 1) % _WHOLE_EVERY
         return abridged(status) if self._abridged else status

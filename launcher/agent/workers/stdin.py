@@ -40,7 +40,8 @@ class Stdin:
     async def write(self, data: bytes) -> p.Done:
         """No bytes close the pipe. What the worker no longer takes is dropped."""
         await self._is_open.wait()
-        loop, fd = asyncio.get_running_loop(), self._fd
+        loop = asyncio.get_running_loop()
+        fd = self._fd
         if not data:
             self.close()
         with debuglog.suppress(BrokenPipeError):

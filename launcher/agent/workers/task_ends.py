@@ -50,7 +50,8 @@ class TaskEnd:
         self._finish()
 
     def _begin(self, teardown: Teardown) -> None:
-        self._teardown, self._work = teardown, asyncio.ensure_future(self._run(teardown))
+        self._teardown = teardown
+        self._work = asyncio.ensure_future(self._run(teardown))
 
     async def _run(self, teardown: Teardown) -> None:
         while (result := teardown.step()) is None:

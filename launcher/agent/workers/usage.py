@@ -11,7 +11,8 @@ from typing import NamedTuple
 from launcher.agent.inspect import syscalls
 from launcher.common import debuglog
 
-_MOST_THREADS, _MOST_THREADS_EACH = 256, 16
+_MOST_THREADS = 256
+_MOST_THREADS_EACH = 16
 _TICKS = os.sysconf("SC_CLK_TCK")
 _BYTES = rb"[rw]char:\s+(\d+)"
 _SWITCHES = rb"ctxt_switches:\s+(\d+)"
@@ -38,9 +39,13 @@ class Usage(NamedTuple):
 
 
 def total(parts: Iterable[Usage]) -> Usage:
-    cpu, size, wakeups = 0.0, 0, 0
+    cpu = 0.0
+    size = 0
+    wakeups = 0
     for each in parts:
-        cpu, size, wakeups = cpu + each.cpu, size + each.bytes, wakeups + each.wakeups
+        cpu += each.cpu
+        size += each.bytes
+        wakeups += each.wakeups
     return Usage(cpu, size, wakeups)
 
 

@@ -13,6 +13,8 @@ from launcher.diagnosis.mistakes.leaving import explain_leaving
 
 
 class Absence(NamedTuple):
+    """The ranks whose leaving, or staying away, made the others fail."""
+
     culprits: list[int]
     snapshot: RankSnapshot
     """That of the first rank that left or never came."""

@@ -214,9 +214,11 @@ def rank_at_fault(failure: Failure, state: AttemptState) -> int:
 def _with_followers(found: list[Failure], snapshots: Snapshots) -> list[Failure]:
     """Where scripts swallow their errors and exit, only the ranks' positions tell who left whom."""
     silent = [each for each in found if not (each.error or each.signum or each.is_consequence)]
+    if not silent:
+        return found
     following = {each.rank for each in found if each.is_consequence}
     lowest: dict[str, int] = {}
-    for rank, snapshot in snapshots.items() if silent else ():
+    for rank, snapshot in snapshots.items():
         if has_gone(snapshot) and rank not in following:
             for group, issued in _gloo_position(snapshot).items():
                 lowest[group] = min(issued, lowest.get(group, issued))
@@ -258,18 +260,21 @@ def _with_hidden_errors(found: list[Failure]) -> list[Failure]:
     hidden = {each.rank: own for each in found if each.error and (own := own_earlier(each.error))}
     if len(hidden) == len(found):
         return found
-    return [
-        each._replace(error=own, stack=own.stack, details=own.traceback, hidden_by=each.error)
-        if (own := hidden.get(each.rank))
-        else each
-        for each in found
-    ]
+    return [_with_own_error(each, hidden.get(each.rank)) for each in found]
+
+
+def _with_own_error(failure: Failure, own: Error | None) -> Failure:
+    if own is None:
+        return failure
+    return failure._replace(error=own, stack=own.stack, details=own.traceback, hidden_by=failure.error)
 
 
 def own_earlier(error: Error) -> Error | None:
     """For an error that speaks of a peer, one of its own that the rank was handling at the time."""
-    own = (each for each in error.earlier if not CONSEQUENCE.search(each.traceback))
-    return next((Error(*each) for each in own), None) if CONSEQUENCE.search(error.message) else None
+    if not CONSEQUENCE.search(error.message):
+        return None
+    own = (Error(*each) for each in error.earlier if not CONSEQUENCE.search(each.traceback))
+    return next(own, None)
 
 
 def _handled_at_exit(last: RankSnapshot) -> Error | None:

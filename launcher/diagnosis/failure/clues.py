@@ -16,6 +16,8 @@ LAUNCHER = -1
 
 
 class Disk(NamedTuple):
+    """A mounted file system, and what it has run out of, if anything."""
+
     mount: str
     kind: str
     total: int
@@ -34,10 +36,14 @@ class Write(NamedTuple):
 
 
 class SizeLimit(NamedTuple):
+    """The largest file that a process may write, in bytes."""
+
     size: int
 
 
 class Presence(NamedTuple):
+    """Whether a machine has a file that a rank could not find."""
+
     path: str
     """From the job's folder if it lies there, since that folder may differ between hosts."""
     exists: bool
@@ -49,6 +55,8 @@ class Presence(NamedTuple):
 
 
 class PortHolder(NamedTuple):
+    """The process that holds a port which a rank could not use."""
+
     port: int
     state: Literal["listening", "connected", "closed"]
     user: str = ""
@@ -79,7 +87,8 @@ def questions_about(failure: Failure, state: AttemptState, workdir: str) -> dict
     def from_workdir(paths: Iterable[str]) -> list[str]:
         return [posixpath.normpath(path).removeprefix(posixpath.join(workdir, "")) for path in paths]
 
-    said, questions = mentions.messages(failure), dict[str, Any]()
+    said = mentions.messages(failure)
+    questions: dict[str, Any] = {}
     if mentions.is_failed_write(failure):
         paths = mentions.written_files(failure)
         pid = state.pid_of(rank_at_fault(failure, state))

@@ -23,6 +23,8 @@ _NCCL_ERROR = re.compile(r"(?i)nccl.{0,20}(error|failed)")
 
 
 class FailedTransfer(NamedTuple):
+    """One transfer that NCCL reports as failed."""
+
     failure: Failure
     """That of the rank which reported it."""
     status: int

@@ -102,4 +102,6 @@ def possible_ports(failure: Failure) -> list[int]:
 
 
 def _known_paths(failure: Failure) -> list[str]:
-    return [path for path in (failure.error.paths if failure.error else ()) if path.startswith("/")]
+    if failure.error is None:
+        return []
+    return [path for path in failure.error.paths if path.startswith("/")]

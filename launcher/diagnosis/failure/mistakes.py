@@ -13,12 +13,15 @@ from launcher.diagnosis.mistakes.tensors import find_disagreement
 
 
 class Mistake(NamedTuple):
+    """A mistake that was found behind a failure, with the snapshots that show it."""
+
     found: ChildJoin | Misjoin | Parting
     snapshots: Snapshots
 
 
 def find_mistake(state: AttemptState, found: Sequence[Failure]) -> Mistake | None:
-    first, snapshots = found[0], at_the_end(state, found)
+    first = found[0]
+    snapshots = at_the_end(state, found)
     if state.roster.world_size == 1:
         return None
     for failure in found:
@@ -56,9 +59,9 @@ def _after_an_abort(rank: int, snapshots: dict[int, RankSnapshot]) -> Mistake | 
         theirs = [call for call in theirs if (call.group, call.seq) not in call_ids]
         if larger := next((call for call in theirs if call.stack), None):
             alike = [c for c in theirs if (c.group, c.seq) == (larger.group, larger.seq) and not c.stack]
-            assumed = (
-                alike[0] if alike else Call(larger.group, larger.seq, "all_reduce", dtype="a smaller tensor")
-            )
+            assumed = Call(larger.group, larger.seq, "all_reduce", dtype="a smaller tensor")
+            if alike:
+                assumed = alike[0]
             snapshots[rank] = own._replace(calls=(*own.calls, assumed))
             call_ids.insert(0, (larger.group, larger.seq))
     disagreement = find_disagreement(snapshots, call_ids)

@@ -40,9 +40,10 @@ class Losses:
             each.send(p.Forget(link.index))
         what = self._journal.state.out[link.index].what
         reason = what.reason if isinstance(what, HostLost) else "its agent has ended, as at a shutdown"
-        cost = (
-            f"That costs {'task' if len(tasks) == 1 else 'tasks'} {wording.spans(tasks)}. " if tasks else ""
-        )
+        cost = ""
+        if tasks:
+            noun = "task" if len(tasks) == 1 else "tasks"
+            cost = f"That costs {noun} {wording.spans(tasks)}. "
         self._env.say(f"lost {link.host.label}: {reason}\n  {cost}The other hosts go on.", "warning")
 
     def _are_over(self, link: Link, since: float) -> bool | None:

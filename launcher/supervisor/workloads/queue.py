@@ -120,7 +120,8 @@ class TaskQueue:
                 link.send(p.EndTask(task))
 
     def _start(self, assigned: Assigned) -> None:
-        state, task = self._journal.state, assigned.task
+        state = self._journal.state
+        task = assigned.task
         link = self._journal.links[state.plan.workers[assigned.worker].host_index]
         args = self.tasks[task]
         if assigned.tries:

@@ -40,7 +40,9 @@ class StartBuilder:
         return environment.group_variables(self._plan)
 
     def for_group(self, link: Link) -> p.Start:
-        options, on_host, route = self._options, self._plan.by_host[link.index], self.routes[link.index]
+        options = self._options
+        on_host = self._plan.by_host[link.index]
+        route = self.routes[link.index]
         allocation = link.dialer.access.allocation
         slurm: dict[str, str] = {}
         if allocation and link.dialer.transport.is_slurm_step:

@@ -48,7 +48,8 @@ class Vacancies:
             watch.cancel()
 
     async def _watch(self, link: Link) -> None:
-        state, workers = self._journal.state, self._plan.by_host[link.index]
+        state = self._journal.state
+        workers = self._plan.by_host[link.index]
         claimed: set[str] | None = None
 
         def in_use() -> set[str | None]:
@@ -56,7 +57,8 @@ class Vacancies:
 
         while state.tasks.may_start_more and link.index not in state.out:
             with self._trying_again_later(link):
-                before, inventory = in_use(), await take_inventory(link)
+                before = in_use()
+                inventory = await take_inventory(link)
                 found = {} if inventory.error else obstacles(inventory, self._env.run_id, before | in_use())
                 wanted = {each.device.uuid or "" for each in workers} - inventory.claims.keys()
                 if wanted != claimed:
