@@ -45,4 +45,6 @@ def reason_to_end(situation: Situation, peer_timeout: float, launcher_timeout: f
         return "launcher-silent"
     if not situation.running:
         return "finished"
-    return "cut-off" if situation.lost_peers else None
+    if situation.lost_peers:
+        return "cut-off"
+    return None

@@ -74,7 +74,10 @@ def _missing_target(target: list[str], env: dict[str, str]) -> list[tuple[str, s
             )
         ]
     if kind == "program" and not _is_program(name, env):
-        remedy = f"Write ./{name}, and make it executable." if os.path.exists(name) else "Check its path."
+        if os.path.exists(name):
+            remedy = f"Write ./{name}, and make it executable."
+        else:
+            remedy = "Check its path."
         return [(f"{name} is not a program that can be run", remedy.replace("././", "./"))]
     if kind == "module" and not has_module(name.partition(".")[0], target, env):
         return [
@@ -95,7 +98,10 @@ def find_module(name: str, target: list[str], env: dict[str, str]) -> importlib.
     """Where a worker would find it. Nothing is imported."""
     if not name:
         return None
-    first = os.path.dirname(os.path.realpath(target[1])) if target[:1] == ["script"] else os.getcwd()
+    if target[:1] == ["script"]:
+        first = os.path.dirname(os.path.realpath(target[1]))
+    else:
+        first = os.getcwd()
     path = [first, *filter(None, env.get("PYTHONPATH", "").split(os.pathsep))]
     path += [entry for entry in sys.path if not entry.startswith(_OUR_OWN_CODE)]
     specs = (

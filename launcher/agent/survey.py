@@ -24,15 +24,16 @@ _IMPORT_TIMEOUT = 240.0
 
 
 async def survey(children: Children, target: list[str], env: dict[str, str]) -> Surveyed:
-    memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    soft_memlock, hard_memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    script = None
+    if target[:1] == ["script"]:
+        script = await in_thread(lambda: _digest(target[1]))
     facts = {
-        "script": await in_thread(lambda: _digest(target[1])) if target[:1] == ["script"] else None,
+        "script": script,
         "shm": activity.memory_evidence({}).get("shm"),
         "infiniband": [os.path.basename(path) for path in glob.glob("/sys/class/infiniband/*")],
         "verbs": any(os.access(path, os.R_OK | os.W_OK) for path in glob.glob("/dev/infiniband/uverbs*")),
-        "memlock": None
-        if memlock == resource.RLIM_INFINITY
-        else resource.getrlimit(resource.RLIMIT_MEMLOCK)[0],
+        "memlock": None if hard_memlock == resource.RLIM_INFINITY else soft_memlock,
     }
     return Surveyed({**facts, **await _versions(children, env)})
 

@@ -38,13 +38,10 @@ def reap() -> tuple[list[tuple[int, int, int]], bool]:
             return dead, False
         if pid == 0:
             return dead, True
-        dead.append(
-            (
-                pid,
-                os.waitstatus_to_exitcode(status),
-                usage.ru_maxrss * (1024 if sys.platform == "linux" else 1),
-            )
-        )
+        peak_memory = usage.ru_maxrss
+        if sys.platform == "linux":  # it counts in KiB
+            peak_memory *= 1024
+        dead.append((pid, os.waitstatus_to_exitcode(status), peak_memory))
 
 
 def machine_id() -> str:

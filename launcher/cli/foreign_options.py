@@ -54,9 +54,12 @@ def advice_for(option: str) -> str | None:
 
 def advice_for_program(words: list[str]) -> str | None:
     """For a command that begins with the program that would run the script without us."""
-    program, rest = os.path.basename(words[0]), words[1:]
+    program = os.path.basename(words[0])
+    rest = words[1:]
     if re.fullmatch(r"python[0-9.]*", program) and (program == words[0] or not program.endswith(".py")):
-        own = f"--python {shlex.quote(words[0])} " if "/" in words[0] else ""
+        own = ""
+        if "/" in words[0]:
+            own = f"--python {shlex.quote(words[0])} "
         script = shlex.join(each for n, each in enumerate(rest) if (n, each) != (0, "-u")) or "SCRIPT"
         return f"launch starts Python itself\n  Write: launch {own}{script}"
     if words[0] in ("uv", "poetry", "pdm", "pipenv", "hatch", "pixi") and rest[:1] == ["run"]:

@@ -66,7 +66,9 @@ def redraw(lines: Iterable[str]) -> None:
 def fitted(text: str) -> str:
     text = wording.printable(text)
     width = terminal_width(STDOUT)
-    return wording.wrap(text, width) if width else text
+    if width:
+        return wording.wrap(text, width)
+    return text
 
 
 def show(text: str) -> None:

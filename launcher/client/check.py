@@ -26,6 +26,8 @@ from launcher.transport.stream import HostError
 
 @dataclass
 class Checkup:
+    """All that `launch check` has found and measured."""
+
     hosts: list[HostFacts] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     all_reduce: dict[str, Any] | None = None
@@ -35,7 +37,11 @@ class Checkup:
     @property
     def exit_code(self) -> int:
         failed = any(problem.level == "error" for problem in self.problems)
-        return EXIT_UNREACHABLE if self.unreachable else EXIT_REFUSED if failed else 0
+        if self.unreachable:
+            return EXIT_UNREACHABLE
+        if failed:
+            return EXIT_REFUSED
+        return 0
 
     def fail(self, error: LaunchError) -> None:
         self.problems.append(Problem("error", [], error.problem, "\n  ".join(error.remedies)))
@@ -80,7 +86,8 @@ async def _examine(options: Options, hosts: list[Host], checkup: Checkup, say: S
 
 
 async def _survey(pool: HostPool, link: Link, checkup: Checkup) -> HostFacts:
-    name, level = link.host.label, "warning" if link.host.spare else "error"
+    name = link.host.label
+    level = "warning" if link.host.spare else "error"
     try:
         await pool.open_link(link)
         surveyed = await link.ask(p.Survey(), p.Surveyed)
@@ -120,7 +127,8 @@ async def _plan_and_test_network(env: RunEnv, pool: HostPool, checkup: Checkup) 
         network = await preflight.find_network(env, pool, plan)
         checkup.problems += [_problem("warning", warning) for warning in network.warnings]
         for facts, route in zip(checkup.hosts, network.routes, strict=False):
-            facts["interface"], facts["address"] = route.interface, route.address
+            facts["interface"] = route.interface
+            facts["address"] = route.address
     except LaunchError as error:
         checkup.fail(error)
     return plan
@@ -140,7 +148,8 @@ def _test_speed(options: Options, plan: Plan, checkup: Checkup) -> None:
         )
     ):
         return
-    labels, links = [host.label for host in plan.hosts], {(a, b): rate for a, b, rate in measured["links"]}
+    labels = [host.label for host in plan.hosts]
+    links = {(a, b): rate for a, b, rate in measured["links"]}
     gpus = [gpu for host in checkup.hosts for gpu in host.get("gpus", ())]
     troubles = {gpu["uuid"]: [each["text"] for each in gpu["troubles"]] for gpu in gpus}
     checkup.problems += [
@@ -159,7 +168,9 @@ def _test_speed(options: Options, plan: Plan, checkup: Checkup) -> None:
 
 
 def _backend(plan: Plan) -> str:
-    return "nccl" if plan.uses_gpus and not plan.workers[0].alone else "gloo"
+    if plan.uses_gpus and not plan.workers[0].alone:
+        return "nccl"
+    return "gloo"
 
 
 def _measure(

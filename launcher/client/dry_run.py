@@ -15,7 +15,8 @@ from launcher.supervisor.prepare.preflight import noting_device_order, take_inve
 
 async def dry_run(options: Options, hosts: Sequence[Host], say: Say) -> Plan:
     """Contacts only this machine, and the remote hosts whose GPUs must be detected."""
-    hosts, rules = [host for host in hosts if not host.spare], options.rules
+    hosts = [host for host in hosts if not host.spare]
+    rules = options.rules
     check_size(hosts, rules)
     if options.gpus:
         env = RunEnv.for_a_look("dry-run", options, say)

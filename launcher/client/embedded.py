@@ -23,7 +23,8 @@ def on_own_thread(work: Coroutine[Any, Any, T], interrupt: Callable[[], object] 
     """Whatever interrupts the caller is passed on as `interrupt`, and raised once the work has wound down."""
     outcome: list[tuple[Any, BaseException | None]] = []
     running: list[asyncio.Task[Any]] = []
-    begun, done = threading.Event(), threading.Event()
+    begun = threading.Event()
+    done = threading.Event()
 
     async def main() -> T:
         running.append(asyncio.ensure_future(work))
@@ -79,7 +80,9 @@ def run_embedded(
     async def work() -> Report:
         with contextlib.closing(Console(write)) as console:
             jobs.append(Job.new(options, load_hosts, console))
-            beside = asyncio.ensure_future(companion(jobs[0])) if companion else None
+            beside = None
+            if companion:
+                beside = asyncio.ensure_future(companion(jobs[0]))
             try:
                 return await jobs[0].run()
             finally:

@@ -87,7 +87,9 @@ def _sources(
     run: Run, paths: list[str], only_host: str | None, resources: str | None, options: Options
 ) -> list[_Source]:
     """The last attempt's first host comes first."""
-    listed = {host.name: host for host in load_hosts(resources)} if resources else {}
+    listed = {}
+    if resources:
+        listed = {host.name: host for host in load_hosts(resources)}
     names = list(dict.fromkeys(each.name for each in run.about.hosts))
     if only_host and only_host not in (*names, run.about.launcher_host):
         raise Refused(f"run {run.id} had no host {only_host}\n  Its hosts: {wording.some(names)}")
@@ -174,7 +176,10 @@ async def _from_host(fetch: Fetch, source: _Source, wanted: list[Wanted]) -> Non
                     return
             tries_left = min(tries_left - 1, 1)  # a part from an earlier try may have been damaged
         except HostError as error:
-            tries_left = _TRIES - 1 if fetch.received > received else tries_left - 1
+            if fetch.received > received:
+                tries_left = _TRIES - 1
+            else:
+                tries_left = tries_left - 1
             if error.reached or not tries_left:
                 raise
             await asyncio.sleep(1)

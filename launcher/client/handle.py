@@ -178,13 +178,19 @@ class RunHandle:
                     f"  First run `launch attach --detach {run.id}`."
                 )
             case None:
-                state = "is over" if run.is_over else "has no launcher that answers"
+                if run.is_over:
+                    state = "is over"
+                else:
+                    state = "has no launcher that answers"
                 raise Refused(f"run {run.id} {state}\n  See `launch status {run.id}`.")
 
     def profile(self, steps: int, ranks: list[int]) -> Profile:
         """Has the launcher trace these ranks, or all, and waits until the traces are in the run's folder."""
         run = self._recorded
-        returns_within = _RETURNS_HERE if run.launched_here else _RETURNS_THROUGH_SLURM
+        if run.launched_here:
+            returns_within = _RETURNS_HERE
+        else:
+            returns_within = _RETURNS_THROUGH_SLURM
         request = ProfileRequest(os.urandom(8).hex(), steps, ranks, returns_within)
         try:
             profile = self._ask_for_profile(request)
@@ -265,7 +271,9 @@ class RunHandle:
             self._cancel_in_the_queue()
             return 0
         self.say_closing_words(report)
-        return 0 if report["clean"] else EXIT_UNREACHABLE
+        if report["clean"]:
+            return 0
+        return EXIT_UNREACHABLE
 
     def _cancel_in_the_queue(self) -> None:
         """Between two allocations, the run is nothing but its Slurm job."""

@@ -26,5 +26,7 @@ def ask_through_slurm(run: Run, request: dict[str, Any], patience: float) -> dic
     dialer = Dialer(access, Host(about.slurm_node), Startup(about.launcher_python))
     with debuglog.suppress(HostError):
         answer = asyncio.run(oneshot.ask(dialer, p.AskLauncher(run.id, request, patience), patience + 5))
-        return answer.answer if isinstance(answer, p.LauncherAnswer) else None
+        if isinstance(answer, p.LauncherAnswer):
+            return answer.answer
+        return None
     return None

@@ -51,7 +51,10 @@ def _log_name(run: Run, query: LogQuery) -> str:
     if query.task is not None:
         tasks = run.about.tasks
         if query.task >= tasks:
-            remedy = f"Its tasks are 0-{tasks - 1}." if tasks else "Use --rank."
+            if tasks:
+                remedy = f"Its tasks are 0-{tasks - 1}."
+            else:
+                remedy = "Use --rank."
             raise Refused(f"run {run.id} has no task {query.task}\n  {remedy}")
         return task_log(query.task)
     if query.rank is None:
@@ -116,7 +119,10 @@ class _OutputReader:
         if query.rank not in (None, output.worker) or query.task not in (None, output.task):
             return b""
         assembler = self._assemblers[source_of(output), output.stream]
-        lines = assembler.feed(frame.payload) if frame.payload else assembler.finish()
+        if frame.payload:
+            lines = assembler.feed(frame.payload)
+        else:
+            lines = assembler.finish()
         if not lines or query.rank is not None or query.task is not None:
             return lines
         return tagged(b"[%d] " % source_of(output), lines.removesuffix(b"\n") + b"\n")

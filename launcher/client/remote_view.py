@@ -118,7 +118,9 @@ class RemoteView:
 
 def source_of(output: p.Output) -> int:
     """The task that printed it, or else the worker."""
-    return output.worker if output.task is None else output.task
+    if output.task is None:
+        return output.worker
+    return output.task
 
 
 def _events(message: p.Message) -> Iterator[Occurrence]:

@@ -51,5 +51,8 @@ def _log(error: BaseException | None, trace: TracebackType | None) -> None:
         location = f"{os.path.basename(trace.tb_frame.f_code.co_filename)}:{trace.tb_lineno}"
         _repeats[location] = count = _repeats.get(location, 0) + 1
         if count <= _REPEATS_LOGGED or count & (count - 1) == 0:
-            times = f" ({count} times so far)" if count > _REPEATS_LOGGED else ""
+            if count > _REPEATS_LOGGED:
+                times = f" ({count} times so far)"
+            else:
+                times = ""
             _sink(f"{location}: passed over {type(error).__name__}: {error}{times}")

@@ -40,18 +40,26 @@ def is_alive(process: ProcessIdentity, may_be_elsewhere: bool) -> bool | None:
     its own mean that the machine or the container has been restarted.
     """
     if sys.platform != "linux":
-        return None if _has_pid(process["pid"]) else False
+        if _has_pid(process["pid"]):
+            return None
+        return False
     if process["boot"] != boot_id():  # one name may lead to several machines
-        return False if process["hostname"] == os.uname().nodename else None
+        if process["hostname"] == os.uname().nodename:
+            return False
+        return None
     if process["pid_namespace"] != namespace("pid"):
-        return None if may_be_elsewhere else False
+        if may_be_elsewhere:
+            return None
+        return False
     return start_time(process["pid"]) == process["started"] and state_of(process["pid"]) not in ("Z", "")
 
 
 def start_time(pid: int) -> float | None:
     """With the pid, a process's identity. Counted from boot, so the wall clock cannot move it."""
     fields = _stat(pid)
-    return int(fields[19]) / os.sysconf("SC_CLK_TCK") if fields else None
+    if not fields:
+        return None
+    return int(fields[19]) / os.sysconf("SC_CLK_TCK")
 
 
 def state_of(pid: int) -> str:

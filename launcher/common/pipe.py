@@ -15,7 +15,8 @@ class Pipe:
     def __init__(self, read_fd: int, write_fd: int, on_data: Callable[[bytes], None]) -> None:
         self.on_data = on_data
         self.closed = self._is_finishing = False
-        self._read_fd, self._write_fd = read_fd, write_fd
+        self._read_fd = read_fd
+        self._write_fd = write_fd
         self._unsent = bytearray()
         self._loop = asyncio.get_running_loop()
         os.set_blocking(read_fd, False)

@@ -14,11 +14,10 @@ from launcher.common import debuglog
 def runtime_dir() -> str:
     """The same in every session, which is why neither TMPDIR nor XDG_RUNTIME_DIR has a say."""
     override = os.environ.get("LAUNCH_RUNTIME_DIR")
-    bases = (
-        [override]
-        if override
-        else [f"{top}/launcher-{os.getuid()}" for top in ("/tmp", "/var/tmp", "/dev/shm")]
-    )
+    if override:
+        bases = [override]
+    else:
+        bases = [f"{top}/launcher-{os.getuid()}" for top in ("/tmp", "/var/tmp", "/dev/shm")]
     failure = OSError()
     for base in bases:
         try:

@@ -59,7 +59,9 @@ class Spool:
     def pop(self) -> Record | None:
         if not self._oldest:
             self._oldest.extend(self._take_oldest_segment() if self._segments else self._take_newest())
-        return self._oldest.popleft() if self._oldest else None
+        if self._oldest:
+            return self._oldest.popleft()
+        return None
 
     def skip_ahead(self) -> None:
         """Drops everything but the newest segment's worth."""

@@ -45,7 +45,9 @@ class RunningClock:
 
 def kill_wait(uses_gpus: bool) -> float:
     """How long a job's processes may stay after SIGKILL before they count as survivors."""
-    return GPU_KILL_WAIT if uses_gpus else KILL_WAIT
+    if uses_gpus:
+        return GPU_KILL_WAIT
+    return KILL_WAIT
 
 
 def silence_limit(peer_timeout: float) -> float:

@@ -49,7 +49,8 @@ class Guard:
                 env=_environment(),
                 start_new_session=True,
             )
-        host, access = dialer.host, dialer.access
+        host = dialer.host
+        access = dialer.access
         entry = {
             "host": [host.name, host.user, host.port],
             "access": [access.transport, access.ssh_config, access.wrap],

@@ -28,7 +28,10 @@ class Inspector:
         answers = await self._ask(links, request)
         # A look without `activity` is for a failure whose cause is known, and the teardown waits for it.
         wanting = [link for link, each in answers.items() if each.wants_spy and request.activity]
-        patience = _USER_WAITS_FOR_SPY if request.detail else _WATCHDOG_WAITS_FOR_SPY
+        if request.detail:
+            patience = _USER_WAITS_FOR_SPY
+        else:
+            patience = _WATCHDOG_WAITS_FOR_SPY
         if wanting and await self._spy.send(wanting, patience):
             answers |= await self._ask(links, request)
         return combined({link.index: each for link, each in answers.items()})

@@ -90,7 +90,9 @@ class Link:
     @property
     def stderr(self) -> bytes:
         """The last of what ssh or srun has said."""
-        return self._stream.stderr if self._stream else b""
+        if self._stream:
+            return self._stream.stderr
+        return b""
 
     @property
     def is_ready(self) -> bool:
@@ -188,7 +190,9 @@ class Link:
 
     async def close(self, timeout: float) -> None:
         """Dismisses the agent, and waits for it to be gone unless it cannot be heard."""
-        patience = timeout if self.silence < hearing_window(self.request.peer_timeout) else 0
+        patience = 0.0
+        if self.silence < hearing_window(self.request.peer_timeout):
+            patience = timeout
         try:
             self.send(p.Exit())
             if self._may_have_left_a_file:

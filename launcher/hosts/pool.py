@@ -144,12 +144,12 @@ class HostPool:
     ) -> Link:
         """A link for this index in the plan: to a new agent, unless the number of one is given."""
         command = self._env.options.command
+        if agent is None:
+            agent = self.credentials.epoch * _AGENTS_PER_EPOCH + next(self._agent_numbers)
         request = p.Open(
             version=p.VERSION,
             run_id=self._env.run_id,
-            agent=self.credentials.epoch * _AGENTS_PER_EPOCH + next(self._agent_numbers)
-            if agent is None
-            else agent,
+            agent=agent,
             epoch=self.credentials.epoch,
             key=self.credentials.key,
             launcher_host=os.uname().nodename,
@@ -227,11 +227,15 @@ class HostPool:
             for watch in watches:
                 watch.cancel()
             self._start_output.show()
-            for text, level in self.sync_sender.take_news() if self.sync_sender else ():
-                self._env.say(text, level)
+            if self.sync_sender:
+                for text, level in self.sync_sender.take_news():
+                    self._env.say(text, level)
 
     def _progress_note(self, waiting: list[Link], total: int) -> str:
-        doing = "connecting or copying" if self.sync_sender else "connecting"
+        if self.sync_sender:
+            doing = "connecting or copying"
+        else:
+            doing = "connecting"
         hosts = wording.some([link.host.label for link in waiting])
         note = f"still {doing} to {hosts} ({total - len(waiting)} of {total} ready)"
         if awaited := sorted({link.dialer.awaited for link in waiting} - {""}):
@@ -316,8 +320,10 @@ def hosts_error(failures: Sequence[tuple[Host, HostError]], what: str = "cannot 
         alike.setdefault(key, []).append((host, error))
     lines = [f"{wording.count(len(failures), 'host')} {what}"]
     for group in alike.values():
-        names, error = wording.some([host.label for host, _ in group], 32), group[0][1]
+        names = wording.some([host.label for host, _ in group], 32)
+        error = group[0][1]
         lines.append(f"  {names}: " + "\n      ".join(error.problem.splitlines()))
         lines.append(f"    {error.remedy}")
-    kind = Refused if all(error.reached for _, error in failures) else Unreachable
-    return kind("\n".join(lines))
+    if all(error.reached for _, error in failures):
+        return Refused("\n".join(lines))
+    return Unreachable("\n".join(lines))

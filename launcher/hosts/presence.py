@@ -82,7 +82,8 @@ class Presence:
 
     def is_awaited(self, link: Link, is_interrupted: bool) -> bool:
         """Whether the teardown is still to wait for this host."""
-        state, limit = self._state, silence_limit(self._timeout)
+        state = self._state
+        limit = silence_limit(self._timeout)
         assert state.stopping is not None
         if link in self._teardowns_from_outside:
             return not self._teardowns_from_outside[link].done()
@@ -125,7 +126,8 @@ class Presence:
         return link.is_leaving or link in self._finished_unheard or has_succeeded
 
     def _check_unheard(self, link: Link, is_witnessed: bool, grace: float) -> None:
-        state, limit = self._state, silence_limit(self._timeout)
+        state = self._state
+        limit = silence_limit(self._timeout)
         if link.index in state.teardowns or link in self._teardowns_from_outside:
             return
         is_out = link.state is HostState.DEAD or link.silence >= limit
@@ -156,7 +158,8 @@ class Presence:
         return link.silence < _TIMEOUTS_WAITED_FOR_A_FETCH * silence_limit(self._timeout)
 
     def _note_first_ending(self) -> None:
-        first, state = self._first_ending, self._state
+        first = self._first_ending
+        state = self._state
         if first is None or state.causes or (state.stopping is not None and first["reason"] == "stopped"):
             return
         link = self._links[first["host"]]

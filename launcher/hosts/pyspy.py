@@ -34,7 +34,9 @@ class SpySender:
     def name_for(self, link: Link) -> str:
         """Its name in the host's cache; empty if there is none that would run there."""
         program = self._program
-        return program.name if program and program.machine == link.hello.architecture else ""
+        if program and program.machine == link.hello.architecture:
+            return program.name
+        return ""
 
     async def send(self, links: Sequence[Link], patience: float) -> bool:
         """Returns whether a host has got it within that time. The rest get it later, and are not waited for again."""
@@ -47,7 +49,9 @@ class SpySender:
     @property
     def _program(self) -> pyspy.Program | None:
         finding = self._finding
-        return finding.result() if finding and finding.done() and not finding.exception() else None
+        if finding and finding.done() and not finding.exception():
+            return finding.result()
+        return None
 
     async def _transfer(self, link: Link) -> None:
         program = self._program

@@ -89,16 +89,18 @@ class SyncSender:
 
     def take_news(self) -> list[tuple[str, str]]:
         """What there is to say about the deliveries since the last call, each with its level."""
-        sent, remarks, self._sent, self._remarks = self._sent, self._remarks, {}, {}
+        sent, self._sent = self._sent, {}
+        remarks, self._remarks = self._remarks, {}
         hosts: dict[tuple[int, int], list[str]] = {}
         for host, amount in sorted(sent.items()):
             hosts.setdefault(amount, []).append(host)
-        news = [
-            (f"sync: sent {wording.count(files, 'file')} ({wording.size(size)}) to {wording.some(names)}", "")
-            if files
-            else (f"sync: {wording.some(names)} needed nothing", "")
-            for (files, size), names in sorted(hosts.items(), reverse=True)
-        ]
+        news = []
+        for (files, size), names in sorted(hosts.items(), reverse=True):
+            if files:
+                how_much = f"{wording.count(files, 'file')} ({wording.size(size)})"
+                news.append((f"sync: sent {how_much} to {wording.some(names)}", ""))
+            else:
+                news.append((f"sync: {wording.some(names)} needed nothing", ""))
         return news + [(f"on {wording.some(names)}, {text}", "warning") for text, names in remarks.items()]
 
     def close(self) -> None:

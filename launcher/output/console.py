@@ -31,8 +31,11 @@ def wants_colour(fd: int) -> bool:
 def announcement(text: str, level: str, colour: bool, width: int | None = None) -> str:
     prefix = f"launch: {level}:" if level else "launch:"
     text = f"{prefix} {wording.printable(text)}"
-    text = wording.wrap(text, width) if width else text
-    return (text.replace(prefix, f"\x1b[{_STYLES[level]}m{prefix}\x1b[0m", 1) if colour else text) + "\n"
+    if width:
+        text = wording.wrap(text, width)
+    if colour:
+        text = text.replace(prefix, f"\x1b[{_STYLES[level]}m{prefix}\x1b[0m", 1)
+    return text + "\n"
 
 
 def terminal_width(fd: int) -> int | None:
@@ -56,12 +59,10 @@ class Console:
         # Streams that lead to one file or terminal share a thread, which keeps their order, and a cursor.
         shared = write is not None or _same_file(STDOUT, STDERR)
         self._target = {STDOUT: STDERR if shared else STDOUT, STDERR: STDERR}
-        self._writers = {
-            target: BackgroundWriter(
-                self._flush, _TERMINAL_BACKLOG if self.is_terminal[target] else _PIPE_BACKLOG
-            )
-            for target in set(self._target.values())
-        }
+        self._writers: dict[int, BackgroundWriter] = {}
+        for target in set(self._target.values()):
+            backlog = _TERMINAL_BACKLOG if self.is_terminal[target] else _PIPE_BACKLOG
+            self._writers[target] = BackgroundWriter(self._flush, backlog)
         self._unfinished: dict[int, object] = {}
         self._live = b""
         capable = os.environ.get("TERM") != "dumb"
@@ -75,7 +76,9 @@ class Console:
         return terminal_width(self._live_fd or STDERR) or 80
 
     def say(self, text: str, level: str = "") -> None:
-        width = terminal_width(STDERR) if self.is_terminal[STDERR] else None
+        width = None
+        if self.is_terminal[STDERR]:
+            width = terminal_width(STDERR)
         self.show(announcement(text, level, self._colour, width))
 
     def show(self, lines: str) -> None:
@@ -95,7 +98,8 @@ class Console:
         if not data.endswith(b"\n"):
             self._unfinished[target] = owner
         if self._live and self._live_fd and self._target[self._live_fd] == target:
-            erase, self._live = self._erasure(), b"" if target in self._unfinished else self._live
+            erase = self._erasure()
+            self._live = b"" if target in self._unfinished else self._live
             data = erase + data + self._live
         self._writers[target].put(fd, data)
 
@@ -107,7 +111,8 @@ class Console:
         """Redraws the bottom rows of a terminal, for progress."""
         live = b"\n".join(rows)
         if self._live_fd and live != self._live and self._target[self._live_fd] not in self._unfinished:
-            erase, self._live = self._erasure(), live
+            erase = self._erasure()
+            self._live = live
             self._writers[self._target[self._live_fd]].put(self._live_fd, erase + live)
 
     def _erasure(self) -> bytes:

@@ -60,7 +60,10 @@ class LineAssembler:
         if sum(map(len, self._rows)) > LONGEST_LINE:
             self._release(self._row)
             row = self._rows[0]
-            cut = tail.start() if (tail := _UNFINISHED_CHARACTER.search(row, len(row) - 4)) else len(row)
+            if tail := _UNFINISHED_CHARACTER.search(row, len(row) - 4):
+                cut = tail.start()
+            else:
+                cut = len(row)
             self._whole.append(row[:cut])
             self._rows = [row[cut:]]
         return self._take_whole()
@@ -85,17 +88,23 @@ class LineAssembler:
         elif piece == b"\r":
             self._overwrites = True
         elif piece == _ERASE:
-            self._rows[self._row], self._was_erased, self._is_redrawn = b"", True, True
+            self._rows[self._row] = b""
+            self._was_erased = True
+            self._is_redrawn = True
         elif piece in (_HIDE_CURSOR, _SHOW_CURSOR):
             self._is_live = piece == _HIDE_CURSOR
             self._release(self._row)
         elif _HAS_CONTROL.fullmatch(piece):
             self._row = max(0, self._row - int(piece[2:-1] or 1))
-            self._highest, self._is_redrawn = min(self._highest, self._row), True
+            self._highest = min(self._highest, self._row)
+            self._is_redrawn = True
         else:
             if self._was_erased and self._is_live:  # what has not been erased is there to stay
                 self._release(self._row)
-            self._rows[self._row] = (b"" if self._overwrites else self._rows[self._row]) + piece
+            if self._overwrites:
+                self._rows[self._row] = piece
+            else:
+                self._rows[self._row] += piece
             self._is_redrawn |= self._overwrites
             self._overwrites = self._was_erased = False
 
@@ -111,7 +120,8 @@ class LineAssembler:
         if count > 0:
             self._whole += [row + b"\n" for row in self._rows[:count]]
             del self._rows[:count]
-            self._row, self._highest = self._row - count, max(0, self._highest - count)
+            self._row -= count
+            self._highest = max(0, self._highest - count)
 
     def _take_whole(self) -> bytes:
         whole, self._whole = b"".join(self._whole), []

@@ -80,7 +80,9 @@ class LostStoreFilter:
         if not held.backtrace or not (is_empty or _is_frame(line)):
             return line
         held.backtrace += line
-        return self._end_backtrace(held) if is_empty or len(held.backtrace) > _MOST_BYTES else b""
+        if is_empty or len(held.backtrace) > _MOST_BYTES:
+            return self._end_backtrace(held)
+        return b""
 
     def _end_backtrace(self, held: _Held) -> bytes:
         """One from a call of the script's own is shown, since that call has failed."""
@@ -114,4 +116,6 @@ def _is_frame(line: bytes) -> bool:
 
 def _before(match: re.Match[bytes]) -> bytes:
     text = match.string[: match.start()]
-    return text + b"\n" if text.strip() else b""
+    if text.strip():
+        return text + b"\n"
+    return b""

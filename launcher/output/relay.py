@@ -56,7 +56,9 @@ class Relay:
         self._settles_at = 0.0
 
     def tag(self, rank: int) -> bytes:
-        return b"[%*d] " % (self._tag_width, rank) if self._tag_width else b""
+        if not self._tag_width:
+            return b""
+        return b"[%*d] " % (self._tag_width, rank)
 
     def feed(self, rank: int, stream: int, data: bytes) -> None:
         """Empty bytes end the stream."""
@@ -64,14 +66,20 @@ class Relay:
         assembler = self._assemblers.get(source) or self._assemblers.setdefault(source, LineAssembler())
         if self._alone and data and self._is_shown(rank):
             self._console.write(stream, data, source)  # nothing to keep apart, so nothing is changed
-        self._take(source, assembler.feed(data) if data else self._assemblers.pop(source).finish())
+        if data:
+            lines = assembler.feed(data)
+        else:
+            lines = self._assemblers.pop(source).finish()
+        self._take(source, lines)
 
     def tick(self, now: float) -> None:
         """Where a bar cannot be redrawn, as in a file, its state becomes a line now and then."""
-        for rank, lines in self._lost_store.due(now) if self._lost_store else ():
-            self._show((rank, STDERR), lines)
-        for rank, lines in self._tracebacks.due(now) if self._tracebacks else ():
-            self._write((rank, STDERR), lines)
+        if self._lost_store:
+            for rank, lines in self._lost_store.due(now):
+                self._show((rank, STDERR), lines)
+        if self._tracebacks:
+            for rank, lines in self._tracebacks.due(now):
+                self._write((rank, STDERR), lines)
         if now >= self._settles_at:
             self._settles_at = now + _SETTLING_TIME
             for source in list(self._unfinished):
@@ -92,10 +100,13 @@ class Relay:
         rows = [
             row for s in (1, 2) if (rank, s) in self._unfinished for row in self._assemblers[rank, s].shown
         ]
-        return rows[-1][:300] if rows else self._last_lines.get(rank, b"")
+        if rows:
+            return rows[-1][:300]
+        return self._last_lines.get(rank, b"")
 
     def _take(self, source: Source, lines: bytes) -> None:
-        assembler, was_unfinished = self._assemblers.get(source), source in self._unfinished
+        assembler = self._assemblers.get(source)
+        was_unfinished = source in self._unfinished
         if assembler and assembler.is_pending:
             self._unfinished.add(source)
         elif was_unfinished:
@@ -111,10 +122,12 @@ class Relay:
     def finish(self) -> None:
         for source in list(self._unfinished):
             self.feed(*source, b"")
-        for rank, lines in self._lost_store.finish() if self._lost_store else ():
-            self._show((rank, STDERR), lines)
-        for rank, lines in self._tracebacks.finish() if self._tracebacks else ():
-            self._write((rank, STDERR), lines)
+        if self._lost_store:
+            for rank, lines in self._lost_store.finish():
+                self._show((rank, STDERR), lines)
+        if self._tracebacks:
+            for rank, lines in self._tracebacks.finish():
+                self._write((rank, STDERR), lines)
 
     def _is_shown(self, rank: int) -> bool:
         return self._shown is None or rank in self._shown
@@ -173,7 +186,9 @@ def _within(row: bytes, width: int) -> bytes:
 
 
 def without_colours(lines: bytes) -> bytes:
-    return _COLOURS.sub(b"", lines) if b"\x1b" in lines else lines
+    if b"\x1b" in lines:
+        return _COLOURS.sub(b"", lines)
+    return lines
 
 
 def tagged(tag: bytes, lines: bytes) -> bytes:

@@ -67,7 +67,9 @@ class TracebackFilter:
     def note_stdout(self, rank: int, lines: bytes) -> bytes:
         """Returns the stderr to show before these lines. A rank that prints on has survived its traceback."""
         episode = self._episodes.get(rank)
-        held = self._show(episode) if episode and not (episode.is_shown or self._is_failing()) else b""
+        held = b""
+        if episode and not (episode.is_shown or self._is_failing()):
+            held = self._show(episode)
         self._counted(lines)
         return held
 
@@ -97,7 +99,9 @@ class TracebackFilter:
         is_in_traceback = header is not None or episode.frames is not None
         if header:
             # A progress bar may stand before it, on the same line.
-            episode.frames, remains, is_news = [], line[: header.start()].rstrip(), False
+            episode.frames = []
+            remains = line[: header.start()].rstrip()
+            is_news = False
             remains += b"\n" * bool(remains)
         else:
             remains, is_news = self._read(episode, line)
@@ -117,7 +121,9 @@ class TracebackFilter:
         text = line[prefix.end() :] if prefix else line
         if episode.frames is None:
             is_idle = _FILLER.match(text) or (episode.is_of_peer and prefix)
-            return b"" if is_idle or self._has_shown(line) else line, False
+            if is_idle or self._has_shown(line):
+                return b"", False
+            return line, False
         if text.startswith(b" "):
             if text.startswith(b'  File "') and len(episode.frames) < _MOST_LINES:
                 episode.frames.append(text.rpartition(b"/")[2])  # hosts' folders may differ
@@ -132,7 +138,9 @@ class TracebackFilter:
         if is_news and (overtakes or episode.overtaking) and len(episode.overtaking) < _MOST_REMEMBERED:
             episode.overtaking.add(origin)
             return b"", False
-        return b"" if episode.is_of_peer or self._has_shown(line) else line, is_news
+        if episode.is_of_peer or self._has_shown(line):
+            return b"", is_news
+        return line, is_news
 
     def _has_shown(self, line: bytes) -> bool:
         gist = _gist(line)
@@ -144,7 +152,8 @@ class TracebackFilter:
     def _show(self, episode: _Episode) -> bytes:
         lines, episode.held = self._counted(b"".join(line for line, _ in episode.held)), []
         if not episode.is_shown:
-            episode.is_shown, episode.last_line = True, self._lines
+            episode.is_shown = True
+            episode.last_line = self._lines
             self._shown.append(episode)
         return lines
 

@@ -36,7 +36,8 @@ class BackgroundWriter:
 
         `unread` tells how much waits at the destination; any change in it counts as progress.
         """
-        began, waiting = time.monotonic(), unread()
+        began = time.monotonic()
+        waiting = unread()
         while self._busy or self._spool:
             before, waiting = waiting, unread()
             if waiting != before:
@@ -59,7 +60,8 @@ class BackgroundWriter:
                 if self._closed:
                     return
                 self._busy = True
-                batch, size = [], 0
+                batch = []
+                size = 0
                 while size < _BATCH_BYTES and (record := self._spool.pop()):
                     batch.append(record)
                     size += len(record[1])

@@ -22,7 +22,9 @@ def needs_detection(host: Host, rules: PlanOptions) -> bool:
 
 def check_size(hosts: Sequence[Host], rules: PlanOptions) -> None:
     """Refuses what is certain to pass the limit, before any host is contacted."""
-    listed = sum(len(host.gpus) for host in hosts) * (1 if rules.cpu else rules.workers_per_gpu)
+    listed = sum(len(host.gpus) for host in hosts)
+    if not rules.cpu:
+        listed *= rules.workers_per_gpu
     _check_limit(listed + sum(host.slots or rules.nproc_per_node or 1 for host in hosts if not host.gpus))
 
 
@@ -42,7 +44,10 @@ def make_plan(
     refuse_if_any(mistakes)
     _check_limit(sum(rules.workers_per_gpu if d.is_gpu else 1 for devices in chosen for d in devices))
 
-    chosen, unbound = bind(hosts, inventories, chosen) if rules.bind == "numa" else (chosen, [])
+    if rules.bind == "numa":
+        chosen, unbound = bind(hosts, inventories, chosen)
+    else:
+        chosen, unbound = (chosen, [])
     if not rules.independent:
         chosen = _on_one_kind_of_device(chosen, inventories)
 
@@ -63,7 +68,9 @@ def missing_gpus(workers: Sequence[Worker], inventory: Inventory) -> list[str]:
     """The ids of these workers' GPUs that their host has since lost. A failed inventory shows none."""
     healthy = {None, *(gpu["uuid"] for gpu in inventory.gpus)}
     missing = [str(worker.gpu) for worker in workers if worker.device.uuid not in healthy]
-    return [] if inventory.error else list(dict.fromkeys(missing))
+    if inventory.error:
+        return []
+    return list(dict.fromkeys(missing))
 
 
 def shortage(host: Host, workers: Sequence[Worker], inventory: Inventory, rules: PlanOptions) -> str:
@@ -106,18 +113,18 @@ def _duplicates(
             if device.id is None:
                 continue
             # Without a UUID, the same id on the same machine is the best evidence there is.
-            key = device.uuid or (
-                inventory.machine if inventory else (host.name.lower(), host.port),
-                device.id,
-            )
+            machine = inventory.machine if inventory else (host.name.lower(), host.port)
+            key = device.uuid or (machine, device.id)
             if key not in owners:
                 owners[key] = host, device
                 continue
             owner, same = owners[key]
             where = f" at {owner.position}" if owner.position else ""
             earlier = f"it is also GPU {same.id} of {owner.label}{where}"
-            earlier += f" ({device.uuid})" if device.uuid else ""
-            earlier += ", the same machine under another name" if owner is not host else ""
+            if device.uuid:
+                earlier += f" ({device.uuid})"
+            if owner is not host:
+                earlier += ", the same machine under another name"
             position = host.gpus[index][1] if host.gpus else host.position
             mistakes.append(assigned_twice(device.id, host.label, position, earlier))
     return mistakes
@@ -145,9 +152,11 @@ def _cautions(hosts: Sequence[Host], workers: Sequence[Worker], rules: PlanOptio
         cautions.append("--workers-per-gpu has no effect on CPU workers; slots= sets their number")
     lone_ids = [host.gpus[0][0] if len(host.gpus) == 1 and not host.is_picked else None for host in hosts]
     if all(isinstance(id, int) and id > 0 for id in lone_ids) and (len(hosts) > 1 or not workers[0].verified):
-        name, id = hosts[0].name, lone_ids[0]
+        name = hosts[0].name
+        id = lone_ids[0]
+        or_port = "; for an SSH port: port=22" if id == 22 else ""
         cautions.append(
             f"{name}:{id} means the one GPU with id {id}, whereas in MPI files it is a count. "
-            f"For a count, write: {name} slots={id}" + ("; for an SSH port: port=22" if id == 22 else "")
+            f"For a count, write: {name} slots={id}" + or_port
         )
     return cautions

@@ -18,15 +18,17 @@ def bind(
     """Each host's devices with their CPUs, and warnings about those that get none."""
     if chosen[0][0].uuid is None:
         return list(chosen), ["--bind numa has no effect, since it needs GPUs that NVML can see"]
-    bound, unbound = [], dict[str, list[str]]()
+    bound = []
+    unbound = dict[str, list[str]]()
     for host, inventory, devices in zip(hosts, inventories, chosen, strict=True):
-        near = {gpu["uuid"]: gpu["cpus"] for gpu in inventory.gpus} if inventory else {}
+        near = {}
+        if inventory:
+            near = {gpu["uuid"]: gpu["cpus"] for gpu in inventory.gpus}
         bound.append([replace(device, cpus=near.get(device.uuid or "") or "") for device in devices])
         for device in devices:
             if not (cpus := near.get(device.uuid or "")):
-                unbound.setdefault(_UNKNOWN if cpus is None else _OUTSIDE, []).append(
-                    f"{host.label}:{device.id}"
-                )
+                reason = _UNKNOWN if cpus is None else _OUTSIDE
+                unbound.setdefault(reason, []).append(f"{host.label}:{device.id}")
     return bound, [
         f"--bind numa leaves {wording.some(gpus)} unpinned, since {why}" for why, gpus in unbound.items()
     ]

@@ -11,7 +11,9 @@ def describe_memory(holder: Holder) -> str:
     """The GPU memory that it holds, as a further item of a list; empty if it holds none."""
     if holder["memory"] is None:
         return ", memory unknown"
-    return f", {wording.size(holder['memory'])}" if holder["memory"] else ""
+    if holder["memory"]:
+        return f", {wording.size(holder['memory'])}"
+    return ""
 
 
 def describe_holder(holder: Holder) -> str:

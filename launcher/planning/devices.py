@@ -24,7 +24,9 @@ class DeviceChooser:
 
     def choose(self, host: Host, inventory: Inventory | None, taken: set[str]) -> list[Device]:
         """`inventory` is None for a host that was not asked. `taken` holds UUIDs that earlier hosts got."""
-        slots = host.slots or (None if host.gpus else self._rules.nproc_per_node)
+        slots = host.slots or None
+        if not slots and not host.gpus:
+            slots = self._rules.nproc_per_node
         if self._rules.cpu:
             return [Device()] * (len(host.gpus) or slots or host.cpu_workers)
         if not self._rules.gpu_check or inventory is None:
@@ -35,8 +37,14 @@ class DeviceChooser:
             return self._listed(host, inventory)
         visible, lost = _within_mask(inventory)
         if lost and len(visible) < (slots or 1):
-            left = f"too few GPUs for {wording.count(slots, 'slot')}" if slots and visible else "no GPU"
-            remedy = f"Ask for {len(visible)}." if visible else "Remove the host, or use --cpu."
+            if slots and visible:
+                left = f"too few GPUs for {wording.count(slots, 'slot')}"
+            else:
+                left = "no GPU"
+            if visible:
+                remedy = f"Ask for {len(visible)}."
+            else:
+                remedy = "Remove the host, or use --cpu."
             problem = f"{host.label} has {left} left: {describe_lost(lost)}"
             return self._wrong(host.position, problem, f"{remedy} {LOST_GPU_REMEDY}")
         if lost:
@@ -85,7 +93,10 @@ class DeviceChooser:
         self, host: Host, slots: int, inventory: Inventory, visible: list[Gpu], taken: set[str]
     ) -> list[Device]:
         if slots > len(visible):
-            mask = "" if inventory.mask is None else f" within CUDA_VISIBLE_DEVICES={inventory.mask}"
+            if inventory.mask is None:
+                mask = ""
+            else:
+                mask = f" within CUDA_VISIBLE_DEVICES={inventory.mask}"
             problem = (
                 f"{host.label} has {wording.count(len(visible), 'GPU')}{mask}, too few for {slots} slots"
             )
@@ -127,7 +138,10 @@ class DeviceChooser:
             self._wrong(position, f"{wanted} fits several GPUs on {host.label}", "Write more of its UUID.")
         elif not matches and (lost := _lost_matching(wanted, inventory.lost)):
             healthy = wording.some([str(_id(gpu)) for gpu in _whole_or_instances(inventory.gpus)], 16)
-            remedy = f"Name only the healthy GPUs ({healthy})." if healthy else "Remove the host."
+            if healthy:
+                remedy = f"Name only the healthy GPUs ({healthy})."
+            else:
+                remedy = "Remove the host."
             problem = f"GPU {wanted} on {host.label} cannot be used: {describe_lost(lost)}"
             self._wrong(position, problem, f"{remedy} {LOST_GPU_REMEDY}")
         elif not matches:
@@ -139,7 +153,8 @@ class DeviceChooser:
             remedy = "Use an id that `nvidia-smi -L` shows there."
             if isinstance(wanted, int) and len(host.gpus) == 1:
                 remedy = f"Ids start at 0. If you meant a count, write: {host.name} slots={wanted}"
-                remedy += f"; for an SSH port: port={wanted}" if wanted >= 22 else ""
+                if wanted >= 22:
+                    remedy += f"; for an SSH port: port={wanted}"
             self._wrong(position, f"{host.label} has no GPU {wanted}; it has GPU {existing}", remedy)
         elif parts := _instances(matches[0], inventory.gpus):
             remedy = f"Name its instances: {', '.join(part['uuid'] for part in parts)}"
@@ -173,12 +188,18 @@ def within_allocation(inventory: Inventory, allocated: int) -> Inventory:
 def describe_lost(cards: Sequence[LostGpu]) -> str:
     """Says which cards do not answer, and with what error, or else for what fault they are avoided."""
     if not all(card["error"] for card in cards):
-        return "; ".join(
-            describe_lost([card]) if card["error"] else f"GPU {card['index']} {card['troubles'][0]['text']}"
-            for card in cards
-        )
+        faults = []
+        for card in cards:
+            if card["error"]:
+                faults.append(describe_lost([card]))
+            else:
+                faults.append(f"GPU {card['index']} {card['troubles'][0]['text']}")
+        return "; ".join(faults)
     indices = wording.spans(card["index"] for card in cards)
-    subject = f"GPU {indices} does" if len(cards) == 1 else f"GPUs {indices} do"
+    if len(cards) == 1:
+        subject = f"GPU {indices} does"
+    else:
+        subject = f"GPUs {indices} do"
     return f"{subject} not answer, with the error {wording.some(sorted({card['error'] for card in cards}))}"
 
 
@@ -211,7 +232,9 @@ def _lost_matching(wanted: GpuId, cards: Sequence[LostGpu]) -> list[LostGpu]:
         return [card for card in cards if card["index"] == wanted]
     prefix = wanted.lower()
     if not prefix.startswith("gpu-"):  # a lost card does not list its MIG instances
-        return list(cards) if prefix.startswith("mig-") else []
+        if prefix.startswith("mig-"):
+            return list(cards)
+        return []
     known = [card for card in cards if (card["uuid"] or "").lower().startswith(prefix)]
     return known or [card for card in cards if card["uuid"] is None]
 
@@ -228,7 +251,9 @@ def _instances(gpu: Gpu, gpus: Sequence[Gpu]) -> list[Gpu]:
 
 
 def _id(gpu: Gpu) -> GpuId:
-    return gpu["uuid"] if gpu["parent"] else gpu["index"]
+    if gpu["parent"]:
+        return gpu["uuid"]
+    return gpu["index"]
 
 
 def _cuda_numbers_alike(index: int, inventory: Inventory) -> bool:

@@ -22,7 +22,9 @@ def dialect_warnings(hosts: Sequence[Host], rules: PlanOptions) -> list[str]:
             f"{first.name} is taken as a host, but these look like the GPUs in Torque's $PBS_GPUFILE\n"
             f'  If so, pass --resources "$PBS_GPUFILE" inside the job, or write lines like {head[1]}:{ids}'
         ]
-    return [launch_node_note(hosts)] if launch_node_note(hosts) else []
+    if launch_node_note(hosts):
+        return [launch_node_note(hosts)]
+    return []
 
 
 def unused_count_warnings(hosts: Sequence[Host], rules: PlanOptions) -> list[str]:
@@ -32,7 +34,10 @@ def unused_count_warnings(hosts: Sequence[Host], rules: PlanOptions) -> list[str
     if not (wanted and overruling):
         return []
     first = overruling[0]
-    own = f"slots={first.slots}" if first.slots else wording.count(len(first.gpus), "GPU id")
+    if first.slots:
+        own = f"slots={first.slots}"
+    else:
+        own = wording.count(len(first.gpus), "GPU id")
     return [
         f"--nproc-per-node {wanted} has no effect on {wording.some([host.label for host in overruling])}: "
         f"a host's own line wins, and {first.label} has {own}\n"

@@ -95,7 +95,9 @@ def own_variables(plan: Plan, worker: Worker) -> dict[str, str]:
     if not worker.device.is_gpu:
         variables["CUDA_VISIBLE_DEVICES"] = variables["HIP_VISIBLE_DEVICES"] = ""
     elif worker.device.mask is not None:
-        seen = [worker] if worker.alone else plan.by_host[worker.host_index]
+        seen = plan.by_host[worker.host_index]
+        if worker.alone:
+            seen = (worker,)
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(str(other.device.mask) for other in seen)
         variables["CUDA_DEVICE_ORDER"] = _DEVICE_ORDER
         if worker.device.uuid is None:  # perhaps an AMD card, where this variable would win
@@ -164,7 +166,10 @@ def _nodes(plan: Plan) -> dict[str, tuple[Worker, ...]]:
     """The nodes as frameworks see them, under distinct names that are safe in a URL."""
     nodes: dict[str, tuple[Worker, ...]] = {}
     for on_host in plan.by_host:
-        for node in [(worker,) for worker in on_host] if on_host[0].alone else [on_host]:
+        groups = [on_host]
+        if on_host[0].alone:
+            groups = [(worker,) for worker in on_host]
+        for node in groups:
             name = re.sub(r"[^\w.-]", "-", node[0].host)
             if node[0].alone:
                 name += f"-rank{node[0].rank}"

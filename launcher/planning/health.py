@@ -13,7 +13,9 @@ _REMEDIES = {
 
 
 def remedy_for(kind: str, is_fault: bool) -> str:
-    return _RESET if is_fault else _REMEDIES.get(kind, _PASSING_XID)
+    if is_fault:
+        return _RESET
+    return _REMEDIES.get(kind, _PASSING_XID)
 
 
 def without(inventory: Inventory, faults: Mapping[str, Trouble]) -> Inventory:
@@ -24,4 +26,6 @@ def without(inventory: Inventory, faults: Mapping[str, Trouble]) -> Inventory:
         if gpu["uuid"] in faults
     ]
     kept = [gpu for gpu in inventory.gpus if not faults.keys() & {gpu["uuid"], gpu["parent"]}]
-    return inventory._replace(gpus=kept, lost=[*inventory.lost, *avoided]) if avoided else inventory
+    if avoided:
+        return inventory._replace(gpus=kept, lost=[*inventory.lost, *avoided])
+    return inventory

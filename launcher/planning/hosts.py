@@ -28,11 +28,15 @@ class Host:
     def label(self) -> str:
         """Tells apart hosts that share a name."""
         user = f"{self.user}@" if self.user else ""
-        return f"{user}{self.name}" + (f" port={self.port}" if self.port else "")
+        if self.port:
+            return f"{user}{self.name} port={self.port}"
+        return f"{user}{self.name}"
 
     @property
     def position(self) -> Position | None:
-        return self.positions[0] if self.positions else None
+        if self.positions:
+            return self.positions[0]
+        return None
 
 
 def with_gpus(host: Host, gpus: Sequence[GpuId]) -> Host:
@@ -54,7 +58,11 @@ def assigned_twice(gpu: GpuId, host: str, position: Position | None, earlier: st
 
 
 def _form(entry: Entry) -> str:
-    return "GPU ids" if entry.gpus else "slots=" if entry.slots else "neither ids nor slots="
+    if entry.gpus:
+        return "GPU ids"
+    if entry.slots:
+        return "slots="
+    return "neither ids nor slots="
 
 
 def _merge(entries: list[Entry], mistakes: list[Mistake]) -> Host:

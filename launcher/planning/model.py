@@ -43,7 +43,11 @@ class Device:
     @property
     def claim(self) -> str | None:
         """The key under which a run holds this GPU on its host."""
-        return self.uuid or (None if self.id is None else str(self.id))
+        if self.uuid:
+            return self.uuid
+        if self.id is None:
+            return None
+        return str(self.id)
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,9 @@ class Route(NamedTuple):
 
     def defaults(self) -> dict[str, str]:
         variables = {"GLOO_SOCKET_IFNAME": self.interface, "HOROVOD_GLOO_IFACE": self.interface}
-        return variables | ({"NCCL_SOCKET_IFNAME": "=" + ",".join(self.nccl_pin)} if self.nccl_pin else {})
+        if self.nccl_pin:
+            return variables | {"NCCL_SOCKET_IFNAME": "=" + ",".join(self.nccl_pin)}
+        return variables
 
 
 def hosts_to_test(source: int, hosts: int) -> list[int]:
@@ -65,7 +67,8 @@ def candidates(
             ":" not in each["address"],
         )
 
-    result, problems = [], []
+    result = []
+    problems = []
     for host, hello in zip(hosts, hellos, strict=True):
         asked = _asked_for(host, hello, interface)
         if asked is None:
@@ -77,7 +80,10 @@ def candidates(
                 f"{i['name']} ({i['address']})" for i in hello.interfaces if "%" not in i["address"]
             )
             wanted = host.settings.get("interface") or interface or host.settings.get("address")
-            lacks = f"has no interface {wanted} with an address" if wanted else "has no address of its own"
+            if wanted:
+                lacks = f"has no interface {wanted} with an address"
+            else:
+                lacks = "has no address of its own"
             problems.append(f"{host.label} {lacks}; it has {has}")
         result.append(sorted(asked, key=lambda each: (merit(each), str(_subnet(each))), reverse=True))
     if problems:
@@ -97,14 +103,17 @@ def choose_routes(
     options: Sequence[Sequence[Interface]],
     reached: Reachability,
 ) -> list[Route]:
-    incoming, one_machine = _by_target(reached), _is_one_machine(hellos)
-    routes, problems = [], []
+    incoming = _by_target(reached)
+    one_machine = _is_one_machine(hellos)
+    routes = []
+    problems = []
     for target, hello in enumerate(hellos):
         working = [each for each in options[target] if not _failure(each, incoming[target], one_machine)]
         if not working:
             problems += _blocked(hosts, target, options[target], incoming[target])
             continue
-        best, own = working[0], nccl_interfaces(hello)
+        best = working[0]
+        own = nccl_interfaces(hello)
         sound = [each["name"] for each in own if not _failure(each, incoming[target], one_machine)]
         pin: tuple[str, ...] = ()
         if not hello.nccl_configured and len(sound) < len(own):
@@ -113,7 +122,10 @@ def choose_routes(
             pin = tuple(name for name in sound if name in allowed) or (best["name"],)
         routes.append(Route(best["name"], best["address"], pin))
     if problems:
-        more = [f"... and {len(problems) - 12} more"] if len(problems) > 12 else []
+        if len(problems) > 12:
+            more = [f"... and {len(problems) - 12} more"]
+        else:
+            more = []
         remedy = "  Allow TCP on all ports between the job's hosts, or choose a network with interface=."
         raise Unreachable("\n".join([*problems[:12], *more, remedy]))
     return routes
@@ -123,8 +135,10 @@ def nccl_warnings(
     hosts: Sequence[Host], hellos: Sequence[Hello], routes: Sequence[Route], reached: Reachability
 ) -> list[str]:
     """At most one warning, about hosts where the user's own NCCL_SOCKET_IFNAME would fail."""
-    incoming, one_machine = _by_target(reached), _is_one_machine(hellos)
-    lines, remedy = [], ""
+    incoming = _by_target(reached)
+    one_machine = _is_one_machine(hellos)
+    lines = []
+    remedy = ""
     for target, (host, hello) in enumerate(zip(hosts, hellos, strict=True)):
         if not hello.nccl_configured:
             continue
@@ -135,27 +149,36 @@ def nccl_warnings(
             if (failure := _failure(each, incoming[target], one_machine))
         ]
         if failing or not selected:
-            what = (
-                f"{wording.some(failing, 3)}, which other hosts cannot reach" if failing else "no interface"
-            )
+            if failing:
+                what = f"{wording.some(failing, 3)}, which other hosts cannot reach"
+            else:
+                what = "no interface"
             lines.append(f"on {host.label}, NCCL_SOCKET_IFNAME={hello.nccl_ifname} selects {what}")
             remedy = remedy or (
                 f"  NCCL may fail or hang. Correct the value (on {host.label}, ={routes[target].interface} "
                 "works), or remove it from the environment and nccl.conf."
             )
-    more = [f"... and {len(lines) - 4} more"] if len(lines) > 4 else []
-    return ["\n".join([*lines[:4], *more, remedy])] if lines else []
+    if len(lines) > 4:
+        more = [f"... and {len(lines) - 4} more"]
+    else:
+        more = []
+    if not lines:
+        return []
+    return ["\n".join([*lines[:4], *more, remedy])]
 
 
 def describe_routes(hosts: Sequence[Host], routes: Sequence[Route]) -> str:
     each = [f"{h.name} {r.interface} ({r.address})" for h, r in zip(hosts, routes, strict=True)]
     pinned = [host.name for host, route in zip(hosts, routes, strict=True) if route.nccl_pin]
-    note = f"; NCCL's own choice fails on {wording.some(pinned)}, so it is pinned" if pinned else ""
+    note = ""
+    if pinned:
+        note = f"; NCCL's own choice fails on {wording.some(pinned)}, so it is pinned"
     return f"network: {wording.some(each, 4)}{note}"
 
 
 def _asked_for(host: Host, hello: Hello, interface: str | None) -> list[Interface] | None:
-    name, address = host.settings.get("interface", interface), host.settings.get("address")
+    name = host.settings.get("interface", interface)
+    address = host.settings.get("address")
     if not name and not address:
         return None
     owning = [
@@ -165,7 +188,9 @@ def _asked_for(host: Host, hello: Hello, interface: str | None) -> list[Interfac
         return owning
     named = [i for i in hello.interfaces if i["name"] == name and i["first"]]
     # An address that no interface has is translated on the way, so the interface must be named.
-    return [{**each, "address": hello.resolved or address} for each in named] if address else named
+    if address:
+        return [{**each, "address": hello.resolved or address} for each in named]
+    return named
 
 
 def _blocked(

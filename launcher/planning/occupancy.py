@@ -34,4 +34,6 @@ def _obstacle(gpu: Gpu, inventory: Inventory, own_run: str, is_in_own_use: bool)
 def hidden_memory(gpu: Gpu) -> int:
     """For a GPU without holders, the memory in use that a desktop does not explain; 0 if that is little."""
     unexplained = (gpu["used"] or 0) - gpu.get("desktop_memory", 0)
-    return unexplained if unexplained > _MOST_USED * (gpu["total"] or 0) else 0
+    if unexplained > _MOST_USED * (gpu["total"] or 0):
+        return unexplained
+    return 0

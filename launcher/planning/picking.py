@@ -36,13 +36,13 @@ class Offer(NamedTuple):
 
 def offers_of(hosts: Sequence[Host], inventories: Sequence[Inventory], least_memory: int) -> list[Offer]:
     """A GPU that two names lead to counts for the first."""
-    chooser, offers, seen = DeviceChooser(PlanOptions(), dry_run=False), [], set[str | None]()
+    chooser = DeviceChooser(PlanOptions(), dry_run=False)
+    offers = []
+    seen = set[str | None]()
     for host, inventory in zip(hosts, inventories, strict=True):
-        listed = (
-            chooser.choose(replace(host, slots=None, positions=host.positions[:1]), inventory, set())
-            if inventory.gpus
-            else []
-        )
+        listed = []
+        if inventory.gpus:
+            listed = chooser.choose(replace(host, slots=None, positions=host.positions[:1]), inventory, set())
         # A card that is sold as 16 GB reports a little less.
         fitting = [
             each
@@ -85,15 +85,19 @@ def pick(offers: Sequence[Offer], count: int) -> dict[int, list[Device]]:
 
 def _on_fewest_hosts(free: Sequence[list[Device]], count: int) -> dict[int, list[Device]]:
     """The last host is the smallest that will do, which leaves large ones whole for others."""
-    left, chosen = {host_index: devices for host_index, devices in enumerate(free) if devices}, {}
+    left = {host_index: devices for host_index, devices in enumerate(free) if devices}
+    chosen = {}
     while count and left:
         enough = [host_index for host_index, devices in left.items() if len(devices) >= count]
-        host_index = (
-            min(enough, key=lambda n: len(left[n])) if enough else max(left, key=lambda n: len(left[n]))
-        )
+        if enough:
+            host_index = min(enough, key=lambda n: len(left[n]))
+        else:
+            host_index = max(left, key=lambda n: len(left[n]))
         chosen[host_index] = left.pop(host_index)[:count]
         count -= len(chosen[host_index])
-    return {} if count else dict(sorted(chosen.items()))
+    if count:
+        return {}
+    return dict(sorted(chosen.items()))
 
 
 def most_possible(offers: Sequence[Offer]) -> int:
@@ -112,4 +116,5 @@ def describe_offers(offers: Sequence[Offer]) -> list[str]:
     more = []
     if len(taken) > _MOST_LINES:
         more.append(f"and {len(taken) - _MOST_LINES} more, which `launch gpus` shows")
-    return [f"free: {wording.some(free, _MOST_LINES) if free else 'none'}", *taken[:_MOST_LINES], *more]
+    listed = wording.some(free, _MOST_LINES) if free else "none"
+    return [f"free: {listed}", *taken[:_MOST_LINES], *more]

@@ -38,7 +38,10 @@ def of_the_group(plan: Plan, allocation: Allocation, outer: Mapping[str, str]) -
     """The variables that are the same for all workers of a group."""
     node_sizes = []
     for on_host in plan.by_host:
-        node_sizes += [1] * len(on_host) if on_host[0].alone else [len(on_host)]
+        if on_host[0].alone:
+            node_sizes += [1] * len(on_host)
+        else:
+            node_sizes.append(len(on_host))
     variables = {
         "SLURM_NTASKS": str(plan.world_size),
         "SLURM_NPROCS": str(plan.world_size),

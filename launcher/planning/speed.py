@@ -16,11 +16,15 @@ Links = Mapping[tuple[int, int], float]
 
 def usual(rates: Collection[float]) -> float:
     """The median. Of a few it is the best, since one slow host spoils half of their links."""
-    return sorted(rates)[len(rates) // 2] if len(rates) > 6 else max(rates)
+    if len(rates) > 6:
+        return sorted(rates)[len(rates) // 2]
+    return max(rates)
 
 
 def in_flops(rate: float) -> str:
-    return f"{rate / 1e12:.3g} TFLOP/s" if rate >= 1e12 else f"{rate / 1e9:.3g} GFLOP/s"
+    if rate >= 1e12:
+        return f"{rate / 1e12:.3g} TFLOP/s"
+    return f"{rate / 1e9:.3g} GFLOP/s"
 
 
 def slow_devices(plan: Plan, flops: Sequence[float], troubles: Mapping[str, list[str]]) -> list[Problem]:
@@ -33,9 +37,14 @@ def slow_devices(plan: Plan, flops: Sequence[float], troubles: Mapping[str, list
     slow = [each for each in plan.workers if flops[each.rank] * limit < peers[each.device.name]]
 
     def problem(worker: Worker) -> Problem:
-        rate, others = flops[worker.rank], peers[worker.device.name]
-        what = f"GPU {worker.gpu}" if worker.gpu is not None else f"the device of rank {worker.rank}"
-        what = what if plan.uses_gpus else f"the CPU of rank {worker.rank}"
+        rate = flops[worker.rank]
+        others = peers[worker.device.name]
+        if not plan.uses_gpus:
+            what = f"the CPU of rank {worker.rank}"
+        elif worker.gpu is None:
+            what = f"the device of rank {worker.rank}"
+        else:
+            what = f"GPU {worker.gpu}"
         lines = [f"{what} is slow: {in_flops(rate)}, where the others have {in_flops(others)}"]
         lines += [f"It {text}." for text in troubles.get(worker.device.uuid or "", ())]
         remedy = "The slowest sets the pace. Look for other work on it, check its cooling, or leave it out."

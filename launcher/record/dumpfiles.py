@@ -29,12 +29,16 @@ _WHERE_DUMPS_ARE = (
 
 
 class Unreadable(NamedTuple):
+    """A rank's dump file that could not be read, and why."""
+
     rank: int
     path: str
     reason: str
 
 
 class DumpSet(NamedTuple):
+    """The flight-recorder dumps of one job, by rank."""
+
     dumps: dict[int, Dump]
     unreadable: list[Unreadable]
     world_size: int
@@ -48,7 +52,7 @@ class DumpSet(NamedTuple):
 
 
 class _NotADump(Exception):
-    pass
+    """The file cannot be used as a dump. The message says why."""
 
 
 class _DataOnly(pickle.Unpickler):
@@ -78,7 +82,8 @@ def read_dumps(paths: Sequence[str]) -> DumpSet:
             raise Refused(
                 f"{path} would be rank {rank:,}, over the limit of {MAX_WORKERS:,}\n  End its name in its rank."
             )
-        dumps[rank], files[rank] = dump, path
+        dumps[rank] = dump
+        files[rank] = path
     if not dumps:
         reasons = "".join(f"\n  {each.path}: {each.reason}" for each in unreadable[:5])
         raise Refused(
@@ -97,7 +102,10 @@ def _files(paths: Sequence[str]) -> dict[str, int]:
     for path in paths:
         try:
             is_folder = stat.S_ISDIR(os.stat(path).st_mode)
-            files = [os.path.join(path, name) for name in sorted(os.listdir(path))] if is_folder else [path]
+            if is_folder:
+                files = [os.path.join(path, name) for name in sorted(os.listdir(path))]
+            else:
+                files = [path]
         except OSError as error:
             raise Refused(
                 f"cannot read {path}: {error.strerror}\n  Give the dumps, or their folder."
@@ -107,7 +115,10 @@ def _files(paths: Sequence[str]) -> dict[str, int]:
             if match and os.path.isfile(file):
                 found.setdefault(os.path.realpath(file), (file, int(match[2])))
             elif not is_folder:
-                problem = "is not a plain file" if match else "does not end in a rank"
+                if match:
+                    problem = "is not a plain file"
+                else:
+                    problem = "does not end in a rank"
                 raise Refused(f"{file} {problem}\n  Dumps have names such as trace_3 or trace_3.json.")
     return dict(found.values())
 
@@ -138,11 +149,16 @@ def _read(path: str) -> Dump:
 
 def _dump_or_reason(data: bytes) -> Dump | str:
     try:
-        document = _DataOnly(io.BytesIO(data)).load() if data.startswith(pickle.PROTO) else json.loads(data)
+        if data.startswith(pickle.PROTO):
+            document = _DataOnly(io.BytesIO(data)).load()
+        else:
+            document = json.loads(data)
     except _NotADump as error:
         return str(error)
     except Exception:  # a damaged pickle can raise almost anything
-        return "it is cut off or damaged, or is neither a pickle nor JSON" if data else "it is empty"
+        if data:
+            return "it is cut off or damaged, or is neither a pickle nor JSON"
+        return "it is empty"
     try:
         dump = summarise(document)
     except Malformed:

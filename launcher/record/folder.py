@@ -28,9 +28,9 @@ _ASIDE = "launch-"
 
 def runs_dir() -> str:
     state = os.environ.get("XDG_STATE_HOME", "")
-    return os.path.join(
-        state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "launcher", "runs"
-    )
+    if not os.path.isabs(state):
+        state = os.path.expanduser("~/.local/state")
+    return os.path.join(state, "launcher", "runs")
 
 
 def runs_dirs() -> list[str]:
@@ -50,7 +50,9 @@ def task_log(task: int) -> str:
 
 def task_folder(task: int, tries: int) -> str:
     """The run folder of a task that is a job of its own."""
-    return f"tasks/{task}" + f"-retry-{tries}" * bool(tries)
+    if tries:
+        return f"tasks/{task}-retry-{tries}"
+    return f"tasks/{task}"
 
 
 def trace_part(rank: int) -> str:
@@ -59,6 +61,8 @@ def trace_part(rank: int) -> str:
 
 
 class RunFolder(NamedTuple):
+    """Names, reads and writes the files in one run's folder."""
+
     path: str
 
     def file(self, name: str) -> str:
@@ -70,9 +74,10 @@ class RunFolder(NamedTuple):
 
     def write(self, name: str, content: bytes) -> None:
         """Replaces a document at one stroke. If the job has taken its name, ours goes beside it."""
-        target = (
-            _ASIDE + name if self.is_displaced(name) or os.path.exists(self.file(_ASIDE + name)) else name
-        )
+        if self.is_displaced(name) or os.path.exists(self.file(_ASIDE + name)):
+            target = _ASIDE + name
+        else:
+            target = name
         with open(self.file(f".{name}"), "wb", opener=private) as file:
             file.write(content)
         os.replace(self.file(f".{name}"), self.file(target))
@@ -114,7 +119,9 @@ class RunFolder(NamedTuple):
             raise Refused(
                 f"{self.file(file_name)} is in a format that this version does not know\n  Upgrade launch."
             )
-        return document if DOCUMENTS.get(name, set()) <= document.keys() else None
+        if DOCUMENTS.get(name, set()) <= document.keys():
+            return document
+        return None
 
 
 def private(path: str, flags: int) -> int:

@@ -30,10 +30,10 @@ def cut_out(log: str, first: int, last: int, put_in: int) -> None:
             skipped = b""
             while entry := _read_entry(old):
                 offset, second = entry
-                line = b"%d %d\n" % (
-                    offset if offset < first else max(offset, last) - last + first + put_in,
-                    second,
-                )
+                moved = offset
+                if offset >= first:
+                    moved = max(offset, last) - last + first + put_in
+                line = b"%d %d\n" % (moved, second)
                 if first <= offset <= last:
                     skipped = line
                 else:
@@ -55,7 +55,9 @@ def has_times(log: str) -> bool:
 
 def stamper(log: str) -> Callable[[int, bytes], bytes]:
     """Returns a function that puts the local time before each of the lines which begin at an offset."""
-    position, second, latest = 0, 0, 0
+    position = 0
+    second = 0
+    latest = 0
 
     def stamp(offset: int, lines: bytes) -> bytes:
         nonlocal position, second, latest
@@ -78,4 +80,6 @@ def stamper(log: str) -> Callable[[int, bytes], bytes]:
 def _read_entry(file: BinaryIO) -> tuple[int, int] | None:
     words = (line := file.readline(64)).split()
     is_whole = line.endswith(b"\n") and len(words) == 2 and all(map(bytes.isdigit, words))
-    return (int(words[0]), int(words[1])) if is_whole else None
+    if is_whole:
+        return int(words[0]), int(words[1])
+    return None

@@ -43,10 +43,14 @@ def read_log(
 ) -> Iterator[bytes]:
     """Goes on for as long as the log may grow. Yields whole lines, unless one is very long."""
     stamp = log_times.stamper(path) if with_times else lambda _, lines: lines
-    rest, end = b"", 0
+    rest = b""
+    end = 0
     for block, end in _blocks(path, last_lines, may_grow):
         rest += block
-        cut = len(rest) if len(rest) > 4 * _BLOCK else rest.rfind(b"\n") + 1
+        if len(rest) > 4 * _BLOCK:
+            cut = len(rest)
+        else:
+            cut = rest.rfind(b"\n") + 1
         yield stamp(end - len(rest), rest[:cut])
         rest = rest[cut:]
     yield rest and stamp(end - len(rest), rest)
@@ -71,7 +75,8 @@ def _blocks(path: str, last_lines: int | None, may_grow: Callable[[], bool]) -> 
                 if not growing:
                     return
                 time.sleep(_FOLLOW_INTERVAL)
-            size, (head_ends, tail_begins) = file.tell(), _cut(file)
+            size = file.tell()
+            head_ends, tail_begins = _cut(file)
             position = head_ends + len(_GAP) + size - tail_begins
 
 
@@ -92,7 +97,8 @@ def _start_of_last(file: BinaryIO, lines: int | None) -> int:
         block = file.read(end - start)
         if block.count(b"\n") > lines:
             return start + len(block.rsplit(b"\n", lines + 1)[0]) + 1
-        lines, end = lines - block.count(b"\n"), start
+        lines = lines - block.count(b"\n")
+        end = start
     return 0
 
 

@@ -52,7 +52,10 @@ class Recorder:
         self._second = 0
         self._timed: set[str] = set()
         """The logs whose time has been noted in that second."""
-        self.folder = self._use_chosen(chosen, listed, resumes) if chosen else self._use_default(resumes)
+        if chosen:
+            self.folder = self._use_chosen(chosen, listed, resumes)
+        else:
+            self.folder = self._use_default(resumes)
         self._lock: int | None = None
         with debuglog.suppress(OSError):
             runtime.remove(launcher_file(run_id, "lock"))  # a launcher that was taken over from may hold it
@@ -102,14 +105,15 @@ class Recorder:
             raise Refused(
                 f"cannot use {chosen} as the run's folder: {error.strerror}\n  Choose another."
             ) from None
-        for runs_dir in runs_dirs() if listed else ():
-            entry = os.path.join(runs_dir, self._run_id)
-            with debuglog.suppress(OSError):
-                os.makedirs(runs_dir, 0o700, exist_ok=True)
-                if os.path.realpath(entry) != os.path.realpath(folder.path):
-                    os.symlink(folder.path, entry)
-                self.is_listed = True
-                break
+        if listed:
+            for runs_dir in runs_dirs():
+                entry = os.path.join(runs_dir, self._run_id)
+                with debuglog.suppress(OSError):
+                    os.makedirs(runs_dir, 0o700, exist_ok=True)
+                    if os.path.realpath(entry) != os.path.realpath(folder.path):
+                        os.symlink(folder.path, entry)
+                    self.is_listed = True
+                    break
         return folder
 
     def _use_default(self, resumes: bool) -> RunFolder:

@@ -52,7 +52,9 @@ class Run:
     @property
     def slurm_job(self) -> str | None:
         job = str(self.about.slurm_job)
-        return job if job.isdecimal() else None  # it becomes an argument of Slurm's commands
+        if job.isdecimal():  # it becomes an argument of Slurm's commands
+            return job
+        return None
 
     @property
     def slurm_name(self) -> str | None:
@@ -63,7 +65,9 @@ class Run:
     def slurm_array(self) -> str | None:
         """The id of the array, if the run's job is an element of one."""
         element = self.about.slurm_array_id
-        return element.partition("_")[0] if element else None
+        if element:
+            return element.partition("_")[0]
+        return None
 
     def is_in_slurm_job(self, name: str) -> bool:
         """Takes the id of a job, an array or an array's element."""
@@ -89,7 +93,9 @@ class Run:
 
     @property
     def _slurm_state(self) -> JobState | None:
-        return controller.recent_state_of(str(self.slurm_job)) if self.is_known_to_slurm else None
+        if not self.is_known_to_slurm:
+            return None
+        return controller.recent_state_of(str(self.slurm_job))
 
     @property
     def _is_current(self) -> bool:
@@ -103,8 +109,12 @@ class Run:
     def launcher_is_alive(self) -> bool | None:
         """None where that cannot be told, as for a run from another machine."""
         if not self.launched_here:
-            state = self._slurm_state if self.written_outcome == "running" else None
-            return False if state and state.has_left(self.slurm_restarts) and self._is_current else None
+            state = None
+            if self.written_outcome == "running":
+                state = self._slurm_state
+            if state and state.has_left(self.slurm_restarts) and self._is_current:
+                return False
+            return None
         with debuglog.suppress(OSError):
             if (is_locked := runtime.is_locked(launcher_file(self.id, "lock"))) is not None:
                 return is_locked
@@ -134,7 +144,9 @@ class Run:
         written = self.written_outcome
         if from_slurm := self._verdict_from_slurm(written, alive):
             return from_slurm.verdict.outcome
-        return "launcher-lost" if written == "running" and alive is False else written
+        if written == "running" and alive is False:
+            return "launcher-lost"
+        return written
 
     def _verdict_from_slurm(self, written: str, launcher_is_alive: bool | None) -> Conclusion | None:
         """Slurm's word, where the launcher was killed before it gave its own, or no next launcher has come."""
@@ -143,11 +155,10 @@ class Run:
         ending = state and (state.is_over or written == "running") and state.ending(self.slurm_restarts)
         if not ending or (ending is Ending.UNKNOWN and written == "running" and self.launched_here):
             return None
-        how = (
-            "The launcher was killed before it could say more."
-            if written == "running"
-            else "It had been requeued."
-        )
+        if written == "running":
+            how = "The launcher was killed before it could say more."
+        else:
+            how = "It had been requeued."
         return describe_slurm_ending(ended_by_slurm(ending), str(self.slurm_name), ending.value).with_lines(
             how
         )
@@ -192,7 +203,10 @@ class Run:
     def remove(self) -> None:
         """A folder that the user chose may hold more than the run, and only leaves the list."""
         for entry in filter(os.path.lexists, (os.path.join(parent, self.id) for parent in runs_dirs())):
-            os.unlink(entry) if os.path.islink(entry) else shutil.rmtree(entry)
+            if os.path.islink(entry):
+                os.unlink(entry)
+            else:
+                shutil.rmtree(entry)
         if self.launched_here:
             with debuglog.suppress(OSError):
                 runtime.remove(launcher_file(self.id, "lock"), launcher_file(self.id, "socket"))
@@ -212,7 +226,9 @@ class Run:
 
     def plan(self) -> Plan | None:
         document = self.folder.read("plan.json")
-        return Plan.from_json(document) if document else None
+        if document:
+            return Plan.from_json(document)
+        return None
 
     def events(self) -> Iterator[Event]:
         for line in self.folder.journal_lines():
@@ -279,7 +295,9 @@ def find_live_run() -> Run:
     if len(runs) > 1:
         lines = [wording.clip(f"launch stop {run.id}  # {shlex.join(run.about.command)}", 76) for run in runs]
         raise Refused("\n  ".join([f"{len(runs)} runs are live; say which one to stop", *lines]))
-    return runs[0] if runs else find_run(None)
+    if runs:
+        return runs[0]
+    return find_run(None)
 
 
 def find_latest_run_of_job(job: str | None) -> Run:

@@ -18,7 +18,9 @@ def _share(on_host: tuple[Worker, ...], hosts: int) -> str:
     indices = [worker.gpu for worker in on_host if isinstance(worker.gpu, int)]
     if len(indices) == len(on_host):
         return f" (GPU {wording.spans(indices)})"
-    return f" ({len(on_host)})" if hosts > 1 else ""
+    if hosts > 1:
+        return f" ({len(on_host)})"
+    return ""
 
 
 def listing(plan: Plan) -> str:
@@ -34,7 +36,12 @@ def listing(plan: Plan) -> str:
 def _device(worker: Worker) -> str:
     if not worker.device.is_gpu:
         return "CPU"
-    name = (
-        "a GPU" if worker.gpu is None else f"GPU {worker.gpu}" if isinstance(worker.gpu, int) else worker.gpu
-    )
-    return f"{name} ({worker.device.name if worker.verified else 'not verified'})"
+    if worker.gpu is None:
+        name = "a GPU"
+    elif isinstance(worker.gpu, int):
+        name = f"GPU {worker.gpu}"
+    else:
+        name = worker.gpu
+    if not worker.verified:
+        return f"{name} (not verified)"
+    return f"{name} ({worker.device.name})"

@@ -73,12 +73,16 @@ def is_in_reach(cluster: str | None) -> bool:
 def kill_wait() -> float:
     """The seconds from Slurm's SIGTERM to its SIGKILL."""
     seconds = _setting("KillWait")
-    return float(seconds) if seconds.isdecimal() else _USUAL_KILL_WAIT
+    if seconds.isdecimal():
+        return float(seconds)
+    return _USUAL_KILL_WAIT
 
 
 def _setting(name: str) -> str:
     found = re.search(rf"(?m)^{name} *= *(\S+)", _configuration())
-    return found[1] if found else ""
+    if found:
+        return found[1]
+    return ""
 
 
 @functools.cache
@@ -91,5 +95,7 @@ def _configuration() -> str:
 def _from_the_accounts(job: str) -> JobState:
     with debuglog.suppress(SlurmError, IndexError):
         state = JobState(run("sacct", "--allocations", "-nP", "--format=State", f"--jobs={job}").split()[0])
-        return state if state.is_over else FORGOTTEN
+        if state.is_over:
+            return state
+        return FORGOTTEN
     return FORGOTTEN

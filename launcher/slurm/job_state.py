@@ -53,6 +53,8 @@ _ENDINGS = {
 
 
 class JobState(NamedTuple):
+    """The fields of `scontrol show job` that matter to a run."""
+
     state: str
     reason: str = ""
     restarts: int = 0

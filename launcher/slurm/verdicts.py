@@ -33,5 +33,6 @@ def ended_by_slurm(ending: Ending, before: Verdict | None = None) -> Verdict:
     cause, code = _CAUSES_AND_CODES[ending]
     if before and isinstance(before.grounds, StopRequested) and before.grounds.stall:
         return Verdict(cause, code, culprits=before.culprits)
-    remedies = (Remedy.USE_REQUEUE,) if ending is Ending.TIME_LIMIT else ()
-    return Verdict(cause, code, remedies=remedies)
+    if ending is Ending.TIME_LIMIT:
+        return Verdict(cause, code, remedies=(Remedy.USE_REQUEUE,))
+    return Verdict(cause, code)

@@ -12,6 +12,8 @@ GpuId = int | str
 
 
 class Entry(NamedTuple):
+    """One host as one line of a resource file gives it. A line with a host range makes several."""
+
     position: Position
     host: str
     user: str | None = None

@@ -9,9 +9,13 @@ _RANGE = re.compile(r"\s*([0-9]{1,18})\s*(?:-\s*([0-9]{1,18})\s*)?")
 
 
 class BadRange(ValueError):
+    """A host range that cannot be expanded. `offset` is the index of the mistake in its text."""
+
     def __init__(self, offset: int, problem: str, remedy: str) -> None:
         super().__init__(problem)
-        self.offset, self.problem, self.remedy = offset, problem, remedy
+        self.offset = offset
+        self.problem = problem
+        self.remedy = remedy
 
 
 class HostPattern:
@@ -41,7 +45,8 @@ def _ranges(text: str, offset: int) -> list[tuple[range, int]]:
         match = _RANGE.fullmatch(part)
         if not match:
             raise BadRange(offset, "this is not a range of numbers", "Write it like node[01-04,07].")
-        low, high = match[1], match[2] or match[1]
+        low = match[1]
+        high = match[2] or match[1]
         if int(low) > int(high):
             raise BadRange(offset, "this range runs backwards", f"Write {high}-{low}.")
         ranges.append((range(int(low), int(high) + 1), len(low)))

@@ -12,4 +12,8 @@ class InlineHosts(str):
 
     def as_lines(self) -> str:
         """Each word begins a line, unless it is a setting, `spare`, or more of the GPU ids."""
-        return "".join((" " if _GOES_ON.match(word) else "\n") + word for word in _WORD.findall(self)).strip()
+        text = ""
+        for word in _WORD.findall(self):
+            separator = " " if _GOES_ON.match(word) else "\n"
+            text += separator + word
+        return text.strip()

@@ -19,7 +19,10 @@ def unused_allocation(environment: Mapping[str, str]) -> str:
     for scheduler, sign, variables in _SCHEDULERS:
         files = [name for name in variables if os.path.isfile(environment.get(name, ""))]
         if sign in environment and (files := [name for name in files if os.path.getsize(environment[name])]):
-            count = "" if files[0] == "PBS_GPUFILE" else " --nproc-per-node N, where N is the GPUs on each"
+            if files[0] == "PBS_GPUFILE":
+                count = ""
+            else:
+                count = " --nproc-per-node N, where N is the GPUs on each"
             return (
                 f"this is a {scheduler} job, but only this machine is used\n"
                 f'  For its hosts, add: --resources "${files[0]}"{count}\n'

@@ -10,6 +10,8 @@ from launcher.spec.hostlist import HostPattern
 
 
 class Allocation(NamedTuple):
+    """The nodes that Slurm has given a job, and how many tasks each has."""
+
     job: str
     tasks: dict[str, int]
     """For each node, in Slurm's order."""
@@ -33,7 +35,8 @@ class SlurmJob(NamedTuple):
 def read_job(env: Mapping[str, str]) -> SlurmJob | None:
     if not env.get("SLURM_JOB_ID", "").isdecimal():
         return None
-    restarts, task = env.get("SLURM_RESTART_COUNT", ""), env.get("SLURM_ARRAY_TASK_ID")
+    restarts = env.get("SLURM_RESTART_COUNT", "")
+    task = env.get("SLURM_ARRAY_TASK_ID")
     return SlurmJob(
         id=env["SLURM_JOB_ID"],
         array_id=f"{env.get('SLURM_ARRAY_JOB_ID')}_{task}" if task else None,
@@ -80,7 +83,9 @@ def gpus_to_ask_for(job: str) -> dict[str, int]:
     A step inherits the job's request, which is right if that was made by node. One made by task would give the agent
     one task's GPUs, and one for the whole job cannot be met on a single node.
     """
-    return allocated_gpus(job) if re.search(r"TresPer(Job|Task|Socket)=\S*gpu", job) else {}
+    if re.search(r"TresPer(Job|Task|Socket)=\S*gpu", job):
+        return allocated_gpus(job)
+    return {}
 
 
 def allocated_gpus(job: str) -> dict[str, int]:

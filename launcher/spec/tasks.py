@@ -11,7 +11,8 @@ _BEFORE_COMMENT = re.compile(r"""(?:"(?:\\.|[^"\\])*"|'[^']*'|\\.|(?<=\S)#|[^#])
 
 
 def parse_tasks(text: str, file: str) -> tuple[tuple[str, ...], ...]:
-    tasks, mistakes = [], []
+    tasks = []
+    mistakes = []
     for number, line in enumerate(split_lines(text), 1):
         line = re.sub("[\u00a0\udca0]", " ", line.lstrip("\ufeff"))
         try:

@@ -21,6 +21,8 @@ _PIPE_WAIT = 3.0  # for a named pipe or a device, to which nothing may ever writ
 
 
 class Position(NamedTuple):
+    """A line and column in an input file, both counted from 1, with the text of that line."""
+
     file: str
     line: int
     column: int
@@ -34,16 +36,18 @@ class Position(NamedTuple):
 
     def excerpt(self) -> str:
         """The line, and a caret under the column."""
-        start = max(0, self.column - 1 - _SHOWN_COLUMNS // 2) if len(self.text) > _SHOWN_COLUMNS else 0
-        shown = "".join(
-            c if c.isprintable() else " " if c.isspace() else "?" for c in self.text[start:][:200]
-        )
+        start = 0
+        if len(self.text) > _SHOWN_COLUMNS:
+            start = max(0, self.column - 1 - _SHOWN_COLUMNS // 2)
+        shown = "".join(map(_printable, self.text[start:][:200]))
         before = shown[: self.column - 1 - start]
         width = sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in before)
         return f"    {wording.clip(shown, _SHOWN_COLUMNS).rstrip()}\n    {' ' * width}^"
 
 
 class Mistake(NamedTuple):
+    """An error in the user's input: where it is, what is wrong, and how to fix it."""
+
     position: Position | None
     problem: str
     remedy: str
@@ -51,7 +55,9 @@ class Mistake(NamedTuple):
     def __str__(self) -> str:
         if self.position is None:
             return f"{self.problem}\n  {self.remedy}"
-        excerpt = f"{self.position.excerpt()}\n" if self.position.text else ""
+        excerpt = ""
+        if self.position.text:
+            excerpt = f"{self.position.excerpt()}\n"
         return f"{self.position}: {self.problem}\n{excerpt}  {self.remedy}"
 
 
@@ -62,9 +68,7 @@ def refuse_if_any(mistakes: Sequence[Mistake]) -> None:
     distinct = {
         (mistake.position, mistake.remedy if mistake.position else mistake): mistake for mistake in mistakes
     }
-    ordered = sorted(
-        distinct.values(), key=lambda m: (m.position.line, m.position.column) if m.position else (0, 0)
-    )
+    ordered = sorted(distinct.values(), key=_line_and_column)
     shown = [str(mistake) for mistake in ordered[:_MOST_MISTAKES_SHOWN]]
     if len(ordered) > len(shown):
         shown.append(f"... and {wording.count(len(ordered) - len(shown), 'more mistake')}")
@@ -91,7 +95,10 @@ def split_lines(text: str) -> list[str]:
 
 def read_text(path: str, kind: str) -> str:
     """Reads a file or a pipe, with limits on its size and on the wait. `kind` is what messages call it."""
-    wait = _COMMAND_WAIT if _INHERITED_STREAM.fullmatch(path) else _PIPE_WAIT
+    if _INHERITED_STREAM.fullmatch(path):
+        wait = _COMMAND_WAIT
+    else:
+        wait = _PIPE_WAIT
     try:
         data = _read_within(path, wait)
     except OSError as error:
@@ -127,3 +134,17 @@ def _read_within(path: str, seconds: float) -> bytes | None:
                 break
             data += piece or b""
     return bytes(data)
+
+
+def _printable(character: str) -> str:
+    if character.isprintable():
+        return character
+    if character.isspace():
+        return " "
+    return "?"
+
+
+def _line_and_column(mistake: Mistake) -> tuple[int, int]:
+    if mistake.position is None:
+        return 0, 0
+    return mistake.position.line, mistake.position.column

@@ -44,18 +44,27 @@ def open_context(
     loop: asyncio.AbstractEventLoop | None = None,
 ) -> RunContext:
     """Makes or reopens the run's folder. `loop` is the run's, for a caller in another thread."""
-    folder, is_reopened, earlier = options.run_dir, takeover is not None, []
-    clock, job = RunningClock(), None
+    folder = options.run_dir
+    is_reopened = takeover is not None
+    earlier = []
+    clock = RunningClock()
+    job = None
     if takeover:
         run_id, started, options = takeover.handover.spec
         began = clock.real() - takeover.elapsed
     else:
         # Read once: the working folder may hang or vanish while the job runs.
-        options, job = pinned(options), options.slurm
-        run_id, started, began = os.urandom(5).hex(), time.time(), clock.real()
+        job = options.slurm
+        options = pinned(options)
+        run_id = os.urandom(5).hex()
+        started = time.time()
+        began = clock.real()
     if job and job.restarts and (options.requeue or folder) and (run := requeued.earlier_run(options, job)):
-        run_id, started, earlier = run.id, run.about.started, requeued.attempts_of(run)
-        folder, is_reopened = run.folder.path, True
+        run_id = run.id
+        started = run.about.started
+        earlier = requeued.attempts_of(run)
+        folder = run.folder.path
+        is_reopened = True
         if earlier:
             began -= earlier[-1]["ended"]
     loop = loop or asyncio.get_running_loop()

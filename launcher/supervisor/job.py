@@ -73,12 +73,16 @@ class Job:
     @property
     def attempt(self) -> Attempt | None:
         """The one whose workers are running or being stopped."""
-        return self._supervisor.attempt if self._supervisor.phase in WITH_WORKERS else None
+        if self._supervisor.phase in WITH_WORKERS:
+            return self._supervisor.attempt
+        return None
 
     @property
     def results(self) -> dict[int, bytearray]:
         """What each rank's function returned in the last attempt, still pickled."""
-        return self._supervisor.attempt.results if self._supervisor.attempt else {}
+        if not self._supervisor.attempt:
+            return {}
+        return self._supervisor.attempt.results
 
     async def run(self, only_to_stop: bool = False, hurry: bool = False) -> Report:
         """Supervises the run to its end, and returns the report."""
@@ -163,7 +167,10 @@ class Job:
         report = self._build_report(conclusion)
         if conclusion.verdict.outcome != "taken-over" and not self._has_told_the_end:
             self._has_told_the_end = True
-            event = "restart" if conclusion.verdict.outcome == "requeued" else "end"
+            if conclusion.verdict.outcome == "requeued":
+                event = "restart"
+            else:
+                event = "end"
             outcome = {key: report[key] for key in ("outcome", "cause", "exit_code", "restarts")}
             self._notifier.tell(event, report["summary"], report["culprits"], **outcome)
         return report

@@ -54,7 +54,8 @@ class Recovery:
         for link in self._newcomers:
             link.send(p.Exit())
         self._absent.add(self._newcomers.values())
-        self._newcomers, self._takes_newcomers = {}, self._takes_newcomers and not had_any
+        self._newcomers = {}
+        self._takes_newcomers = self._takes_newcomers and not had_any
         return had_any
 
     def may_try_again(self) -> bool:
@@ -80,7 +81,8 @@ class Recovery:
 
     async def _await_enough_hosts(self) -> None:
         """A host index may have been given up for a host that had returned, and that host may then fail to start."""
-        clock, least = self._env.clock, self._options.min_workers or 0
+        clock = self._env.clock
+        least = self._options.min_workers or 0
         while (
             self._workers_on(self._remaining) + sum(each.workers for each in self._newcomers.values()) < least
         ):
@@ -101,13 +103,16 @@ class Recovery:
         ]
 
     async def _restore(self, old: Link) -> None:
-        pool, state, options = self._pool, self._attempt.state, self._options
+        pool = self._pool
+        state = self._attempt.state
+        options = self._options
         began = self._env.clock.now()
         spare_at = max(self._ended_by(old), began + max(0, silence_limit(options.peer_timeout) - old.silence))
         patience = _TIMEOUTS_WAITED * options.peer_timeout
         give_up_at = max(began, self._ended_by(old)) + patience
         while not (old.index in self._dropped or self._is_ready(old)):
-            link, now = pool.links[old.index], self._env.clock.now()
+            link = pool.links[old.index]
+            now = self._env.clock.now()
             teardown = state.teardowns.get(old.index)
             if teardown and teardown.survivors:
                 raise Refused("processes of the last attempt are still running")
@@ -127,10 +132,16 @@ class Recovery:
                 continue
             if pool.hears_nobody and link.silence < options.launcher_timeout:
                 give_up_at = max(give_up_at, now + patience)
+            deadline = give_up_at
+            if link.state is HostState.HEARD:
+                deadline += kill_wait(state.plan.uses_gpus)
             # A host that is back, and whose killed workers are slow to go, is worth the wait.
-            if now > give_up_at + (kill_wait(state.plan.uses_gpus) if link.state is HostState.HEARD else 0):
+            if now > deadline:
                 raise Unreachable(self._why_not(old))
-            await (asyncio.sleep(_RETRY_PAUSE) if is_due else pool.changed())
+            if is_due:
+                await asyncio.sleep(_RETRY_PAUSE)
+            else:
+                await pool.changed()
 
     def _is_ready(self, old: Link) -> bool:
         link = self._pool.links[old.index]
@@ -175,9 +186,14 @@ class Recovery:
         if old.host.label not in self._said:
             self._said.add(old.host.label)
             left = wording.duration(max(0, seconds))
-            sequel = "a spare can take over" if self._spares else "the job can go on without it"
+            if self._spares:
+                sequel = "a spare can take over"
+            else:
+                sequel = "the job can go on without it"
             may_go_on = (self._spares or self._can_do_without(old)) and self._ends_by_itself(old)
-            then = f"; in {left} its workers must have ended, and {sequel}" if may_go_on else ""
+            then = ""
+            if may_go_on:
+                then = f"; in {left} its workers must have ended, and {sequel}"
             self._env.say(f"trying {old.host.label} again{then}", "")
 
     def _say_once(self, text: str, level: str) -> None:
@@ -188,12 +204,15 @@ class Recovery:
     def _why_not(self, old: Link) -> str:
         if (self._spares or self._options.min_workers) and not self._is_clear(old):
             return f"{old.host.label} did not come back, and its workers may still be running"
-        too_few = "; without it there would be fewer than --min-workers" if self._options.min_workers else ""
+        too_few = ""
+        if self._options.min_workers:
+            too_few = "; without it there would be fewer than --min-workers"
         return f"{old.host.label} did not come back, and there is no spare left{too_few}"
 
     async def _avoid_lost_gpus(self) -> bool:
         """Returns whether a planned GPU is lost or faulty. A spare replaces a host that has too few left."""
-        pool, plan = self._pool, self._attempt.state.plan
+        pool = self._pool
+        plan = self._attempt.state.plan
         if plan.workers[0].device.uuid is None:
             return False
 
@@ -211,7 +230,9 @@ class Recovery:
 
     async def _move_off_gpus(self, link: Link, inventory: p.Inventory) -> bool:
         """A lost GPU must be left. One that has had a fault and still answers is left if that can be done."""
-        state, old, rules = self._attempt.state, self._attempt.links[link.index], self._options.rules
+        state = self._attempt.state
+        old = self._attempt.links[link.index]
+        rules = self._options.rules
         workers = state.plan.by_host[link.index]
         faults = {
             each.uuid: p.Trouble(kind=each.kind, text=each.text, is_fault=True)
@@ -259,7 +280,9 @@ class Recovery:
     async def _use_spare(self, old: Link) -> bool:
         """Puts the first spare that fits and can be reached in the place of `old`. Returns whether there was one."""
         workers = self._attempt.state.plan.by_host[old.index]
-        slots = len(workers) // (self._options.rules.workers_per_gpu if workers[0].device.is_gpu else 1)
+        slots = len(workers)
+        if workers[0].device.is_gpu:
+            slots //= self._options.rules.workers_per_gpu
         for spare in list(self._spares):
             if spare not in self._spares:  # another lost host has taken it meanwhile
                 continue
@@ -303,6 +326,6 @@ def with_slots(spare: Host, slots: int) -> Host | None:
     """
     if (len(spare.gpus) or spare.slots or slots) < slots:
         return None
-    return dataclasses.replace(
-        spare, spare=False, gpus=spare.gpus[:slots], slots=None if spare.gpus else slots
-    )
+    if spare.gpus:
+        return dataclasses.replace(spare, spare=False, gpus=spare.gpus[:slots], slots=None)
+    return dataclasses.replace(spare, spare=False, slots=slots)

@@ -98,7 +98,10 @@ class Supervisor(HostListener):
         self._is_hurried = False
 
     def start(self) -> None:
-        self._fire(Trigger.TAKE_OVER if isinstance(self._source, Takeover) else Trigger.LAUNCH)
+        if isinstance(self._source, Takeover):
+            self._fire(Trigger.TAKE_OVER)
+        else:
+            self._fire(Trigger.LAUNCH)
 
     async def run(self) -> Conclusion:
         """Takes the run through its phases, and dismisses the agents."""
@@ -195,7 +198,9 @@ class Supervisor(HostListener):
     def _after_failure(self, error: LaunchError) -> Trigger:
         if self.phase is RunPhase.OVER:
             return Trigger.GIVE_UP
-        recovery = self._recovery if self.phase is RunPhase.PREPARING else None
+        recovery = None
+        if self.phase is RunPhase.PREPARING:
+            recovery = self._recovery
         if recovery and (
             recovery.turn_away_newcomers() or (isinstance(error, Unreachable) and recovery.may_try_again())
         ):
@@ -235,7 +240,10 @@ class Supervisor(HostListener):
     def _note_folders(self, hellos: Iterable[p.Hello]) -> None:
         for link, hello in zip(self.pool.links, hellos, strict=True):
             # What --sync has just sent is not the job's. Elsewhere, an earlier allocation may have written.
-            age = 0 if self._options.sync or self.synced else time.time() - self._env.started
+            if self._options.sync or self.synced:
+                age = 0.0
+            else:
+                age = time.time() - self._env.started
             self.folders.setdefault(link.host.label, (hello.workdir, hello.time - age))
 
     async def _prepare(self) -> None:
@@ -292,8 +300,13 @@ class Supervisor(HostListener):
         network = await preflight.find_network(self._env, pool, plan)
         for warning in network.warnings:
             self._announcer.say(warning, "warning")
-        name, config = self._options.name, self._options.config
-        extras = (f", named {name}" if name else "") + (f", with the defaults of {config}" if config else "")
+        name = self._options.name
+        config = self._options.config
+        extras = ""
+        if name:
+            extras += f", named {name}"
+        if config:
+            extras += f", with the defaults of {config}"
         self._announcer.say(f"run {self._env.run_id}: {summarise(plan)}{extras}")
         if len(plan.hosts) > 1:
             self._announcer.say(describe_routes(plan.hosts, network.routes))
@@ -307,10 +320,11 @@ class Supervisor(HostListener):
             self.attempt.close()
             self.earlier.append(summarise_attempt(self.attempt.state, self._env.run_id))
         number = len(self.earlier)
-        for worker in self._plan.workers if number else ():
-            self._recorder.log(
-                rank_log(worker.rank), f"[launch: restart {number}, on {worker.host}]\n".encode()
-            )
+        if number:
+            for worker in self._plan.workers:
+                self._recorder.log(
+                    rank_log(worker.rank), f"[launch: restart {number}, on {worker.host}]\n".encode()
+                )
         self._recovery = self._conclusion = None
         current = Handover(
             spec=RunSpec(self._env.run_id, self._env.started, self._options),

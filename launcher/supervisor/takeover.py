@@ -95,7 +95,11 @@ def can_be_taken_over(handover: Handover) -> bool:
 
 async def survey(dialers: Sequence[Dialer], query: p.Query) -> Survey:
     """Asks all the hosts at once. A machine with two names is counted once."""
-    distinct = list({"" if each.is_local else each.host.label.lower(): each for each in dialers}.values())
+    by_machine = {}
+    for dialer in dialers:
+        machine = "" if dialer.is_local else dialer.host.label.lower()
+        by_machine[machine] = dialer
+    distinct = list(by_machine.values())
     answers = await asyncio.gather(*(oneshot.query(each, query) for each in distinct), return_exceptions=True)
     replies: dict[tuple[str, int], QueryReply] = {}
     failures = []
@@ -177,7 +181,8 @@ def _readable(run_id: str, seen: Survey, own: Options) -> tuple[Handover, Secret
 def as_reached_from_here(handover: Handover, replies: Sequence[QueryReply]) -> Handover:
     """The same run, with each host under the name by which this machine reaches it."""
     reached = {each.found.agent: each.dialer.host for each in replies}
-    origin, options = handover.launcher["hostname"], handover.spec.options
+    origin = handover.launcher["hostname"]
+    options = handover.spec.options
 
     def rename(host: Host, agent: int | None) -> Host:
         if folder := handover.synced.get(host.label):
@@ -187,14 +192,20 @@ def as_reached_from_here(handover: Handover, replies: Sequence[QueryReply]) -> H
             return host
         if agent in reached and (is_origins_own or not _is_among(host, reached)):
             return replace(host, name=reached[agent].name, user=reached[agent].user, port=reached[agent].port)
-        return replace(host, name=origin) if is_origins_own else host
+        if is_origins_own:
+            return replace(host, name=origin)
+        return host
 
     hosts = tuple(map(rename, handover.plan.hosts, (each.agent for each in handover.agents)))
     # The files that --sync sent are not here to be sent again.
-    spares = [] if handover.synced else [rename(spare, None) for spare in handover.spares]
-    absent = (
-        [] if handover.synced else [each._replace(host=rename(each.host, None)) for each in handover.absent]
-    )
+    if handover.synced:
+        spares = []
+    else:
+        spares = [rename(spare, None) for spare in handover.spares]
+    if handover.synced:
+        absent = []
+    else:
+        absent = [each._replace(host=rename(each.host, None)) for each in handover.absent]
     spec = handover.spec._replace(options=replace(options, sync=False))
     return handover._replace(
         spec=spec, plan=replace(handover.plan, hosts=hosts), spares=spares, absent=absent

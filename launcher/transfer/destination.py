@@ -32,7 +32,11 @@ class Destination:
             raise Obstacle(f"it is a link to {entry['link']}")
         if os.path.lexists(path):
             status = os.lstat(path)
-            state = (os.readlink(path),) if os.path.islink(path) else (status.st_size, status.st_mtime_ns)
+            state: tuple[object, ...]
+            if os.path.islink(path):
+                state = (os.readlink(path),)
+            else:
+                state = (status.st_size, status.st_mtime_ns)
             if state == state_of(entry):
                 return None
             if os.path.isdir(path) and not os.path.islink(path):
@@ -46,7 +50,8 @@ class Destination:
     def write(self, name: str, piece: Piece) -> bool:
         """Returns whether the file is whole now, and has its name. Raises Obstacle or OSError."""
         entry = piece.entry
-        path, part = self.path_of(name), self._part_of(name, entry)
+        path = self.path_of(name)
+        part = self._part_of(name, entry)
         os.makedirs(os.path.dirname(path), exist_ok=True)
         if entry["link"] is not None:
             runtime.remove(part)
@@ -109,7 +114,9 @@ class Destination:
 
 def state_of(entry: p.FileEntry) -> tuple[object, ...]:
     """Equal for a file and its copies on other machines, which keep its size and time."""
-    return (entry["link"],) if entry["link"] is not None else (entry["size"], entry["mtime_ns"])
+    if entry["link"] is not None:
+        return (entry["link"],)
+    return entry["size"], entry["mtime_ns"]
 
 
 def _part_prefix(name: str) -> str:

@@ -18,7 +18,9 @@ class FetchedFiles:
     def yields_to(self, path: str, status: os.stat_result) -> float | None:
         """For a fetched file: runs that started at this time or later may have a newer version."""
         size, mtime, started = self._files.get(path, (None, None, None))
-        return started if (size, mtime) == (status.st_size, status.st_mtime_ns) else None
+        if (size, mtime) == (status.st_size, status.st_mtime_ns):
+            return started
+        return None
 
     def add(self, paths: Iterable[str], yields_to: float) -> None:
         """Raises OSError."""
@@ -26,7 +28,8 @@ class FetchedFiles:
         with open(runtime.hold_lock(f"{self._path}.lock")):
             self._files = {path: each for path, each in self._read().items() if os.path.lexists(path)}
             for path in paths:
-                status, (folder, name) = os.lstat(path), os.path.split(path)
+                status = os.lstat(path)
+                folder, name = os.path.split(path)
                 real = os.path.join(os.path.realpath(folder), name)
                 self._files[real] = status.st_size, status.st_mtime_ns, yields_to
             replace_durably(self._path, json.dumps({"format": 1, "files": self._files}).encode())

@@ -71,15 +71,23 @@ def plan_fetch(
     for host, each in results.items():
         for file in each.files:
             offers.setdefault(file["name"], []).append((host, file))
-    taken = _take_whole_set(plan, run, paths, offers, line, store, is_complete) if line and line.sets else {}
-    contents = {line.content(each.entry["stamp"]) for each in line.newest.values()} if line else set()
+    taken = {}
+    if line and line.sets:
+        taken = _take_whole_set(plan, run, paths, offers, line, store, is_complete)
+    if line:
+        contents = {line.content(each.entry["stamp"]) for each in line.newest.values()}
+    else:
+        contents = set()
     for name, offered in offers.items():
         own = [(host, file) for host, file in offered if file["writer"] in ("this", "earlier")]
         own.sort(key=lambda each: each[1]["writer"] != "this")
         if name in taken:
             pass
         elif not own:
-            (plan.later if any(file["writer"] == "later" for _, file in offered) else plan.synced).add(name)
+            if any(file["writer"] == "later" for _, file in offered):
+                plan.later.add(name)
+            else:
+                plan.synced.add(name)
         elif any(file["is_open"] for _, file in offered):  # on a shared disk, only the writer's host knows
             plan.being_written.add(name)
         elif line and _is_stray(line, name, own[0][1]["entry"], contents):
@@ -88,9 +96,12 @@ def plan_fetch(
         else:
             taken[name] = own[0][1]["entry"]
             plan.sources.setdefault(own[0][0], []).append(Wanted(name, taken[name]))
-        for host, file in own if name in taken else ():
-            if state_of(file["entry"]) != state_of(taken[name]) and not _is_known(line, name, file["entry"]):
-                plan.other_versions.setdefault(host, []).append(name)
+        if name in taken:
+            for host, file in own:
+                if state_of(file["entry"]) != state_of(taken[name]) and not _is_known(
+                    line, name, file["entry"]
+                ):
+                    plan.other_versions.setdefault(host, []).append(name)
     return plan
 
 
@@ -109,9 +120,9 @@ def _take_whole_set(
         for host, file in offers.get(name, []):
             if line.content(file["entry"]["stamp"]) == line.content(version.entry["stamp"]):
                 return host, file["entry"]
-        return (
-            (STORE, store.entry_of(version)) if version.blob in store.blobs or not version.is_file else None
-        )
+        if version.blob in store.blobs or not version.is_file:
+            return STORE, store.entry_of(version)
+        return None
 
     def is_wanted(path: str, version: Version) -> bool:
         if version.entry["kind"] == "folder":
@@ -148,7 +159,9 @@ def _name_of(path: str, patterns: Sequence[str]) -> str:
 
 def _is_stray(line: Line, name: str, entry: p.FileEntry, contents: set[str]) -> bool:
     """Whether a shared file is none of the newest set's, whose `contents` these are."""
-    found_logs = [line.logs, *(line.attempt.logs.values() if line.attempt else ())]
+    found_logs = [line.logs]
+    if line.attempt:
+        found_logs += line.attempt.logs.values()
     is_log = has_a_logs_name(name) or any(name in each for each in found_logs)
     is_shared = covers(line.patterns, name) and not is_log
     return is_shared and line.content(entry["stamp"]) not in contents
@@ -179,7 +192,8 @@ class Fetch:
     async def take(self, source: str, wanted: Sequence[Wanted], files: Files) -> bool:
         """Returns whether every file could be read. Raises HostError, or OSError for the destination."""
         starts = await in_thread(lambda: self._starts(wanted))
-        done, total = sum(start for _, start in starts), sum(each.entry["size"] for each, _ in starts)
+        done = sum(start for _, start in starts)
+        total = sum(each.entry["size"] for each, _ in starts)
         queue = [(each, start) for each, start in reversed(starts) if each.entry["link"] is None]
         is_whole = True
         try:
@@ -188,7 +202,8 @@ class Fetch:
                 if piece.error or piece.digest:
                     queue.pop()
                 is_whole &= await in_thread(functools.partial(self._keep, current, piece))
-                done, self.received = done + len(piece.data), self.received + len(piece.data)
+                done += len(piece.data)
+                self.received += len(piece.data)
                 self._show(source, done, total)
         finally:
             self._destination.pause()
@@ -201,14 +216,18 @@ class Fetch:
         for each in [each for each in wanted if each.name not in self.fetched]:
             try:
                 start = self._destination.start_of(each.name, each.entry)
-                self.present.add(each.name) if start is None else starts.append((each, start))
+                if start is None:
+                    self.present.add(each.name)
+                else:
+                    starts.append((each, start))
             except Obstacle as obstacle:
                 self._note(each.name, obstacle)
         return starts
 
     def _keep(self, wanted: Wanted, piece: Piece) -> bool:
         """Returns False if the file could not be read."""
-        name, is_damaged = wanted.name, bool(piece.digest) and wanted.digest not in ("", piece.digest)
+        name = wanted.name
+        is_damaged = bool(piece.digest) and wanted.digest not in ("", piece.digest)
         try:
             if piece.error or is_damaged:
                 raise Obstacle(piece.error or "it has been damaged since it was saved")

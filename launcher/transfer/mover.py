@@ -106,9 +106,8 @@ class Files:
                 yield Piece(entry, offset, data, answer.digest)
             else:
                 failed.add(number)
-                yield Piece(
-                    entry, offset, b"", error=answer.error if isinstance(answer, p.Failed) else "a short read"
-                )
+                problem = answer.error if isinstance(answer, p.Failed) else "a short read"
+                yield Piece(entry, offset, b"", error=problem)
 
     async def write(self, pieces: AsyncIterator[Piece], compress: bool = False) -> None:
         """Sends files, which keep temporary names until they are placed."""

@@ -45,7 +45,9 @@ class Selection:
             return "outside"
         if self.ignored_as(path):
             return "ignored"
-        return "link" if _enclosing(path, self.outward_links) else ""
+        if _enclosing(path, self.outward_links):
+            return "link"
+        return ""
 
     def describe(self) -> str:
         sizes = self.file_sizes
@@ -94,14 +96,17 @@ class _Walk:
         for path in sorted(folder.iterdir()):
             if entries.is_never_output(path.name) or path in self._never:
                 continue
-            status, name = path.lstat(), str(path.relative_to(found.root))
-            is_folder, wanted = stat.S_ISDIR(status.st_mode), forced or path in self.forced
+            status = path.lstat()
+            name = str(path.relative_to(found.root))
+            is_folder = stat.S_ISDIR(status.st_mode)
+            wanted = forced or path in self.forced
             if not (is_folder or stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
                 continue
             is_environment = is_folder and entries.is_environment(str(path))
             unwanted = not wanted and (ignored or is_environment or _is_ignored(path, is_folder, rules))
             if unwanted and path not in self._on_the_way:
-                (found.environments if is_environment else found.ignored).append(name + "/" * is_folder)
+                left_out = found.environments if is_environment else found.ignored
+                left_out.append(_with_slash(name, is_folder))
                 continue
             found.entries[name] = status
             if len(found.entries) > MOST_ENTRIES:
@@ -125,7 +130,10 @@ def _matches(root: Path, pattern: str) -> list[Path]:
     if not pattern or inside.split("/")[0] == "..":
         raise Refused(f"--sync-include {pattern!r} is not inside {root}\n  Only this folder is copied.")
     try:
-        found = [root / inside] if os.path.lexists(root / inside) else list(root.glob(inside))
+        if os.path.lexists(root / inside):
+            found = [root / inside]
+        else:
+            found = list(root.glob(inside))
     except (ValueError, OSError):
         debuglog.passed_over()
         found = []
@@ -143,7 +151,9 @@ def _outer_rules(root: Path) -> IgnoreRules:
     files = [(top / ".git/info/exclude", top), *((folder / ".gitignore", folder) for folder in between)]
     rules = [rule for file, folder in files for rule in _rules_in(file, folder)]
     # A folder that is ignored as a whole is no part of that repository.
-    return [] if root != top and _is_ignored(root, True, rules) else rules
+    if root != top and _is_ignored(root, True, rules):
+        return []
+    return rules
 
 
 def _rules_in(file: Path, folder: Path) -> IgnoreRules:
@@ -166,7 +176,7 @@ def _is_pattern(line: str) -> bool:
 def _is_ignored(path: Path, is_folder: bool, rules: IgnoreRules) -> bool:
     for folder, spec in reversed(rules):
         if path != folder and path.is_relative_to(folder):
-            verdict = spec.check_file(f"{path.relative_to(folder)}{'/' * is_folder}").include
+            verdict = spec.check_file(_with_slash(str(path.relative_to(folder)), is_folder)).include
             if verdict is not None:
                 return bool(verdict)
     return False
@@ -187,3 +197,10 @@ def _too_much(amount: str, weights: dict[str, int]) -> Refused:
     most = ", ".join(top for top in heaviest[:3] if tops[top] * 10 >= tops[heaviest[0]])
     remedy = "List data and checkpoints in .gitignore, and copy them once by other means, such as rsync."
     return Refused(f"--sync would copy {amount}; most of it is in {most}\n  {remedy}")
+
+
+def _with_slash(name: str, is_folder: bool) -> str:
+    """Marks a folder's name, as .gitignore does."""
+    if is_folder:
+        return f"{name}/"
+    return name

@@ -62,7 +62,8 @@ class Snapshot:
     def _pieces(self, wanted: Sequence[int]) -> Iterator[Piece]:
         for index in wanted:
             synced = self.entries[index]
-            mode, size = 0o777 if synced["kind"] == "program" else 0o666, synced["size"]
+            mode = 0o777 if synced["kind"] == "program" else 0o666
+            size = synced["size"]
             entry = p.FileEntry(
                 path=synced["path"], kind="file", size=size, mtime_ns=0, mode=mode, link=None, stamp=""
             )
@@ -83,12 +84,14 @@ class Snapshot:
             while total.size <= status.st_size and (piece := file.read(_BATCH_BYTES)):
                 total.add(piece)
                 self._store.write(piece)
-        return "program" if status.st_mode & stat.S_IXUSR else "file", total.digest, total.size
+        kind = "program" if status.st_mode & stat.S_IXUSR else "file"
+        return kind, total.digest, total.size
 
 
 def _next_batch(pieces: Iterator[Piece]) -> list[Piece]:
     """Some pieces at once, since a thread for each small file would cost more than reading it."""
-    batch, size = [], 0
+    batch = []
+    size = 0
     while size < _BATCH_BYTES and (piece := next(pieces, None)):
         batch.append(piece)
         size += len(piece.data) + 1024

@@ -27,15 +27,19 @@ class Child(NamedTuple):
 
 async def start_command(argv: Sequence[str], env: Mapping[str, str] | None) -> Child:
     # A folder on PATH may be on a mount that hangs.
-    program = argv[0] if os.path.isabs(argv[0]) else await in_thread(lambda: shutil.which(argv[0]))
+    program = argv[0]
+    if not os.path.isabs(program):
+        program = await in_thread(lambda: shutil.which(argv[0]) or argv[0])
     try:
-        return _start_child([program or argv[0], *argv[1:]], env)
+        return _start_child([program, *argv[1:]], env)
     except OSError as error:
         raise HostError(f"cannot run {argv[0]}: {error.strerror}", "Install it, or mend PATH.") from None
 
 
 def _start_child(argv: Sequence[str], env: Mapping[str, str] | None) -> Child:
-    (their_stdin, stdin), (stdout, their_stdout), (stderr, their_stderr) = os.pipe(), os.pipe(), os.pipe()
+    their_stdin, stdin = os.pipe()
+    stdout, their_stdout = os.pipe()
+    stderr, their_stderr = os.pipe()
     try:
         # A session of its own keeps Ctrl-C and Ctrl-Z away from it, and it away from the terminal.
         process = subprocess.Popen(
@@ -60,7 +64,8 @@ class CommandStream(Stream):
         `is_ssh` says that it is `ssh`, whose status may be its own and not the remote command's.
         """
         super().__init__(child.stdout, child.stdin)
-        self._process, self._stderr_fd = child.process, child.stderr
+        self._process = child.process
+        self._stderr_fd = child.stderr
         self._is_agent = is_agent
         self._is_ssh = is_ssh
         self._killed = False
@@ -105,7 +110,10 @@ class CommandStream(Stream):
     def _read_stderr(self) -> None:
         with debuglog.suppress(OSError):
             data = os.read(self._stderr_fd, 1 << 16)
-            self.note_stderr(data) if data else self._close_stderr()
+            if data:
+                self.note_stderr(data)
+            else:
+                self._close_stderr()
 
     def _close_stderr(self) -> None:
         if self._stderr_fd >= 0:

@@ -124,7 +124,10 @@ class Dialer:
                     self.awaited = _WRAP
                 elif self.transport.is_slurm_step:
                     self.awaited = _STEP
-                limit = _SLOW_START_TIMEOUT if self.awaited and self.show_output else login_limit
+                if self.awaited and self.show_output:
+                    limit = _SLOW_START_TIMEOUT
+                else:
+                    limit = login_limit
                 if waited > limit and self.awaited:
                     problem = f"{self.awaited} had not started after {wording.duration(limit)}"
                     raise HostError("\n".join([problem, *handshake.printed()[-8:]]), _REMEDIES[self.awaited])
@@ -134,7 +137,8 @@ class Dialer:
                     printed = handshake.printed()
                     # A line that has no end yet is shown once nothing more is added to it.
                     self.show_output(handshake.printed(with_unfinished=printed == earlier))
-                    next_look, earlier = waited + _LOOK_INTERVAL, printed
+                    next_look = waited + _LOOK_INTERVAL
+                    earlier = printed
         finally:
             self.awaited = ""
 

@@ -147,9 +147,10 @@ def _log_in(
         connection.settimeout(_IDLE_WAKE_UP)
     except (OSError, EOFError, paramiko.SSHException) as error:
         dropped = "protocol banner" in str(error)
-        complaint = (
-            f"Connection closed by {where}" if dropped else f"SSH to {where} failed: {error or 'closed'}"
-        )
+        if dropped:
+            complaint = f"Connection closed by {where}"
+        else:
+            complaint = f"SSH to {where} failed: {error or 'closed'}"
         raise SshFailure(complaint, network=dropped) from None
     return transport, channel
 
@@ -221,7 +222,9 @@ def _keys(settings: SshSettings) -> Iterator[paramiko.PKey]:
 
 
 def _load_key(path: str) -> paramiko.PKey | None:
-    return _read_key(path, os.stat(path).st_mtime_ns) if os.path.exists(path) else None
+    if not os.path.exists(path):
+        return None
+    return _read_key(path, os.stat(path).st_mtime_ns)
 
 
 @functools.lru_cache(32)

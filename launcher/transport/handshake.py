@@ -46,7 +46,8 @@ class Handshake:
     def printed(self, with_unfinished: bool = True) -> list[str]:
         """The last lines of stdout and stderr, fit to be shown."""
         lines = []
-        for output in (b"" if self._is_echoed else self._noise + self._partial, self._stream.stderr):
+        stdout = b"" if self._is_echoed else self._noise + self._partial
+        for output in (stdout, self._stream.stderr):
             *finished, unfinished = output.split(b"\n")
             for line in [*finished, unfinished] if with_unfinished else finished:
                 visible = line.strip().rpartition(b"\r")[2]  # of a progress bar, its last state

@@ -23,7 +23,9 @@ def current_folder() -> str:
         real, named = os.getcwd(), os.environ.get("PWD", "")
     except OSError:
         raise Refused("the current folder no longer exists\n  Change to one that does.") from None
-    return named if os.path.isabs(named) and os.path.realpath(named) == real else real
+    if os.path.isabs(named) and os.path.realpath(named) == real:
+        return named
+    return real
 
 
 def unused_venv(python: str | None) -> str:

@@ -54,7 +54,9 @@ class SrunTransport(Transport):
     is_slurm_step = True
 
     def __init__(self, host: Host, job: str, srun_args: Sequence[str]) -> None:
-        self._host, self._job, self._srun_args = host, job, srun_args
+        self._host = host
+        self._job = job
+        self._srun_args = srun_args
 
     async def open(self, command: str) -> Stream:
         argv = await in_thread(lambda: srun.srun_argv(self._job, self._host.name, self._srun_args, command))
@@ -73,7 +75,9 @@ class SshTransport(Transport):
     def __init__(self, host: Host, client: str, ssh_config: str | None) -> None:
         """`client` is the value of --transport."""
         self.name = "ssh"  # until a client has been chosen
-        self._host, self._client, self._ssh_config = host, client, ssh_config
+        self._host = host
+        self._client = client
+        self._ssh_config = ssh_config
 
     async def open(self, command: str) -> Stream:
         command = f"exec sh -c {shlex.quote(command)}"

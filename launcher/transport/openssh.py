@@ -22,13 +22,14 @@ _OPTIONS = (
 
 
 def destination_arguments(host: Host, config: str | None) -> list[str]:
-    return [
-        *(["-F", config] if config else []),
-        *(["-l", host.user] if host.user else []),
-        *(["-p", str(host.port)] if host.port else []),
-        "--",
-        host.name,
-    ]
+    arguments = []
+    if config:
+        arguments += ["-F", config]
+    if host.user:
+        arguments += ["-l", host.user]
+    if host.port:
+        arguments += ["-p", str(host.port)]
+    return [*arguments, "--", host.name]
 
 
 def ssh_argv(host: Host, config: str | None, command: str, connect_timeout: float) -> list[str]:
@@ -43,7 +44,8 @@ def ssh_environment() -> dict[str, str]:
 
 def explain(host: Host, complaint: str) -> HostError:
     """Also reads the paramiko transport's complaints, which use OpenSSH's words."""
-    login = " ".join(["ssh", *([f"-p {host.port}"] if host.port else []), host.label.split()[0]])
+    port = f" -p {host.port}" if host.port else ""
+    login = f"ssh{port} {host.label.split()[0]}"
     lines = [line.strip() for line in complaint.splitlines() if line.strip() and not line.startswith("@")]
     reason = "\n".join(lines[-3:]) or "the connection closed without a reason"
     if re.search("IDENTIFICATION HAS CHANGED|Host key for .* has changed|REVOKED", complaint):

@@ -32,7 +32,9 @@ def program() -> Program | None:
     except (importlib.metadata.PackageNotFoundError, OSError, ValueError):
         debuglog.passed_over()
         return None
-    machine = _MACHINES.get(int.from_bytes(content[18:20], "little")) if content[:4] == b"\x7fELF" else None
+    machine = None
+    if content[:4] == b"\x7fELF":
+        machine = _MACHINES.get(int.from_bytes(content[18:20], "little"))
     return Program(os.fspath(file.locate()), f"py-spy-{hashlib.sha256(content).hexdigest()[:24]}", machine)
 
 

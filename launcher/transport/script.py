@@ -59,11 +59,9 @@ class Startup(NamedTuple):
 def shell_command(startup: Startup, login: bool) -> str:
     """One line that any login shell can run. Bash passes on exported functions, and `setup` expects it."""
     flag = " -l" if login and startup.setup else ""
-    return (
-        f"command -v bash >/dev/null && exec bash{flag}; exec sh{flag}"
-        if startup.setup or not login
-        else "exec sh"
-    )
+    if startup.setup or not login:
+        return f"command -v bash >/dev/null && exec bash{flag}; exec sh{flag}"
+    return "exec sh"
 
 
 def new_marker() -> str:

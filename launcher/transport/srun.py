@@ -25,7 +25,10 @@ def srun_argv(job: str, node: str, extra: Sequence[str], command: str) -> list[s
     gpus = gpus_to_ask_for(job_details(job)).get(node)
     step = ["--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={node}", "--cpu-bind=none", "--mpi=none"]
     step += ["--export=ALL", "--chdir=/"]
-    step += [] if gpus is None else [f"--gpus={gpus}" if gpus else "--gres=none"]
+    if gpus:
+        step.append(f"--gpus={gpus}")
+    elif gpus is not None:
+        step.append("--gres=none")
     if gpus:  # newer releases export the step's --gpus, which scripts would take for the whole job's
         command = f"unset SLURM_GPUS; {command}"
     return ["srun", f"--jobid={job}", *step, *extra, "sh", "-c", command]

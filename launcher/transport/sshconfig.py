@@ -76,14 +76,18 @@ class SshSettings(NamedTuple):
     @property
     def connect_timeout(self) -> float:
         value = self.get("connecttimeout")
-        return float(value) if value.isdecimal() and int(value) else openssh.CONNECT_TIMEOUT
+        if value.isdecimal() and int(value):
+            return float(value)
+        return openssh.CONNECT_TIMEOUT
 
     @property
     def key_name(self) -> str:
         """The name under which known_hosts records this host."""
-        return self.get("hostkeyalias") or (
-            self.hostname if self.port == 22 else f"[{self.hostname}]:{self.port}"
-        )
+        if alias := self.get("hostkeyalias"):
+            return alias
+        if self.port == 22:
+            return self.hostname
+        return f"[{self.hostname}]:{self.port}"
 
     @property
     def identity_files(self) -> list[str]:
@@ -201,7 +205,9 @@ def _from_paramiko(host: Host, config: str | None) -> Values:
 
     path = config or os.path.expanduser("~/.ssh/config")
     try:
-        found = dict(paramiko.SSHConfig.from_path(path).lookup(host.name)) if os.path.exists(path) else {}
+        found = {}
+        if os.path.exists(path):
+            found = dict(paramiko.SSHConfig.from_path(path).lookup(host.name))
     except (OSError, paramiko.SSHException) as error:
         raise HostError(f"cannot read {path}: {error}", "Install OpenSSH's client.", reached=True) from None
     found |= {key: str(value) for key, value in (("user", host.user), ("port", host.port)) if value}

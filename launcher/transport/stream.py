@@ -43,7 +43,8 @@ class Stream(ABC):
 
     def pause(self, unread: bytes = b"") -> None:
         """Keeps `unread`, and what arrives after it, for the next listener."""
-        self._early += [unread] if unread else []
+        if unread:
+            self._early += [unread]
         self.pipe.on_data = self._early.append
 
     def note_stderr(self, data: bytes) -> None:

@@ -116,7 +116,8 @@ def _replay(request: p.Attach, launcher: BinaryIO) -> bool:
         file.remove()
         return False
     threading.Thread(target=send, daemon=True).start()
-    decoder, confirmed = p.Decoder(), request.received
+    decoder = p.Decoder()
+    confirmed = request.received
     signal.alarm(_LAUNCHER_PATIENCE)
     while confirmed < last and (data := os.read(0, 1 << 16)):
         signal.alarm(_LAUNCHER_PATIENCE)

@@ -79,7 +79,8 @@ def answer_query(frames: Iterable[p.Frame], query: p.Query, confirmed: int, now:
     size = 0
     for frame in rest:
         if not frame.sequence:
-            history += [frame] if query.wants_history else []
+            if query.wants_history:
+                history += [frame]
         elif frame.sequence <= confirmed:
             is_drained = found.is_drained or isinstance(frame.message, p.Drained)
             found = found._replace(confirmed=frame.sequence, is_drained=is_drained)

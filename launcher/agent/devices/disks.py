@@ -48,7 +48,9 @@ def writable_mounts() -> list[Mount]:
 
 def if_full(mount: Mount) -> dict[str, Any] | None:
     room = _room(mount, mount.point)
-    return room if room["lacks"] and os.path.isdir(mount.point) else None
+    if room["lacks"] and os.path.isdir(mount.point):
+        return room
+    return None
 
 
 def size_limit(pid: int) -> dict[str, Any] | None:
@@ -56,12 +58,15 @@ def size_limit(pid: int) -> dict[str, Any] | None:
     limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
     with debuglog.suppress(psutil.Error, AttributeError):
         limit = psutil.Process(pid).rlimit(resource.RLIMIT_FSIZE)[0]
-    return None if limit == resource.RLIM_INFINITY else {"size": limit}
+    if limit == resource.RLIM_INFINITY:
+        return None
+    return {"size": limit}
 
 
 def _room(mount: Mount, path: str) -> dict[str, Any]:
     status = os.statvfs(path)
-    total, free = status.f_blocks * status.f_frsize, status.f_bavail * status.f_frsize
+    total = status.f_blocks * status.f_frsize
+    free = status.f_bavail * status.f_frsize
     lacks = ""
     if total and free <= min(total / 100, _LITTLE_ROOM):
         lacks = "space"

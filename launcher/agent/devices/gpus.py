@@ -48,7 +48,8 @@ class GpuReader:
             answer = await self._nvml.read()
         except NvmlFailure as failure:
             return empty._replace(error=failure.problem, remedy=failure.remedy)
-        gpus, lost = answer.get("gpus", []), answer.get("lost", [])
+        gpus = answer.get("gpus", [])
+        lost = answer.get("lost", [])
         self._note_losses(gpus, lost)
         if not (gpus or lost):
             other = await in_thread(presence.other_accelerator)

@@ -20,7 +20,8 @@ _POWER_BRAKE = 0x80
 def troubles_of(nvml: Queries, handle: Any) -> list[Trouble]:
     found = []
     if errors := nvml.ask("nvmlDeviceGetTotalEccErrors", handle, _UNCORRECTED, _SINCE_THE_DRIVER_LOADED):
-        found.append(_fault("ecc", f"has had {errors} uncorrected memory error{'s' * (errors > 1)} (ECC)"))
+        noun = "errors" if errors > 1 else "error"
+        found.append(_fault("ecc", f"has had {errors} uncorrected memory {noun} (ECC)"))
     # Rows and pages that are out of use already stay so for life, and do no harm.
     _, _, is_pending, has_failed = nvml.ask("nvmlDeviceGetRemappedRows", handle) or (0, 0, 0, 0)
     if has_failed:

@@ -52,7 +52,8 @@ class NvmlClient:
         self._is_first = True
         self._skipped: list[str] = []
         self._failed: set[str] = set()
-        self.timeout, self._first_timeout = _TIMEOUT, _FIRST_TIMEOUT
+        self.timeout = _TIMEOUT
+        self._first_timeout = _FIRST_TIMEOUT
         with debuglog.suppress(KeyError, ValueError):
             self.timeout = self._first_timeout = float(env["LAUNCH_NVML_TIMEOUT"])
 
@@ -101,7 +102,9 @@ class NvmlClient:
         """Starts again without any optional query that crashes, or that takes longer than `query_timeout`."""
         if self._helper is None and not await in_thread(_has_library):
             has_driver = os.path.exists("/dev/nvidiactl")
-            return {"error": "its library libnvidia-ml.so.1 does not load"} if has_driver else {}
+            if not has_driver:
+                return {}
+            return {"error": "its library libnvidia-ml.so.1 does not load"}
         while True:
             is_new = self._helper is None
             self._helper = self._helper or self._start_helper()
@@ -139,7 +142,8 @@ async def _last_message(helper: Helper, query_timeout: float) -> tuple[dict[str,
             return message, "hung"
         if not lines:
             return message, "crashed"
-        message, request = json.loads(lines.splitlines()[-1]), b""
+        message = json.loads(lines.splitlines()[-1])
+        request = b""
     return message, ""
 
 

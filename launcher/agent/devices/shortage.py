@@ -74,11 +74,10 @@ def _cgroup_limits() -> Iterator[tuple[int, int]]:
         _, controllers, path = line.split(":", 2)
         if controllers not in ("", "memory"):
             continue
-        limit_file, *used = (
-            ("memory.limit_in_bytes", "total_rss", "total_shmem")
-            if controllers
-            else ("memory.max", "anon", "shmem")
-        )
+        if controllers:
+            limit_file, *used = ("memory.limit_in_bytes", "total_rss", "total_shmem")
+        else:
+            limit_file, *used = ("memory.max", "anon", "shmem")
         parts = path.rstrip("/").split("/")
         for depth in range(len(parts)):
             folder = f"/sys/fs/cgroup/{controllers}" + "/".join(parts[: depth + 1])
@@ -89,4 +88,6 @@ def _cgroup_limits() -> Iterator[tuple[int, int]]:
 
 def _field(name: str, text: str) -> int:
     found = re.search(rf"(?m)^{name}\s+(\d+)", text)
-    return int(found[1]) if found else 0
+    if found:
+        return int(found[1])
+    return 0

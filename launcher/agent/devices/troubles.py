@@ -54,7 +54,8 @@ class TroubleWatch:
         found = []
         for (index, uuid), workers in users.items():
             for each in self._latest.get(index, ()):
-                kind, is_fault = each["kind"], each["is_fault"]
+                kind = each["kind"]
+                is_fault = each["is_fault"]
                 is_new = each not in self._before.get(index, ())
                 if kind in _PASSING:
                     matters = any(other["kind"] == kind for other in earlier.get(index, ()))

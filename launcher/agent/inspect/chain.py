@@ -53,11 +53,18 @@ def from_leads(leads: Record) -> Record:
 def follow(scene: Scene, pid: int, stack: Sequence[Frame], leads: Record) -> Record:
     """The surroundings of the rank with this pid and stack, given its probe's leads."""
     links = [{**thread, "is_thread": True} for thread in leads.get("threads", ())]
-    last = links[-1] if links else {"tid": leads.get("tid", pid), "stack": stack}
-    waiter, seen = _Waiter(pid, last["tid"], last["stack"]), {pid}
+    if links:
+        last = links[-1]
+    else:
+        last = {"tid": leads.get("tid", pid), "stack": stack}
+    waiter = _Waiter(pid, last["tid"], last["stack"])
+    seen = {pid}
     known = {child: name for child, name in leads.get("children", ()) if tasks.is_alive(child)}
     while len(links) < _LONGEST_CHAIN:
-        names, is_guess = _Candidates(known) if known else _candidates(scene, pid, waiter)
+        if known:
+            names, is_guess = _Candidates(known)
+        else:
+            names, is_guess = _candidates(scene, pid, waiter)
         link = _choose(scene, _Candidates({k: v for k, v in names.items() if k not in seen}, is_guess))
         if link is None:
             break
@@ -65,7 +72,8 @@ def follow(scene: Scene, pid: int, stack: Sequence[Frame], leads: Record) -> Rec
             link["is_guess"] = links.pop()["is_guess"]
         links.append(link)
         seen.add(link["pid"])
-        waiter, known = _Waiter(link["pid"], link["pid"], link["stack"]), {}
+        waiter = _Waiter(link["pid"], link["pid"], link["stack"])
+        known = {}
     if waiter.pid != pid and (thread := _thread_of_child(scene, waiter)):
         links.append(thread)
         waiter = _Waiter(waiter.pid, thread["tid"], thread["stack"])
@@ -77,7 +85,10 @@ def follow(scene: Scene, pid: int, stack: Sequence[Frame], leads: Record) -> Rec
 
 def condition(scene: Scene, pid: int, tid: int | None, stack: Sequence[Frame], watch: bool = True) -> Record:
     """A thread's `activity` and `blocked_on`."""
-    blocked = None if waits.is_idle(stack) else blocked_on(scene, pid, tid, stack)
+    if waits.is_idle(stack):
+        blocked = None
+    else:
+        blocked = blocked_on(scene, pid, tid, stack)
     is_io = blocked is not None and blocked["action"] != "lock"
     return {"activity": tasks.activity(pid, tid, is_io, watch) if tid else "", "blocked_on": blocked}
 
@@ -93,7 +104,9 @@ def blocked_on(scene: Scene, pid: int, tid: int | None, stack: Sequence[Frame]) 
 
 
 def _as_surroundings(links: list[Record]) -> Record:
-    return {"awaited": links[-1], "through": links[:-1]} if links else {}
+    if not links:
+        return {}
+    return {"awaited": links[-1], "through": links[:-1]}
 
 
 def _candidates(scene: Scene, rank_pid: int, waiter: _Waiter) -> _Candidates:
@@ -167,4 +180,6 @@ def _thread_of_child(scene: Scene, child: _Waiter) -> Record | None:
 
 
 def thread_name(name: str) -> str:
-    return f'thread "{name}"' if name else "a thread"
+    if name:
+        return f'thread "{name}"'
+    return "a thread"

@@ -53,7 +53,9 @@ class Explorer:
         return task
 
     def _explore(self, scene: Scene, snapshot: Snapshot, detail: list[str]) -> Snapshot:
-        pid, leads, found = snapshot["pid"] or 0, snapshot.get("surroundings", {}), Snapshot()
+        pid = snapshot["pid"] or 0
+        leads = snapshot.get("surroundings", {})
+        found = Snapshot()
         if snapshot["source"] == "earlier" and (stack := scene.read(pid).stack):
             found = {"stack": stack, "source": "memory"}
         snapshot = {**snapshot, **found}
@@ -65,13 +67,17 @@ class Explorer:
             scene = scene._replace(read=functools.cache(functools.partial(self._read_natively, scene)))
             around = listing.with_native_frames(scene, pid, tid, around)
         if "all" in detail:
-            shown = tid if snapshot.get("stack") or around.get("native") else None
+            shown = None
+            if snapshot.get("stack") or around.get("native"):
+                shown = tid
             around.update(listing.others(scene, pid, shown, dict(leads.get("children", ()))))
         return {**found, "surroundings": around}
 
     def _read_natively(self, scene: Scene, pid: int) -> Reading:
         reading = self._reader.read(pid, scene.deadline, "native")
-        return scene.read(pid)._replace(problem=reading.problem) if reading.problem else reading
+        if reading.problem:
+            return scene.read(pid)._replace(problem=reading.problem)
+        return reading
 
 
 def _is_worth_exploring(snapshot: Snapshot, detail: str) -> bool:

@@ -35,7 +35,9 @@ def blocked_on(pid: int, call: Call) -> BlockedOn | None:
     # Event loops also watch a nameless pipe or socket, through which they are woken.
     found = [each for each in found if each["name"]] or found
     is_one = found and len(call.descriptors) <= 8 and all(each == found[0] for each in found)
-    return found[0] if is_one else None
+    if is_one:
+        return found[0]
+    return None
 
 
 def target(pid: int, fd: int | str) -> str:
@@ -66,7 +68,9 @@ def _describe(pid: int, fd: int, action: str) -> BlockedOn | None:
         return {"action": action, "kind": "pipe", "name": {0: "stdin", 1: "stdout", 2: "stderr"}.get(fd, "")}
     if name.startswith("socket:"):
         return _socket(pid, name[len("socket:[") : -1], action)
-    holder = {"holder_pid": _lock_holder(pid, fd)} if action == "lock" else {}
+    holder = {}
+    if action == "lock":
+        holder = {"holder_pid": _lock_holder(pid, fd)}
     return {"action": action, "kind": "file", "name": name, **holder}
 
 
@@ -88,8 +92,13 @@ def _address(field: str) -> str:
     digits, _, port = field.partition(":")
     packed = b"".join(struct.pack("I", int(digits[at : at + 8], 16)) for at in range(0, len(digits), 8))
     host = socket.inet_ntop(socket.AF_INET if len(packed) == 4 else socket.AF_INET6, packed)
-    host = host.removeprefix("::ffff:") if "." in host else f"[{host}]"
-    return f"{host}:{int(port, 16)}" if int(port, 16) else ""
+    if "." in host:
+        host = host.removeprefix("::ffff:")
+    else:
+        host = f"[{host}]"
+    if int(port, 16):
+        return f"{host}:{int(port, 16)}"
+    return ""
 
 
 def _lock_holder(pid: int, fd: int) -> int | None:

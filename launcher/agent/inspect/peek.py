@@ -141,14 +141,13 @@ class _Reader:
     def _frame(self, frame: int) -> frames.Frame:
         layout = self._layout
         code = self._number(frame + layout.code)
-        file, name = (
-            self._text(self._number(code + layout.file)),
-            self._text(self._number(code + layout.name)),
-        )
+        file = self._text(self._number(code + layout.file))
+        name = self._text(self._number(code + layout.name))
         if layout.instructions:
             offset = self._number(frame + layout.position) - code - layout.instructions
         else:
-            offset = self._number(frame + layout.position, 4) * (1 if sys.version_info < (3, 10) else 2)
+            bytes_per_unit = 1 if sys.version_info < (3, 10) else 2
+            offset = self._number(frame + layout.position, 4) * bytes_per_unit
         table = self._number(code + layout.line_table)
         line = _line_at(
             self._bytes(table + 32, self._number(table + 16)),
@@ -167,7 +166,8 @@ class _Reader:
 
     def _text(self, address: int) -> str:
         state = self._number(address + 32, 1)
-        width, is_ascii = state >> 2 & 7, state >> 6 & 1
+        width = state >> 2 & 7
+        is_ascii = state >> 6 & 1
         header = _ASCII_HEADER if is_ascii else _UNICODE_HEADER
         encoding = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}[width]
         return self._bytes(address + header, width * self._number(address + 16)).decode(encoding, "replace")
@@ -181,4 +181,6 @@ def _line_at(table: bytes, first_line: int, offset: int) -> int:
     nothing = bytes([dis.opmap["NOP"], 0]) * (offset // 2 + 2)
     code = (lambda: None).__code__.replace(co_code=nothing, co_firstlineno=first_line, **fields)
     lines = [line for start, line in dis.findlinestarts(code) if start <= offset and line]
-    return lines[-1] if lines else first_line
+    if lines:
+        return lines[-1]
+    return first_line

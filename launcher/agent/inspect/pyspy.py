@@ -62,7 +62,8 @@ class PySpy:
             if len(self._received) < min(piece.total, _LARGEST_PROGRAM):
                 return SpyReceipt(is_done=False)
             self._store()
-        self._received, self.is_wanted = bytearray(), False
+        self._received = bytearray()
+        self.is_wanted = False
         return SpyReceipt(is_done=True)
 
     def dump(self, pid: int, native: bool) -> list[Thread]:
@@ -109,7 +110,9 @@ def _failure(errors: str) -> str:
     if re.search("(?i)permission denied|not permitted", errors):
         return "py-spy may not read it (see kernel.yama.ptrace_scope, or the container's SYS_PTRACE)"
     said = errors.strip().partition("\n")[0].removeprefix("Error: ")[:120]
-    return f"py-spy failed ({said})" if said else "py-spy failed"
+    if said:
+        return f"py-spy failed ({said})"
+    return "py-spy failed"
 
 
 def _thread(record: dict[str, Any]) -> Thread:

@@ -31,7 +31,9 @@ class Reading(NamedTuple):
 
     @property
     def stack(self) -> list[Frame]:
-        return self.threads[0].stack if self.threads else []
+        if self.threads:
+            return self.threads[0].stack
+        return []
 
 
 class _Remembered(NamedTuple):
@@ -56,7 +58,10 @@ class StackReader:
 
         def work() -> None:
             try:
-                answer.append(self._recall(pid) if how == "recent" else self._read(pid, how == "native"))
+                if how == "recent":
+                    answer.append(self._recall(pid))
+                else:
+                    answer.append(self._read(pid, how == "native"))
             finally:
                 self._under_way.discard((pid, how))
 
@@ -65,13 +70,16 @@ class StackReader:
             thread = threading.Thread(target=work, daemon=True)
             thread.start()
             thread.join(max(_LEAST_PATIENCE, deadline - time.monotonic()))
-        return answer[0] if answer else Reading([], "py-spy has not answered in time")
+        if answer:
+            return answer[0]
+        return Reading([], "py-spy has not answered in time")
 
     def _read(self, pid: int, native: bool) -> Reading:
         if not tasks.is_python(pid):
             return Reading([])
         try:
-            threads, problem = self._dump(pid, native), ""
+            threads = self._dump(pid, native)
+            problem = ""
         except Unreadable as error:
             threads, problem = [Thread(pid, "", peek.read_main_stack(pid) or [])], str(error)
         # py-spy lists the oldest thread last, and before Python 3.11 it does not know their numbers.
@@ -82,10 +90,13 @@ class StackReader:
 
     def _recall(self, pid: int) -> Reading:
         """Cheap when asked every second: a process that has not run since is not read again."""
-        key, now, switches = (pid, procs.start_time(pid)), time.monotonic(), tasks.switches(pid)
+        key = (pid, procs.start_time(pid))
+        now = time.monotonic()
+        switches = tasks.switches(pid)
         if known := self._remembered.get(key):
             is_still = switches and switches == known.switches and known.reading.stack
-            if now - known.time < (_KEPT_WHILE_ASLEEP if is_still else _KEPT_WHILE_MOVING):
+            kept_for = _KEPT_WHILE_ASLEEP if is_still else _KEPT_WHILE_MOVING
+            if now - known.time < kept_for:
                 return known.reading
         reading = self._read(pid, native=False)
         if not self._spy.is_wanted:
@@ -107,4 +118,6 @@ def _own_part(stack: list[Frame], native: bool) -> list[Frame]:
         if any(file.endswith(end) and function == name for end, name in _BEGINNINGS):
             stack = stack[: index + 1]
             break
-    return stack if native else frames.shortened(stack)
+    if native:
+        return stack
+    return frames.shortened(stack)

@@ -71,9 +71,13 @@ def current(pid: int, tid: int) -> Call:
         call = _decode(task, *_BY_NUMBER[int(number)], [int(word, 16) for word in words])
     except (OSError, ValueError, LookupError, OverflowError, struct.error):
         debuglog.passed_over()
-        return Call(child=ANY_CHILD) if system.read(f"{task}/wchan") == "do_wait" else Call()
+        if system.read(f"{task}/wchan") == "do_wait":
+            return Call(child=ANY_CHILD)
+        return Call()
     # If it has moved on, the memory that was read may hold anything.
-    return call if system.read(f"{task}/syscall") == line else Call()
+    if system.read(f"{task}/syscall") == line:
+        return call
+    return Call()
 
 
 def _decode(task: str, form: str, action: str, arguments: list[int]) -> Call:
@@ -90,9 +94,10 @@ def _decode(task: str, form: str, action: str, arguments: list[int]) -> Call:
         return Call(tuple((fd, _direction(events)) for fd, events, _ in entries if fd >= 0))
     if form == "nanosleep":
         is_deadline = second & _TIMER_ABSTIME
-        return Call(
-            sleep_left=_seconds(task, arguments[2]) - (time.clock_gettime(first) if is_deadline else 0)
-        )
+        sleep_left = _seconds(task, arguments[2])
+        if is_deadline:
+            sleep_left -= time.clock_gettime(first)
+        return Call(sleep_left=sleep_left)
     if form == "select" and first == 0 and arguments[4]:  # how Python before 3.11 sleeps
         return Call(sleep_left=_seconds(task, arguments[4]))
     if form == "select":
@@ -136,7 +141,9 @@ def _path(task: str, folder: int, address: int) -> str:
     if os.path.isabs(path):
         return path
     base = os.readlink(f"{task}/cwd" if folder == _AT_FDCWD else f"{task}/fd/{folder}")
-    return os.path.join(base, path.removeprefix("./")) if path else base
+    if path:
+        return os.path.join(base, path.removeprefix("./"))
+    return base
 
 
 def _memory(task: str, address: int, size: int) -> bytes:

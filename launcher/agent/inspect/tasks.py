@@ -40,16 +40,22 @@ def activity(pid: int, tid: int, is_blocked: bool, watch: bool = True) -> str:
         time.sleep(_SAMPLE_PAUSE)
         seen += state(pid, tid)
     if seen[-1:] in ("", "Z", "X", "T", "t"):
-        return "stopped" if seen[-1:] in ("T", "t") else ""
+        if seen[-1:] in ("T", "t"):
+            return "stopped"
+        return ""
     if is_blocked or "D" in seen:
         return "doing I/O"
-    return "computing" if 2 * seen.count("R") > len(seen) else "asleep"
+    if 2 * seen.count("R") > len(seen):
+        return "computing"
+    return "asleep"
 
 
 def switches(pid: int) -> str:
     """Stays the same for as long as the main thread sleeps on; empty while it runs."""
     status = system.read(f"/proc/{pid}/status")
-    return "" if "\tR (running)" in status else " ".join(re.findall(r"ctxt_switches:\s+(\d+)", status))
+    if "\tR (running)" in status:
+        return ""
+    return " ".join(re.findall(r"ctxt_switches:\s+(\d+)", status))
 
 
 def children(pid: int) -> list[int]:
@@ -92,9 +98,13 @@ def is_shell(pid: int) -> bool:
 def command(pid: int) -> str:
     """Short, on one line, and without what looks like a password or a token."""
     first, _, rest = system.read(f"/proc/{pid}/cmdline").partition("\0")
-    words = f"{os.path.basename(first) if ' ' not in first else first} {rest}".replace("\0", " ").split()
+    if " " not in first:
+        first = os.path.basename(first)
+    words = f"{first} {rest}".replace("\0", " ").split()
     text = _BEFORE_SECRET.sub(r"\1***", " ".join(words)[:1000]) or system.read(f"/proc/{pid}/comm")
-    return text if len(text) <= _LONGEST_COMMAND else text[: _LONGEST_COMMAND - 3] + "..."
+    if len(text) <= _LONGEST_COMMAND:
+        return text
+    return text[: _LONGEST_COMMAND - 3] + "..."
 
 
 def name(pid: int) -> str:
@@ -106,5 +116,7 @@ def name(pid: int) -> str:
     if line and line == system.read(f"/proc/{parent}/cmdline") and is_python(pid):
         return "a forked child"
     if started := re.search(r"\0-c\0from multiprocessing\.(spawn|forkserver|resource_tracker) ", line):
-        return "a spawned child" if started[1] == "spawn" else f"multiprocessing's {started[1]}"
+        if started[1] == "spawn":
+            return "a spawned child"
+        return f"multiprocessing's {started[1]}"
     return f"`{command(pid)}`"

@@ -27,11 +27,14 @@ def interfaces() -> list[Interface]:
         sysfs = f"/sys/class/net/{name}"
         for each in usable:
             mask = socket.inet_pton(each.family, each.netmask or each.address.partition("%")[0])
+            prefix = 8 * len(mask)
+            if each.netmask:
+                prefix = bin(int.from_bytes(mask, "big")).count("1")
             found.append(
                 Interface(
                     name=name,
                     address=_with_numeric_zone(each.address),
-                    prefix=bin(int.from_bytes(mask, "big")).count("1") if each.netmask else 8 * len(mask),
+                    prefix=prefix,
                     first=each is first,
                     speed=stats.speed,
                     infiniband=name.startswith("ib") or system.read(f"{sysfs}/type") == _ARPHRD_INFINIBAND,
@@ -45,7 +48,9 @@ def _with_numeric_zone(address: str) -> str:
     """A link-local address as NCCL hands it to other hosts: with this host's number for the interface."""
     plain, _, zone = address.partition("%")
     with debuglog.suppress(OSError):
-        return f"{plain}%{socket.if_nametoindex(zone)}" if zone else plain
+        if zone:
+            return f"{plain}%{socket.if_nametoindex(zone)}"
+        return plain
     return address
 
 
@@ -79,4 +84,6 @@ def bind_everywhere(port: int) -> socket.socket:
 
 def plain_address(address: str) -> str:
     """An IPv4 caller as itself, where a dual-stack socket shows it as IPv6."""
-    return address.removeprefix("::ffff:") if "." in address else address
+    if "." in address:
+        return address.removeprefix("::ffff:")
+    return address

@@ -17,7 +17,8 @@ class Neighbour:
     """Another agent with which this one exchanges heartbeats."""
 
     def __init__(self, address: str, port: int, heard: float) -> None:
-        self.address, self.port = address, port
+        self.address = address
+        self.port = port
         self.heard = heard
         self.state = RUNNING
         self.hears: dict[int, float] = {}  # when it last heard its own neighbours, on our clock

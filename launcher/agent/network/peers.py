@@ -55,7 +55,9 @@ class Peers:
         if mesh is not self._mesh:
             for task in self._tasks:
                 task.cancel()
-            self._mesh, self._lines, self._answered = mesh, {}, {}
+            self._mesh = mesh
+            self._lines = {}
+            self._answered = {}
         now = self._clock.now()
         for host, neighbour in mesh.neighbours.items():
             # Of two neighbours the lower one calls, and the other only when it has news or hears nothing.
@@ -131,14 +133,16 @@ class Peers:
                 sources.add(json.loads(await _exchange(address, port, question))["you"])
                 results[address] = ""
             except OSError as error:
-                results[address] = (os.strerror(error.errno) if error.errno else str(error)).lower()
+                reason = os.strerror(error.errno) if error.errno else str(error)
+                results[address] = reason.lower()
             except _FAILURES:
                 debuglog.passed_over()
                 results[address] = "another machine answers"
 
         pending = {asyncio.ensure_future(attempt(address)) for address in addresses}
         loop = asyncio.get_running_loop()
-        deadline = loop.time() + (_DIAL_TIMEOUT if patient else _DIAL_TIMEOUT / 2)
+        timeout = _DIAL_TIMEOUT if patient else _DIAL_TIMEOUT / 2
+        deadline = loop.time() + timeout
         while pending and loop.time() < deadline:
             _, pending = await asyncio.wait(
                 pending, timeout=deadline - loop.time(), return_when="FIRST_COMPLETED"
@@ -152,7 +156,8 @@ class Peers:
 
 async def _exchange(address: str, port: int, question: bytes) -> bytes:
     """One line each way, on a bare socket: a stream costs more to set up, and each host makes many of these."""
-    loop, answer = asyncio.get_running_loop(), b""
+    loop = asyncio.get_running_loop()
+    answer = b""
     with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as connection:
         connection.setblocking(False)
         await loop.sock_connect(connection, (address, port))

@@ -47,7 +47,9 @@ class KeyValueStore:
         name = scope, key
         value = self._values.get(name)
         if method == "GET":
-            return (404, b"") if value is None else (200, value)
+            if value is None:
+                return 404, b""
+            return 200, value
         if method == "PUT":
             growth = _cost(name, body) - _cost(name, value)
             if self._bytes + growth > _MAX_STORE_BYTES:
@@ -72,7 +74,9 @@ class KeyValueStore:
 
 
 def _cost(name: tuple[str, str], value: bytes | None) -> int:
-    return 0 if value is None else _ENTRY_OVERHEAD + sum(map(len, name)) + len(value)
+    if value is None:
+        return 0
+    return _ENTRY_OVERHEAD + sum(map(len, name)) + len(value)
 
 
 class RendezvousServer:
@@ -85,7 +89,10 @@ class RendezvousServer:
         self._allowed: set[str] = set()
         self._serving: set[asyncio.Future[None]] = set()
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        share = _MOST_CONNECTIONS if descriptors == resource.RLIM_INFINITY else descriptors // 4
+        if descriptors == resource.RLIM_INFINITY:
+            share = _MOST_CONNECTIONS
+        else:
+            share = descriptors // 4
         self._most_connections = min(_MOST_CONNECTIONS, share)
         self._bytes_in_transit = 0
         self._room_freed = Wakeup()
@@ -103,7 +110,10 @@ class RendezvousServer:
             asyncio.get_running_loop().remove_reader(self._listener)
             self._listener.close()
             self._listener = None
-        listener = bind_everywhere(0) if request.allowed else socket.create_server(("127.0.0.1", 0))
+        if request.allowed:
+            listener = bind_everywhere(0)
+        else:
+            listener = socket.create_server(("127.0.0.1", 0))
         listener.setblocking(False)
         listener.listen(_BACKLOG)
         self._listener = listener
@@ -155,7 +165,9 @@ class RendezvousServer:
         if length > _MAX_VALUE_BYTES:
             return await _send(connection, 413, b"")
         # Only the size is kept during the wait for room: a value that is replaced meanwhile must be freed.
-        answer_length = len(self._store.handle(method, path, b"")[1]) if method == "GET" else 0
+        answer_length = 0
+        if method == "GET":
+            answer_length = len(self._store.handle(method, path, b"")[1])
         async with self._room_for(length + answer_length):
             body = start[:length]
             if len(body) < length:

@@ -57,7 +57,8 @@ class Children:
         """
         ours, theirs = socket.socketpair()
         with theirs:
-            fds = theirs.fileno(), theirs.fileno() if with_stdout else subprocess.DEVNULL, subprocess.DEVNULL
+            stdout = theirs.fileno() if with_stdout else subprocess.DEVNULL
+            fds = theirs.fileno(), stdout, subprocess.DEVNULL
             pid = self.start(argv, env, fds, lambda *_: self._helpers.discard(pid))
         self._helpers.add(pid)
         return Helper(psutil.Process(pid), ours)
@@ -95,7 +96,9 @@ class Children:
         return remaining
 
     def of_the_job(self) -> list[psutil.Process]:
-        return procs.descendants(spare=self._helpers) if self.reap() else []
+        if not self.reap():
+            return []
+        return procs.descendants(spare=self._helpers)
 
 
 class Helper:
@@ -109,7 +112,8 @@ class Helper:
 
     async def read_line(self, after: bytes = b"") -> bytes:
         """Empty if it has died."""
-        loop, line = asyncio.get_running_loop(), b""
+        loop = asyncio.get_running_loop()
+        line = b""
         with debuglog.suppress(OSError):
             await self.write(after)
             while not line.endswith(b"\n") and len(line) < _LONGEST_ANSWER:

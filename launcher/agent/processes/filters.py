@@ -45,12 +45,16 @@ class OutputFilters:
         traffic = {each: _traffic(each) for each in filters}
         if is_fed or traffic != self._traffic:
             self._traffic, self._active_at = traffic, time.monotonic()
-        return filters if time.monotonic() - self._active_at < _IDLE_LIMIT else set()
+        if time.monotonic() - self._active_at < _IDLE_LIMIT:
+            return filters
+        return set()
 
     def _parents_input(self, process: psutil.Process) -> str:
         """The commands that a filter runs, such as `date` for each line, are part of it."""
         parent = _parent(process) if any(self._inputs.values()) else None
-        return self._inputs.get(parent, "") if parent else ""
+        if parent:
+            return self._inputs.get(parent, "")
+        return ""
 
 
 def _filtered_pipe(process: psutil.Process) -> str:
@@ -58,7 +62,9 @@ def _filtered_pipe(process: psutil.Process) -> str:
     is_filter = (
         stdin.startswith("pipe:") and "LAUNCH_RANK" in procs.environment(process) and not _has_torch(process)
     )
-    return stdin if is_filter else ""
+    if is_filter:
+        return stdin
+    return ""
 
 
 def _has_torch(process: psutil.Process) -> bool:

@@ -106,7 +106,8 @@ def _end_leftovers(request: Cleanup, named: set[str], found: Found) -> None:
             found.setdefault(process, info)
         return [p for p, info in found.items() if info["state"] == "leftover" and procs.is_alive(p)]
 
-    targets, table = remaining(), procs.Table()
+    targets = remaining()
+    table = procs.Table()
     below = {child for process in targets for child in table.children(process)}
     first = [t for top in targets if top not in below for t in table.trainers(top) if t in targets]
     result = Teardown(remaining, first, request.grace, uses_gpus=_uses_gpus(targets, found)).run()
@@ -167,7 +168,9 @@ def _survey(request: Cleanup, named: set[str], known: Found | None = None) -> Fo
             if not doubt and (process.pid, started) not in recorded:
                 doubt = _doubt(process, env, started, records[run])
             info = found[process] = procs.describe(process, "spared" if doubt else "leftover", doubt)
-            info["run"], info["rank"] = run, info["rank"] if rank is None else rank
+            info["run"] = run
+            if rank is not None:
+                info["rank"] = rank
 
     pending = [process for process, info in found.items() if info["state"] == "leftover"]
     while pending:
@@ -176,13 +179,15 @@ def _survey(request: Cleanup, named: set[str], known: Found | None = None) -> Fo
             if child not in found:
                 info = found[child] = procs.describe(child, "leftover")
                 if info["run"] in live:
-                    info["state"], info["reason"] = "spared", LIVE
+                    info["state"] = "spared"
+                    info["reason"] = LIVE
                     continue
                 info["run"], info["rank"] = elder["run"], elder["rank"]
                 pending.append(child)
     for process, info in found.items():
         if info["state"] == "leftover" and mps.is_service(process):
-            info["state"], info["reason"] = "spared", "it is part of MPS, which other jobs may be using"
+            info["state"] = "spared"
+            info["reason"] = "it is part of MPS, which other jobs may be using"
     return found
 
 

@@ -20,7 +20,9 @@ _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish")
 def start_time(pid: int) -> float | None:
     """With the pid, a process's identity."""
     try:
-        return identity.start_time(pid) if psutil.LINUX else psutil.Process(pid).create_time()
+        if psutil.LINUX:
+            return identity.start_time(pid)
+        return psutil.Process(pid).create_time()
     except psutil.Error:
         debuglog.passed_over()
         return None
@@ -33,7 +35,9 @@ def find(pid: int, started: float | None = None) -> psutil.Process | None:
     except psutil.Error:
         debuglog.passed_over()
         return None
-    return process if is_alive(process) and started in (None, start_time(pid)) else None
+    if is_alive(process) and started in (None, start_time(pid)):
+        return process
+    return None
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -65,7 +69,8 @@ class Births:
 
 def descendants(spare: Collection[int] = ()) -> list[psutil.Process]:
     """All below this process, but for those in `spare` and below them."""
-    found, spared = [], set(spare)
+    found = []
+    spared = set(spare)
     with debuglog.suppress(psutil.Error):
         for each in psutil.Process().children(recursive=True):  # parents come before their children
             with debuglog.suppress(psutil.Error):
@@ -120,13 +125,17 @@ class Table:
     def children(self, process: psutil.Process) -> list[psutil.Process]:
         found = self._offspring.get(process.pid, [])
         # If it lives even after the reading, its pid was not someone else's during it.
-        return list(filter(is_alive, found)) if found and is_alive(process) else []
+        if found and is_alive(process):
+            return list(filter(is_alive, found))
+        return []
 
     def trainers(self, worker: psutil.Process) -> list[psutil.Process]:
         """The training process behind a worker that may be a wrapper, judged by the programs alone."""
         if pythons := self._topmost_pythons(worker):
             return pythons
-        return [worker, *self.children(worker)] if _program(worker) in _SHELLS else [worker]
+        if _program(worker) in _SHELLS:
+            return [worker, *self.children(worker)]
+        return [worker]
 
     def _topmost_pythons(self, process: psutil.Process) -> list[psutil.Process]:
         if _program(process).startswith(("python", "pypy")):

@@ -60,7 +60,9 @@ class Teardown:
 
     @property
     def pause(self) -> float:
-        return 0.0 if self._empty_looks else min(0.2, 0.01 + (time.monotonic() - self._began) / 10)
+        if self._empty_looks:
+            return 0.0
+        return min(0.2, 0.01 + (time.monotonic() - self._began) / 10)
 
     def hurry(self, grace: float) -> None:
         now = time.monotonic()
@@ -74,7 +76,8 @@ class Teardown:
 
     def step(self) -> TornDown | None:
         now = time.monotonic()
-        alive, self.spared = [], []
+        alive = []
+        self.spared = []
         for process in self._find():
             if mps.is_service(process):
                 self.spared.append(process)
@@ -82,7 +85,10 @@ class Teardown:
                 alive.append(process)
         # One look can miss a process that forks and exits while the table is being read.
         self._empty_looks = 0 if alive else self._empty_looks + 1
-        since_kill = 0.0 if self._first_kill is None else now - self._first_kill
+        if self._first_kill is None:
+            since_kill = 0.0
+        else:
+            since_kill = now - self._first_kill
         if self._empty_looks >= 2 or since_kill > self._kill_wait:
             forced = list(self._forced.values())
             return TornDown(forced[:500], self._leftovers[:500], procs.describe_all(alive))
@@ -94,7 +100,10 @@ class Teardown:
                     self._forced[process] = procs.describe(process)
                 procs.send(process, signal.SIGKILL)
         elif now >= self._ask_at:
-            filters = self._filters.at_work(alive) if now < self._ask_filters_at else set()
+            if now < self._ask_filters_at:
+                filters = self._filters.at_work(alive)
+            else:
+                filters = set()
             first = [process for process in self._first if process not in filters and procs.is_alive(process)]
             self._ask(first or [process for process in alive if process not in filters], alive)
         return None
@@ -106,8 +115,9 @@ class Teardown:
             self._leftovers += procs.describe_all(fresh)
         for process in fresh:
             procs.send(process, signal.SIGTERM)
-        for process in alive if fresh else ():
-            procs.send(process, signal.SIGCONT)  # a stopped process cannot act on SIGTERM
+        if fresh:
+            for process in alive:
+                procs.send(process, signal.SIGCONT)  # a stopped process cannot act on SIGTERM
 
     def run(self) -> TornDown:
         while (result := self.step()) is None:

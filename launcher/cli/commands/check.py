@@ -86,7 +86,10 @@ def _show(checkup: Checkup, left_out: list[str]) -> None:
         if problem.hosts:
             text = f"{wording.some(problem.hosts)}: {text}"
         terminal.show(f"\n{problem.level}: {text}")
-    verdict = "a launch would fail" if checkup.exit_code else "ready to launch"
+    if checkup.exit_code:
+        verdict = "a launch would fail"
+    else:
+        verdict = "ready to launch"
     if left_out:
         verdict += f", but that was checked without {', '.join(left_out)}"
     terminal.show(f"\n{verdict}")

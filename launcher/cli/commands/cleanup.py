@@ -93,4 +93,6 @@ def _row(host: Host, process: ProcessInfo) -> list[object]:
 
 
 def _dash(value: object) -> object:
-    return "-" if value is None else value
+    if value is None:
+        return "-"
+    return value

@@ -23,7 +23,10 @@ def main(words: list[str]) -> int:
     parsed = parser.parse_intermixed_args(words)
     found = read_dumps(parsed.paths)
     stall, snapshots = diagnose_dumps(found.dumps, found.world_size)
-    verdict = describe_stall(stall, snapshots, None) if stall else _no_stall(found)
+    if stall:
+        verdict = describe_stall(stall, snapshots, None)
+    else:
+        verdict = _no_stall(found)
     summary = "\n  ".join([verdict, *_gaps(found, bool(stall and stall.culprits))])
     if parsed.json:
         terminal.show_json(
@@ -49,7 +52,9 @@ def _no_stall(found: DumpSet) -> str:
 
 
 def _gaps(found: DumpSet, has_culprit: bool) -> list[str]:
-    lines = [f"There is no dump of {wording.ranks(found.missing)}."] if found.missing else []
+    lines = []
+    if found.missing:
+        lines = [f"There is no dump of {wording.ranks(found.missing)}."]
     if not has_culprit and not any(dump.world_size for dump in found.dumps.values()):
         lines.append(
             f"These dumps do not say how many ranks there were. Any after {found.world_size - 1} are missing."

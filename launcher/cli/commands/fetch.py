@@ -97,11 +97,15 @@ def _conclude(fetch: Fetch, plan: FetchPlan, failures: Failures, paths: list[str
         errors.append(f"no host has {wording.some(missing)}\n  Paths begin at the job's folder.")
     size = wording.size(sum(fetch.fetched.values()))
     fetched = f"fetched {wording.count(len(fetch.fetched), 'file')} ({size}) into {os.path.abspath(folder)}"
-    present = f"; {wording.count(len(fetch.present), 'file')} here already" if fetch.present else ""
+    present = ""
+    if fetch.present:
+        present = f"; {wording.count(len(fetch.present), 'file')} here already"
     terminal.say((fetched if fetch.fetched else "fetched nothing") + present)
     for error in errors:
         terminal.say(error, "error")
-    return EXIT_UNREACHABLE if any(not error.reached for _, error in failures) else int(bool(errors))
+    if any(not error.reached for _, error in failures):
+        return EXIT_UNREACHABLE
+    return int(bool(errors))
 
 
 class _Progress:

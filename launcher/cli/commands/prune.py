@@ -54,7 +54,9 @@ def _prune_runs(older_than: float, force: bool, dry_run: bool) -> int:
     if not dry_run:
         forget_vanished_runs()
     verb = "would remove" if dry_run else "removed"
-    age = f" older than {wording.duration(older_than)}" if older_than else ""
+    age = ""
+    if older_than:
+        age = f" older than {wording.duration(older_than)}"
     terminal.show(f"{verb} {wording.count(removed, 'run')}{age}")
     if old.unclean:
         terminal.show(

@@ -72,7 +72,9 @@ def _step(rank: RankReport) -> str | None:
     recent = rank["recent_step_seconds"]
     if usual and recent and not 0.8 < recent / usual < 1.25:
         return f"{wording.duration(usual)}, lately {wording.duration(recent)}"
-    return wording.duration(usual) if usual else None
+    if usual:
+        return wording.duration(usual)
+    return None
 
 
 def _exit(rank: RankReport) -> str:

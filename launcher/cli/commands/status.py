@@ -114,7 +114,9 @@ def _list_on_hosts(access: HostAccess, as_json: bool) -> int:
         terminal.show("no runs of yours on the hosts that answered")
     else:
         terminal.show("no runs of yours on these hosts")
-    return EXIT_UNREACHABLE if failures else 0
+    if failures:
+        return EXIT_UNREACHABLE
+    return 0
 
 
 def _remote_row(outline: RemoteOutline) -> list[object]:

@@ -47,6 +47,8 @@ def _take_over_and_stop(target: Target, now: bool) -> int:
         job = await taken_over(quiet, even_if_attended=True)
         signals.install(job)
         report = await job.run(only_to_stop=True, hurry=now)
-        return 0 if report["clean"] else EXIT_UNREACHABLE
+        if report["clean"]:
+            return 0
+        return EXIT_UNREACHABLE
 
     return asyncio.run(stop())

@@ -66,7 +66,9 @@ class _Search:
         self._has_looked = False
 
     async def run(self, on_waiting: Callable[[bool], None] | None) -> list[Host]:
-        waits, races, is_announced = bool(on_waiting) and self._env.options.wait_for_gpus, 0, False
+        waits = bool(on_waiting) and self._env.options.wait_for_gpus
+        races = 0
+        is_announced = False
         while True:
             found = await self._look()
             links = [self._links[host_index] for host_index in found]
@@ -75,10 +77,12 @@ class _Search:
             )
             self._refuse_the_impossible(offers)
             ahead = [self._runs_ahead(each) if waits else [] for each in found.values()]
-            chosen = picking.pick(
-                [o._replace(fitting=[]) if runs else o for o, runs in zip(offers, ahead, strict=True)],
-                self._count,
-            )
+            open_to_us = []
+            for offer, runs in zip(offers, ahead, strict=True):
+                if runs:
+                    offer = offer._replace(fitting=[])
+                open_to_us.append(offer)
+            chosen = picking.pick(open_to_us, self._count)
             if chosen and (on_waiting is None or await self._claim(links, chosen)):
                 return [
                     with_gpus(offers[n].host, [d.id for d in own if d.id is not None])
@@ -88,18 +92,24 @@ class _Search:
             tickets = [[self._ticket] if waits and offer.fitting else [] for offer in offers]
             await asyncio.gather(*map(_ask_claim, links, tickets))
             if not waits and (not chosen or races > _RACES_RETRIED):
-                lines = [
-                    f"fewer than {self._count} GPUs are free" if self._count > 1 else "no GPU is free",
-                    *picking.describe_offers(offers),
-                ]
+                problem = "no GPU is free"
+                if self._count > 1:
+                    problem = f"fewer than {self._count} GPUs are free"
+                lines = [problem, *picking.describe_offers(offers)]
                 raise Refused("\n  ".join([*lines, "Ask for fewer, or wait for them with --wait-for-gpus."]))
             if on_waiting and waits and not is_announced:
-                is_announced, earlier = True, sorted({run for runs in ahead for run in runs})
-                turn = [f"ahead in the queue: run {wording.some(earlier)}"] if earlier else []
+                is_announced = True
+                earlier = sorted({run for runs in ahead for run in runs})
+                turn = []
+                if earlier:
+                    turn = [f"ahead in the queue: run {wording.some(earlier)}"]
                 title = f"run {self._env.run_id}: waiting for {wording.count(self._count, 'free GPU')}"
                 self._env.say("\n  ".join([title, *picking.describe_offers(offers), *turn]), "")
                 on_waiting(True)
-            await asyncio.sleep(random.uniform(0.5, 1.5) if waits else random.uniform(0, 0.2))
+            if waits:
+                await asyncio.sleep(random.uniform(0.5, 1.5))
+            else:
+                await asyncio.sleep(random.uniform(0, 0.2))
 
     async def _look(self) -> dict[int, p.Inventory]:
         """The inventories of the hosts that answer, by their index. The others are called on again now and then."""
@@ -108,7 +118,8 @@ class _Search:
             host_index for host_index in range(len(self._hosts)) if may_log_in or host_index in self._links
         ]
         answers = await asyncio.gather(*map(self._inventory_of, host_indices))
-        self._next_logins = time.monotonic() + _LOGINS_RETRIED_AFTER if may_log_in else self._next_logins
+        if may_log_in:
+            self._next_logins = time.monotonic() + _LOGINS_RETRIED_AFTER
         failures = [(self._hosts[host_index], error) for host_index, error in self._failures.items()]
         if not (any(answers) or self._has_looked):
             raise hosts_error(failures)
@@ -147,8 +158,13 @@ class _Search:
         if (most := picking.most_possible(offers)) < self._count and not (
             self._failures and options.wait_for_gpus
         ):
-            size = f" of {wording.size(options.gpu_memory)} or more" if options.gpu_memory else ""
-            hosts = "the hosts that answer have" if self._failures else "these hosts have"
+            size = ""
+            if options.gpu_memory:
+                size = f" of {wording.size(options.gpu_memory)} or more"
+            if self._failures:
+                hosts = "the hosts that answer have"
+            else:
+                hosts = "these hosts have"
             raise Refused(
                 f"--gpus {self._count} asks for more than {hosts}: {wording.count(most, 'GPU')}{size}\n"
                 "  `launch gpus` lists them."

@@ -82,8 +82,14 @@ def _gpus_of_each_node(job: str) -> dict[str, int]:
 
 def warn_about_shown_ranks(env: RunEnv, pool: HostPool, plan: Plan) -> None:
     """In a sweep, --show-ranks chooses among the tasks."""
-    shown, tasks = env.options.show_ranks, env.options.tasks
-    kind, count = ("rank", plan.world_size) if tasks is None else ("task", len(tasks))
+    shown = env.options.show_ranks
+    tasks = env.options.tasks
+    if tasks is None:
+        kind = "rank"
+        count = plan.world_size
+    else:
+        kind = "task"
+        count = len(tasks)
     if shown and not any(each in shown for each in range(count)):
         env.say(
             f"--show-ranks names no {kind} of this run, so the workers' output goes only to the logs\n"
@@ -144,7 +150,8 @@ def command_for(command: str, run_id: str, link: Link) -> str:
     position = link.host.position
     if position and os.path.isfile(position.file) and not link.dialer.is_local:
         words += ["--resources", os.path.abspath(position.file)]
-        words += ["--ssh-config", link.dialer.access.ssh_config] if link.dialer.access.ssh_config else []
+        if link.dialer.access.ssh_config:
+            words += ["--ssh-config", link.dialer.access.ssh_config]
     return shlex.join(words)
 
 
@@ -183,7 +190,10 @@ async def plan_and_claim(env: RunEnv, pool: HostPool) -> Plan:
         if options.is_task or (is_patient and options.wait_for_gpus):
             return plan
         held = busy.claimed_gpus(plan, [inventory.claims for inventory in inventories])
-        foreign = [] if is_patient else busy.foreign_holders(plan, inventories)
+        if is_patient:
+            foreign = []
+        else:
+            foreign = busy.foreign_holders(plan, inventories)
         if not (options.wait_for_gpus and (held or foreign)):
             lost_race = not held
             if options.allow_busy_gpus or not held:
@@ -200,7 +210,10 @@ async def plan_and_claim(env: RunEnv, pool: HostPool) -> Plan:
         if options.wait_for_gpus and _without_sizes(held + foreign) != announced:
             announced = _without_sizes(held + foreign)
             env.say("\n  ".join(["waiting for GPUs:", *(held + foreign)[:8]]), "")
-        await asyncio.sleep(random.uniform(0.5, 1.5) if options.wait_for_gpus else random.uniform(0, 0.2))
+        if options.wait_for_gpus:
+            await asyncio.sleep(random.uniform(0.5, 1.5))
+        else:
+            await asyncio.sleep(random.uniform(0, 0.2))
 
 
 def _without_sizes(lines: list[str]) -> list[str]:
@@ -213,7 +226,9 @@ async def _claim(env: RunEnv, pool: HostPool, plan: Plan) -> list[str]:
     async def claim(link: Link, release: bool = False) -> dict[str, str]:
         keys = sorted({worker.device.claim for worker in plan.by_host[link.index] if worker.device.claim})
         request = p.Claim([] if release else keys, env.options.allow_busy_gpus)
-        return (await link.ask(request, p.Claimed)).conflicts if keys else {}
+        if not keys:
+            return {}
+        return (await link.ask(request, p.Claimed)).conflicts
 
     held = busy.claimed_gpus(plan, await pool.on_each(claim))
     if held and not env.options.allow_busy_gpus:
@@ -223,11 +238,14 @@ async def _claim(env: RunEnv, pool: HostPool, plan: Plan) -> list[str]:
 
 async def find_network(env: RunEnv, pool: HostPool, plan: Plan | None) -> Network:
     """Chooses each host's address. Warns about NCCL's settings only for a plan that may use NCCL."""
-    hosts, hellos = [link.host for link in pool.links], [link.hello for link in pool.links]
+    hosts = [link.host for link in pool.links]
+    hellos = [link.hello for link in pool.links]
     may_use_nccl = plan is not None and plan.uses_gpus and not env.options.rules.independent
 
     def found(routes: list[network.Route], members: list[str], reached: network.Reachability) -> Network:
-        warnings = network.nccl_warnings(hosts, hellos, routes, reached) if may_use_nccl else []
+        warnings = []
+        if may_use_nccl:
+            warnings = network.nccl_warnings(hosts, hellos, routes, reached)
         return Network(routes, members, warnings)
 
     if len(hosts) == 1 and not (env.options.interface or hosts[0].settings.keys() & {"interface", "address"}):
@@ -258,7 +276,9 @@ async def find_network(env: RunEnv, pool: HostPool, plan: Plan | None) -> Networ
         members = {route.address for route in routes} | {
             source for answer in answers for source in answer.sources
         }
-        return found(routes, sorted(members) if len({hello.machine for hello in hellos}) > 1 else [], reached)
+        if len({hello.machine for hello in hellos}) > 1:
+            return found(routes, sorted(members), reached)
+        return found(routes, [], reached)
 
     with debuglog.suppress(Unreachable):
         quick = await test(patient=False)
@@ -268,7 +288,8 @@ async def find_network(env: RunEnv, pool: HostPool, plan: Plan | None) -> Networ
 
 
 async def reserve_ports(env: RunEnv, pool: HostPool, plan: Plan, found: Network) -> Rendezvous:
-    wanted, first = env.options.master_port, pool.links[0]
+    wanted = env.options.master_port
+    first = pool.links[0]
     request = p.Reserve(wanted or 0, found.members, horovod_scopes(plan))
     (reserved,) = await pool.on_each(lambda link: link.ask(request, p.Reserved), [first])
     if reserved.error:

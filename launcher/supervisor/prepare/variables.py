@@ -23,9 +23,10 @@ def may_matter(options: Options) -> list[str]:
     """Those that the files beside the script mention, and then those whose values look like settings."""
     own = os.environ.keys() - forwarded(os.environ).keys() - options.env.keys()
     names = sorted(name for name in own if not _OF_THE_SESSION.fullmatch(name))
-    words = _words_beside(
-        options.command.target if options.command and options.command.kind == "script" else ""
-    )
+    script = ""
+    if options.command and options.command.kind == "script":
+        script = options.command.target
+    words = _words_beside(script)
     settings = [
         name for name in names if name not in words and re.fullmatch(r"[\w.+-]{1,20}", os.environ[name])
     ]

@@ -62,9 +62,13 @@ class Announcer:
         """The record is closed first: it must not wait for a pager, nor for `last_work`, which may still warn."""
 
         def patience() -> float:
-            return 1.0 if hurried() else _PATIENCE
+            if hurried():
+                return 1.0
+            return _PATIENCE
 
-        table = wording.printable(task_table(report["tasks"])) + "\n" if report["tasks"] else ""
+        table = ""
+        if report["tasks"]:
+            table = wording.printable(task_table(report["tasks"])) + "\n"
         logs = self._recorder.folder.file("logs")
         words = closing_words(report, logs)
         self._log(table + "".join(announcement(text, level, colour=False) for text, level in words))

@@ -39,7 +39,10 @@ class Prompts:
     @property
     def ranks(self) -> set[int]:
         """Those that stand in a debugger."""
-        return {each.rank for each in (*self._queue.values(), self._shown if self._owner else None) if each}
+        ranks = {each.rank for each in self._queue.values()}
+        if self._owner and self._shown:
+            ranks.add(self._shown.rank)
+        return ranks
 
     def take(self, link: Link, paused: DebuggerEvent) -> None:
         session = link, paused.session
@@ -89,7 +92,9 @@ class Prompts:
                 )
 
     def _ask(self, session: Session) -> None:
-        self._owner, self._shown, self._asking = session, self._queue.pop(session), True
+        self._shown = self._queue.pop(session)
+        self._owner = session
+        self._asking = True
         self._write(self._shown.text)
         self._loop.add_reader(_STDIN, self._read)
         self._timer = self._loop.call_later(_REPEAT_INTERVAL, self._repeat)
@@ -114,9 +119,15 @@ class Prompts:
         if not line and not self._has_terminal():  # a closed terminal is no reason to lose a job
             self._queue[self._owner] = self._shown
             return self._pass_on()
-        self._open_screen().note_new_line(STDERR) if line.endswith(b"\n") else self._write("\n")
+        if line.endswith(b"\n"):
+            self._open_screen().note_new_line(STDERR)
+        else:
+            self._write("\n")
         link, number = self._owner
-        link.send(DebuggerInput(number, line.decode(errors="replace").rstrip("\r\n") if line else "EOF"))
+        command = "EOF"
+        if line:
+            command = line.decode(errors="replace").rstrip("\r\n")
+        link.send(DebuggerInput(number, command))
 
     def _stop_asking(self) -> None:
         if self._timer:
@@ -133,7 +144,10 @@ class Prompts:
     def _open_screen(self) -> Console:
         """Under `2>&1 | tee log` the prompt still belongs on the terminal."""
         if self._screen is None:
-            self._screen = self._console if self._console.is_terminal[STDERR] else Console(_write_to_terminal)
+            if self._console.is_terminal[STDERR]:
+                self._screen = self._console
+            else:
+                self._screen = Console(_write_to_terminal)
         return self._screen
 
     def _write(self, text: str) -> None:

@@ -87,7 +87,8 @@ class Notifier:
 async def _run_guarded(command: str, document: bytes) -> str:
     """Returns what went wrong, if anything did."""
     theirs, lifeline = os.pipe()
-    process, output = None, bytearray()
+    process = None
+    output = bytearray()
     try:
         process = await asyncio.create_subprocess_exec(
             *("/bin/sh", "-c", _GUARDED, "sh", command),
@@ -97,7 +98,12 @@ async def _run_guarded(command: str, document: bytes) -> str:
             start_new_session=True,
         )
         code = await within(_TIME_ALLOWED, _converse(process, document, output))
-        problem = "" if not code else f"ended with status {code}" if output else _NOT_BEGUN
+        if not code:
+            problem = ""
+        elif output:
+            problem = f"ended with status {code}"
+        else:
+            problem = _NOT_BEGUN
     except asyncio.TimeoutError:
         problem = f"was killed after {_TIME_ALLOWED:g} s"
     finally:

@@ -15,7 +15,9 @@ def earlier_run(options: Options, job: SlurmJob) -> Run | None:
 
     if options.run_dir:
         run = open_run(options.run_dir)
-        return run if run and is_earlier(run) else None
+        if run and is_earlier(run):
+            return run
+        return None
     # The arguments may well differ, as with a --name that holds the date.
     script = [options.command.target] if options.command else []
     runs = [run for run in all_runs() if is_earlier(run) and run.about.command[:1] == script]
@@ -25,5 +27,7 @@ def earlier_run(options: Options, job: SlurmJob) -> Run | None:
 def attempts_of(run: Run) -> list[AttemptSummary]:
     """They count as clean, since Slurm ends every process of a job before it starts that again."""
     earlier, last = replay(run.id, run.events())
-    attempts = [*earlier, summarise_attempt(last, run.id)] if last else []
+    attempts = []
+    if last:
+        attempts = [*earlier, summarise_attempt(last, run.id)]
     return [each | {"clean": True, "notes": []} for each in attempts]

@@ -110,7 +110,9 @@ class RunSharing:
         await sharing.keep()
 
     async def _follow(self, adopted_attempt: int | None) -> None:
-        sharing, clock, pause = await self._open(), self._env.clock, _LOOK_INTERVAL
+        sharing = await self._open()
+        clock = self._env.clock
+        pause = _LOOK_INTERVAL
         began = rested = clock.now()
         while True:
             asked = clock.now()
@@ -168,11 +170,15 @@ class RunSharing:
         return self._sharing
 
     def _describe_launch(self) -> Launch:
-        pool, options = self._pool, self._env.options
-        origin, patterns = options.origin, sorted(set(map(os.path.normpath, options.share)))
+        pool = self._pool
+        options = self._env.options
+        origin = options.origin
+        patterns = sorted(set(map(os.path.normpath, options.share)))
         unattended = {run for link in pool.links for run in link.hello.unattended}
         runs = [run for run in all_runs() if run.about.origin == origin and run.id != self._env.run_id]
-        synced = synced_among(pool.sync_sender.entries, patterns) if pool.sync_sender else None
+        synced = None
+        if pool.sync_sender:
+            synced = synced_among(pool.sync_sender.entries, patterns)
         own_folder = ""
         with debuglog.suppress(OSError):
             own_folder = folder_id(os.getcwd())

@@ -86,12 +86,17 @@ class SlurmWatch:
         return self._requeued
 
     def _describe_requeue(self, is_preempted: bool) -> Conclusion:
-        why = Ending.PREEMPTED.value if is_preempted else "got its early signal"
+        if is_preempted:
+            why = Ending.PREEMPTED.value
+        else:
+            why = "got its early signal"
         return describe_slurm_ending(verdicts.REQUEUED, self._name, f"{why}, and is requeued")
 
     async def _ending(self) -> Ending | None:
         state = await in_thread(lambda: controller.state_of(self._job.id))
-        return state.ending(self._job.restarts) if state else None
+        if not state:
+            return None
+        return state.ending(self._job.restarts)
 
     async def _await_the_deadline(self, when_time_runs_out: Callable[[], Awaitable[None]]) -> None:
         began = self._env.clock.real()

@@ -38,5 +38,7 @@ def _read() -> bytes | None:
         if is_readable and os.isatty(_STDIN) and os.tcgetpgrp(_STDIN) != os.getpgrp():
             time.sleep(_PAUSE)
             return None
-        return os.read(_STDIN, _PIECE_BYTES) if is_readable else None
+        if is_readable:
+            return os.read(_STDIN, _PIECE_BYTES)
+        return None
     return b""

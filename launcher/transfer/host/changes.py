@@ -31,11 +31,14 @@ class Changes:
 
     def watch_above(self, paths: Iterable[str]) -> None:
         folders = {"", *(parent for path in paths for parent in parents_of(path))}
-        for folder in sorted(folders, key=len)[:_MOST_FOLDERS] if self.fd is not None else ():
-            path = os.fsencode(os.path.join(self._folder, folder))
-            watch = self._libc.inotify_add_watch(self.fd, path, _CLOSE_WRITE | _MOVED_TO | _CREATE | _DELETE)
-            if watch >= 0:
-                self._watched[watch] = folder
+        if self.fd is not None:
+            for folder in sorted(folders, key=len)[:_MOST_FOLDERS]:
+                path = os.fsencode(os.path.join(self._folder, folder))
+                watch = self._libc.inotify_add_watch(
+                    self.fd, path, _CLOSE_WRITE | _MOVED_TO | _CREATE | _DELETE
+                )
+                if watch >= 0:
+                    self._watched[watch] = folder
         for watch in [watch for watch, folder in self._watched.items() if folder not in folders]:
             self._libc.inotify_rm_watch(self.fd, watch)
             del self._watched[watch]

@@ -49,12 +49,14 @@ class Delivery:
         elif usable and usable[-1] is trees[-1] and not is_in_use(usable[-1], request.live_runs):
             self._tree, self._older = usable[-1], usable[:-1]
         else:
-            self._tree, self._older = self._new_copy(usable), usable
+            self._tree = self._new_copy(usable)
+            self._older = usable
         is_done = self._tree.tenant == self._tenant
         return p.Wanted([] if is_done else self._tree.lacking(request.entries))
 
     def commit(self, parts: Mapping[str, Part]) -> p.Synced:
-        tree, rivals = self._tree, []
+        tree = self._tree
+        rivals = []
         if tree.tenant != self._tenant:
             for part in parts.values():
                 part.make_durable()
@@ -90,7 +92,8 @@ class Delivery:
 
     def _take_over(self, staged: Mapping[str, str]) -> list[str]:
         """Brings the copy up to date for this run. Returns the files of overlapping runs that it does not get."""
-        tree, rivals = self._tree, []
+        tree = self._tree
+        rivals = []
         if not tree.tenants:
             inheriting.set_aside_foreign_environments(tree)
         tree.note_authors()

@@ -61,11 +61,12 @@ def writers_of(paths: Collection[str]) -> dict[str, int]:
     """Those of the paths that a process has open for writing, each with that process's pid."""
     wanted = {os.path.realpath(path): path for path in paths}
     found = {}
-    for descriptor in glob.iglob("/proc/[0-9]*/fd/*") if wanted else ():
-        with debuglog.suppress(OSError):
-            path = wanted.get(os.readlink(descriptor))
-            if path and os.lstat(descriptor).st_mode & stat.S_IWUSR:
-                found[path] = int(descriptor.split("/")[2])
+    if wanted:
+        for descriptor in glob.iglob("/proc/[0-9]*/fd/*"):
+            with debuglog.suppress(OSError):
+                path = wanted.get(os.readlink(descriptor))
+                if path and os.lstat(descriptor).st_mode & stat.S_IWUSR:
+                    found[path] = int(descriptor.split("/")[2])
     return found
 
 

@@ -45,7 +45,8 @@ def inherit(tree: Tree, older: Tree, shared: list[str]) -> tuple[bool, list[str]
     written = dict(older.written_by_jobs())
     news = {path: status for path, status in written.items() if older.passed_on.get(path) != state_of(status)}
     being_written = entries.writers_of(list(map(older.path_of, news)))
-    is_complete, rivals = True, []
+    is_complete = True
+    rivals = []
     for path in sorted(older.passed_on.keys() - written.keys(), reverse=True):
         _follow_deletion(tree, path, older.passed_on.pop(path))
     for path, status in news.items():
@@ -90,7 +91,10 @@ def _follow_deletion(tree: Tree, path: str, passed: list[int]) -> None:
     ours = tree.status(path)
     if ours and state_of(ours) == passed and not tree.is_untouched(path):
         with debuglog.suppress(OSError):  # a folder that is not empty
-            os.rmdir(tree.path_of(path)) if stat.S_ISDIR(ours.st_mode) else os.unlink(tree.path_of(path))
+            if stat.S_ISDIR(ours.st_mode):
+                os.rmdir(tree.path_of(path))
+            else:
+                os.unlink(tree.path_of(path))
 
 
 def _keeps_its_own(tree: Tree, older: Tree, path: str, theirs: os.stat_result) -> bool:
@@ -116,7 +120,8 @@ def _is_rival(tree: Tree, older: Tree, path: str, theirs: os.stat_result) -> boo
     ours = tree.status(path)
     if ours is None or stat.S_ISDIR(theirs.st_mode) or state_of(ours) == state_of(theirs):
         return False
-    our_run, their_run = tree.author_of(path, ours)["run"], older.author_of(path, theirs)["run"]
+    our_run = tree.author_of(path, ours)["run"]
+    their_run = older.author_of(path, theirs)["run"]
     return our_run is None or our_run != their_run
 
 
@@ -127,7 +132,10 @@ def _adopt(tree: Tree, older: Tree, path: str, theirs: os.stat_result) -> bool:
     if not is_folder and not _copy(older, path, theirs, copy):
         return False
     if ours := tree.status(path):
-        os.unlink(tree.path_of(path)) if _is_expendable(tree, older, path, ours) else tree.displace(path)
+        if _is_expendable(tree, older, path, ours):
+            os.unlink(tree.path_of(path))
+        else:
+            tree.displace(path)
     if is_folder:
         os.mkdir(tree.path_of(path))
     else:
@@ -153,5 +161,6 @@ def _copy(older: Tree, path: str, status: os.stat_result, target: str) -> bool:
 
 
 def _note_author(tree: Tree, older: Tree, path: str, theirs: os.stat_result) -> None:
-    state, run = state_of(os.lstat(tree.path_of(path))), older.author_of(path, theirs)["run"]
+    state = state_of(os.lstat(tree.path_of(path)))
+    run = older.author_of(path, theirs)["run"]
     tree.authors[path] = Author(state=state, run=run, arrived=len(tree.tenants) + 1)

@@ -55,7 +55,8 @@ def is_inner_link(path: str, folder: str) -> bool:
 
 def link_text(path: str, folder: str) -> str:
     """Where a link leads. A whole path into the job's folder is made relative, since hosts' folders may differ."""
-    text, root = os.readlink(path), os.path.realpath(folder)
+    text = os.readlink(path)
+    root = os.path.realpath(folder)
     parent = os.path.realpath(os.path.dirname(path))
     if (
         os.path.isabs(text)
@@ -94,7 +95,9 @@ class _Listing:
     def _walk(self, path: str, is_direct: bool, is_named: bool = False, is_literal: bool = False) -> None:
         real = self._at(path)
         status = os.lstat(real)
-        link = link_text(real, self._folder) if stat.S_ISLNK(status.st_mode) else None
+        link = None
+        if stat.S_ISLNK(status.st_mode):
+            link = link_text(real, self._folder)
         if link is not None and is_named:
             status = os.stat(real)
             link = link if stat.S_ISDIR(status.st_mode) else None

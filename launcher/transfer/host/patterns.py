@@ -20,7 +20,8 @@ def covers(patterns: Iterable[str], path: str) -> bool:
 def _matches_start(pattern: Sequence[str], path: Sequence[str]) -> bool:
     if not pattern or not path:
         return not pattern
-    first, name = pattern[0], path[0]
+    first = pattern[0]
+    name = path[0]
     is_visible = bool(name) and not name.startswith(".")
     if first == "**":
         return _matches_start(pattern[1:], path) or (is_visible and _matches_start(pattern, path[1:]))

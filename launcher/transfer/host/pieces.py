@@ -70,7 +70,9 @@ class Source:
         status = os.fstat(self._file.fileno())
         if (status.st_size, status.st_mtime_ns) != (self._opened.st_size, self._opened.st_mtime_ns):
             raise OSError(errno.EBUSY, "it changed while it was being read")
-        return data, self._hash.digest if self._hash.size == self.entry["size"] else ""
+        if self._hash.size == self.entry["size"]:
+            return data, self._hash.digest
+        return data, ""
 
     def close(self) -> None:
         self._file.close()
@@ -87,7 +89,9 @@ class Part:
         self._hash = Hash()
         if not start:
             runtime.remove(path)  # a writer that still has the old one open cannot reach the new one
-        flags = os.O_RDWR | os.O_NOFOLLOW | (0 if start else os.O_CREAT | os.O_EXCL)
+        flags = os.O_RDWR | os.O_NOFOLLOW
+        if not start:
+            flags |= os.O_CREAT | os.O_EXCL
         self._file = open(os.open(path, flags, entry["mode"] & 0o777 | 0o600), "r+b")  # noqa: SIM115
         self._hash.add_from(self._file, start)
         self._file.truncate(self._file.seek(self._hash.size))

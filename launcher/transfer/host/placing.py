@@ -111,12 +111,18 @@ class _Placing:
         else:
             folder = self._folder
         is_synced_copy = Tree.at(folder) is not None
-        return os.path.dirname(folder) if is_synced_copy else os.path.join(folder, p.ASIDE_FOLDER)
+        if is_synced_copy:
+            return os.path.dirname(folder)
+        return os.path.join(folder, p.ASIDE_FOLDER)
 
     def _stamp(self, real: str, status: os.stat_result) -> str:
-        link = link_text(real, self._folder) if stat.S_ISLNK(status.st_mode) else None
+        link = None
+        if stat.S_ISLNK(status.st_mode):
+            link = link_text(real, self._folder)
         entry = entries.entry_of(real, real, status, link)
-        return entry["stamp"] if entry else ""
+        if entry:
+            return entry["stamp"]
+        return ""
 
     def _at(self, path: str) -> str:
         return os.path.join(self._folder, path)

@@ -19,7 +19,8 @@ from launcher.transfer.host.tree import Tree
 
 def prune(request: p.PruneCopies) -> p.Pruned:
     """Only folders with our own names and our lock are looked at, since --sync-dir may hold more."""
-    root, result = root_of_copies(request.root), p.Pruned([], [], [])
+    root = root_of_copies(request.root)
+    result = p.Pruned([], [], [])
     homes = []
     with debuglog.suppress(OSError):
         homes = [os.path.join(root, name) for name in sorted(os.listdir(root))]
@@ -41,7 +42,10 @@ def _prune_home(home: str, request: p.PruneCopies, result: p.Pruned) -> None:
         if name.startswith(("displaced-", small_results.PREFIX))
     ]
     for number, folder in enumerate([*copies, *attics]):
-        later = copies if os.path.basename(folder).startswith(small_results.PREFIX) else copies[number + 1 :]
+        if os.path.basename(folder).startswith(small_results.PREFIX):
+            later = copies
+        else:
+            later = copies[number + 1 :]
         tree = Tree.at(folder)
         if os.path.islink(folder) or (tree and is_in_use(tree, request.live_runs)):
             continue
@@ -82,11 +86,13 @@ def _is_repeated_in(later_copies: list[str], folder: str, tree: Tree | None) -> 
 
 def _measure(folder: str) -> tuple[int, float]:
     """Its bytes, and when it was last written."""
-    size, written = 0, 0.0
+    size = 0
+    written = 0.0
     tree = Tree.at(folder)
     if tree and not tree.is_retired:
         written = os.stat(f"{folder}.json").st_mtime
     for parent, _, names in os.walk(folder):
         for status in [os.lstat(os.path.join(parent, name)) for name in [".", *names]]:
-            size, written = size + status.st_size, max(written, status.st_mtime)
+            size = size + status.st_size
+            written = max(written, status.st_mtime)
     return size, written

@@ -26,7 +26,10 @@ def list_results(folder: str, request: p.ListResults) -> p.Results:
         for top in tops:
             real = os.path.realpath(os.path.join(folder, top))
             is_outside = os.path.isabs(top) or top.startswith("..")
-            name = os.path.basename(os.path.normpath(os.path.join(folder, top))) if is_outside else top
+            if is_outside:
+                name = os.path.basename(os.path.normpath(os.path.join(folder, top)))
+            else:
+                name = top
             for entry, entry_name in _walk(folder, real, name):
                 writer = _writer_of(entry, tree, request)
                 if request.paths or writer in ("this", "later"):
@@ -35,11 +38,12 @@ def list_results(folder: str, request: p.ListResults) -> p.Results:
                     )
                 if len(found) > p.MOST_FILES:
                     raise OSError(f"{asked} holds more than {p.MOST_FILES:,} files")
-    for entry, name in _kept_elsewhere(folder, tree, request.run_id) if tree else ():
-        askers = [each for each in request.paths if covers([each], name)]
-        if (askers or not request.paths) and (name not in found or found[name]["writer"] != "this"):
-            found[name] = p.ResultFile(entry=entry, name=name, writer="this", is_open=False)
-            missing = [each for each in missing if each not in askers]
+    if tree:
+        for entry, name in _kept_elsewhere(folder, tree, request.run_id):
+            askers = [each for each in request.paths if covers([each], name)]
+            if (askers or not request.paths) and (name not in found or found[name]["writer"] != "this"):
+                found[name] = p.ResultFile(entry=entry, name=name, writer="this", is_open=False)
+                missing = [each for each in missing if each not in askers]
     being_written = entries.writers_of([each["entry"]["path"] for each in found.values()])
     for each in found.values():
         each["is_open"] = each["entry"]["kind"] == "file" and each["entry"]["path"] in being_written
@@ -56,7 +60,9 @@ def _kept_elsewhere(folder: str, tree: Tree, run_id: str) -> Iterator[tuple[p.Fi
 def _walk(folder: str, real: str, name: str) -> Iterator[tuple[p.FileEntry, str]]:
     status = os.lstat(real)
     if not stat.S_ISDIR(status.st_mode):
-        link = link_text(real, folder) if stat.S_ISLNK(status.st_mode) else None
+        link = None
+        if stat.S_ISLNK(status.st_mode):
+            link = link_text(real, folder)
         if entry := entries.entry_of(real, real, status, link):
             yield entry, name
         return
@@ -75,4 +81,6 @@ def _writer_of(entry: p.FileEntry, tree: Tree | None, request: p.ListResults) ->
     written = entry["mtime_ns"] / 1e9
     if written < request.since:
         return "earlier"
-    return "this" if request.until is None or written < request.until else "later"
+    if request.until is None or written < request.until:
+        return "this"
+    return "later"

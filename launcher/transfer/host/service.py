@@ -132,7 +132,9 @@ class FileService:
         return placed
 
     def _staging_folder(self, path: str) -> str:
-        return self._delivery.staging if self._delivery else placing.staging_folder(self._folder, path)
+        if self._delivery:
+            return self._delivery.staging
+        return placing.staging_folder(self._folder, path)
 
     def _tidy(self, folder: str) -> str:
         if folder not in self._tidied:

@@ -70,7 +70,9 @@ class Tree:
             return None
         with debuglog.suppress(OSError, ValueError, KeyError, TypeError), open(f"{folder}.json") as file:
             record = json.load(file)
-            return Tree(os.path.realpath(folder), record) if record["format"] <= FORMAT else None
+            if record["format"] <= FORMAT:
+                return Tree(os.path.realpath(folder), record)
+            return None
         return None
 
     @staticmethod
@@ -95,7 +97,9 @@ class Tree:
     @property
     def tenant(self) -> Tenant | None:
         """The run that has the copy, or had it last."""
-        return self.tenants[-1] if self.tenants else None
+        if self.tenants:
+            return self.tenants[-1]
+        return None
 
     def author_of(self, path: str, status: os.stat_result) -> Author:
         """Only one run at a time has the copy, so whatever differs from the record is that run's."""
@@ -115,14 +119,20 @@ class Tree:
         """As in `ResultFile`; empty where the record cannot tell."""
         status = self.status(path)
         if status is None or self.is_untouched(path):
-            return "sync" if status else ""
+            if status:
+                return "sync"
+            return ""
         author = self.author_of(path, status)
         turns = [number for number, each in enumerate(self.tenants, 1) if each["run_id"] == run_id]
         if author["run"] and author["run"]["run_id"] == run_id:
             return "this"
         if turns:
-            return "later" if author["arrived"] > turns[0] else "earlier"
-        return "later" if author["run"] else ""
+            if author["arrived"] > turns[0]:
+                return "later"
+            return "earlier"
+        if author["run"]:
+            return "later"
+        return ""
 
     def set_aside_from(self, run_id: str) -> list[tuple[str, str]]:
         """The paths of that run's files which have been moved to an attic, and where they are."""
@@ -182,7 +192,9 @@ class Tree:
             self._set_aside.append([run["run_id"], path, aside])
 
     def _place(self, entry: p.SyncEntry, staged: str) -> None:
-        path, kind, target = entry["path"], entry["kind"], self.path_of(entry["path"])
+        path = entry["path"]
+        kind = entry["kind"]
+        target = self.path_of(path)
         if {"", ".", ".."} & set(path.split("/")) or not self.make_parents(path):
             raise OSError(f"{path} is not inside the folder")
         old = self.status(path)
@@ -212,14 +224,17 @@ class Tree:
 
     def _is_current(self, entry: p.SyncEntry) -> bool:
         """A file that a job rewrote counts too, until it changes on the launcher's side."""
-        made, status = self.made.get(entry["path"]), self.status(entry["path"])
+        made = self.made.get(entry["path"])
+        status = self.status(entry["path"])
         if not (made and status) or made[:2] != _identity(entry):
             return False
         return entry["kind"] != "folder" or stat.S_ISDIR(status.st_mode)
 
     def _is_outdated(self, entry: p.SyncEntry) -> bool:
         """Whether `launch fetch` brought this file, and a job here has gone on since."""
-        path, since, status = entry["path"], entry["yields_to"], self.status(entry["path"])
+        path = entry["path"]
+        since = entry["yields_to"]
+        status = self.status(path)
         if since is None or self.is_untouched(path):
             return False
         if status is None:
@@ -259,12 +274,16 @@ class Tree:
 
 
 def state_of(status: os.stat_result) -> State:
-    return [] if stat.S_ISDIR(status.st_mode) else [status.st_size, status.st_mtime_ns]
+    if stat.S_ISDIR(status.st_mode):
+        return []
+    return [status.st_size, status.st_mtime_ns]
 
 
 def _identity(entry: p.SyncEntry) -> list[str]:
     """Kind and content. A fetched file that the user then touches counts as changed, and so is sent."""
-    return [entry["kind"], entry["content"] if entry["yields_to"] is None else f"fetched {entry['content']}"]
+    if entry["yields_to"] is None:
+        return [entry["kind"], entry["content"]]
+    return [entry["kind"], f"fetched {entry['content']}"]
 
 
 def _holds(path: str, status: os.stat_result, entry: p.SyncEntry) -> bool:

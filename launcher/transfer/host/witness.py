@@ -82,7 +82,8 @@ class Witness:
         The two functions are asked after the listing. `renamed` gives the paths that were last changed by a rename,
         and `is_sound` says whether no further worker is dying.
         """
-        before, signature = self._files, self._list().signature
+        before = self._files
+        signature = self._list().signature
         changed = {path: each for path, each in self._files.items() if before.get(path) != each}
         if logs := self._log_finder.find(changed, now):
             self._logs.update(logs)
@@ -100,15 +101,18 @@ class Witness:
             elif not self._was_any_open:
                 self._idle_seconds += min(now - self._changed_at, p.REST_SECONDS)
             self._last_changed = list(changed)[:3] or self._last_changed
-            self._signature, self._changed_at = signature, now
+            self._signature = signature
+            self._changed_at = now
         self._was_any_open = bool(still_open)
-        by_rename, is_sound_now = renamed(), is_sound()
+        by_rename = renamed()
+        is_sound_now = is_sound()
         for path in unsure:
             if path not in still_open:
                 self._judge(path, path in by_rename, is_sound_now, exits)
         if len(self._unclosed()) < len(unsure):
             self._note_save(now, still_open)
-        if (self._was_sound if exits else is_sound_now) and self._has_rested(now):
+        may_count = self._was_sound if exits else is_sound_now
+        if may_count and self._has_rested(now):
             self._note_rest()
         self._was_sound = is_sound_now
         self._note_exits(exits)
@@ -125,7 +129,8 @@ class Witness:
             self._was_saving_at_stop = self._signature != self._rested_signature
 
     def finish(self) -> None:
-        self._is_live, self._is_over = False, True
+        self._is_live = False
+        self._is_over = True
 
     def activity(self, with_baseline: bool = False) -> p.Activity:
         unclosed = self._unclosed()
@@ -207,7 +212,10 @@ class Witness:
         is_any_cut = any(self._cut.get(path) == each["stamp"] for path, each in self._files.items())
         if is_any_cut or not (self._is_live or is_saving_in_grace):
             return
-        self._cut, self._writers, self._repeats, self._idle_seconds = {}, {}, Counter(), 0.0
+        self._cut = {}
+        self._writers = {}
+        self._repeats = Counter()
+        self._idle_seconds = 0.0
         self._log_finder.forget()
         if self._signature == self._rested_signature and not self._unclosed():
             return

@@ -24,7 +24,9 @@ class Beginning:
         self._say = say
         self._relatives = succession.relatives_of(launch)
         self._heads = succession.heads_of(self._relatives)
-        self._chosen = succession.chosen_set(launch.choice, self._relatives) if launch.choice else None
+        self._chosen = None
+        if launch.choice:
+            self._chosen = succession.chosen_set(launch.choice, self._relatives)
         latest = max(self._heads, key=lambda each: each.line.generation, default=None)
         self._parent: Relative | None = self._chosen[0] if self._chosen else latest
         self.line = succession.go_on_from(self._parent, launch)
@@ -35,7 +37,9 @@ class Beginning:
 
         Raises Refused, HostFailures, or OSError if the store cannot take the earlier runs' copies over.
         """
-        launch, line, copier = self._launch, self.line, self._copier
+        launch = self._launch
+        line = self.line
+        copier = self._copier
         succession.refuse_a_folder_in_use(self._relatives, copier.seen)
         await copier.identify(line, launch.synced or {})
         if launch.choice:
@@ -61,7 +65,9 @@ class Beginning:
             raise self._refusal([f"{choices.whereabouts(missing)}, and the launcher has no copy"])
 
     def _take_choice(self, choice: str) -> None:
-        line, run, seen = self.line, self._launch.run, self._copier.seen
+        line = self.line
+        run = self._launch.run
+        seen = self._copier.seen
         if named := [each for each in seen if each.host == choice]:
             versions = succession.as_on_the_hosts(Line(run, line.origin, line.patterns), run, named)
         elif choice == choices.HOSTS:
@@ -77,7 +83,8 @@ class Beginning:
         succession.start_from(line, run, versions)
 
     def _take_edits(self) -> None:
-        line, parent = self.line, self._parent
+        line = self.line
+        parent = self._parent
         changes = succession.changes_since(line, self._launch, parent, self._copier.seen)
         if changes.doubts:
             raise self._refusal(changes.doubts)

@@ -48,7 +48,8 @@ def describe(whole: WholeSet) -> str:
 
 
 def whereabouts(missing: Sequence[Version]) -> str:
-    paths, hosts = [each.entry["path"] for each in missing], sorted({each.host for each in missing})
+    paths = [each.entry["path"] for each in missing]
+    hosts = sorted({each.host for each in missing})
     return f"the newest {wording.some(paths, 3)} is only on {wording.some(hosts)}"
 
 

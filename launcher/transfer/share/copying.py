@@ -30,7 +30,8 @@ class Copier:
     async def use(self, hosts: Sequence[ShareHost]) -> None:
         """Makes these the hosts, in the order of their ranks."""
         await self.connections.close()
-        self.hosts, self.listings = list(hosts), {}
+        self.hosts = list(hosts)
+        self.listings = {}
 
     @property
     def seen(self) -> list[Seen]:
@@ -69,7 +70,8 @@ class Copier:
 
     async def keep(self, line: Line, whole: WholeSet) -> None:
         """Copies a set into the store, as far as the hosts have it. Raises CannotKeep, HostFailures or Unreadable."""
-        store, lacking = self._store, self.unkept(whole)
+        store = self._store
+        lacking = self.unkept(whole)
         sources = self._sources(line, lacking)
         try:
             disk = await in_thread(lambda: disk_of(store.path))
@@ -91,7 +93,8 @@ class Copier:
 
     async def install(self, line: Line, host: ShareHost, plan: installing.Installation) -> p.Placed:
         """Gives a host the newest set. Nothing changes there unless all of it has arrived."""
-        store, additions = self._store, [each.entry for each in plan.additions]
+        store = self._store
+        additions = [each.entry for each in plan.additions]
         files = [each for each in plan.additions if each.is_file]
         kept = [each for each in files if each.blob in store.blobs]
         sources = self._sources(line, [each for each in files if each.blob not in store.blobs])

@@ -33,7 +33,8 @@ class Follower:
 
     async def begin(self, run: str, number: int) -> None:
         """Has the agents watch. The hosts' files must be as the copier has last listed them."""
-        line, listings = self._line, self._copier.listings
+        line = self._line
+        listings = self._copier.listings
 
         async def watch(host: ShareHost) -> p.Activity:
             return await host.ask_agent(p.WatchShared(line.patterns, line.logs, number, _key(run, host)))
@@ -47,7 +48,8 @@ class Follower:
 
     async def adopt(self, run: str, number: int) -> None:
         """Follows an attempt that another launcher has begun. Without its record, the agents say what was there."""
-        line, hosts = self._line, [*self._hosts.values()]
+        line = self._line
+        hosts = [*self._hosts.values()]
         if line.attempt and line.attempt.number == number and list(line.attempt.places) == list(self._hosts):
             return
         answers = await on_each(hosts, lambda host: host.ask_agent(p.LookAtShared(wants_baseline=True)))
@@ -67,7 +69,8 @@ class Follower:
 
     async def look(self) -> bool:
         """Asks the agents of a live attempt. Returns whether there is a new whole set."""
-        line, attempt = self._line, self._line.attempt
+        line = self._line
+        attempt = self._line.attempt
         assert attempt
         activities = await self._ask_agents(p.LookAtShared())
         self.has_heard_all = len(activities) == len(attempt.places)
@@ -110,7 +113,8 @@ class Follower:
 
         Returns the reasons for doubt. `was_watched` says that a launcher of that run has seen the attempt end.
         """
-        line, attempt = self._line, self._line.attempt
+        line = self._line
+        attempt = self._line.attempt
         if attempt is None:
             return []
         await self._read_left_endings(attempt)
@@ -127,7 +131,9 @@ class Follower:
             busy = sorted(
                 {path for each in attempt.endings.values() if each.is_restless for path in each.busy}
             )
-            why = f"; {wording.some(busy)} never came to rest" if busy else ""
+            why = ""
+            if busy:
+                why = f"; {wording.some(busy)} never came to rest"
             return [f"run {attempt.run} has changed {paths} since its last whole set{why}"]
         if ending is Ending.WHOLE:
             self._record(attempt, written, listings)
@@ -156,7 +162,8 @@ class Follower:
                 answer = await files.ask_anything(p.ReadActivity(_key(attempt.run, host)))
             if isinstance(answer, p.Activity) and answer.attempt == attempt.number:
                 place = self._copier.listings[host].place
-                attempt.endings[place], attempt.logs[place] = answer, answer.logs
+                attempt.endings[place] = answer
+                attempt.logs[place] = answer.logs
                 if answer.logs:
                     await self._copier.look_at(self._line, [host])
 
@@ -174,7 +181,8 @@ class Follower:
 
     async def _ask_agents(self, request: p.LookAtShared) -> Mapping[str, p.Activity]:
         assert self._line.attempt
-        number, heard = self._line.attempt.number, [host for host in self._hosts.values() if host.is_heard]
+        number = self._line.attempt.number
+        heard = [host for host in self._hosts.values() if host.is_heard]
         answers = await on_each(heard, lambda host: host.ask_agent(request), may_fail=True)
         activities = {
             place_of(host.label, host.folder): each

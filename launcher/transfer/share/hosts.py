@@ -40,6 +40,8 @@ class ShareHost(Protocol):
 
 
 class HostFailures(Exception):
+    """An action failed on some hosts. Holds each of them with its error."""
+
     def __init__(self, failures: list[tuple[ShareHost, HostError]]) -> None:
         super().__init__("; ".join(f"{host.label}: {error}" for host, error in failures))
         self.failures = failures
@@ -50,7 +52,8 @@ async def on_each(
 ) -> dict[ShareHost, T]:
     """Does something on all hosts at once. Raises HostFailures, or with `may_fail` leaves those hosts out."""
     results = await asyncio.gather(*map(action, hosts), return_exceptions=True)
-    values, failures = {}, []
+    values = {}
+    failures = []
     for host, result in zip(hosts, results, strict=True):
         if isinstance(result, HostError):
             failures.append((host, result))
@@ -64,6 +67,8 @@ async def on_each(
 
 
 class _Idle(NamedTuple):
+    """An open connection that is not in use, and since when."""
+
     files: Files
     stack: contextlib.AsyncExitStack
     since: float
@@ -81,7 +86,10 @@ class Connections:
         await self.close(idle_for=_LONGEST_IDLE)
         idle = self._idle.pop(host, None)
         async with idle.stack if idle else contextlib.AsyncExitStack() as stack:
-            files = idle.files if idle else await stack.enter_async_context(host.open_files())
+            if idle:
+                files = idle.files
+            else:
+                files = await stack.enter_async_context(host.open_files())
             yield files
             if host not in self._idle:
                 self._idle[host] = _Idle(files, stack.pop_all(), time.monotonic())

@@ -9,13 +9,16 @@ from launcher.transfer.share.line import Line, Seen, Synced, Version
 
 
 class Installation(NamedTuple):
+    """What to remove from one host and what to copy to it, so that it has the newest set."""
+
     removals: list[p.Removal]
     additions: list[Version]
 
 
 def plan(line: Line, seen: Seen, expendable: Collection[str]) -> Installation:
     """`expendable` holds the contents that may be deleted. Whatever else is in the way will be set aside."""
-    wanted, pinned = line.newest, set(seen.listed.pinned)
+    wanted = line.newest
+    pinned = set(seen.listed.pinned)
     unlinked = {path for path, entry in seen.entries.items() if _must_be_unlinked(entry, wanted.get(path))}
     present = {path: entry for path, entry in seen.entries.items() if unlinked.isdisjoint(parents_of(path))}
     right = {path for path in present.keys() - unlinked if _is_right(line, present[path])}

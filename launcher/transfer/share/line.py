@@ -136,14 +136,18 @@ class Line:
 
     @property
     def newest(self) -> dict[str, Version]:
-        return self.sets[-1].versions if self.sets else {}
+        if self.sets:
+            return self.sets[-1].versions
+        return {}
 
     def content(self, stamp: str) -> str:
         """Equal for two entries that are known to hold the same."""
         return self.digests.get(stamp, stamp)
 
     def logs_in(self, place: str) -> list[str]:
-        return self.attempt.logs.get(place, self.logs) if self.attempt else self.logs
+        if self.attempt:
+            return self.attempt.logs.get(place, self.logs)
+        return self.logs
 
     def is_newest(self, path: str, stamp: str | None) -> bool:
         version = self.newest.get(path)
@@ -152,11 +156,14 @@ class Line:
     def place_seen(self, seen: Seen) -> Place | None:
         """None also if the folder has been made anew, as on a host whose disk was wiped."""
         place = self.places.get(seen.place)
-        return place if place and place.folder_id == seen.listed.folder_id else None
+        if place and place.folder_id == seen.listed.folder_id:
+            return place
+        return None
 
     def as_the_attempt_left(self, seen: Seen) -> Seen:
         """Without later changes, such as a sync's, if the agent saw nothing written there since the last set."""
-        stamps, ending = self.places[seen.place].stamps, self.attempt and self.attempt.endings.get(seen.place)
+        stamps = self.places[seen.place].stamps
+        ending = self.attempt and self.attempt.endings.get(seen.place)
         if not ending or ending.signature != signature_of(stamps):
             return seen
         earlier = Seen(seen.host, seen.folder, seen.listed._replace(entries=[], signature=ending.signature))
@@ -230,9 +237,15 @@ def _from_format_1(files: list[dict[str, Any]]) -> Line:
     """That format held one copy of rank 0's host's files, each under a digest of its path, size and time."""
     versions = {}
     for each in files:
-        path, link = each["path"], each["link"]
+        path = each["path"]
+        link = each["link"]
         blob = hashlib.sha256(json.dumps([path, each["size"], each["mtime_ns"]]).encode()).hexdigest()[:32]
-        kind, stamp = ("file", blob) if link is None else ("link", f"link:{link}")
+        if link is None:
+            kind = "file"
+            stamp = blob
+        else:
+            kind = "link"
+            stamp = f"link:{link}"
         entry = p.FileEntry(
             path=path,
             kind=kind,

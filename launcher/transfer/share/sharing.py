@@ -27,7 +27,9 @@ class Sharing:
         self._launch = launch
         self._store = store
         self._line = line or Line(launch.run, launch.origin, launch.patterns)
-        self._line.run, self._line.origin, self._line.patterns = launch.run, launch.origin, launch.patterns
+        self._line.run = launch.run
+        self._line.origin = launch.origin
+        self._line.patterns = launch.patterns
         self._has_begun = line is not None
         self._say = say
         self._synced = launch.synced or {}
@@ -49,7 +51,9 @@ class Sharing:
             await self._copier.look_at(self._line, hosts)
             await self._copier.identify(self._line, self._synced)
             has_gap = bool(self._line.attempt and self._line.attempt.has_gap)
-            doubts = succession.unseen_saves(self._line, self._copier.seen) if has_gap else []
+            doubts = []
+            if has_gap:
+                doubts = succession.unseen_saves(self._line, self._copier.seen)
             if doubts := doubts or await self._follower.settle(was_watched=not has_gap):
                 raise self._refusal(doubts)
         self._note_listings()
@@ -97,8 +101,12 @@ class Sharing:
     @property
     def unkept_bytes(self) -> int | None:
         """How much of the newest set has yet to be copied to the launcher; None if nothing."""
-        lacking = self._copier.unkept(self._line.sets[-1]) if self._line.sets else []
-        return sum(each.entry["size"] for each in lacking) if lacking else None
+        if not self._line.sets:
+            return None
+        lacking = self._copier.unkept(self._line.sets[-1])
+        if not lacking:
+            return None
+        return sum(each.entry["size"] for each in lacking)
 
     async def keep(self) -> bool:
         """Copies the newest set to the launcher. Returns whether that worked."""
@@ -123,7 +131,8 @@ class Sharing:
         """
         if not (attempt := self._line.attempt):
             return
-        attempt.was_stopped, attempt.has_gap = was_stopped, bool(self.busy) or not was_watched
+        attempt.was_stopped = was_stopped
+        attempt.has_gap = bool(self.busy) or not was_watched
         await self._follower.collect_endings()
         await self._save()
         copier = self._copier
@@ -143,12 +152,13 @@ class Sharing:
         )
 
     def warn_of_unmatched(self) -> None:
-        for pattern in self._unmatched if self._copier.listings else ():
-            first = self._copier.hosts[0]
-            self.warn_once(
-                f"--share {pattern} has matched nothing on any host\n"
-                f"  Paths begin at the job's folder, which on {first.label} is {first.folder}"
-            )
+        if self._copier.listings:
+            for pattern in self._unmatched:
+                first = self._copier.hosts[0]
+                self.warn_once(
+                    f"--share {pattern} has matched nothing on any host\n"
+                    f"  Paths begin at the job's folder, which on {first.label} is {first.folder}"
+                )
 
     async def close(self) -> None:
         await self._copier.connections.close()
@@ -230,7 +240,8 @@ class Sharing:
         return True
 
     async def _keep_newest(self) -> None:
-        line, store = self._line, self._store
+        line = self._line
+        store = self._store
         if not line.sets or store.has(whole := line.sets[-1]):
             return
         self._being_kept = whole
@@ -272,7 +283,10 @@ class Sharing:
             self.warn_once(self._cannot_keep(error), "disk")
 
     def _cannot_keep(self, error: CannotKeep | OSError) -> str:
-        problem = error.strerror if isinstance(error, OSError) and error.strerror else error
+        if isinstance(error, OSError) and error.strerror:
+            problem = error.strerror
+        else:
+            problem = str(error)
         return f"cannot keep a copy of {self._names} in {self._store.path}: {problem}"
 
     def _no_room_to_start(self, error: CannotKeep | OSError) -> Refused:
@@ -292,4 +306,6 @@ def _last_before_shrinking(sets: Sequence[WholeSet]) -> WholeSet | None:
 
     fullest = max(map(largest, sets), default=0)
     full = [each for each in sets if largest(each) >= 0.9 * fullest]
-    return full[-1] if full and full[-1] is not sets[-1] and sets[-1].files else None
+    if full and full[-1] is not sets[-1] and sets[-1].files:
+        return full[-1]
+    return None

@@ -61,9 +61,11 @@ class Store:
     async def save(self, line: Line) -> None:
         """Writes the record, and then removes the copies that it no longer names. Raises OSError."""
         needed = {version.blob for each in line.sets for version in each.files}
-        dropped, number = self.blobs - needed, next(self._saves)
+        dropped = self.blobs - needed
+        number = next(self._saves)
         self.blobs &= needed
-        content, elders = json.dumps(line.to_json()).encode(), list(line.elders)
+        content = json.dumps(line.to_json()).encode()
+        elders = list(line.elders)
 
         def write() -> None:
             with self._saving:
@@ -80,7 +82,8 @@ class Store:
         """Gets these versions from the other stores that have them. On one disk that takes no room. Blocks."""
         os.makedirs(self.path, 0o700, exist_ok=True)
         for blob, store in itertools.product({each.blob for each in versions}, stores):
-            source, target = os.path.join(store, blob), os.path.join(self.path, blob)
+            source = os.path.join(store, blob)
+            target = os.path.join(self.path, blob)
             if blob in self.blobs or not os.path.exists(source):
                 continue
             try:

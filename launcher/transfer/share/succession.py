@@ -62,7 +62,10 @@ def synced_among(entries: Sequence[p.SyncEntry], patterns: Sequence[str]) -> dic
     synced = {}
     for each in entries:
         if each["kind"] != "folder" and covers(patterns, each["path"]):
-            content = f"link:{each['content']}" if each["kind"] == "link" else each["content"]
+            if each["kind"] == "link":
+                content = f"link:{each['content']}"
+            else:
+                content = each["content"]
             synced[each["path"]] = Synced(content, each["size"], is_fetched=each["yields_to"] is not None)
     return synced
 
@@ -91,7 +94,10 @@ def heads_of(relatives: Sequence[Relative]) -> list[Relative]:
 
 def go_on_from(parent: Relative | None, launch: Launch) -> Line:
     """This run's record, as a copy of its predecessor's."""
-    line = copy.deepcopy(parent.line) if parent else Line(launch.run, launch.origin, launch.patterns)
+    if parent:
+        line = copy.deepcopy(parent.line)
+    else:
+        line = Line(launch.run, launch.origin, launch.patterns)
     line.run = launch.run
     line.generation = 1 + max((each.line.generation for each in launch.relatives), default=0)
     if parent and not parent.is_live and line.patterns == launch.patterns:
@@ -132,14 +138,17 @@ def unseen_saves(line: Line, listings: Sequence[Seen]) -> list[str]:
 def refuse_a_folder_in_use(relatives: Sequence[Relative], listings: Sequence[Seen]) -> None:
     """Two live runs cannot share the same files in one folder, since each would take the other's for its own."""
     for each in relatives:
-        for key in each.line.attempt.places if each.is_live and each.line.attempt else ():
-            place = each.line.places[key]
-            theirs = {stamp for stamp in place.stamps.values() if not stamp.startswith(("folder:", "link:"))}
+        if not (each.is_live and each.line.attempt):
+            continue
+        for key in each.line.attempt.places:
+            stamps = each.line.places[key].stamps.values()
+            theirs = {stamp for stamp in stamps if not stamp.startswith(("folder:", "link:"))}
             for seen in listings:
                 if seen.place == key or not theirs.isdisjoint(seen.stamps.values()):
+                    shared = wording.some(each.line.patterns)
                     raise Refused(
-                        f"run {each.run} is live, and shares {wording.some(each.line.patterns)} in {seen.place}\n"
-                        f"  Give this run its own files with --sync, --workdir or another path, or leave out --share."
+                        f"run {each.run} is live, and shares {shared} in {seen.place}\n"
+                        "  Give this run its own files with --sync, --workdir or another path, or leave out --share."
                     )
 
 
@@ -152,7 +161,8 @@ def changes_since(line: Line, launch: Launch, parent: Relative | None, listings:
     known = {stamp for place in line.places.values() for stamp in place.stamps.values()}
     replaced = set(map(line.content, line.replaced))
     for seen in listings if not (parent and parent.is_live) else ():
-        place, entries = line.place_seen(seen), seen.entries
+        place = line.place_seen(seen)
+        entries = seen.entries
         if place and place.is_left_open:
             continue
         before = place.stamps if place else {}
@@ -180,7 +190,8 @@ def changes_since(line: Line, launch: Launch, parent: Relative | None, listings:
             )
         gone = [path for path in before.keys() - entries.keys() if line.is_newest(path, before[path])]
         gone = [path for path in gone if path not in edited and not _was_fetched(line, path)]
-        changes.deleted.update(gone if seen.listed.folder_id == launch.own_folder_id else ())
+        if seen.listed.folder_id == launch.own_folder_id:
+            changes.deleted.update(gone)
         lost = sorted(path for path in gone if line.newest[path].entry["kind"] != "folder")
         if lost and seen.listed.folder_id != launch.own_folder_id:
             changes.doubts.append(f"{seen.host} no longer has {wording.some(lost, 3)}")
@@ -190,7 +201,9 @@ def changes_since(line: Line, launch: Launch, parent: Relative | None, listings:
 
 def start_from(line: Line, run: str, versions: dict[str, Version]) -> None:
     """Makes a state that the user has made or chosen the newest set. The earlier sets stay with their own runs."""
-    line.sets, line.elders, line.replaced = [], [], set()
+    line.sets = []
+    line.elders = []
+    line.replaced = set()
     line.add_set(run, versions, [path for path, each in versions.items() if each.entry["kind"] != "folder"])
 
 
@@ -200,7 +213,8 @@ def as_on_the_hosts(line: Line, run: str, listings: Sequence[Seen]) -> dict[str,
     unchanged: dict[str, Version] = {}
     deleted = set()
     for seen in listings:
-        place, entries = line.place_seen(seen), seen.entries
+        place = line.place_seen(seen)
+        entries = seen.entries
         before = place.stamps if place else {}
         deleted |= {path for path in before.keys() - entries.keys() if line.is_newest(path, before[path])}
         for path, entry in entries.items():
@@ -224,13 +238,16 @@ def chosen_set(choice: str, relatives: Sequence[Relative]) -> tuple[Relative, Wh
     fitting = [
         each for each in relatives if each.line.sets and len(choice) >= 4 and each.run.startswith(choice)
     ]
-    return (fitting[0], fitting[0].line.sets[-1]) if len(fitting) == 1 else None
+    if len(fitting) == 1:
+        return fitting[0], fitting[0].line.sets[-1]
+    return None
 
 
 def supersede(line: Line, relatives: Sequence[Relative]) -> None:
     """Notes that the user has chosen over all that these runs have saved so far, so that nobody is asked again."""
     for each in relatives:
-        for run, number in (each.line.ancestors if each.is_live else each.ancestors).items():
+        theirs = each.line.ancestors if each.is_live else each.ancestors
+        for run, number in theirs.items():
             line.ancestors[run] = max(number, line.ancestors.get(run, 0))
 
 
@@ -277,7 +294,9 @@ def _sent_version(line: Line, launch: Launch, path: str, listings: Sequence[Seen
 
 
 def _content_sent(launch: Launch, path: str) -> str | None:
-    return launch.synced[path].content if launch.synced and path in launch.synced else None
+    if launch.synced and path in launch.synced:
+        return launch.synced[path].content
+    return None
 
 
 def _was_fetched(line: Line, path: str) -> bool:

@@ -11,6 +11,8 @@ from launcher.transfer.share.writes import Writes
 
 
 class Ending(enum.Enum):
+    """The state in which an attempt has left the shared files."""
+
     WHOLE = enum.auto()
     CUT_OFF = enum.auto()  # one save was under way, so the set before it is the newest
     IN_DOUBT = enum.auto()  # it is not whole, but going back might give up more than one save
@@ -44,7 +46,9 @@ def judge_ending(
     accounts = [_account_of(seen, listings, attempt) for seen in listings if _has_changed(line, seen)]
     known = [each for each in accounts if each]
     if len(known) < len(accounts):
-        return Ending.CUT_OFF if was_watched else Ending.IN_DOUBT
+        if was_watched:
+            return Ending.CUT_OFF
+        return Ending.IN_DOUBT
     activities = [activity for account in known for activity in account.values()]
     observed = {seen.place for seen in listings}
     if _is_whole(line, attempt, observed, writes, activities):
@@ -58,11 +62,9 @@ def judge_ending(
         each.rests - attempt.rests.get(place, 0) for account in known for place, each in account.items()
     ]
     has_missed_a_set = not was_watched and (min(unheard) > 0 or max(unheard) > 1)
-    return (
-        Ending.IN_DOUBT
-        if has_missed_a_set or any(each.is_restless for each in activities)
-        else Ending.CUT_OFF
-    )
+    if has_missed_a_set or any(each.is_restless for each in activities):
+        return Ending.IN_DOUBT
+    return Ending.CUT_OFF
 
 
 def _account_of(seen: Seen, listings: Sequence[Seen], attempt: OpenAttempt) -> dict[str, p.Activity]:
@@ -123,11 +125,15 @@ def _lone_file(line: Line, attempt: OpenAttempt) -> str | None:
     paths = _contents(line.newest)
     if len(line.patterns) == 1 and paths in ([], line.patterns):
         return line.patterns[0]
-    return paths[0] if len(paths) == 1 and line.sets[-1].hosts == len(attempt.places) else None
+    if len(paths) == 1 and line.sets[-1].hosts == len(attempt.places):
+        return paths[0]
+    return None
 
 
 def _last_save(line: Line) -> list[Version]:
-    return [line.newest[path] for path in line.sets[-1].saved] if line.sets else []
+    if not line.sets:
+        return []
+    return [line.newest[path] for path in line.sets[-1].saved]
 
 
 def _repeats_the_last_save(line: Line, attempt: OpenAttempt, writes: Writes) -> bool:

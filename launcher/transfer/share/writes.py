@@ -30,7 +30,8 @@ def compare(line: Line, attempt: OpenAttempt, listings: Sequence[Seen]) -> Write
     written: dict[str, Version] = {}
     deleted: set[str] = set()
     for seen in listings:
-        before, now = line.places[seen.place].stamps, seen.entries
+        before = line.places[seen.place].stamps
+        now = seen.entries
         deleted |= {path for path in before.keys() - seen.stamps.keys() if line.is_newest(path, before[path])}
         for path, entry in now.items():
             if before.get(path) == entry["stamp"] or path in written:
