@@ -9,7 +9,7 @@ from launcher.transfer.host.entries import disk_of, is_on_disk
 from launcher.transfer.mover import FileError, Files, Move, Unreadable, local_files, move
 from launcher.transfer.share import installing
 from launcher.transfer.share.hosts import Connections, HostFailures, ShareHost, on_each
-from launcher.transfer.share.line import Line, Seen, Synced, Version, WholeSet, place_of
+from launcher.transfer.share.line import Line, Seen, Synced, Version, WholeSet, folder_key_of
 from launcher.transfer.share.store import Store
 
 
@@ -42,7 +42,7 @@ class Copier:
         """Lists these hosts anew."""
 
         async def look(host: ShareHost) -> None:
-            request = p.ListShared(self._patterns, line.logs_in(place_of(host.label, host.folder)))
+            request = p.ListShared(self._patterns, line.logs_in(folder_key_of(host.label, host.folder)))
             async with self.connections.to(host) as files:
                 self.listings[host] = Seen(host.label, host.folder, await files.ask(request, p.SharedFiles))
 
@@ -53,7 +53,7 @@ class Copier:
         wanted = installing.to_identify(line, self.seen, synced)
 
         async def read(host: ShareHost) -> None:
-            for entry in wanted.get(self.listings[host].place, []):
+            for entry in wanted.get(self.listings[host].folder_key, []):
                 async with self.connections.to(host) as files:
                     content = await files.ask(p.DigestFile(entry), p.Content, entry["size"])
                 line.digests[entry["stamp"]] = content.digest
@@ -115,12 +115,12 @@ class Copier:
     def _sources(
         self, line: Line, versions: Sequence[Version]
     ) -> Mapping[ShareHost, Sequence[tuple[Version, p.FileEntry]]]:
-        hosts = {place_of(host.label, host.folder): host for host in self.listings}
+        hosts = {folder_key_of(host.label, host.folder): host for host in self.listings}
         held = installing.holders(line, self.seen)
         sources: dict[ShareHost, list[tuple[Version, p.FileEntry]]] = {}
         for version in versions:
             if holder := held.get(line.content(version.entry["stamp"])):
-                sources.setdefault(hosts[holder[0].place], []).append((version, holder[1]))
+                sources.setdefault(hosts[holder[0].folder_key], []).append((version, holder[1]))
         return sources
 
     async def _move_from(

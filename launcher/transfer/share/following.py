@@ -8,7 +8,7 @@ from launcher import wording
 from launcher.transfer.share import wholeness, writes
 from launcher.transfer.share.copying import Copier
 from launcher.transfer.share.hosts import Say, ShareHost, on_each
-from launcher.transfer.share.line import Line, OpenAttempt, Place, Seen, Version, place_of
+from launcher.transfer.share.line import FolderState, Line, OpenAttempt, Seen, Version, folder_key_of
 from launcher.transfer.share.wholeness import Ending
 
 
@@ -25,11 +25,11 @@ class Follower:
         self._copier = copier
         self._say = say
         self._compared: dict[str, str] = {}
-        """For each place, the signature of the listing that was last compared with the record."""
+        """For each folder, the signature of the listing that was last compared with the record."""
 
     @property
     def _hosts(self) -> dict[str, ShareHost]:
-        return {place_of(host.label, host.folder): host for host in self._copier.hosts}
+        return {folder_key_of(host.label, host.folder): host for host in self._copier.hosts}
 
     async def begin(self, run: str, number: int) -> None:
         """Has the agents watch. The hosts' files must be as the copier has last listed them."""
@@ -41,16 +41,16 @@ class Follower:
 
         await on_each([*self._hosts.values()], watch)
         self.busy = []
-        for place, host in self._hosts.items():
+        for key, host in self._hosts.items():
             line.account_for(listings[host])
-            self._compared[place] = listings[host].listed.signature
-        line.attempt = OpenAttempt(run, number, {place: host.label for place, host in self._hosts.items()})
+            self._compared[key] = listings[host].listed.signature
+        line.attempt = OpenAttempt(run, number, {key: host.label for key, host in self._hosts.items()})
 
     async def adopt(self, run: str, number: int) -> None:
         """Follows an attempt that another launcher has begun. Without its record, the agents say what was there."""
         line = self._line
         hosts = [*self._hosts.values()]
-        if line.attempt and line.attempt.number == number and list(line.attempt.places) == list(self._hosts):
+        if line.attempt and line.attempt.number == number and list(line.attempt.hosts) == list(self._hosts):
             return
         answers = await on_each(hosts, lambda host: host.ask_agent(p.LookAtShared(wants_baseline=True)))
         unchanged: dict[str, Version] = {}
@@ -59,13 +59,13 @@ class Follower:
         await self._copier.look_at(line, hosts)
         for host, seen in zip(hosts, self._copier.seen, strict=True):
             baseline = answers[host].baseline or {}
-            line.places[seen.place] = Place(seen.listed.folder_id, baseline)
+            line.folders[seen.folder_key] = FolderState(seen.listed.folder_id, baseline)
             deleted |= baseline.keys() - seen.entries.keys()
             for path, entry in seen.entries.items():
                 if baseline.get(path) == entry["stamp"]:
                     unchanged.setdefault(path, Version.of(entry, run, None, seen.host))
         line.add_set(run, writes.apply(unchanged, {}, deleted), [])
-        line.attempt = OpenAttempt(run, number, {place: host.label for place, host in self._hosts.items()})
+        line.attempt = OpenAttempt(run, number, {key: host.label for key, host in self._hosts.items()})
 
     async def look(self) -> bool:
         """Asks the agents of a live attempt. Returns whether there is a new whole set."""
@@ -73,29 +73,29 @@ class Follower:
         attempt = self._line.attempt
         assert attempt
         activities = await self._ask_agents(p.LookAtShared())
-        self.has_heard_all = len(activities) == len(attempt.places)
+        self.has_heard_all = len(activities) == len(attempt.hosts)
         restless = [each for each in activities.values() if each.is_restless and not self._is_one_file]
         if restless or self.has_heard_all:  # a silent host may be the one that never rests
             self.busy = sorted({path for each in restless for path in each.busy})
-        for place, each in activities.items():
-            if each.is_rested and each.rests == attempt.rests.get(place, 0) + 1 and self.has_heard_all:
-                attempt.rests[place] = each.rests
-        changed = [place for place, each in activities.items() if each.signature != self._compared.get(place)]
+        for key, each in activities.items():
+            if each.is_rested and each.rests == attempt.rests.get(key, 0) + 1 and self.has_heard_all:
+                attempt.rests[key] = each.rests
+        changed = [key for key, each in activities.items() if each.signature != self._compared.get(key)]
         is_at_rest = wholeness.is_at_rest(attempt, activities)
         if not (changed and (is_at_rest or wholeness.may_be_one_whole_file(line, attempt, activities))):
             return False
         hosts = self._hosts
-        await self._copier.look_at(line, [hosts[place] for place in changed])
-        listings = [self._copier.listings[hosts[place]] for place in activities]
-        if any(seen.listed.signature != activities[seen.place].signature for seen in listings):
+        await self._copier.look_at(line, [hosts[key] for key in changed])
+        listings = [self._copier.listings[hosts[key]] for key in activities]
+        if any(seen.listed.signature != activities[seen.folder_key].signature for seen in listings):
             return False  # the job has written again meanwhile
         written = writes.compare(line, attempt, listings)
         self._is_one_file = wholeness.is_one_file(line, attempt, written, activities.values())
         if not (is_at_rest or self._is_one_file):
             return False
         self.busy = []
-        self._compared |= {place: each.signature for place, each in activities.items()}
-        attempt.rests |= {place: each.rests for place, each in activities.items()}
+        self._compared |= {key: each.signature for key, each in activities.items()}
+        attempt.rests |= {key: each.rests for key, each in activities.items()}
         return self._record(attempt, written, listings)
 
     async def note_failure(self) -> None:
@@ -106,7 +106,7 @@ class Follower:
         """Asks the agents, whose workers have been torn down, what they have seen."""
         assert self._line.attempt
         activities = await self._ask_agents(p.LookAtShared())
-        self._line.attempt.endings |= {place: each for place, each in activities.items() if each.is_over}
+        self._line.attempt.endings |= {key: each for key, each in activities.items() if each.is_over}
 
     async def settle(self, was_watched: bool, awaits_other_hosts: bool = False) -> list[str]:
         """Judges what the open attempt has left in the copier's listings, and closes it unless that is in doubt.
@@ -118,10 +118,8 @@ class Follower:
         if attempt is None:
             return []
         await self._read_left_endings(attempt)
-        by_place = {seen.place: seen for seen in self._copier.seen if line.place_seen(seen)}
-        listings = [
-            line.as_the_attempt_left(by_place[place]) for place in attempt.places if place in by_place
-        ]
+        by_key = {seen.folder_key: seen for seen in self._copier.seen if line.state_of(seen)}
+        listings = [line.as_the_attempt_left(by_key[key]) for key in attempt.hosts if key in by_key]
         written = writes.compare(line, attempt, listings)
         ending = Ending.WHOLE
         if not written.is_empty:
@@ -137,7 +135,7 @@ class Follower:
             return [f"run {attempt.run} has changed {paths} since its last whole set{why}"]
         if ending is Ending.WHOLE:
             self._record(attempt, written, listings)
-        if awaits_other_hosts and len(listings) < len(attempt.places):
+        if awaits_other_hosts and len(listings) < len(attempt.hosts):
             return []
         if ending is Ending.CUT_OFF:
             sequel = "The next attempt or launch gets the whole set before it."
@@ -161,19 +159,21 @@ class Follower:
             async with self._copier.connections.to(host) as files:
                 answer = await files.ask_anything(p.ReadActivity(_key(attempt.run, host)))
             if isinstance(answer, p.Activity) and answer.attempt == attempt.number:
-                place = self._copier.listings[host].place
-                attempt.endings[place] = answer
-                attempt.logs[place] = answer.logs
+                key = self._copier.listings[host].folder_key
+                attempt.endings[key] = answer
+                attempt.logs[key] = answer.logs
                 if answer.logs:
                     await self._copier.look_at(self._line, [host])
 
-        unknown = attempt.places.keys() - attempt.endings.keys()
-        await on_each([host for host, seen in self._copier.listings.items() if seen.place in unknown], read)
+        unknown = attempt.hosts.keys() - attempt.endings.keys()
+        await on_each(
+            [host for host, seen in self._copier.listings.items() if seen.folder_key in unknown], read
+        )
 
     def _record(self, attempt: OpenAttempt, written: writes.Writes, listings: Sequence[Seen]) -> bool:
         if written.is_empty:
             return False
-        self._line.add_set(attempt.run, written.versions, written.saved, len(attempt.places))
+        self._line.add_set(attempt.run, written.versions, written.saved, len(attempt.hosts))
         self._line.replaced.update(written.replaced)
         for seen in listings:
             self._line.account_for(seen)
@@ -185,11 +185,11 @@ class Follower:
         heard = [host for host in self._hosts.values() if host.is_heard]
         answers = await on_each(heard, lambda host: host.ask_agent(request), may_fail=True)
         activities = {
-            place_of(host.label, host.folder): each
+            folder_key_of(host.label, host.folder): each
             for host, each in answers.items()
             if each.attempt == number
         }
-        self._line.attempt.logs |= {place: each.logs for place, each in activities.items()}
+        self._line.attempt.logs |= {key: each.logs for key, each in activities.items()}
         return activities
 
 

@@ -42,7 +42,7 @@ def expendable(line: Line, blobs: Collection[str], synced: Mapping[str, Synced])
 def to_identify(
     line: Line, listings: Sequence[Seen], synced: Mapping[str, Synced]
 ) -> dict[str, list[p.FileEntry]]:
-    """For each place, the files whose digests are needed: another file of that path and size may be the same."""
+    """For each folder, the files whose digests are needed: another file of that path and size may be the same."""
     alike: dict[tuple[str, int], set[str]] = {}
     for entry in [
         *(each.entry for each in line.newest.values()),
@@ -62,7 +62,7 @@ def to_identify(
                 and len(alike[entry["path"], entry["size"]]) > 1
             ):
                 asked.add(entry["stamp"])
-                wanted.setdefault(seen.place, []).append(entry)
+                wanted.setdefault(seen.folder_key, []).append(entry)
     return wanted
 
 

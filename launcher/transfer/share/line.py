@@ -62,13 +62,13 @@ class Seen:
     def __init__(self, host: str, folder: str, listed: p.SharedFiles) -> None:
         self.host = host
         self.folder = folder
-        self.place = place_of(host, folder)
+        self.folder_key = folder_key_of(host, folder)
         self.listed = listed
         self.entries = {each["path"]: each for each in listed.entries}
         self.stamps = {each["path"]: each["stamp"] for each in listed.entries}
 
 
-class Place(NamedTuple):
+class FolderState(NamedTuple):
     """What one folder on one host held when all of it was last accounted for."""
 
     folder_id: str
@@ -91,12 +91,12 @@ class OpenAttempt:
 
     run: str
     number: int
-    places: dict[str, str]
-    """Each place with its host, in the order of the ranks."""
+    hosts: dict[str, str]
+    """Each folder's key with its host, in the order of the ranks."""
     rests: dict[str, int] = field(default_factory=dict)
-    """For each place, how many rests the launcher has heard of in time."""
+    """For each folder, how many rests the launcher has heard of in time."""
     logs: dict[str, list[str]] = field(default_factory=dict)
-    """For each place, the logs that its agent leaves out."""
+    """For each folder, the logs that its agent leaves out."""
     endings: dict[str, p.Activity] = field(default_factory=dict)
     was_stopped: bool = False
     """By the user or Slurm, before anything had failed."""
@@ -122,7 +122,8 @@ class Line:
     """The newest last."""
     ancestors: dict[str, int] = field(default_factory=dict)
     """For each run, the number of its last set that the newest one descends from, or was chosen over."""
-    places: dict[str, Place] = field(default_factory=dict)
+    folders: dict[str, FolderState] = field(default_factory=dict)
+    """By `folder_key_of`."""
     digests: dict[str, str] = field(default_factory=dict)
     """By stamp, for the files that have been read."""
     replaced: set[str] = field(default_factory=set)
@@ -144,26 +145,26 @@ class Line:
         """Equal for two entries that are known to hold the same."""
         return self.digests.get(stamp, stamp)
 
-    def logs_in(self, place: str) -> list[str]:
+    def logs_in(self, key: str) -> list[str]:
         if self.attempt:
-            return self.attempt.logs.get(place, self.logs)
+            return self.attempt.logs.get(key, self.logs)
         return self.logs
 
     def is_newest(self, path: str, stamp: str | None) -> bool:
         version = self.newest.get(path)
         return bool(stamp and version and self.content(stamp) == self.content(version.entry["stamp"]))
 
-    def place_seen(self, seen: Seen) -> Place | None:
+    def state_of(self, seen: Seen) -> FolderState | None:
         """None also if the folder has been made anew, as on a host whose disk was wiped."""
-        place = self.places.get(seen.place)
-        if place and place.folder_id == seen.listed.folder_id:
-            return place
+        state = self.folders.get(seen.folder_key)
+        if state and state.folder_id == seen.listed.folder_id:
+            return state
         return None
 
     def as_the_attempt_left(self, seen: Seen) -> Seen:
         """Without later changes, such as a sync's, if the agent saw nothing written there since the last set."""
-        stamps = self.places[seen.place].stamps
-        ending = self.attempt and self.attempt.endings.get(seen.place)
+        stamps = self.folders[seen.folder_key].stamps
+        ending = self.attempt and self.attempt.endings.get(seen.folder_key)
         if not ending or ending.signature != signature_of(stamps):
             return seen
         earlier = Seen(seen.host, seen.folder, seen.listed._replace(entries=[], signature=ending.signature))
@@ -171,13 +172,13 @@ class Line:
         return earlier
 
     def account_for(self, seen: Seen) -> None:
-        self.places[seen.place] = Place(seen.listed.folder_id, seen.stamps)
+        self.folders[seen.folder_key] = FolderState(seen.listed.folder_id, seen.stamps)
 
     def leave_attempt(self) -> None:
         """Goes on without knowing what else the open attempt has written."""
         if self.attempt:
-            for key in self.attempt.places:
-                self.places[key] = self.places[key]._replace(is_left_open=True)
+            for key in self.attempt.hosts:
+                self.folders[key] = self.folders[key]._replace(is_left_open=True)
             self.logs = sorted(set(self.logs).union(*self.attempt.logs.values()))
             self.attempt = None
 
@@ -186,42 +187,51 @@ class Line:
         self.sets.append(WholeSet(run, self.ancestors[run], versions, saved, hosts))
 
     def forget_the_vanished(self, listed: Iterable[str]) -> None:
-        """Drops what is known about versions that no place, no set and none of these listed stamps has any more."""
-        present = {*listed, *(stamp for place in self.places.values() for stamp in place.stamps.values())}
+        """Drops what is known about versions that no folder, no set and none of these listed stamps has any more."""
+        present = {*listed, *(stamp for state in self.folders.values() for stamp in state.stamps.values())}
         present |= {version.entry["stamp"] for each in self.sets for version in each.versions.values()}
         gone = set(map(self.content, self.replaced))
         self.replaced = {stamp for stamp in present if self.content(stamp) in gone}
         self.digests = {stamp: digest for stamp, digest in self.digests.items() if stamp in present}
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {
+        """On disk, both `folders` and the attempt's `hosts` are named "places"."""
+        document = vars(self) | {
             "format": FORMAT,
             "sets": [each._asdict() | {"versions": _as_dicts(each.versions)} for each in self.sets],
-            "places": _as_dicts(self.places),
             "replaced": sorted(self.replaced),
-            "synced": None if self.synced is None else _as_dicts(self.synced),
-            "attempt": self.attempt and vars(self.attempt) | {"endings": _as_dicts(self.attempt.endings)},
         }
+        document["places"] = _as_dicts(document.pop("folders"))
+        if self.synced is not None:
+            document["synced"] = _as_dicts(self.synced)
+        if self.attempt:
+            attempt = vars(self.attempt) | {"endings": _as_dicts(self.attempt.endings)}
+            attempt["places"] = attempt.pop("hosts")
+            document["attempt"] = attempt
+        return document
 
     @staticmethod
     def from_json(document: dict[str, Any]) -> "Line":
         if document["format"] == 1:
             return _from_format_1(document["files"])
-        line = Line(**{name: value for name, value in document.items() if name != "format"})
+        line = Line(**{name: value for name, value in document.items() if name not in ("format", "places")})
         line.sets = [
             WholeSet(**each | {"versions": _from_dicts(Version, each["versions"])})
             for each in document["sets"]
         ]
-        line.places = _from_dicts(Place, document["places"])
+        line.folders = _from_dicts(FolderState, document["places"])
         line.replaced = set(document["replaced"])
         if document["synced"] is not None:
             line.synced = _from_dicts(Synced, document["synced"])
         if attempt := document["attempt"]:
-            line.attempt = OpenAttempt(**attempt | {"endings": _from_dicts(p.Activity, attempt["endings"])})
+            fields = attempt | {"endings": _from_dicts(p.Activity, attempt["endings"])}
+            fields["hosts"] = fields.pop("places")
+            line.attempt = OpenAttempt(**fields)
         return line
 
 
-def place_of(host: str, folder: str) -> str:
+def folder_key_of(host: str, folder: str) -> str:
+    """Names one folder on one host."""
     return f"{host}:{folder}"
 
 

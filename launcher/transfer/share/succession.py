@@ -111,15 +111,15 @@ def go_on_from(parent: Relative | None, launch: Launch) -> Line:
     for other in reversed(
         relatives_of(launch)
     ):  # what an overlapping run has left in its own folders is no edit
-        is_open = other.line.attempt.places if other.line.attempt else {}
-        for key, place in other.line.places.items():
-            line.places.setdefault(key, place._replace(is_left_open=place.is_left_open or key in is_open))
+        is_open = other.line.attempt.hosts if other.line.attempt else {}
+        for key, state in other.line.folders.items():
+            line.folders.setdefault(key, state._replace(is_left_open=state.is_left_open or key in is_open))
     if line.patterns != launch.patterns:
         line.patterns = launch.patterns
         line.sets = [narrowed(each, launch.patterns) for each in line.sets]
-        for key, place in line.places.items():
-            stamps = {path: stamp for path, stamp in place.stamps.items() if covers(launch.patterns, path)}
-            line.places[key] = place._replace(stamps=stamps)
+        for key, state in line.folders.items():
+            stamps = {path: stamp for path, stamp in state.stamps.items() if covers(launch.patterns, path)}
+            line.folders[key] = state._replace(stamps=stamps)
     return line
 
 
@@ -127,9 +127,9 @@ def unseen_saves(line: Line, listings: Sequence[Seen]) -> list[str]:
     """Reasons to think that the open attempt has saved more than these hosts and the record show."""
     if not (line.attempt and line.attempt.is_unseen):
         return []
-    present = {seen.place for seen in listings if line.place_seen(seen)}
-    folders = {line.places[place].folder_id for place in line.attempt.places.keys() & present}
-    absent = [place for place in line.attempt.places if line.places[place].folder_id not in folders]
+    present = {seen.folder_key for seen in listings if line.state_of(seen)}
+    folders = {line.folders[key].folder_id for key in line.attempt.hosts.keys() & present}
+    absent = [key for key in line.attempt.hosts if line.folders[key].folder_id not in folders]
     if absent:
         return [f"run {line.attempt.run} may have saved more than is on record, in {wording.some(absent, 3)}"]
     return []
@@ -140,14 +140,14 @@ def refuse_a_folder_in_use(relatives: Sequence[Relative], listings: Sequence[See
     for each in relatives:
         if not (each.is_live and each.line.attempt):
             continue
-        for key in each.line.attempt.places:
-            stamps = each.line.places[key].stamps.values()
+        for key in each.line.attempt.hosts:
+            stamps = each.line.folders[key].stamps.values()
             theirs = {stamp for stamp in stamps if not stamp.startswith(("folder:", "link:"))}
             for seen in listings:
-                if seen.place == key or not theirs.isdisjoint(seen.stamps.values()):
+                if seen.folder_key == key or not theirs.isdisjoint(seen.stamps.values()):
                     shared = wording.some(each.line.patterns)
                     raise Refused(
-                        f"run {each.run} is live, and shares {shared} in {seen.place}\n"
+                        f"run {each.run} is live, and shares {shared} in {seen.folder_key}\n"
                         "  Give this run its own files with --sync, --workdir or another path, or leave out --share."
                     )
 
@@ -158,14 +158,14 @@ def changes_since(line: Line, launch: Launch, parent: Relative | None, listings:
     edited = changes.written.keys() | changes.deleted
     has_checkpoint = any(each.entry["kind"] != "folder" for each in line.newest.values())
     is_suspect = bool(parent and parent.is_followed_by_a_failure)
-    known = {stamp for place in line.places.values() for stamp in place.stamps.values()}
+    known = {stamp for state in line.folders.values() for stamp in state.stamps.values()}
     replaced = set(map(line.content, line.replaced))
     for seen in listings if not (parent and parent.is_live) else ():
-        place = line.place_seen(seen)
+        state = line.state_of(seen)
         entries = seen.entries
-        if place and place.is_left_open:
+        if state and state.is_left_open:
             continue
-        before = place.stamps if place else {}
+        before = state.stamps if state else {}
         doubts = []
         for path, entry in entries.items():
             stamp, content = entry["stamp"], line.content(entry["stamp"])
@@ -175,14 +175,14 @@ def changes_since(line: Line, launch: Launch, parent: Relative | None, listings:
                 if path not in line.newest:
                     changes.written.setdefault(path, Version.of(entry, launch.run, None, seen.host))
                 continue
-            is_explained = (entry["kind"] == "file" and stamp in known) or (not place and content in replaced)
+            is_explained = (entry["kind"] == "file" and stamp in known) or (not state and content in replaced)
             if is_explained or content == _content_sent(launch, path):
                 continue
             first = changes.written.setdefault(path, Version.of(entry, launch.run, None, seen.host))
             was_behind = path in line.newest and not line.is_newest(path, before.get(path))
             if line.content(first.entry["stamp"]) != content:
                 changes.doubts.append(f"{first.host} and {seen.host} have different versions of {path}")
-            elif has_checkpoint and first.host == seen.host and (not place or was_behind or is_suspect):
+            elif has_checkpoint and first.host == seen.host and (not state or was_behind or is_suspect):
                 doubts.append(path)
         if doubts:
             changes.doubts.append(
@@ -213,9 +213,9 @@ def as_on_the_hosts(line: Line, run: str, listings: Sequence[Seen]) -> dict[str,
     unchanged: dict[str, Version] = {}
     deleted = set()
     for seen in listings:
-        place = line.place_seen(seen)
+        state = line.state_of(seen)
         entries = seen.entries
-        before = place.stamps if place else {}
+        before = state.stamps if state else {}
         deleted |= {path for path in before.keys() - entries.keys() if line.is_newest(path, before[path])}
         for path, entry in entries.items():
             version = Version.of(entry, run, None, seen.host)

@@ -20,7 +20,7 @@ class Ending(enum.Enum):
 
 def is_at_rest(attempt: OpenAttempt, activities: Mapping[str, p.Activity]) -> bool:
     """Whether the files have been closed and unchanged on every host for long enough, in a live attempt."""
-    is_everywhere = activities.keys() == attempt.places.keys()
+    is_everywhere = activities.keys() == attempt.hosts.keys()
     return is_everywhere and all(each.is_live and each.is_rested for each in activities.values())
 
 
@@ -50,7 +50,7 @@ def judge_ending(
             return Ending.CUT_OFF
         return Ending.IN_DOUBT
     activities = [activity for account in known for activity in account.values()]
-    observed = {seen.place for seen in listings}
+    observed = {seen.folder_key for seen in listings}
     if _is_whole(line, attempt, observed, writes, activities):
         return Ending.WHOLE
     if not was_watched and _shares_a_disk(line, attempt, observed):
@@ -58,9 +58,7 @@ def judge_ending(
     is_broken = any(each.has_shrunk or not each.is_closed for each in activities)
     if is_broken and _lone_file(line, attempt) in _contents(writes.versions | line.newest):
         return Ending.CUT_OFF  # whatever came between has been overwritten
-    unheard = [
-        each.rests - attempt.rests.get(place, 0) for account in known for place, each in account.items()
-    ]
+    unheard = [each.rests - attempt.rests.get(key, 0) for account in known for key, each in account.items()]
     has_missed_a_set = not was_watched and (min(unheard) > 0 or max(unheard) > 1)
     if has_missed_a_set or any(each.is_restless for each in activities):
         return Ending.IN_DOUBT
@@ -70,13 +68,11 @@ def judge_ending(
 def _account_of(seen: Seen, listings: Sequence[Seen], attempt: OpenAttempt) -> dict[str, p.Activity]:
     """The last activities that tell of this very listing. On a shared disk, a host that saved it knows best."""
     signature = seen.listed.signature
-    places = [each.place for each in listings if each.listed.signature == signature]
+    keys = [each.folder_key for each in listings if each.listed.signature == signature]
     found = {
-        place: each
-        for place, each in attempt.endings.items()
-        if place in places and each.signature == signature
+        key: each for key, each in attempt.endings.items() if key in keys and each.signature == signature
     }
-    return {place: each for place, each in found.items() if each.is_saved and each.is_closed} or found
+    return {key: each for key, each in found.items() if each.is_saved and each.is_closed} or found
 
 
 def _is_whole(
@@ -84,9 +80,7 @@ def _is_whole(
 ) -> bool:
     if not all(each.is_closed for each in activities):
         return False
-    has_failed = (
-        any(each.has_failed for each in attempt.endings.values()) or observed != attempt.places.keys()
-    )
+    has_failed = any(each.has_failed for each in attempt.endings.values()) or observed != attempt.hosts.keys()
     has_finished = not (has_failed or attempt.was_stopped or any(each.was_killed for each in activities))
     if has_finished and all(each.is_saved for each in activities):
         return True
@@ -106,18 +100,18 @@ def _is_whole(
     if attempt.was_stopped and not was_killed:  # as after Slurm's early signal, which comes before ours
         return True
     # A host that is gone may have had a part to write, unless an earlier save shows that it had none.
-    may_rest = observed == attempt.places.keys() or _is_last_save_without(line, attempt, observed)
+    may_rest = observed == attempt.hosts.keys() or _is_last_save_without(line, attempt, observed)
     return all(each.is_saved or (each.is_rested and may_rest) for each in activities)
 
 
 def _has_changed(line: Line, seen: Seen) -> bool:
-    return line.places[seen.place].stamps != seen.stamps
+    return line.folders[seen.folder_key].stamps != seen.stamps
 
 
 def _shares_a_disk(line: Line, attempt: OpenAttempt, observed: Collection[str]) -> bool:
     """Whether a host that cannot be asked may have been writing on the disk of one that can."""
-    folders = {line.places[place].folder_id for place in observed}
-    return any(line.places[place].folder_id in folders for place in attempt.places if place not in observed)
+    folders = {line.folders[key].folder_id for key in observed}
+    return any(line.folders[key].folder_id in folders for key in attempt.hosts if key not in observed)
 
 
 def _lone_file(line: Line, attempt: OpenAttempt) -> str | None:
@@ -125,7 +119,7 @@ def _lone_file(line: Line, attempt: OpenAttempt) -> str | None:
     paths = _contents(line.newest)
     if len(line.patterns) == 1 and paths in ([], line.patterns):
         return line.patterns[0]
-    if len(paths) == 1 and line.sets[-1].hosts == len(attempt.places):
+    if len(paths) == 1 and line.sets[-1].hosts == len(attempt.hosts):
         return paths[0]
     return None
 
@@ -138,8 +132,8 @@ def _last_save(line: Line) -> list[Version]:
 
 def _repeats_the_last_save(line: Line, attempt: OpenAttempt, writes: Writes) -> bool:
     """Whether these are the files of the last save again, but for the numbers in their names, and none is smaller."""
-    has_each_host_written = len({writes.versions[path].host for path in writes.saved}) == len(attempt.places)
-    if not (line.sets and (line.sets[-1].hosts == len(attempt.places) or has_each_host_written)):
+    has_each_host_written = len({writes.versions[path].host for path in writes.saved}) == len(attempt.hosts)
+    if not (line.sets and (line.sets[-1].hosts == len(attempt.hosts) or has_each_host_written)):
         return False
     before = sorted((shape_of(each.entry["path"]), each.entry["size"]) for each in _last_save(line))
     now = sorted((shape_of(path), writes.versions[path].entry["size"]) for path in writes.saved)
@@ -165,7 +159,7 @@ def _is_part_of_the_last_save(line: Line, writes: Writes) -> bool:
 
 def _is_last_save_without(line: Line, attempt: OpenAttempt, observed: set[str]) -> bool:
     """Whether a job has saved before, and only on the hosts that can still be asked."""
-    present = {attempt.places[place] for place in observed}
+    present = {attempt.hosts[key] for key in observed}
     saved = _last_save(line)
     return bool(saved) and all(each.attempt is not None and each.host in present for each in saved)
 

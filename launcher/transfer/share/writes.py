@@ -26,11 +26,11 @@ class Writes(NamedTuple):
 
 def compare(line: Line, attempt: OpenAttempt, listings: Sequence[Seen]) -> Writes:
     """`listings` are in the order of the ranks. Of several hosts that have written one path, the first wins."""
-    order = list(attempt.places.values())
+    order = list(attempt.hosts.values())
     written: dict[str, Version] = {}
     deleted: set[str] = set()
     for seen in listings:
-        before = line.places[seen.place].stamps
+        before = line.folders[seen.folder_key].stamps
         now = seen.entries
         deleted |= {path for path in before.keys() - seen.stamps.keys() if line.is_newest(path, before[path])}
         for path, entry in now.items():
