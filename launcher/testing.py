@@ -9,6 +9,7 @@ import pickle
 import signal
 import sys
 import tempfile
+import traceback
 import unittest
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -23,6 +24,9 @@ from launcher import api, wording
 from launcher.client.embedded import python_streams, run_embedded
 from launcher.common import debuglog
 from launcher.diagnosis.failure.causes import CONSEQUENCE
+from launcher.diagnosis.frames import Frame
+from launcher.probe.frames import describe
+from launcher.render.frames import own_frame, short
 from launcher.render.stacks import folded_stacks
 from launcher.results.report import Report
 from launcher.supervisor.job import Job
@@ -38,6 +42,8 @@ class _Ending(NamedTuple):
 
     kind: Literal["passed", "skip", "xfail", "abandoned", "assertion", "error"]
     text: str = ""
+    location: str = ""
+    """The function, file and line of a failed assertion."""
     operands: bytes = b""
     """Those of the last comparison that failed, pickled."""
 
@@ -143,9 +149,8 @@ def _raise_for_failure(report: Report, endings: dict[int, _Ending], size: int) -
     __tracebackhide__ = True
     culprits = report["culprits"]
     if culprits and (blamed := endings.get(culprits[0])) and blamed.kind == "assertion":
-        where = "\n".join(report["summary"].splitlines()[1:2])
         raise AssertionError(
-            f"rank {culprits[0]} of {size},{where[1:]}: {blamed.text}{_comparison(blamed.operands)}"
+            f"rank {culprits[0]} of {size}, in {blamed.location}: {blamed.text}{_comparison(blamed.operands)}"
         )
     # Under NCCL a rank gets no error when its peer skips. It waits, and the verdict blames the one that left.
     left = {rank for rank, each in endings.items() if each.kind in (*_EARLY, "abandoned")}
@@ -181,6 +186,14 @@ def _comparison(operands: bytes) -> str:
 
 def _describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
+
+
+def _location(error: BaseException) -> str:
+    """Where the user's own code raised the error, or called the library that did."""
+    outermost_first = [Frame(*describe(*each)) for each in traceback.walk_tb(error.__traceback__)]
+    frame = own_frame(tuple(reversed(outermost_first)))
+    assert frame  # an error that was caught has a traceback
+    return short(frame)
 
 
 def _failure_behind(lost_peer: BaseException) -> BaseException | None:
@@ -223,7 +236,7 @@ def _in_worker(function: Any, arguments: Any, backend: str, folder: str) -> None
     except pytest.xfail.Exception as outcome:
         leave_word(_Ending("xfail", str(outcome)))
     except AssertionError as error:
-        leave_word(_Ending("assertion", str(error)))
+        leave_word(_Ending("assertion", str(error), _location(error)))
         raise
     except (Exception, pytest.fail.Exception) as error:
         has_a_rank_left = any(each.kind in _EARLY for each in _read_endings(folder).values())

@@ -1,8 +1,9 @@
 """What is wrong with a set of hosts, for `launch check`."""
 
+import enum
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from launcher import wording
 from launcher.planning.busy import describe_holder
@@ -15,6 +16,13 @@ _LOW_MEMLOCK = 1 << 30
 HostFacts = dict[str, Any]
 
 
+class ProblemKind(enum.Enum):
+    """Marks the problems that other code must recognise."""
+
+    NO_TORCH = enum.auto()
+    OTHER = enum.auto()
+
+
 @dataclass(frozen=True)
 class Problem:
     """One thing that `launch check` has found wrong, with its remedy."""
@@ -24,44 +32,60 @@ class Problem:
     hosts: list[str]
     problem: str
     remedy: str
+    kind: ProblemKind = ProblemKind.OTHER
+
+    def to_json(self) -> dict[str, Any]:
+        return {"level": self.level, "hosts": self.hosts, "problem": self.problem, "remedy": self.remedy}
+
+
+class _HostProblem(NamedTuple):
+    """A problem without its host, so that hosts with the same one can be grouped."""
+
+    level: str
+    problem: str
+    remedy: str
+    kind: ProblemKind = ProblemKind.OTHER
 
 
 def find_problems(hosts: Sequence[HostFacts], uses_gpus: bool) -> list[Problem]:
     """Hosts with the same problem share an entry."""
-    alike: dict[tuple[str, str, str], list[str]] = {}
+    alike: dict[_HostProblem, list[str]] = {}
     for host in hosts:
         for found in _on_one_host(host, uses_gpus):
             alike.setdefault(found, []).append(host["host"])
-    own = [Problem(level, names, problem, remedy) for (level, problem, remedy), names in alike.items()]
+    own = [Problem(each.level, names, each.problem, each.remedy, each.kind) for each, names in alike.items()]
     return own + list(_between_hosts(hosts, uses_gpus))
 
 
-def _on_one_host(host: HostFacts, uses_gpus: bool) -> Iterator[tuple[str, str, str]]:
+def _on_one_host(host: HostFacts, uses_gpus: bool) -> Iterator[_HostProblem]:
     errors = host["errors"]
     if not host.get("torch"):
         why = errors.get("torch", "it is not installed")
-        yield (
+        yield _HostProblem(
             "error",
             f"{host['interpreter']} cannot import torch: {why}",
             "Install it, or choose --python or --setup.",
+            ProblemKind.NO_TORCH,
         )
     elif uses_gpus and not host["cuda"]:
-        yield "error", f"torch {host['torch']} is a CPU build", "Install a CUDA build, or use --cpu."
+        yield _HostProblem(
+            "error", f"torch {host['torch']} is a CPU build", "Install a CUDA build, or use --cpu."
+        )
     if "horovod" in errors or host.get("horovod_gloo") is False:
         why = errors.get("horovod", "it was built without Gloo")
-        yield (
+        yield _HostProblem(
             "warning",
             f"Horovod is installed but unusable: {why}",
             "If you use it, run scripts/install-horovod.",
         )
     if host["lost_gpus"]:
-        yield "warning", describe_lost(host["lost_gpus"]), LOST_GPU_REMEDY
+        yield _HostProblem("warning", describe_lost(host["lost_gpus"]), LOST_GPU_REMEDY)
     for gpu in host["gpus"]:
         for trouble in gpu["troubles"]:
             remedy = remedy_for(trouble["kind"], trouble["is_fault"])
-            yield "warning", f"GPU {gpu['index']} {trouble['text']}", remedy
+            yield _HostProblem("warning", f"GPU {gpu['index']} {trouble['text']}", remedy)
         for holder in gpu["holders"]:
-            yield (
+            yield _HostProblem(
                 "warning",
                 f"GPU {gpu['index']} is in use by {describe_holder(holder)}",
                 "Pick others, or --wait-for-gpus.",
@@ -70,19 +94,23 @@ def _on_one_host(host: HostFacts, uses_gpus: bool) -> Iterator[tuple[str, str, s
         problem = (
             f"/dev/shm has only {wording.size(host['shm']['free'])} free, which DataLoaders and NCCL need"
         )
-        yield "warning", problem, "Enlarge it, for instance with docker run --shm-size=8g."
+        yield _HostProblem("warning", problem, "Enlarge it, for instance with docker run --shm-size=8g.")
     if host["infiniband"] and not host["verbs"]:
         problem = "there is InfiniBand hardware, but no usable /dev/infiniband/uverbs*, so NCCL will fall back on TCP"
-        yield "warning", problem, "Load ib_uverbs, or give the container --device /dev/infiniband."
+        yield _HostProblem(
+            "warning", problem, "Load ib_uverbs, or give the container --device /dev/infiniband."
+        )
     if host["infiniband"] and host["memlock"] is not None and host["memlock"] < _LOW_MEMLOCK:
         problem = f"the memlock limit is {wording.size(host['memlock'])}, too low for InfiniBand"
-        yield (
+        yield _HostProblem(
             "warning",
             problem,
             "Set it to unlimited in /etc/security/limits.conf, or with --ulimit memlock=-1.",
         )
     for run, command in host["cleanup_commands"].items():
-        yield "warning", f"processes of the dead run {run} are still running", f"To end them: {command}"
+        yield _HostProblem(
+            "warning", f"processes of the dead run {run} are still running", f"To end them: {command}"
+        )
 
 
 def _between_hosts(hosts: Sequence[HostFacts], uses_gpus: bool) -> Iterator[Problem]:

@@ -16,7 +16,7 @@ from launcher.client.check import Checkup, check_hosts
 from launcher.hosts.dialing import load_hosts
 from launcher.options.row import Group
 from launcher.planning.dialects import unused_count_warnings
-from launcher.planning.fitness import HostFacts, Problem
+from launcher.planning.fitness import HostFacts, Problem, ProblemKind
 from launcher.planning.speed import in_flops
 from launcher.transport.here import default_python, unused_venv
 
@@ -45,7 +45,7 @@ def main(words: list[str]) -> int:
     if parsed.json:
         if left_out:
             checkup.problems.append(Problem("warning", [], *defaults.warning_about(left_out)))
-        problems = [dataclasses.asdict(problem) for problem in checkup.problems]
+        problems = [problem.to_json() for problem in checkup.problems]
         ok = checkup.exit_code == 0
         terminal.show_json(
             {
@@ -67,7 +67,7 @@ def _mention_unused_venv(checkup: Checkup, python: str) -> None:
     if not hint:
         return
     for index, each in enumerate(checkup.problems):
-        if "cannot import torch" in each.problem:
+        if each.kind is ProblemKind.NO_TORCH:
             checkup.problems[index] = dataclasses.replace(each, remedy=hint)
 
 
