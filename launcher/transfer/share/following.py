@@ -50,7 +50,11 @@ class Follower:
         """Follows an attempt that another launcher has begun. Without its record, the agents say what was there."""
         line = self._line
         hosts = [*self._hosts.values()]
-        if line.attempt and line.attempt.number == number and list(line.attempt.hosts) == list(self._hosts):
+        if (
+            line.attempt
+            and line.attempt.number == number
+            and list(line.attempt.host_by_folder) == list(self._hosts)
+        ):
             return
         answers = await on_each(hosts, lambda host: host.ask_agent(p.LookAtShared(wants_baseline=True)))
         unchanged: dict[str, Version] = {}
@@ -73,7 +77,7 @@ class Follower:
         attempt = self._line.attempt
         assert attempt
         activities = await self._ask_agents(p.LookAtShared())
-        self.has_heard_all = len(activities) == len(attempt.hosts)
+        self.has_heard_all = len(activities) == len(attempt.host_by_folder)
         restless = [each for each in activities.values() if each.is_restless and not self._is_one_file]
         if restless or self.has_heard_all:  # a silent host may be the one that never rests
             self.busy = sorted({path for each in restless for path in each.busy})
@@ -119,7 +123,7 @@ class Follower:
             return []
         await self._read_left_endings(attempt)
         by_key = {seen.folder_key: seen for seen in self._copier.seen if line.state_of(seen)}
-        listings = [line.as_the_attempt_left(by_key[key]) for key in attempt.hosts if key in by_key]
+        listings = [line.as_the_attempt_left(by_key[key]) for key in attempt.host_by_folder if key in by_key]
         written = writes.compare(line, attempt, listings)
         ending = Ending.WHOLE
         if not written.is_empty:
@@ -135,7 +139,7 @@ class Follower:
             return [f"run {attempt.run} has changed {paths} since its last whole set{why}"]
         if ending is Ending.WHOLE:
             self._record(attempt, written, listings)
-        if awaits_other_hosts and len(listings) < len(attempt.hosts):
+        if awaits_other_hosts and len(listings) < len(attempt.host_by_folder):
             return []
         if ending is Ending.CUT_OFF:
             sequel = "The next attempt or launch gets the whole set before it."
@@ -165,7 +169,7 @@ class Follower:
                 if answer.logs:
                     await self._copier.look_at(self._line, [host])
 
-        unknown = attempt.hosts.keys() - attempt.endings.keys()
+        unknown = attempt.host_by_folder.keys() - attempt.endings.keys()
         await on_each(
             [host for host, seen in self._copier.listings.items() if seen.folder_key in unknown], read
         )
@@ -173,7 +177,7 @@ class Follower:
     def _record(self, attempt: OpenAttempt, written: writes.Writes, listings: Sequence[Seen]) -> bool:
         if written.is_empty:
             return False
-        self._line.add_set(attempt.run, written.versions, written.saved, len(attempt.hosts))
+        self._line.add_set(attempt.run, written.versions, written.saved, len(attempt.host_by_folder))
         self._line.replaced.update(written.replaced)
         for seen in listings:
             self._line.account_for(seen)

@@ -91,7 +91,7 @@ class OpenAttempt:
 
     run: str
     number: int
-    hosts: dict[str, str]
+    host_by_folder: dict[str, str]
     """Each folder's key with its host, in the order of the ranks."""
     rests: dict[str, int] = field(default_factory=dict)
     """For each folder, how many rests the launcher has heard of in time."""
@@ -177,7 +177,7 @@ class Line:
     def leave_attempt(self) -> None:
         """Goes on without knowing what else the open attempt has written."""
         if self.attempt:
-            for key in self.attempt.hosts:
+            for key in self.attempt.host_by_folder:
                 self.folders[key] = self.folders[key]._replace(is_left_open=True)
             self.logs = sorted(set(self.logs).union(*self.attempt.logs.values()))
             self.attempt = None
@@ -195,18 +195,19 @@ class Line:
         self.digests = {stamp: digest for stamp, digest in self.digests.items() if stamp in present}
 
     def to_json(self) -> dict[str, Any]:
-        """On disk, both `folders` and the attempt's `hosts` are named "places"."""
+        """On disk, both `folders` and the attempt's `host_by_folder` are named "places"."""
         document = vars(self) | {
             "format": FORMAT,
             "sets": [each._asdict() | {"versions": _as_dicts(each.versions)} for each in self.sets],
+            "places": _as_dicts(self.folders),
             "replaced": sorted(self.replaced),
         }
-        document["places"] = _as_dicts(document.pop("folders"))
+        del document["folders"]
         if self.synced is not None:
             document["synced"] = _as_dicts(self.synced)
         if self.attempt:
             attempt = vars(self.attempt) | {"endings": _as_dicts(self.attempt.endings)}
-            attempt["places"] = attempt.pop("hosts")
+            attempt["places"] = attempt.pop("host_by_folder")
             document["attempt"] = attempt
         return document
 
@@ -225,7 +226,7 @@ class Line:
             line.synced = _from_dicts(Synced, document["synced"])
         if attempt := document["attempt"]:
             fields = attempt | {"endings": _from_dicts(p.Activity, attempt["endings"])}
-            fields["hosts"] = fields.pop("places")
+            fields["host_by_folder"] = fields.pop("places")
             line.attempt = OpenAttempt(**fields)
         return line
 

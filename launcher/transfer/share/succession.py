@@ -111,7 +111,7 @@ def go_on_from(parent: Relative | None, launch: Launch) -> Line:
     for other in reversed(
         relatives_of(launch)
     ):  # what an overlapping run has left in its own folders is no edit
-        is_open = other.line.attempt.hosts if other.line.attempt else {}
+        is_open = other.line.attempt.host_by_folder if other.line.attempt else {}
         for key, state in other.line.folders.items():
             line.folders.setdefault(key, state._replace(is_left_open=state.is_left_open or key in is_open))
     if line.patterns != launch.patterns:
@@ -128,8 +128,8 @@ def unseen_saves(line: Line, listings: Sequence[Seen]) -> list[str]:
     if not (line.attempt and line.attempt.is_unseen):
         return []
     present = {seen.folder_key for seen in listings if line.state_of(seen)}
-    folders = {line.folders[key].folder_id for key in line.attempt.hosts.keys() & present}
-    absent = [key for key in line.attempt.hosts if line.folders[key].folder_id not in folders]
+    folders = {line.folders[key].folder_id for key in line.attempt.host_by_folder.keys() & present}
+    absent = [key for key in line.attempt.host_by_folder if line.folders[key].folder_id not in folders]
     if absent:
         return [f"run {line.attempt.run} may have saved more than is on record, in {wording.some(absent, 3)}"]
     return []
@@ -140,7 +140,7 @@ def refuse_a_folder_in_use(relatives: Sequence[Relative], listings: Sequence[See
     for each in relatives:
         if not (each.is_live and each.line.attempt):
             continue
-        for key in each.line.attempt.hosts:
+        for key in each.line.attempt.host_by_folder:
             stamps = each.line.folders[key].stamps.values()
             theirs = {stamp for stamp in stamps if not stamp.startswith(("folder:", "link:"))}
             for seen in listings:

@@ -20,7 +20,7 @@ class Ending(enum.Enum):
 
 def is_at_rest(attempt: OpenAttempt, activities: Mapping[str, p.Activity]) -> bool:
     """Whether the files have been closed and unchanged on every host for long enough, in a live attempt."""
-    is_everywhere = activities.keys() == attempt.hosts.keys()
+    is_everywhere = activities.keys() == attempt.host_by_folder.keys()
     return is_everywhere and all(each.is_live and each.is_rested for each in activities.values())
 
 
@@ -80,7 +80,9 @@ def _is_whole(
 ) -> bool:
     if not all(each.is_closed for each in activities):
         return False
-    has_failed = any(each.has_failed for each in attempt.endings.values()) or observed != attempt.hosts.keys()
+    has_failed = (
+        any(each.has_failed for each in attempt.endings.values()) or observed != attempt.host_by_folder.keys()
+    )
     has_finished = not (has_failed or attempt.was_stopped or any(each.was_killed for each in activities))
     if has_finished and all(each.is_saved for each in activities):
         return True
@@ -100,7 +102,7 @@ def _is_whole(
     if attempt.was_stopped and not was_killed:  # as after Slurm's early signal, which comes before ours
         return True
     # A host that is gone may have had a part to write, unless an earlier save shows that it had none.
-    may_rest = observed == attempt.hosts.keys() or _is_last_save_without(line, attempt, observed)
+    may_rest = observed == attempt.host_by_folder.keys() or _is_last_save_without(line, attempt, observed)
     return all(each.is_saved or (each.is_rested and may_rest) for each in activities)
 
 
@@ -111,7 +113,9 @@ def _has_changed(line: Line, seen: Seen) -> bool:
 def _shares_a_disk(line: Line, attempt: OpenAttempt, observed: Collection[str]) -> bool:
     """Whether a host that cannot be asked may have been writing on the disk of one that can."""
     folders = {line.folders[key].folder_id for key in observed}
-    return any(line.folders[key].folder_id in folders for key in attempt.hosts if key not in observed)
+    return any(
+        line.folders[key].folder_id in folders for key in attempt.host_by_folder if key not in observed
+    )
 
 
 def _lone_file(line: Line, attempt: OpenAttempt) -> str | None:
@@ -119,7 +123,7 @@ def _lone_file(line: Line, attempt: OpenAttempt) -> str | None:
     paths = _contents(line.newest)
     if len(line.patterns) == 1 and paths in ([], line.patterns):
         return line.patterns[0]
-    if len(paths) == 1 and line.sets[-1].hosts == len(attempt.hosts):
+    if len(paths) == 1 and line.sets[-1].hosts == len(attempt.host_by_folder):
         return paths[0]
     return None
 
@@ -132,8 +136,10 @@ def _last_save(line: Line) -> list[Version]:
 
 def _repeats_the_last_save(line: Line, attempt: OpenAttempt, writes: Writes) -> bool:
     """Whether these are the files of the last save again, but for the numbers in their names, and none is smaller."""
-    has_each_host_written = len({writes.versions[path].host for path in writes.saved}) == len(attempt.hosts)
-    if not (line.sets and (line.sets[-1].hosts == len(attempt.hosts) or has_each_host_written)):
+    has_each_host_written = len({writes.versions[path].host for path in writes.saved}) == len(
+        attempt.host_by_folder
+    )
+    if not (line.sets and (line.sets[-1].hosts == len(attempt.host_by_folder) or has_each_host_written)):
         return False
     before = sorted((shape_of(each.entry["path"]), each.entry["size"]) for each in _last_save(line))
     now = sorted((shape_of(path), writes.versions[path].entry["size"]) for path in writes.saved)
@@ -159,7 +165,7 @@ def _is_part_of_the_last_save(line: Line, writes: Writes) -> bool:
 
 def _is_last_save_without(line: Line, attempt: OpenAttempt, observed: set[str]) -> bool:
     """Whether a job has saved before, and only on the hosts that can still be asked."""
-    present = {attempt.hosts[key] for key in observed}
+    present = {attempt.host_by_folder[key] for key in observed}
     saved = _last_save(line)
     return bool(saved) and all(each.attempt is not None and each.host in present for each in saved)
 

@@ -26,7 +26,7 @@ class Writes(NamedTuple):
 
 def compare(line: Line, attempt: OpenAttempt, listings: Sequence[Seen]) -> Writes:
     """`listings` are in the order of the ranks. Of several hosts that have written one path, the first wins."""
-    order = list(attempt.hosts.values())
+    order = list(attempt.host_by_folder.values())
     written: dict[str, Version] = {}
     deleted: set[str] = set()
     for seen in listings:

@@ -3,6 +3,8 @@
 import asyncio
 import json
 import threading
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +13,7 @@ from launcher.common import runtime
 from launcher.diagnosis import events
 from launcher.errors import Refused
 from launcher.record import logs, recorder, runs
+from launcher.record.description import read_description
 from launcher.record.folder import RunFolder
 
 
@@ -44,8 +47,11 @@ def test_the_users_own_cleaned_json_is_neither_replaced_nor_removed(tmp_path):
 
 
 def test_a_slurm_job_that_a_live_runs_id_begins_with_is_not_guessed(tmp_path, monkeypatch):
-    def run(run_id, **about):
-        return runs.Run(RunFolder(str(tmp_path)), {"run_id": run_id, **about})
+    recorded = RunFolder(str(Path(__file__).parents[2] / "formats/2/shared"))
+    about = read_description(recorded.read("run.json"))
+
+    def run(run_id, slurm_job=None):
+        return runs.Run(RunFolder(str(tmp_path)), replace(about, run_id=run_id, slurm_job=slurm_job))
 
     in_slurm, other = run("abcdef0123", slurm_job="12"), run("12abcdef01")
     monkeypatch.setattr(runs, "all_runs", lambda: [in_slurm, other])
