@@ -40,10 +40,10 @@ def short_outage(world):
 
 def wiped_folder(world):
     machine = world.machine()
-    world.has_lost_records |= bool(machine.files or machine.lease[0])
+    world.has_lost_records |= bool(machine.files or machine.latest_epoch[0])
     machine.files = {}
     if not any(each.is_alive and each is not world.launcher for each in world.launchers):
-        machine.wipe()  # a lease is all that bars an earlier launcher from a run that is over
+        machine.wipe()  # the recorded epoch is all that bars an earlier launcher from a run that is over
 
 
 def full_disk(world):

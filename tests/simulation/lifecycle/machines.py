@@ -141,8 +141,8 @@ class SimulatedHost:
     def with_statuses(self, beat):
         return beat
 
-    def lease(self):
-        return self.machine.lease
+    def latest_epoch(self):
+        return self.machine.latest_epoch
 
     def leave_undelivered(self, frames):
         if not self.machine.disk_is_full:
@@ -185,7 +185,7 @@ class Machine:
         return [host for host in self.agents.values() if host.is_alive]
 
     def wipe(self):
-        self.files, self.lease = {}, (0, "")
+        self.files, self.latest_epoch = {}, (0, "")
 
     def power_off(self):
         if self.is_on:
@@ -220,8 +220,8 @@ class Machine:
         if isinstance(request, p.Query):
             return kernel.create_task(self._query(end, request))
         address = {"epoch": request.epoch} if isinstance(request, p.Open) else request.address
-        if self.lease[0] > address["epoch"]:
-            return end.finish(p.encode(p.Superseded(self.lease[1])))
+        if self.latest_epoch[0] > address["epoch"]:
+            return end.finish(p.encode(p.Superseded(self.latest_epoch[1])))
         if isinstance(request, p.Open):
             assert request.agent not in self.agents
             self.agents[request.agent] = SimulatedHost(self, request, end)
@@ -244,7 +244,7 @@ class Machine:
 
         def on_data(data):
             for frame in decoder.feed(data):
-                if isinstance(frame.message, p.Ack) and self.lease[0] <= request.address["epoch"]:
+                if isinstance(frame.message, p.Ack) and self.latest_epoch[0] <= request.address["epoch"]:
                     file[1] = frame.message.received
             if file[1] >= file[0][-1].sequence:
                 self.files.pop(agent, None)
@@ -255,7 +255,7 @@ class Machine:
             end.write(p.encode(*frame))
 
     async def _query(self, end, query):
-        self.lease = max(self.lease, (query.epoch, query.launcher_host))
+        self.latest_epoch = max(self.latest_epoch, (query.epoch, query.launcher_host))
         for number, host in list(self.agents.items()):
             if host.is_alive:
                 ours, theirs = self.world.network.connect("kernel", self.world.kernel, "kernel")
