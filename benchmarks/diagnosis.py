@@ -95,7 +95,7 @@ def false_alarms():
     with ThreadPoolExecutor(5) as pool:
         # That the load rotates is a true finding.
         alarms = sum(
-            bool(re.search("warning(?!: the slow rank rotates)", err))
+            bool(re.search("warning(?!: the slowest rank changes)", err))
             for _, err, _ in pool.map(lambda run: slow_rank_run(*run), runs)
         )
     print(f"\n{alarms} false alarms in {len(runs)} healthy runs of 100 steps: {met(alarms == 0)}")

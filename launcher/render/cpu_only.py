@@ -38,7 +38,7 @@ def _why(seen: CpuOnly, hosts: str) -> list[str]:
     if reason == "cpu-build":
         return [
             f"torch {seen.torch} is a CPU build.",
-            "Install a build for the GPU, or choose another Python with --python. If the CPU is meant, pass --cpu.",
+            "Install a build for the GPU, or choose another Python with --python. To use the CPU, pass --cpu.",
         ]
     if reason == "cuda-failed":
         if is_driver_too_old(seen):
@@ -48,5 +48,5 @@ def _why(seen: CpuOnly, hosts: str) -> list[str]:
     unused = "has put no tensor on the GPU" if seen.has_started_cuda else "has not started CUDA"
     return [
         f"So far the optimizer's parameters are on the CPU, and torch {unused}.",
-        "Check which device the script chooses, and that it moves the model there. If the CPU is meant, pass --cpu.",
+        "Check which device the script chooses, and that it moves the model there. To use the CPU, pass --cpu.",
     ]

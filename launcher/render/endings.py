@@ -21,7 +21,7 @@ RUNNING = Conclusion(NOT_OVER, ("running",))
 _OBJECTIONS = {
     restarts.Objection.FINAL_EXIT_CODE: "--no-restart-on names its exit code, {code}",
     restarts.Objection.SURVIVORS: "processes of the last attempt are still running",
-    restarts.Objection.SAME_ERROR: f"the same error came at once, {restarts.REPEATS} times in a row",
+    restarts.Objection.SAME_ERROR: f"the same error occurred right after the start, {restarts.REPEATS} times in a row",
 }
 
 
@@ -56,9 +56,7 @@ def without_a_launcher(run_id: str, last: AttemptState | None, survives: bool) -
     elif survives:
         headline = "the launcher died, and with --survive the job went on"
     else:
-        headline = (
-            "the launcher died before the run ended; agents that could hear it then ended their workers"
-        )
+        headline = "the launcher died before the run ended; the hosts that were connected to it stopped their workers"
     return Conclusion(verdict, (headline, *remedy_lines(verdict, run_id)))
 
 

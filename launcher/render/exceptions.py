@@ -5,8 +5,8 @@ from launcher.diagnosis.evidence import Error, Snapshots
 from launcher.render import stacks
 
 HELD_BACK = (
-    "That exception came first. A collective in a `finally` or `except` block holds it back, since the other ranks "
-    "never come there: move that call out of the block."
+    "That exception came first. It is delayed by a collective in a `finally` or `except` block, which the other "
+    "ranks never reach: move that call out of the block."
 )
 
 

@@ -110,7 +110,7 @@ def _advice(state: AttemptState, failure: Failure) -> list[str]:
         advice.append("A peer sent it a larger tensor than its own, so the fault may be that peer's.")
     if failure.is_consequence:
         advice.append(
-            "This error speaks of a peer, but no rank shows a fault of its own. It may be the network."
+            "This error mentions a peer, but no rank shows a fault of its own. The cause may be the network."
         )
     return advice
 
@@ -225,9 +225,11 @@ def _describe_parting(what: Parting, snapshots: Snapshots, first: Failure, state
         lines += _where(what.error.stack)
     elif len(culprits) < len(what.disagreement.calls):
         who = _who(state, culprits[0])
-        lines = [f"{who} made another call than its peers as collective {seq}{_as_did_the_rest(culprits)}"]
+        lines = [
+            f"{who} made a different call from its peers at collective {seq}{_as_did_the_rest(culprits)}"
+        ]
     else:
-        lines = [f"the ranks made different calls as collective {seq} of a group"]
+        lines = [f"the ranks made different calls at collective {seq} of a group"]
     lines += rows.aligned(rows.at_most(parting.parting_rows(what, snapshots)))
     return lines + parting.parting_advice(what)
 
@@ -237,7 +239,7 @@ def describe_abort(found: Sequence[Failure]) -> list[str]:
     first = found[0]
     ranks = wording.ranks(each.rank for each in found)
     lines = [
-        f"NCCL's watchdog aborted {ranks} for waiting too long, before it could be seen who was waited for",
+        f"NCCL's watchdog aborted {ranks} after a timeout, before the launcher could see which rank was late",
         first.message or first.details.strip().splitlines()[-1],
     ]
     return _clipped(lines)

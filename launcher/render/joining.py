@@ -44,7 +44,7 @@ def misjoin_advice(misjoin: Misjoin, roster: Roster) -> list[str]:
             keep,
         ]
     if misjoin.what == "loopback":
-        cause = f"The script changed MASTER_ADDR to {call.address}, so rank 0 is looked for on the wrong host by {who}."
+        cause = f"The script changed MASTER_ADDR to {call.address}, making {who} look for rank 0 on the wrong host."
         return [f"{cause} The plan has {planned}.", keep]
     if misjoin.what == "address":
         cause = f"The script changed MASTER_ADDR to {call.address}, which probably does not lead to rank 0."
@@ -58,7 +58,7 @@ def misjoin_advice(misjoin: Misjoin, roster: Roster) -> list[str]:
     is_local = all(each.rank == roster.placement_of(rank).local_rank for rank, each in misjoin.calls.items())
     mistaken = ", probably from LOCAL_RANK" if is_local else ""
     return [
-        f"The script gave other ranks than the plan's{mistaken}, so some are missing or taken twice.",
+        f"The script passed ranks that differ from the plan{mistaken}, so some are missing or used twice.",
         keep,
     ]
 
@@ -95,7 +95,7 @@ def describe_ungrouped(finding: Ungrouped, plan: Plan) -> str:
         )
     else:
         remedy = (
-            "Lightning needs as many workers on each host. "
+            "Lightning needs the same number of workers on each host. "
             "Then give the Trainer their number as devices=, and num_nodes=."
         )
     return (

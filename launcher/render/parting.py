@@ -14,10 +14,12 @@ from launcher.render.rows import Row, culprits_first
 
 _MOST_COUNTS = 4
 _EQUAL_BATCHES = (
-    "Give every rank as many batches (DistributedSampler, drop_last=True), or wrap the loop in "
+    "Give every rank the same number of batches (DistributedSampler, drop_last=True), or wrap the loop in "
     "torch.distributed.algorithms.Join."
 )
-_EQUAL_WITH_HOROVOD = "Give every rank as many batches (drop_last=True), or call hvd.join() after the loop."
+_EQUAL_WITH_HOROVOD = (
+    "Give every rank the same number of batches (drop_last=True), or call hvd.join() after the loop."
+)
 _CAUSES = {
     Reason.LOGGED_METRIC: (
         "Probably only {who} called self.log(..., sync_dist=True) or logged that metric, "
@@ -38,11 +40,11 @@ _CAUSES = {
     ),
     Reason.FORWARD: (
         "Probably only {who} runs the DDP model here, whose forward pass communicates.",
-        "Evaluate on one rank with model.module, or on all. In training, give every rank as many batches.",
+        "Evaluate on one rank with model.module, or on all. In training, give all the same number of batches.",
     ),
     Reason.SHARDED_FORWARD: (
         "Probably only {who} runs the sharded model here, whose forward pass gathers its parameters from all ranks.",
-        "Every rank must make as many forward passes: even out the batches, and generate with synced_gpus=True.",
+        "All ranks need the same number of forward passes: even out the batches, and generate with synced_gpus=True.",
     ),
     Reason.MONITORED_VALUE: (
         "Probably the ranks decide differently in Lightning's ModelCheckpoint or EarlyStopping.",
@@ -50,10 +52,10 @@ _CAUSES = {
     ),
     Reason.SKIPPED_GROUP: (
         "A call of new_group was left out by {who}, so the ranks no longer agree on which group is which.",
-        "Every rank must call new_group for every group, in the same order, even where it is no member.",
+        "Every rank must call new_group for every group, in the same order, even if it is not a member.",
     ),
     Reason.BATCHES_OR_BRANCH: (
-        "Probably {who} had fewer batches, or took a branch to that call which the others pass by.",
+        "Probably {who} had fewer batches, or took a branch to that call which the others skip.",
         "Every rank must make that call. {equal}",
     ),
     Reason.LONE_CALL: (
@@ -62,7 +64,7 @@ _CAUSES = {
     ),
     Reason.FEWER_BATCHES: ("Probably {who} had fewer batches, or left the loop early.", "{equal}"),
     Reason.SKIPPED_STEP: (
-        "Probably {who} skipped a step: it had as many batches, but took {fewer}.",
+        "Probably {who} skipped a step: it had the same number of batches, but took {fewer}.",
         "Skip on all ranks or on none: all_reduce the decision, or call backward() on a loss of zero.",
     ),
     Reason.FEWER_STEPS: (

@@ -62,9 +62,9 @@ def _who(ranks: list[int], roster: Roster) -> str:
 def _input(found: f.InputBound, roster: Roster) -> list[str]:
     who = "every rank" if roster.world_size > 1 else "the worker"
     return [
-        f"input holds up {who}",
+        f"data loading slows down {who}",
         f"fetching batches takes {_cost(found.share, found.step_seconds)}",
-        *_at("that is at", found.line),
+        *_at("the batches are fetched in", found.line),
         "Give the DataLoader more num_workers, with persistent_workers, or prepare the data in advance.",
     ]
 
@@ -73,16 +73,16 @@ def _garbage(found: f.GarbageBound, roster: Roster) -> list[str]:
     cost = f"it costs {_cost(found.share, found.step_seconds)}"
     if found.share >= 1.5 * found.own_share:
         lines = [
-            "the slow rank rotates, with Python's garbage collection",
+            "the slowest rank changes from step to step, because of Python's garbage collection",
             cost,
             f"each rank collects for {found.own_share:.0%} of the time, and the others wait meanwhile",
         ]
     else:
-        lines = ["Python's garbage collection holds the job up", cost]
+        lines = ["Python's garbage collection slows down the job", cost]
     remedy = "Call gc.freeze() once the model and the data are loaded."
     if roster.world_size > 1:
-        remedy += " Or gc.disable(), with gc.collect() at the same step in all ranks."
-    return [*lines, *_at("it is seen most at", found.line), remedy]
+        remedy += " Or call gc.disable(), and then gc.collect() at the same step on all ranks."
+    return [*lines, *_at("it happens most often in", found.line), remedy]
 
 
 def _rotation(found: f.Rotation) -> list[str]:
@@ -94,7 +94,7 @@ def _rotation(found: f.Rotation) -> list[str]:
     else:
         remedy = "Look for work that varies from step to step, such as uneven reads, and even it out or prefetch it."
     return [
-        "the slow rank rotates: in each step the others wait for another",
+        "the slowest rank changes from step to step, and the others wait for it",
         f"that costs {_cost(found.share, found.step_seconds)}",
         *_at("the ranks' own time goes mostly to", found.line),
         remedy,
@@ -109,14 +109,14 @@ def _slowdown(found: f.Slowdown, state: AttemptState) -> list[str]:
         "Save less often, or to a faster disk.",
         "Look for objects that pile up, or call gc.freeze().",
     )
-    where = f"the new time goes to {HEADINGS[NAMES[found.phase]]}"
+    where = f"the extra time goes to {HEADINGS[NAMES[found.phase]]}"
     if found.ranks:
         where += f" in {_who(found.ranks, state.roster)}"
     before = wording.duration(found.before)
     after = wording.duration(found.after)
+    ago = wording.duration(found.seconds_ago)
     return [
-        f"the job has become slower: a step takes {after}, and took {before}",
-        f"that began at about step {found.since_step:,}, {wording.duration(found.seconds_ago)} earlier",
+        f"steps have slowed from {before} to {after}, since about step {found.since_step:,} ({ago} ago)",
         *(_at(f"{where}, at", found.line) or [where]),
         *evidence_for(found.ranks or range(state.roster.world_size), state),
         remedies[found.phase],
@@ -134,13 +134,13 @@ def _device(found: f.SlowDevice, state: AttemptState) -> list[str]:
         f"the others wait {_cost(found.share, found.step_seconds)}",
         *_at("they wait at", found.line),
         *evidence_for(found.ranks, state),
-        "Unless it is given more work, leave it out. `launch check --speed` compares GPUs.",
+        "If it has no more work than the others, run without that GPU. `launch check --speed` compares GPUs.",
     ]
 
 
 def _link(found: f.SlowLink, state: AttemptState) -> list[str]:
     lines = [
-        "the link between the ranks is slow: even the last to come waits for the transfer",
+        "the link between the ranks is slow: even the rank that arrives last waits for the transfer",
         f"that costs {_cost(found.share, found.step_seconds)}",
     ]
     if found.transfer_seconds:
@@ -163,7 +163,7 @@ def _filling(found: f.Filling, roster: Roster) -> list[str]:
     else:
         headline = f"{roster.plan.hosts[found.host].label}: {found.name} is filling"
         if found.name == "/dev/shm":
-            remedy = "Look for a DataLoader's batches that are kept, or enlarge it."
+            remedy = "Check whether the script keeps batches from a DataLoader, or enlarge /dev/shm."
         elif found.resource == "disk" and not found.name.startswith("/"):
             remedy = "Keep fewer checkpoints, make room, or write to another disk."
         else:
@@ -172,8 +172,8 @@ def _filling(found: f.Filling, roster: Roster) -> list[str]:
             )
     return [
         headline,
-        f"it has taken {wording.size(found.rate * 60)} a minute for {wording.duration(found.seconds)}",
-        f"at that rate, the {wording.size(found.free)} that are free last {wording.duration(found.seconds_left)}",
+        f"usage has grown by {wording.size(found.rate * 60)} per minute for {wording.duration(found.seconds)}",
+        f"at that rate, the remaining {wording.size(found.free)} will last {wording.duration(found.seconds_left)}",
         *_at("checkpoints are written at", found.line),
         remedy,
     ]

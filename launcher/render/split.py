@@ -120,7 +120,7 @@ def split_table(ranks: Sequence[Rank], most_rows: int, most_lines: int) -> list[
     lines = table(["rank", *HEADINGS.values()], rows)
     if all(each.split["peers"] is None for each in groups):
         lines.append(
-            "Waiting for peers is part of compute here: on GPUs it takes DDP, or FSDP with --gpu-timing."
+            "Waiting for peers is part of compute here: on GPUs, measuring it needs DDP, or FSDP with --gpu-timing."
         )
     tops = []
     for top in busiest_lines(ranks, most_lines):

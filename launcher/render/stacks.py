@@ -35,7 +35,7 @@ def location(snapshot: RankSnapshot) -> str:
     """`in f (x.py:3)`, or why that is not known. A dump may not say where, and then it is empty."""
     if frame := own_frame(snapshot.stack or ()):
         if snapshot.source == "dump" and not snapshot.operations:
-            return f"last issued one in {short(frame)}"
+            return f"last issued an operation in {short(frame)}"
         return f"{_HEDGES.get(snapshot.source, 'in')} {short(frame)}"
     if snapshot.exit and (frame := own_frame(snapshot.exit.stack)):
         if snapshot.departure:

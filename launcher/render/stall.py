@@ -14,7 +14,7 @@ _ADVICE = {
     Kind.MISMATCH: "These operations can never meet. Look for a branch that only some ranks take.",
     Kind.CYCLE: "These ranks wait for each other. Check the order of their calls.",
     Kind.DOUBTFUL: "A rank that is late may be waiting for its own device, so none is named as the cause.",
-    Kind.UNCLEAR: "It is not known whom they wait for, so no rank is named.",
+    Kind.UNCLEAR: "The launcher cannot tell which rank they wait for, so no rank is named.",
 }
 
 
@@ -154,7 +154,7 @@ def _advice(stall: Stall, snapshots: Snapshots, roster: Roster | None) -> list[s
     waiters = {rank: snapshots[rank] for wait in stall.waits for rank in wait.waiting}
     if silent := [rank for rank, each in waiters.items() if each.source in ("memory", "earlier")]:
         lines.append(
-            f"The probe has fallen silent in {wording.ranks(silent)}, just after this had been issued."
+            f"The probe stopped answering in {wording.ranks(silent)}, just after this operation was issued."
         )
     if any(wait.operation.unrecorded for wait in stall.waits):
         lines.append(
@@ -197,7 +197,7 @@ def _culprit_rows(stall: Stall, snapshots: Snapshots, roster: Roster | None) -> 
     def state(rank: int) -> tuple[str, str]:
         snapshot = snapshots.get(rank, UNHEARD)
         if rank in behind:
-            text = "its device has not got as far as its peers'"
+            text = "its device is behind those of the other ranks"
             if location := stacks.location(snapshot):
                 subject = "its CPU is" if roster else "it was issued"
                 text += f"; {subject} {location}"

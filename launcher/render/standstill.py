@@ -12,7 +12,7 @@ from launcher.render.joining import child_join_advice
 _MOST_HOLDERS = 3
 _MOST_NOTES = 3
 _DEVICE_ADVICE = (
-    "That it hangs is a guess, and no rank is named: it cannot be seen which operations the devices have pending.",
+    "The hang is a guess, and no rank is named: the launcher cannot see the devices' pending operations.",
     "Ranks that make different calls look like this, and so do a stuck GPU, a long kernel and a slow link.",
 )
 _LOCK_ADVICE = {
@@ -93,10 +93,12 @@ def notes(ranks: Iterable[int], snapshots: Snapshots) -> list[str]:
     kinds = {holder.kind for each in seen.values() if not each.departure for holder in each.holders}
     if "thread" in kinds:
         lines.append(
-            "Python waits for every thread that is no daemon. Stop it before the end, or give it daemon=True."
+            "Python waits for every non-daemon thread. Stop it before the script ends, or give it daemon=True."
         )
     if "handler" in kinds:
-        lines.append("Python runs every atexit handler to its end. Give what that one waits for a timeout.")
+        lines.append(
+            "Python runs every atexit handler to its end. Add a timeout to the wait in this handler."
+        )
     return lines
 
 

@@ -5,8 +5,8 @@ from launcher.diagnosis.attempt_state import AttemptState
 from launcher.protocol import ProcessInfo
 
 _NOTES = {
-    "leftovers": "still running a grace period after the workers finished, and ended",
-    "forced": "killed with SIGKILL, having not ended in time",
+    "leftovers": "had to be stopped, still running at the end of the grace period after the workers finished",
+    "forced": "killed with SIGKILL, after failing to exit in time",
     "survivors": "STILL RUNNING after SIGKILL (stuck in a driver or on a file system?)",
 }
 

@@ -21,15 +21,15 @@ _MOST_FAILED_TASKS = 5
 _WHY_HOSTS_ARE_LOST = {
     "stream-closed": "its connection to the launcher was closed",
     "keeper-died": "its keeper process was killed",
-    "worker-failed": "a worker failed there, while the launcher could not hear it",
+    "worker-failed": "a worker failed there, while the launcher had no contact with the host",
     "stopped": "an earlier launcher told it to stop",
-    "launcher-silent": "it stopped hearing the launcher before the workers started",
-    "cut-off": "{host} heard neither it nor the launcher for --peer-timeout",
+    "launcher-silent": "it lost contact with the launcher before the workers started",
+    "cut-off": "{host} had no contact with it or with the launcher for --peer-timeout",
 }
 _WHY_AGENTS_END: dict[Cause, str] = {
     "agent-terminated": "stopped: the agent on {host} got SIGTERM, from `launch cleanup`, a scheduler or a shutdown",
     "time-limit": "stopped by --time-limit, while the launcher was away",
-    "launcher-timeout": "{host} ended its workers: it had not heard the launcher for --launcher-timeout",
+    "launcher-timeout": "{host} ended its workers: it had no contact with the launcher for --launcher-timeout",
     "launcher-lost": "the launcher died, and the hosts ended their workers",
 }
 
@@ -124,7 +124,7 @@ def _describe_stop(verdict: Verdict, stop: grounds.StopRequested, state: Attempt
 def _describe_loss(verdict: Verdict, loss: grounds.HostsLost, state: AttemptState) -> str:
     hosts = state.plan.hosts
     if loss.sign is None or loss.witness is None:
-        reason = "the job ended while the launcher could not hear it"
+        reason = "the job ended while the launcher had no contact with the host"
     elif isinstance(loss.sign, HostLost):
         reason = loss.sign.reason
     else:

@@ -22,7 +22,7 @@ if os.environ.get("NUMBERS") == "0":
     for each in (native.Backend, *native.Backend.__subclasses__()):
         each._get_sequence_number_for_group = refuse
 """
-A_GUESS = "That it hangs is a guess, and no rank is named"
+A_GUESS = "The hang is a guess, and no rank is named"
 
 
 def on_the_next_torch(box, script):
@@ -180,7 +180,7 @@ ctypes.PyDLL(None).cudaDeviceSynchronize()
 def test_a_probe_that_falls_silent_with_a_collective_pending_is_evidence(box, build):
     script = write_beside_setting(box, WAITS_WITH_THE_GIL.format(fault="time.sleep(3600)"))
     report = box.run(*build.options(2), "--stall-timeout", "10", script, expect=124).report
-    assert report["culprits"] == [1] and "The probe has fallen silent in rank 0" in report["summary"]
+    assert report["culprits"] == [1] and "The probe stopped answering in rank 0" in report["summary"]
 
 
 def test_but_it_is_no_proof(box, build):

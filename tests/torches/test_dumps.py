@@ -43,7 +43,7 @@ def test_dumps_give_the_same_culprit_as_the_probes(box, build, script, workers, 
         assert all(each["culprits"] == [] and "have no start times" in each["summary"] for each in reports)
         return
     assert all(each["culprits"] == [workers - 1] and headline in each["summary"] for each in reports), reports
-    assert options or "last issued one in reduce" in reports[0]["summary"]
+    assert options or "last issued an operation in reduce" in reports[0]["summary"]
     assert " in reduce (setting.py:" in reports[0]["summary"]
 
 

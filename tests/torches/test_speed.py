@@ -30,14 +30,14 @@ def test_each_share_is_within_5_points_of_the_truth(box, build):
 @own
 def test_input_that_holds_up_every_rank(box, build):
     launch = box.start(*options(build), SLOW / "slow_input.py")
-    found = await_finding(box, launch, "input holds up every rank")
+    found = await_finding(box, launch, "data loading slows down every rank")
     assert culprit_line(SLOW / "slow_input.py") in found["text"] and 0.25 < found["share"] < 0.52
 
 
 @own
 def test_uneven_lengths_name_no_rank(box, build):
     launch = box.start(*options(build), "--gpu-timing", SLOW / "uneven_lengths.py", "--steps", 900)
-    found = await_finding(box, launch, "the slow rank rotates")
+    found = await_finding(box, launch, "the slowest rank changes")
     assert "Batch by length" in found["text"] and launch.report["slow_ranks"] == []
 
 
@@ -52,9 +52,9 @@ def test_garbage_collection(box, build):
 @own
 def test_a_job_that_has_become_slower_shows_its_recent_rate(box, build):
     launch = box.start(*options(build), SLOW / "slows_down.py")
-    launch.wait_for("has become slower", timeout=150)
+    launch.wait_for("steps have slowed from", timeout=150)
     rates = [rank["steps_per_second"] for rank in box.run("status", launch.run_id, "--json").json["ranks"]]
-    found = await_finding(box, launch, "the job has become slower")
+    found = await_finding(box, launch, "steps have slowed from")
     assert found["ranks"] == [1] and culprit_line(SLOW / "slows_down.py") in found["text"]
     assert 90 <= int(re.search(r"about step (\d+)", found["text"])[1]) <= 125 and max(rates) <= 2
 

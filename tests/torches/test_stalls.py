@@ -114,7 +114,9 @@ def test_a_stuck_device_is_named_only_with_gpu_timing(box, build, timing):
     options = [*build.options(3), *["--gpu-timing"] * timing, "--stall-warning", "3"]
     launch = box.start(*options, FAULTS / "stuck_device.py")
     words = (
-        r"behind   rank 2 .*GPU 2.*: its device has not" if timing else "nothing shows whose device is behind"
+        r"behind   rank 2 .*GPU 2.*: its device is behind"
+        if timing
+        else "nothing shows whose device is behind"
     )
     assert "in all_reduce (collective 6" in stall_of(launch, words)
     assert launch.report["culprits"] == [2] * timing

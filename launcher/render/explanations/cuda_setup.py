@@ -42,7 +42,7 @@ def no_kernel_image(case: Case) -> list[str]:
     if _TORCH_LACKS_KERNELS.search(_stderr(case)):
         return [
             f"{torch} has no kernels for {gpu}, as its earlier warning says.",
-            "Install a build that has: one for a later CUDA if the GPU is new, or an earlier one if it is old.",
+            "Install a build that supports it: one for a later CUDA if the GPU is new, or an earlier one if it is old.",
         ]
     return [
         f"Some code was not compiled for {gpu}: either {torch}, or an extension such as flash-attn.",

@@ -16,7 +16,7 @@ def unfinished_reduction(case: Case) -> list[str]:
     skipped = "If a forward pass gets no backward(), as in an evaluation, run it under torch.no_grad()."
     if "`find_unused_parameters=True` is enabled" in text:
         unused = (
-            "Unused parameters are allowed for already, so let every output of forward() count in the loss."
+            "find_unused_parameters is already on, so make sure that the loss uses every output of forward()."
         )
     else:
         unused = (
@@ -32,7 +32,7 @@ def ready_twice(case: Case) -> list[str]:
     return [
         "A parameter got its gradient twice in one step, and DDP reduces each only once.",
         "With activation checkpointing, pass use_reentrant=False (gradient_checkpointing_kwargs in transformers).",
-        "Else call backward() once for each forward(), and use parameters only in forward(); or try static_graph=True.",
+        "Otherwise call backward() once per forward(), and use parameters only in forward(); or try static_graph=True.",
     ]
 
 

@@ -49,8 +49,8 @@ def _left_out(case: Case, file: Presence, answers: Answers) -> list[str]:
             f"Add --sync-include {shlex.quote(path)}{whole}.",
         ],
         "link": [
-            f"{path} lies behind a link. --sync copied the link, and {host} lacks what it leads to.",
-            "Put that at the same path on every host, or replace the link by a copy.",
+            f"{path} is reached through a symlink. --sync copied the link, but its target is missing on {host}.",
+            "Put the target at the same path on every host, or replace the link by a copy.",
         ],
         "outside": [
             f"{path} is on the launching machine, but not on {host}, where the job runs in --sync's copy.",
@@ -82,7 +82,7 @@ def _folder_elsewhere(case: Case, file: Presence, answers: Answers) -> list[str]
     host = case.worker_at_fault.host
     others = _names(case, having)
     return [
-        f"{file.path} was found nowhere. Its folder is missing on {host}, but exists on {others}.",
+        f"{file.path} was not found on any host. Its folder is missing on {host}, but exists on {others}.",
         "If the script writes that file, have every rank call os.makedirs(folder, exist_ok=True) first.",
     ]
 

@@ -20,7 +20,7 @@ def describe_port_holder(holder: PortHolder, own_run: str) -> str:
         return how + who
     rank = "" if holder.rank is None else f"rank {holder.rank} of "
     if holder.run == own_run:
-        return f"{how}{rank}this very job (pid {holder.pid})"
+        return f"{how}{rank}this same job (pid {holder.pid})"
     return f"{how}{rank}run {holder.run}, {who}"
 
 

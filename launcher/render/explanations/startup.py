@@ -66,6 +66,6 @@ def wandb_login(case: Case) -> list[str]:
 
 def debugger_without_input(case: Case) -> list[str]:
     return [
-        f"A debugger quit, probably for want of input. {_NO_STDIN}",
+        f"A debugger quit, probably because it got no input. {_NO_STDIN}",
         "breakpoint() and torch.distributed.breakpoint() get the launcher's terminal, except with --no-probe.",
     ]

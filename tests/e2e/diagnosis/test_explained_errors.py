@@ -218,7 +218,7 @@ def free_port():
 def test_a_port_that_another_rank_holds(box):
     port = free_port()
     words = verdict(box, SERVES, args=[port], first=LISTENS)
-    assert f"Port {port} is held by rank 0 of this very job (pid " in words and "add LOCAL_RANK" in words
+    assert f"Port {port} is held by rank 0 of this same job (pid " in words and "add LOCAL_RANK" in words
 
 
 def test_a_port_that_a_stranger_holds(box):

@@ -14,7 +14,7 @@ repeat = pytest.mark.repeat
 
 def test_input_that_holds_up_a_lone_worker_is_an_event(box):
     launch = box.start("--cpu", "--on-event", "cat >> events; echo >> events", SLOW / "slow_input.py")
-    found = await_finding(box, launch, "input holds up the worker")
+    found = await_finding(box, launch, "data loading slows down the worker")
     assert culprit_line(SLOW / "slow_input.py") in found["text"]
     told = [json.loads(line) for line in (box.work / "events").read_text().splitlines() if line]
     assert [each["event"] for each in told] == ["slow-job", "end"]

@@ -47,7 +47,10 @@ def test_restarts_keep_the_connections_and_every_attempts_record(box, cluster):
 def test_the_same_error_at_once_ends_the_restarts(box):
     box.write("x.py", "1 / 0")
     launch = box.run("--cpu", "--max-restarts", "50", "x.py", expect=1)
-    assert launch.report["restarts"] == 2 and "not restarted: the same error came at once" in launch.err
+    assert (
+        launch.report["restarts"] == 2
+        and "not restarted: the same error occurred right after the start" in launch.err
+    )
     assert box.run("--cpu", "--max-restarts", "1", "x.py", expect=1).report["restarts"] == 1
 
 

@@ -88,7 +88,7 @@ def test_uneven_work_is_rotation_and_names_nobody(on_gpu, seed):
 def test_collections_at_different_moments(seed):
     job = ModelJob(with_more(lambda rank, step, rng: {"gc": 0.3 * (rng.random() < 0.1)}), 4, seed)
     assert "gc" in job.run(300) and all(not found.ranks for _, found in job.found)
-    assert any("rotates, with Python's garbage" in found.text for _, found in job.found)
+    assert any("because of Python's garbage" in found.text for _, found in job.found)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -98,7 +98,7 @@ def test_a_job_that_has_become_slower(extra, within, seed):
     assert job.run(600) == ["slowdown"]
     ((step, found),) = job.found
     assert step < 300 + within and found.share == pytest.approx(extra / (0.208 + extra), abs=0.03)
-    assert found.line[1] == CHECKPOINT and any(f"about step {n}," in found.text for n in range(285, 312))
+    assert found.line[1] == CHECKPOINT and any(f"about step {n} (" in found.text for n in range(285, 312))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -109,7 +109,7 @@ def test_a_slight_slowdown_just_before_hides_neither_the_rank_nor_the_step(seed)
     job = ModelJob(with_more(more), seed=seed)
     job.run(330)
     (found,) = [each for _, each in job.found if getattr(each, "kind", "") == "slowdown"]
-    assert found.ranks == [1] and any(f"about step {n}," in found.text for n in range(285, 312)), found.text
+    assert found.ranks == [1] and any(f"about step {n} (" in found.text for n in range(285, 312)), found.text
 
 
 def test_a_job_that_gets_slower_bit_by_bit():
