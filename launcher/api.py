@@ -76,7 +76,7 @@ def run(
         raise Refused("args is a string\n  Pass a list or a tuple of arguments.")
     if callable(target):
         for name in filter(options.get, ("module", "no_python")):
-            raise Refused(f"{name}= says how a script is run, and this is a function\n  Drop it.")
+            raise Refused(f"{name}= says how a script is run, and this is a function\n  Remove it.")
         parsed, hosts = parse_options(options, [], resources)
         parsed = with_call(parsed, target, args, kwargs or {})
     elif kwargs:
@@ -124,7 +124,9 @@ def parse_options(
     given = {"resources": resources, **keywords}
     host_keywords = [name for name in ("resources", "hostfile", "hosts") if given.get(name) is not None]
     if len(host_keywords) > 1:
-        raise Refused(f"{host_keywords[0]}= and {host_keywords[1]}= both name the hosts\n  Drop one.")
+        raise Refused(
+            f"{host_keywords[0]}= and {host_keywords[1]}= both name the hosts\n  Remove one of them."
+        )
     words = []
     for name, value in keywords.items():
         words += _words(name, value, parser)

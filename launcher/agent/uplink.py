@@ -16,7 +16,7 @@ RECENT_OUTPUT_BYTES = 512 << 10
 _SPOOL_BYTES = 64 << 20
 _FRAME_OVERHEAD = 200
 _STUCK_AFTER = 2.0
-_DROPPED = "some output was dropped: more came than could be kept while the launcher was away"
+_DROPPED = "some output was dropped: the buffer filled up while the launcher was disconnected"
 
 
 class Uplink:

@@ -70,5 +70,5 @@ def advice_for_program(words: list[str]) -> str | None:
             f"  Or name that environment's interpreter: launch --python .venv/bin/python {script}"
         )
     if words[0] == "torchrun":
-        return f"launch takes torchrun's place\n  Write: launch {shlex.join(rest) or 'SCRIPT'}"
+        return f"launch replaces torchrun\n  Write: launch {shlex.join(rest) or 'SCRIPT'}"
     return None

@@ -190,6 +190,6 @@ def _measure(
     result = re.search(rb'\{"backend".*\}', printed)
     if report["outcome"] == "succeeded" and result:
         return dict(json.loads(result[0]))
-    remedy = "With NCCL, --env NCCL_DEBUG=INFO tells more; --interface chooses another network."
+    remedy = "With NCCL, --env NCCL_DEBUG=INFO shows details; --interface chooses another network."
     checkup.problems.append(Problem("error", [], f"{what} failed: {report['summary']}", remedy))
     return None

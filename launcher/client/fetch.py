@@ -77,7 +77,9 @@ def bring_files(
         failures = asyncio.run(_bring(fetch, found.plan, found.sources, found.store, say))
         destination.remove_old_parts(list(fetch.fetched))
     except OSError as error:
-        raise LaunchError(f"cannot write here: {error}\n  Mend that, and run it again to resume.") from None
+        raise LaunchError(
+            f"cannot write here: {error}\n  Fix that, and run the command again to resume."
+        ) from None
     finally:
         _note_as_fetched([destination.path_of(name) for name in fetch.fetched], found.run, was_live)
     return fetch, failures
@@ -116,7 +118,7 @@ def _sources(
 
 def _no_source(run: Run) -> Refused:
     if any(each.slurm and each.folder for each in run.about.hosts):
-        remedy = "If you may log in to them, add --transport openssh."
+        remedy = "If you can log in to them, add --transport openssh."
         return Refused(f"Slurm job {run.slurm_name} is over, so srun cannot reach its nodes\n  {remedy}")
     return Refused(f"no folder on the hosts is on record for run {run.id}\n  Copy its files with scp.")
 

@@ -43,7 +43,7 @@ def from_folder(run: Run, query: LogQuery) -> Iterator[bytes]:
 
     path = run.folder.file(_log_name(run, query))
     if query.with_times and os.path.exists(path) and os.path.getsize(path) and not has_times(path):
-        raise Refused(f"run {run.id} has no record of when its lines came\n  Leave --timestamps out.")
+        raise Refused(f"run {run.id} has no timestamps for its lines\n  Leave --timestamps out.")
     yield from read_log(path, query.last_lines, may_grow, query.with_times)
 
 

@@ -255,9 +255,7 @@ class Link:
         if isinstance(answer, kind):
             return answer
         if isinstance(answer, p.Failed):
-            raise HostError(
-                f"its agent could not do as asked: {answer.error}", "Check the host.", reached=True
-            )
+            raise HostError(f"a request to its agent failed: {answer.error}", "Check the host.", reached=True)
         if self.state in host_state.ALIVE and (self.connected or self.state is not HostState.OPENING):
             raise HostError(
                 f"it stopped answering ({wording.duration(self.silence)} of silence)", _LOST_REMEDY

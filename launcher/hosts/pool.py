@@ -125,7 +125,7 @@ class HostPool:
         if not self._env.options.sync:
             return
         if fixed := [link.host.label for link in self.links if "workdir" in link.host.settings]:
-            remedy = "Drop workdir=. To choose where the copies are kept, use --sync-dir."
+            remedy = "Remove workdir=. To choose where the copies are kept, use --sync-dir."
             raise Refused(f"--sync runs in a copy of this folder, but {fixed[0]} has workdir=\n  {remedy}")
         selection = await in_thread(lambda: select_files(self._env.options))
         self._env.say(selection.describe(), "")

@@ -82,7 +82,7 @@ class SyncSender:
             except HostError as error:
                 if not error.reached:
                     raise
-                remedy = "Free some space there, or choose another place with --sync-dir."
+                remedy = "Free some space there, or choose another folder with --sync-dir."
                 raise HostError(f"cannot copy the folder: {error}", remedy, reached=True) from None
             dialer.startup = dialer.startup._replace(workdir=synced.folder)
             yield synced.lease
@@ -120,15 +120,15 @@ class SyncSender:
 def _remarks(synced: p.Synced) -> list[str]:
     remarks = []
     if synced.kept:
-        remarks.append(f"the job uses what an earlier one wrote over {wording.some(synced.kept)}")
+        remarks.append(f"the job uses an earlier job's version of {wording.some(synced.kept)}")
     if synced.outdated:
         remarks.append(
-            f"your {wording.some(synced.outdated)} is not used, since a job has gone on from it\n"
+            f"your {wording.some(synced.outdated)} is not used, since a job has written a newer version\n"
             "  `launch fetch` brought it. To use yours, touch it."
         )
     if synced.displaced:
         remarks.append(
-            f"an earlier job's {wording.some(synced.displaced)} stood in the way, and went to\n  {synced.attic}"
+            f"an earlier job's {wording.some(synced.displaced)} was in the way, and was moved to\n  {synced.attic}"
         )
     if synced.rivals:
         remarks.append(

@@ -65,11 +65,11 @@ class DeviceChooser:
             return self._counted(host, slots, inventory, visible, taken)
         if len(host.positions) > 1:
             lines = " and ".join(f"line {position.line}" for position in host.positions[:2])
-            problem = f"{host.label} is listed on {lines}, and each stands for all of its GPUs"
+            problem = f"{host.label} is listed on {lines}, and each line means all of its GPUs"
             remedy = (
                 "List it once. For two workers use --cpu (on the CPU), slots=2 (on two GPUs) "
                 "or --workers-per-gpu 2 (on one).\n"
-                "  For a file of PBS or LSF, with a line for each core, pass --nproc-per-node N for N GPUs of each."
+                "  For a PBS or LSF file with a line for each core, pass --nproc-per-node N to use N GPUs per host."
             )
             return self._wrong(host.positions[1], problem, remedy)
         return _devices(visible, inventory)
@@ -129,7 +129,9 @@ class DeviceChooser:
             if inventory.in_slurm:
                 remedy = "Name the host without ids, to use the GPUs that Slurm gave it."
                 return self._wrong(host.gpus[0][1], problem + "this Slurm allocation", remedy)
-            self.warnings.append(problem + f"its CUDA_VISIBLE_DEVICES={inventory.mask}; the file's ids win")
+            self.warnings.append(
+                problem + f"its CUDA_VISIBLE_DEVICES={inventory.mask}; the ids in the file are used"
+            )
         return _devices(chosen, inventory, [isinstance(gpu, str) for gpu, _ in host.gpus])
 
     def _find(self, host: Host, wanted: GpuId, position: Position, inventory: Inventory) -> Gpu | None:

@@ -12,8 +12,8 @@ def dialect_warnings(hosts: Sequence[Host], rules: PlanOptions) -> list[str]:
     first = hosts[0]
     if first.position and GRID_ENGINE_LINE.fullmatch(first.position.text) and not rules.nproc_per_node:
         return [
-            "this is a file of Grid Engine's, whose slots are cores, so each line stands for the whole host\n"
-            "  For so many workers on each, pass --nproc-per-node N."
+            "this is a Grid Engine host file, whose slots are cores, so each line means the whole host\n"
+            "  For N workers on each host, pass --nproc-per-node N."
         ]
     matches = [TORQUE_GPU.fullmatch(host.name) for host in hosts if not host.gpus]
     if len(matches) == len(hosts) > 1 and all(matches) and (head := matches[0]) and head[2] == "0":
@@ -52,5 +52,5 @@ def launch_node_note(hosts: Sequence[Host]) -> str:
         return ""
     return (
         f"{hosts[0].label} is listed once and the others several times, as LSF lists its launch node\n"
-        "  If it is no compute node, leave the first line out."
+        "  If it is not a compute node, remove the first line."
     )

@@ -125,7 +125,9 @@ def _between_hosts(hosts: Sequence[HostFacts], uses_gpus: bool) -> Iterator[Prob
     for what, value_of, level, remedy in comparisons:
         yield from _differences(what, [(value_of(host), host["host"]) for host in hosts], level, remedy)
     models = [(gpu["name"], host["host"]) for host in hosts for gpu in host["gpus"] if uses_gpus]
-    yield from _differences("the GPU model", models, "warning", "The slowest sets the pace: list like ones.")
+    yield from _differences(
+        "the GPU model", models, "warning", "The slowest GPU slows down the whole job. Use GPUs of one model."
+    )
 
 
 def _differences(

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from launcher.protocol import Inventory, LostGpu, Trouble
 
 _RESET = "See `nvidia-smi -q` there. Leave that GPU out until it has been reset or replaced."
-_PASSING_XID = "That alone needs no reset of the GPU. If it keeps coming, see `dmesg` there."
+_PASSING_XID = "The GPU needs no reset for this alone. If it happens again, see `dmesg` there."
 _REMEDIES = {
     "throttled": "Check its cooling and its power supply: `nvidia-smi -q -d PERFORMANCE,TEMPERATURE`.",
     "pcie": "That slows down transfers. If it stays so under load, and its slot has more lanes, reseat the card.",

@@ -47,7 +47,7 @@ def slow_devices(plan: Plan, flops: Sequence[float], troubles: Mapping[str, list
             what = f"GPU {worker.gpu}"
         lines = [f"{what} is slow: {in_flops(rate)}, where the others have {in_flops(others)}"]
         lines += [f"It {text}." for text in troubles.get(worker.device.uuid or "", ())]
-        remedy = "The slowest sets the pace. Look for other work on it, check its cooling, or leave it out."
+        remedy = "It slows down the whole job. Look for other work on it, check its cooling, or leave it out."
         return Problem("warning", [plan.hosts[worker.host_index].label], "\n".join(lines), remedy)
 
     return [problem(each) for each in sorted(slow, key=lambda each: flops[each.rank])[:_MOST_NAMED]]

@@ -60,7 +60,7 @@ class _DataOnly(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> NoReturn:
         raise _NotADump(
-            f"it is a pickle with code in it ({wording.clip(f'{module}.{name}', 60)}), which is never run"
+            f"it is a pickle that contains code ({wording.clip(f'{module}.{name}', 60)}), which is never run"
         )
 
 
@@ -76,11 +76,12 @@ def read_dumps(paths: Sequence[str]) -> DumpSet:
             continue
         if rank in dumps:
             raise Refused(
-                f"{files[rank]} and {path} are both dumps of rank {rank}\n  Name the files of one job alone."
+                f"{files[rank]} and {path} are both dumps of rank {rank}\n  Give the files of only one job."
             )
         if rank >= MAX_WORKERS:
             raise Refused(
-                f"{path} would be rank {rank:,}, over the limit of {MAX_WORKERS:,}\n  End its name in its rank."
+                f"{path} would be rank {rank:,}, over the limit of {MAX_WORKERS:,}\n"
+                "  Rename it so that the name ends with its rank."
             )
         dumps[rank] = dump
         files[rank] = path

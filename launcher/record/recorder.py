@@ -181,7 +181,7 @@ class Recorder:
     def _flush_journal(self, batch: list[Record], dropped: bool) -> None:
         """Writes events and documents. What a full disk refuses is tried again with the next batch."""
         if dropped:
-            self._complain(TimeoutError("the disk is too slow, and there is no room to wait in"))
+            self._complain(TimeoutError("the disk is too slow, and the buffer is full"))
         if self._is_replaced():
             return
         named = [(self._names[key], data) for key, data in batch]

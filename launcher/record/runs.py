@@ -156,7 +156,7 @@ class Run:
         if not ending or (ending is Ending.UNKNOWN and written == "running" and self.launched_here):
             return None
         if written == "running":
-            how = "The launcher was killed before it could say more."
+            how = "The launcher was killed before it could record a verdict."
         else:
             how = "It had been requeued."
         return describe_slurm_ending(ended_by_slurm(ending), str(self.slurm_name), ending.value).with_lines(
@@ -282,7 +282,7 @@ def find_run(name: str | None) -> Run:
         raise NoSuchRun(f"{problem}\n  {_HOW_TO_LIST}")
     if len(matches) > 1:
         ids = wording.some([run.id for run in matches])
-        raise Refused(f"{name} fits several runs: {ids}\n  Give one's id.")
+        raise Refused(f"{name} fits several runs: {ids}\n  Give the id of one of them.")
     return matches[0]
 
 

@@ -33,7 +33,7 @@ _JUNK_ADVICE = [
     (r"[\w-]+\s*=\s*[\"']", "this quote is never closed", "Close it on the same line."),
     (r"[\w-]+\s*=\s*[“”‘’]", "these are typographic quotes", "Use straight ones: \" or '."),
     (r"[\w-]+\s*=", "this setting has no value", "Write it as key=value."),
-    (r"(?i:slots|port)\b", "this setting lacks its =", "Write it like slots=4 or port=2222."),
+    (r"(?i:slots|port)\b", "this setting has no =", "Write it like slots=4 or port=2222."),
     (r"\[", "this bracket is never closed", "Write a range like node[01-04]."),
     (r"[：，–—−＃]", "this only looks like one of : , - #", "Type the plain ASCII character instead."),
     (r"//|;\s*[^\s0-9]", "unexpected text", "Start a comment with #, and put one host on each line."),
@@ -123,7 +123,7 @@ class _Line:
             self._wrong(self.position, "this line names no host", "Write user@host.")
         elif self._colon and not self._gpus:
             self._wrong(
-                self._colon, "no GPU ids follow the colon", "List them (host:0,1), or drop the colon."
+                self._colon, "no GPU ids follow the colon", "List them (host:0,1), or remove the colon."
             )
         elif self._colon and "slots" in self._settings:
             self._wrong(self._colon, "this line has both GPU ids and slots=", "Keep one of the two.")

@@ -22,7 +22,7 @@ def unused_allocation(environment: Mapping[str, str]) -> str:
             if files[0] == "PBS_GPUFILE":
                 count = ""
             else:
-                count = " --nproc-per-node N, where N is the GPUs on each"
+                count = " --nproc-per-node N, where N is the number of GPUs per host"
             return (
                 f"this is a {scheduler} job, but only this machine is used\n"
                 f'  For its hosts, add: --resources "${files[0]}"{count}\n'

@@ -95,4 +95,4 @@ def _about_the_requeue(restarts: int, options: Options) -> tuple[str, str]:
     if options.requeue or options.resume_if:
         return fact, ""
     remedy = "Unless the script finds its checkpoint by itself, pass --requeue and --restart-args."
-    return f"{fact}, and the script starts as it did at first\n  {remedy}", "warning"
+    return f"{fact}, and the script starts with its original arguments\n  {remedy}", "warning"

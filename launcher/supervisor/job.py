@@ -181,7 +181,9 @@ class Job:
             conclusion = await self._slurm.settle(
                 describe_verdict(judge(self.attempt.state), self.attempt.state)
             )
-            conclusion = conclusion.with_lines("The workers were still running as Slurm's KillWait ran out.")
+            conclusion = conclusion.with_lines(
+                "The workers were still running when Slurm's KillWait ran out."
+            )
             self._recorder.document("report.json", self._report(conclusion))
             self.announcer.say_verdict(conclusion)
 

@@ -272,7 +272,9 @@ class Supervisor(HostListener):
                 f"{first.host.label} has {pattern}, so the workers get {shlex.join(self._options.restart_args)}"
             )
         else:
-            self._announcer.say(f"{first.host.label} has no {pattern}, so the workers start afresh")
+            self._announcer.say(
+                f"{first.host.label} has no {pattern}, so the workers start from the beginning"
+            )
         return matched.found
 
     async def _make_plan(self) -> None:
@@ -436,7 +438,7 @@ class Supervisor(HostListener):
         unreached = [link.host.label for link in self.pool.links if not link.is_reached]
         if unreached and not takeover.is_uncontested:
             return (
-                f"{wording.some(unreached)} was never reached, so the earlier launcher may still command it"
+                f"{wording.some(unreached)} was never reached, so the earlier launcher may still control it"
             )
         return ""
 

@@ -149,7 +149,8 @@ async def take_over(
         seen = await survey([*theirs, *(each.dialer for each in seen.replies)], query)
         if rival := next((each.found for each in seen.replies if each.found.epoch > epoch), None):
             raise Refused(
-                f"a launcher on {rival.launcher_host} has just taken run {run_id} over\n  Leave it to that."
+                f"a launcher on {rival.launcher_host} has just taken run {run_id} over\n"
+                "  That launcher now supervises it."
             )
         expected = handover.attempt
         handover, secrets = _readable(run_id, seen, own)

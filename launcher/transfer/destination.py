@@ -40,9 +40,9 @@ class Destination:
             if state == state_of(entry):
                 return None
             if os.path.isdir(path) and not os.path.islink(path):
-                raise Obstacle("a folder has its name here")
+                raise Obstacle("a folder with that name exists here")
             if not self._overwrite:
-                raise InTheWay("another file has its name here")
+                raise InTheWay("another file with that name exists here")
         with debuglog.suppress(OSError):
             return min(os.lstat(self._part_of(name, entry)).st_size, entry["size"])
         return 0
@@ -59,7 +59,7 @@ class Destination:
         elif not self._write_part(part, piece):
             return False
         if os.path.lexists(path) and not self._overwrite:
-            raise InTheWay("another file has its name here")
+            raise InTheWay("another file with that name exists here")
         os.replace(part, path)
         flush_to_disk(os.path.dirname(path))
         return True
@@ -82,7 +82,7 @@ class Destination:
 
     def path_of(self, name: str) -> str:
         if not _stays_below(name) or "." in name.split("/"):
-            raise Obstacle("its name leads out of the folder")
+            raise Obstacle("its path points outside the folder")
         *parents, last = name.split("/")
         path = self._folder
         for parent in parents:

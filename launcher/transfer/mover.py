@@ -57,7 +57,9 @@ class FileError(HostError):
     """The other side could not do what was asked of its files."""
 
     def __init__(self, problem: str, strerror: str = "") -> None:
-        super().__init__(problem, "Check the path, its permissions and the room on that disk.", reached=True)
+        super().__init__(
+            problem, "Check the path, its permissions and the free space on that disk.", reached=True
+        )
         self.strerror = strerror
         """The operating system's words, as `OSError` has them. Empty if it was not what failed."""
 

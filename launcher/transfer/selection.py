@@ -57,7 +57,7 @@ class Selection:
         if self.environments:
             lines.append(f"left out as Python environments: {wording.some(self.environments)}")
         if self.outward_links:
-            lines.append(f"copied as links, without what they lead to: {wording.some(self.outward_links)}")
+            lines.append(f"copied as links, without their targets: {wording.some(self.outward_links)}")
         return "\n  ".join(lines)
 
 
@@ -66,7 +66,8 @@ def select(folder: str, includes: Sequence[str], never: Sequence[str]) -> Select
     root = Path(folder).resolve()
     if Path(os.path.expanduser("~")).resolve().is_relative_to(root):
         raise Refused(
-            f"--sync would copy your whole home, keys and all, from {root}\n  Change to the project's folder."
+            f"--sync would copy your whole home folder, including your keys, from {root}\n"
+            "  Change to the project's folder."
         )
     walk = _Walk(root, includes, {Path(path).resolve() for path in never})
     try:

@@ -33,7 +33,7 @@ async def start_command(argv: Sequence[str], env: Mapping[str, str] | None) -> C
     try:
         return _start_child([program, *argv[1:]], env)
     except OSError as error:
-        raise HostError(f"cannot run {argv[0]}: {error.strerror}", "Install it, or mend PATH.") from None
+        raise HostError(f"cannot run {argv[0]}: {error.strerror}", "Install it, or fix PATH.") from None
 
 
 def _start_child(argv: Sequence[str], env: Mapping[str, str] | None) -> Child:

@@ -17,9 +17,12 @@ _FAULTS = {
         "there is no interpreter {}",
         "Name one with --python or python=, or make or activate one with --setup.",
     ),
-    "setup-failed": ("the setup command ended with status {}", "Mend --setup or setup=."),
+    "setup-failed": (
+        "the setup command ended with status {}",
+        "Fix the --setup command, or the host's setup=.",
+    ),
     "no-psutil": (
-        "psutil is missing, and the launcher's build does not fit",
+        "psutil is missing, and the launcher's copy does not work on this host",
         "Run there: {} -m pip install psutil",
     ),
     "no-cache": ("the agent cannot be stored anywhere: {}", "Free some space in ~/.cache or /tmp."),
@@ -70,7 +73,7 @@ class Handshake:
             faults = [
                 (
                     "the agent did not start",
-                    "Check --python and --setup, and that the login stays quiet on stdin.",
+                    "Check --python and --setup, and that the login scripts do not read stdin.",
                 )
             ]
         lines = [problem for problem, _ in faults]

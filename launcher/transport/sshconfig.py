@@ -179,7 +179,7 @@ def _defaults(config: str) -> Values:
 
 def _from_openssh(arguments: list[str]) -> Values:
     argv = ["ssh", "-G", *arguments]
-    remedy = "Mend your ssh config, until `ssh -G HOST` prints its settings."
+    remedy = "Fix your ssh config, so that `ssh -G HOST` prints its settings."
     try:
         done = subprocess.run(
             argv,

@@ -24,7 +24,7 @@ _SLOW_START = 10.0
 _MOST_SKIPPED = 8
 
 _WAY_AROUND = "Or use --cpu or --no-gpu-check."
-_DRIVER_REMEDY = f"Check `nvidia-smi` there; a reboot cures most driver faults. {_WAY_AROUND}"
+_DRIVER_REMEDY = f"Check `nvidia-smi` there; a reboot fixes most driver faults. {_WAY_AROUND}"
 _SILENCE_REMEDY = (
     "If `nvidia-smi` there is only slow, turn on persistence mode (`nvidia-smi -pm 1`), or allow more time "
     f"with --env LAUNCH_NVML_TIMEOUT=SECONDS. If it hangs, the driver needs a reboot. {_WAY_AROUND}"
@@ -72,7 +72,7 @@ class NvmlClient:
         for function, error in answer.get("failed_queries", {}).items():
             if function not in self._failed:
                 self._failed.add(function)
-                self._warn(f"launch's own code failed to call {function}, and does without it: {error}")
+                self._warn(f"launch's own code failed to call {function}, and continues without it: {error}")
         return answer
 
     def close(self) -> None:
@@ -121,7 +121,7 @@ class NvmlClient:
             if not last["is_optional"] or len(self._skipped) >= _MOST_SKIPPED:
                 return {"error": f"NVML {mishap} in {last['calling']}"}
             self._skipped.append(last["calling"])
-            self._warn(f"NVML {mishap} in {last['calling']}, so launch does without that query")
+            self._warn(f"NVML {mishap} in {last['calling']}, so launch skips that query")
 
     def _start_helper(self) -> Helper:
         server = "from launcher.agent.devices.nvml_server import serve; serve()"

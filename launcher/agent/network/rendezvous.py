@@ -174,7 +174,7 @@ class RendezvousServer:
                 body = await within(_TRANSFER_TIMEOUT, _read_body(connection, start, length))
             status, answer = self._store.handle(method, path, body)
             if len(answer) > max(answer_length, _SMALL_BODY_BYTES):
-                raise ValueError("the value outgrew its room")  # Horovod tries again
+                raise ValueError("the value is too large")  # Horovod tries again
             await _send(connection, status, answer)
 
     @contextlib.asynccontextmanager

@@ -56,7 +56,7 @@ def _refuse_if_retried(run: Run) -> None:
     family = family_of(run)
     if family and family[-1].id != run.id:
         raise Refused(
-            f"run {family[-1].id} has taken on the tasks of run {run.id}, and none may run twice\n"
+            f"run {family[-1].id} has retried the tasks of run {run.id}, and none may run twice\n"
             f"  To end what is left of it: launch stop {run.id}"
         )
 

@@ -17,7 +17,7 @@ from launcher.transfer.destination import Destination
 from launcher.transfer.fetching import Fetch, FetchPlan
 
 _DESCRIPTION = """\
-Bring a job's files from its hosts to this machine: each PATH, or else all that
+Copy a job's files from its hosts to this machine: each PATH, or else all that
 the run wrote in the job's folder. A broken transfer is resumed."""
 _BAR_WIDTH = 20
 
@@ -73,7 +73,11 @@ def _conclude(fetch: Fetch, plan: FetchPlan, failures: Failures, paths: list[str
         errors.append(f"and {len(fetch.problems) - 20:,} more")
     left_out = [
         (plan.later, "a later run wrote it", "Fetch it from that run."),
-        (plan.not_whole, "it is no part of a whole save", "To get it as it is, name its host with --host."),
+        (
+            plan.not_whole,
+            "it is not part of a complete save",
+            "To get it as it is, name its host with --host.",
+        ),
     ]
     if asked_for := plan.synced.intersection(map(os.path.normpath, paths)):
         left_out.append((asked_for, "it is your own, as --sync sent it", "No job has changed it."))
@@ -94,7 +98,7 @@ def _conclude(fetch: Fetch, plan: FetchPlan, failures: Failures, paths: list[str
     if failures:
         errors.append(str(hosts_error(failures, "could not be read")))
     elif missing := [path for path in paths if path not in plan.found]:
-        errors.append(f"no host has {wording.some(missing)}\n  Paths begin at the job's folder.")
+        errors.append(f"no host has {wording.some(missing)}\n  Paths are relative to the job's folder.")
     size = wording.size(sum(fetch.fetched.values()))
     fetched = f"fetched {wording.count(len(fetch.fetched), 'file')} ({size}) into {os.path.abspath(folder)}"
     present = ""

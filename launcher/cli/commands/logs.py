@@ -14,9 +14,9 @@ def main(words: list[str]) -> int:
         return whole(text, 0, 999_999_999)
 
     parser = live_run_parser("logs", "Print a run's output: every rank's and the launcher's, in order.")
-    parser.add_argument("-f", "--follow", action="store_true", help="go on until the run ends")
+    parser.add_argument("-f", "--follow", action="store_true", help="keep printing until the run ends")
     parser.add_argument("-n", "--lines", type=number, metavar="N", help="begin N lines before the end")
-    parser.add_argument("-t", "--timestamps", action="store_true", help="say when each line came")
+    parser.add_argument("-t", "--timestamps", action="store_true", help="show the time of each line")
     only = parser.add_mutually_exclusive_group()
     only.add_argument("--rank", type=number, metavar="N", help="only this rank's")
     only.add_argument("--task", type=number, metavar="N", help="only this task's, after --each")

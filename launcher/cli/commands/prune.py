@@ -35,7 +35,7 @@ def main(words: list[str]) -> int:
     if parsed.copies:
         return _prune_copies(parsed)
     if parsed.resources or parsed.sync_dir:
-        raise Refused("--resources and --sync-dir go with --copies\n  Add it.")
+        raise Refused("--resources and --sync-dir need --copies\n  Add it.")
     return _prune_runs(parsed.older_than, parsed.force, parsed.dry_run)
 
 
@@ -76,7 +76,7 @@ def _prune_copies(parsed: argparse.Namespace) -> int:
     root = parsed.sync_dir
     parsed.sync_dir = None  # as an option of a launch, it would need --sync
     if root is not None and not root.startswith(("/", "~")):
-        raise Refused("--sync-dir is a place on the hosts\n  Begin it with / or ~.")
+        raise Refused("--sync-dir must be an absolute path on the hosts\n  Begin it with / or ~.")
     request = p.PruneCopies(root, parsed.older_than, parsed.force, parsed.dry_run, live_runs())
     dialers = listed_dialers(parsed.resources, shared.read_options(parsed, []))
     pruned = asyncio.run(prune_copies(dialers, request))

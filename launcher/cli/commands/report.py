@@ -18,7 +18,7 @@ _BAR_WIDTH = 10
 
 
 def main(words: list[str]) -> int:
-    parser = run_parser("report", "Show a run's verdict, and how each rank fared.")
+    parser = run_parser("report", "Show a run's verdict, and each rank's result.")
     parser.add_argument("--json", action="store_true", help="print report.json")
     parser.add_argument("--html", metavar="FILE", help="write one page with charts, which needs no network")
     parsed = parser.parse_args(words)

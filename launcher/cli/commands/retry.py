@@ -19,7 +19,7 @@ from launcher.record import retries
 from launcher.record.runs import Run, all_runs, find_run
 
 _DESCRIPTION = """\
-Run the tasks of a sweep again that failed or never ran, as a new run.
+Rerun a sweep's tasks that failed or never ran, as a new run.
 They keep their numbers, and the sweep's options. Any option of `launch` may
 be added, and replaces the earlier one. What earlier retries did is counted."""
 _LOCK = ".retry-lock"
@@ -119,7 +119,7 @@ def _await_turn(run: Run, lock: int) -> Run | None:
             which = f"run {live.id}"
             if live.id != origin:
                 which += f", a retry of run {origin},"
-            raise Refused(f"{which} is still going\n  Wait for it with `launch wait {live.id}`.")
+            raise Refused(f"{which} is still running\n  Wait for it with `launch wait {live.id}`.")
         if is_late:
             raise Refused(f"another retry of run {origin} has not ended\n  See `launch status`.")
         rival = live or rival
@@ -191,6 +191,6 @@ def _enter(folder: str, has_options: bool) -> None:
         os.chdir(folder)
     except OSError as error:
         raise Refused(
-            f"cannot enter {folder}, where the sweep ran: {error.strerror}\n  Launch it anew."
+            f"cannot enter {folder}, where the sweep ran: {error.strerror}\n  Launch it again."
         ) from None
     os.environ["PWD"] = folder

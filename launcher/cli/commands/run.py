@@ -72,7 +72,7 @@ def launch(ours: list[str], script: list[str], only_tasks: Mapping[int, Sequence
     if options.dry_run:
         return _dry_run(options, defaults)
     if options.json:
-        raise Refused("--json goes with --dry-run\n  For a run's result, use `launch report --json`.")
+        raise Refused("--json needs --dry-run\n  For a run's result, use `launch report --json`.")
     if options.command is None:
         raise Refused("no script was given\n  Usage: launch [OPTIONS] SCRIPT [ARGS...]. See `launch --help`.")
     if options.detach:
@@ -132,7 +132,7 @@ async def _launch(options: Options, defaults: Defaults, release: Release | None 
     if release and not context.recorder.is_listed:
         raise Refused(
             "the run's folder cannot be written, so no command could find a detached run\n"
-            "  Set XDG_STATE_HOME to a folder that can."
+            "  Set XDG_STATE_HOME to a writable folder."
         )
 
     def read_hosts() -> list[Host]:
@@ -169,5 +169,5 @@ def _dry_run(options: Options, defaults: Defaults) -> int:
         terminal.show("\n".join([listing(plan), *spares]))
         if travel and not all(map(options.access.is_local, plan.hosts)):
             sys.stdout.flush()
-            terminal.say(f"these variables travel to the hosts: {', '.join(travel)}")
+            terminal.say(f"these variables are sent to the hosts: {', '.join(travel)}")
     return 0

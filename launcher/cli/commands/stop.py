@@ -16,7 +16,7 @@ from launcher.record.runs import find_live_run, find_run
 
 def main(words: list[str]) -> int:
     parser = live_run_parser("stop", "Stop a run as SIGTERM would, and wait until nothing of it is left.")
-    parser.add_argument("--now", action="store_true", help="skip the grace, and kill the workers")
+    parser.add_argument("--now", action="store_true", help="kill the workers without a grace period")
     parser.add_argument(
         "--task", type=lambda text: whole(text, 0), metavar="N", help="only this task of a sweep"
     )
@@ -34,7 +34,9 @@ def main(words: list[str]) -> int:
 def _stop_task(name: str | None, task: int, now: bool) -> None:
     run = find_live_run() if name is None else find_run(name)
     if now:
-        raise Refused("--now cannot go with --task, which gives the task its grace\n  Drop it.")
+        raise Refused(
+            "--now cannot be used with --task, since a task always gets its grace period\n  Remove it."
+        )
     RunHandle(run, terminal.say).stop_task(task)
     terminal.say(f"stopping task {task} of run {run.id}; the others go on")
 

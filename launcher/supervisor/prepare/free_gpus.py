@@ -128,7 +128,7 @@ class _Search:
             self._told.update(new)
             passed = hosts_error(
                 [(self._hosts[n], self._failures[n]) for n in new],
-                "will be passed over",
+                "will be skipped",
             )
             self._env.say(str(passed), "warning")
         return {

@@ -139,7 +139,7 @@ async def variable_warnings(env: RunEnv, pool: HostPool) -> list[str]:
         return []
     hosts = wording.some([link.host.label for link, each in zip(remote, answers, strict=True) if each.names])
     return [
-        f"the ranks here have {wording.some(differing, 8)}, which those on {hosts} lack or have otherwise\n"
+        f"the ranks here have {wording.some(differing, 8)}, which those on {hosts} lack or have with other values\n"
         f"  To give one to all ranks, pass it as in --env {differing[0]}."
     ]
 

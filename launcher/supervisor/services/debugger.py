@@ -88,7 +88,8 @@ class Prompts:
                     f"rank {paused.rank} reached breakpoint() at {paused.location}, but there is no terminal"
                 )
                 self._say(
-                    f"{problem}\n  It goes on. To debug, launch in the foreground of a terminal.", "warning"
+                    f"{problem}\n  The rank continues. To debug, launch in the foreground of a terminal.",
+                    "warning",
                 )
 
     def _ask(self, session: Session) -> None:

@@ -48,7 +48,7 @@ class Profiler:
             return Refusal("another profile of this run is under way\n  Try again when it is done.")
         if attempt is None or attempt.state.causes:
             return Refusal(
-                "the run has no workers that train at the moment\n  See `launch status`, and try again."
+                "no workers of the run are training at the moment\n  See `launch status`, and try again."
             )
         ranks = request.ranks or attempt.state.roster.ranks
         if reason := _objection(attempt, ranks):

@@ -111,7 +111,7 @@ class Part:
 
     def make_durable(self) -> None:
         if not self.digest:
-            raise OSError(errno.EIO, f"{self._entry['path']} has not arrived whole")
+            raise OSError(errno.EIO, f"{self._entry['path']} is incomplete")
         flush_to_disk(self.path)
 
     def close(self) -> None:
@@ -124,7 +124,7 @@ class Part:
     def _finish(self, digest: str) -> None:
         self._file.close()
         if digest != self._hash.digest:
-            raise DamagedFile(errno.EIO, "it was damaged on the way: the digests differ")
+            raise DamagedFile(errno.EIO, "it was damaged in transfer: the checksums differ")
         if mtime := self._entry["mtime_ns"]:  # scripts often take the checkpoint with the latest time
             os.utime(self.path, ns=(mtime, mtime))
         self.digest = digest

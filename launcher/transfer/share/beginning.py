@@ -96,13 +96,13 @@ class Beginning:
         ]
         if edited and parent:
             self._say(
-                f"share: {wording.some(edited)} has changed since run {parent.run}, and is taken as it is", ""
+                f"share: {wording.some(edited)} has changed since run {parent.run}, and is used as it is", ""
             )
         if edited or not line.sets:
             return succession.start_from(line, self._launch.run, versions)
         newest = line.sets[-1] = line.sets[-1]._replace(versions=versions)
         if newest.files:
-            self._say(f"share: going on from run {newest.run}: {choices.describe(newest)}", "")
+            self._say(f"share: continuing from run {newest.run}: {choices.describe(newest)}", "")
 
     def _take_copies_over(self) -> None:
         versions = [version for each in self.line.sets for version in each.files]

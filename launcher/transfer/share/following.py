@@ -135,7 +135,7 @@ class Follower:
             )
             why = ""
             if busy:
-                why = f"; {wording.some(busy)} never came to rest"
+                why = f"; {wording.some(busy)} never stopped changing"
             return [f"run {attempt.run} has changed {paths} since its last whole set{why}"]
         if ending is Ending.WHOLE:
             self._record(attempt, written, listings)
@@ -146,7 +146,7 @@ class Follower:
             if not any(each.is_file for each in line.newest.values()):
                 sequel = "There is no whole set before it, so the next attempt or launch starts without one."
             self._say(
-                f"a save of run {attempt.run} was cut off, or had not rested for 2 s: {paths}\n  {sequel}",
+                f"a save of run {attempt.run} was cut off, or was less than 2 s old: {paths}\n  {sequel}",
                 "warning",
             )
         line.leave_attempt()

@@ -147,7 +147,7 @@ class Sharing:
 
     def warn_of_unrest(self) -> None:
         self.warn_once(
-            f"{self._names} never comes to rest, since {wording.some(self.busy)} keeps changing\n"
+            f"{self._names} is never stable, since {wording.some(self.busy)} keeps changing\n"
             "  No recent copy is kept, and a restart may be refused. Name only the checkpoints with --share."
         )
 
@@ -157,7 +157,7 @@ class Sharing:
                 first = self._copier.hosts[0]
                 self.warn_once(
                     f"--share {pattern} has matched nothing on any host\n"
-                    f"  Paths begin at the job's folder, which on {first.label} is {first.folder}"
+                    f"  Paths are relative to the job's folder, which on {first.label} is {first.folder}"
                 )
 
     async def close(self) -> None:
@@ -233,7 +233,8 @@ class Sharing:
         placed = await self._copier.install(line, host, plan)
         for folder, paths in placed.set_aside.items():
             self._say(
-                f"on {host.label}, {wording.some(paths)} is no part of the newest whole set, and went to\n  {folder}",
+                f"on {host.label}, {wording.some(paths)} is not part of the newest whole set, and was moved to\n"
+                f"  {folder}",
                 "warning",
             )
         await self._copier.look_at(line, [host])

@@ -186,7 +186,7 @@ def changes_since(line: Line, launch: Launch, parent: Relative | None, listings:
                 doubts.append(path)
         if doubts:
             changes.doubts.append(
-                f"{seen.host} has a {wording.some(doubts, 3)} that no run of this line wrote"
+                f"{seen.host} has a {wording.some(doubts, 3)} that no run from this folder wrote"
             )
         gone = [path for path in before.keys() - entries.keys() if line.is_newest(path, before[path])]
         gone = [path for path in gone if path not in edited and not _was_fetched(line, path)]

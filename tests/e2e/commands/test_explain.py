@@ -115,7 +115,7 @@ class RunsCode:
 @pytest.mark.parametrize(
     ("content", "reason"),
     [
-        (pickle.dumps(RunsCode()), "a pickle with code in it"),
+        (pickle.dumps(RunsCode()), "a pickle that contains code"),
         (b"", "it is empty"),
         (b"Traceback (most recent call last):", "neither a pickle nor JSON"),
         (b"[" * 100_000, "neither a pickle nor JSON"),

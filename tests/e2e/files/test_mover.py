@@ -48,7 +48,7 @@ def test_a_piece_that_is_damaged_on_the_way_replaces_nothing(copy, tmp_path):
         return piece._replace(data=piece.data[::-1])
 
     (tmp_path / "to/model").write_text("whole")
-    with pytest.raises(HostError, match="digests differ"):
+    with pytest.raises(HostError, match="checksums differ"):
         asyncio.run(copy(flip))
     assert {path.name: path.read_text() for path in (tmp_path / "to").iterdir()} == {"model": "whole"}
 

@@ -78,7 +78,7 @@ wait_for("go"), sys.exit(1)
     await_kept(launch, "new", "by0")
     allow(box)
     assert sorted(found(launch.wait(0))) == [f"0=new 1=new both=by0 train.log=log{rank}" for rank in (0, 1)]
-    assert set_aside(apart["node2"]) == ["by1"] and "on node2, out/both is no part of" in launch.err
+    assert set_aside(apart["node2"]) == ["by1"] and "on node2, out/both is not part of" in launch.err
 
 
 CUT_OFF = {
@@ -101,7 +101,7 @@ def test_a_save_that_is_cut_off_is_set_aside(box, how):
         "a",
         "b",
     ]
-    folder = Path(re.search(r"and went to\n  (.*)", launch.err)[1])
+    folder = Path(re.search(r"and was moved to\n  (.*)", launch.err)[1])
     assert [path.read_text() for path in folder.rglob("*") if path.is_file()] in (["ha"], ["next"])
 
 

@@ -93,7 +93,7 @@ def test_a_synced_checkpoint_that_an_older_job_rewrites_is_not_served_stale(box)
     (old_copy / "go").touch()
     running.wait(0)
     after = sync(box, "cat ckpt")
-    assert after.out == "trained\n" and "an earlier one wrote over ckpt" in after.err
+    assert after.out == "trained\n" and "an earlier job's version of ckpt" in after.err
     box.write("ckpt", "replaced by the user\n")
     assert sync(box, "cat ckpt").out == "replaced by the user\n"
 
@@ -226,8 +226,8 @@ def test_what_a_job_wrote_is_never_lost(box):
     box.write("same", "theirs\n")
     subprocess.run(["rm", "-r", "dropped", "folder"], cwd=box.work, check=True)
     launch = sync(box, "cat edited dropped folder/* both clash")
-    assert launch.out == "theirs\n" * 3 + "newer" * 2 and "an earlier one wrote over edited" in launch.err
-    attic = Path(re.search(r"both, clash stood in the way, and went to\n  (.*)", launch.err)[1])
+    assert launch.out == "theirs\n" * 3 + "newer" * 2 and "an earlier job's version of edited" in launch.err
+    attic = Path(re.search(r"both, clash was in the way, and was moved to\n  (.*)", launch.err)[1])
     assert [(attic / name).read_text() for name in ("both", "clash")] == ["theirs\n"] * 2
     (box.work / "same").unlink()
     assert sync(box, "cat same").out == "theirs\n"
@@ -242,7 +242,7 @@ def test_links_are_copied_as_links_and_never_followed(box):
     box.write("file", "code")
     (box.work / "data").symlink_to(outside)
     first = sync(box, f"test -L data; rm -r folder file; ln -s {outside} folder; ln -s {outside}/a file")
-    assert "copied as links, without what they lead to: data" in first.err
+    assert "copied as links, without their targets: data" in first.err
 
     (box.work / "folder/b").unlink()
     (box.work / "data").unlink()

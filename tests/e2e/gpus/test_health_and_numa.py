@@ -72,7 +72,7 @@ def test_xids_that_need_no_reset_leave_the_restart_on_its_gpus(box, gpus):
     ignored, unheard_of, restart_the_application = (63, 92), 999, 94
     xids = [*ignored, unheard_of, restart_the_application, 0, 0]
     gpus(*(gpu(f"GPU-{n}", xid=xid) for n, xid in enumerate(xids)))
-    launch.wait_for(r"\(rank 3\) reported Xid 94 .*\n +That alone needs no reset")
+    launch.wait_for(r"\(rank 3\) reported Xid 94 .*\n +The GPU needs no reset")
     box.write("fail", "")
     assert "attempt 1 on 0,1,2,3." in launch.wait(0).out
     assert re.findall(r"warning: GPU .* Xid (\d+)", launch.err) in (["999", "94"], ["94", "999"])

@@ -67,7 +67,7 @@ def test_an_old_driver_still_shows_who_holds_a_gpu(box, gpus, driver_470):
 def test_an_optional_query_costs_only_itself(box, gpus, mishap, word):
     gpus(gpu("GPU-a", ecc=mishap, remap=1))
     launch = box.run(REPORT, env={"LAUNCH_NVML_TIMEOUT": "16"})
-    assert launch.err.count(f"NVML {word} in nvmlDeviceGetTotalEccErrors, so launch does without") == 1
+    assert launch.err.count(f"NVML {word} in nvmlDeviceGetTotalEccErrors, so launch skips that query") == 1
     assert "has faulty memory" in launch.err and launch.records()[0]["CUDA_VISIBLE_DEVICES"] == "0"
 
 
@@ -80,7 +80,11 @@ def test_a_crash_in_a_query_that_is_needed_is_the_drivers_fault(box, gpus):
     ("function", "code", "words"),
     [
         ("nvmlDeviceGetCount", 2, "launch's own code failed as it read the GPUs: TypeError"),
-        ("nvmlDeviceGetName", 0, "launch's own code failed to call nvmlDeviceGetName, and does without it"),
+        (
+            "nvmlDeviceGetName",
+            0,
+            "launch's own code failed to call nvmlDeviceGetName, and continues without it",
+        ),
     ],
 )
 def test_an_error_in_python_is_not_blamed_on_the_driver(box, gpus, function, code, words):

@@ -126,7 +126,7 @@ def test_variables_that_reach_only_the_local_ranks_are_named(box, cluster):
     assert "warning" not in box.run(*mixed, "--env", "SEED", "--env", "DATA_DIR", "x.py", env=env).err
     assert "warning" not in box.run(*box.hosts("node1", "node2"), "--cpu", "x.py", env=env).err
     err = box.run(*mixed, "--env", "SEED", "--dry-run", env=env).err
-    assert re.search("travel to the hosts: NCCL_DEBUG, .*SEED", err) and "WARN" not in err
+    assert re.search("are sent to the hosts: NCCL_DEBUG, .*SEED", err) and "WARN" not in err
 
 
 def test_rank_0_reads_stdin_over_ssh(box, cluster):

@@ -104,7 +104,7 @@ def test_retries_a_timeout_and_launch_retry(box):
 def test_stopping_one_task_and_retrying_a_stopped_sweep(box):
     launch = box.start("--cpu", "--name", "lr", *sweep(box, "waits", "waits", "waits", "ends"))
     launch.wait_for("task 0 on")
-    assert "is still going" in box.run("retry", "lr", expect=2).err
+    assert "is still running" in box.run("retry", "lr", expect=2).err
     box.run("stop", "lr", "--task", 1)
     box.run("stop", "lr", "--task", 0)
     launch.wait_for("task 2 on")

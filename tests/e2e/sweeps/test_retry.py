@@ -104,7 +104,7 @@ def test_a_sweep_that_was_retried_by_force_is_not_taken_over(box):
     kill_launcher(first)
     remove(box, "hold-a")
     box.run("retry", "--force", first.run_id)
-    assert "has taken on the tasks" in box.run("attach", first.run_id, expect=2).err
+    assert "has retried the tasks" in box.run("attach", first.run_id, expect=2).err
     box.run("stop", first.run_id)
     assert ledger(box).count("b") == 1
 

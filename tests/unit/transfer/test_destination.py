@@ -46,6 +46,6 @@ def test_a_damaged_part_from_an_earlier_try_is_not_taken(tmp_path):
     destination.write("model", Piece(whole, 0, b"?"))
     destination.pause()
     assert destination.start_of("model", whole) == 1
-    with pytest.raises(Obstacle, match="digests differ"):
+    with pytest.raises(Obstacle, match="checksums differ"):
         destination.write("model", Piece(whole, 1, b"b", hashlib.sha256(b"ab").hexdigest()[:32]))
     assert not os.listdir(tmp_path)
