@@ -33,8 +33,14 @@ def _load(here: str, module: str) -> "Any":
     package.__path__ = [folder]
     for each in (folder, os.path.join(folder, "pytorch")):
         sys.path_importer_cache[each] = _machinery.FileFinder(each, (_Loader, [".py"]))
-    with __import__("_launch_probe.imports").imports.PrivateImports():
-        return getattr(__import__(f"_launch_probe.{module}"), module)
+    # Containers often forbid bytecode. Ours goes to the agent's cache, and spares each worker the compiling.
+    scripts_choice = sys.dont_write_bytecode
+    sys.dont_write_bytecode = False
+    try:
+        with __import__("_launch_probe.imports").imports.PrivateImports():
+            return getattr(__import__(f"_launch_probe.{module}"), module)
+    finally:
+        sys.dont_write_bytecode = scripts_choice
 
 
 def _leave_the_environment(here: str) -> None:
