@@ -78,6 +78,11 @@ def location(frame: FrameCopy | None) -> Frame | None:
     return describe(fallback) if fallback else None
 
 
+def is_importing(frame: FrameCopy | None) -> bool:
+    """Whether the thread is in a library's import. A script that trains as it is imported does not count."""
+    return any(each.f_code.co_filename.startswith("<frozen importlib") for each in in_libraries(frame))
+
+
 def caller(frame: FrameCopy) -> FrameCopy | None:
     return next(outwards(frame.f_back), None)
 

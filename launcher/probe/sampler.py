@@ -57,6 +57,7 @@ class Sampler:
         self._advance = Advance(now())
         self._instruction: object = None
         self._progress_count = 0
+        self._is_importing = False
         self._call: object = None
         self._at: frames.Frame | None = None
         self._waiting = self.is_unwinding = self.waits_with_error = False
@@ -70,7 +71,7 @@ class Sampler:
 
     def next_pause(self) -> float:
         is_training = self.steps.count or (self._has_peers and self._progress_count)
-        if not (is_training and now() - self._changed < _IDLE_AFTER):
+        if self._is_importing or not (is_training and now() - self._changed < _IDLE_AFTER):
             return _IDLE_INTERVAL
         # Uneven, so that it cannot fall in step with the training loop.
         self._phase = (self._phase + _GOLDEN_RATIO) % 1
@@ -221,6 +222,8 @@ class Sampler:
 
     def _sample(self, weight: float) -> None:
         thread, frame = self._training_frame()
+        # An import's stack is deep, so each sample would slow the start down, and tell nothing of the training.
+        self._is_importing = not self.steps.count and frames.is_importing(frame)
         # The stack moves on as soon as this thread lets go of the GIL, so it is read first.
         call, phase = self._blocking_call(frame), phases.phase_of(frame)
         if phase == phases.INPUT and self.torch.uses_gpu and self.torch.device.has_work() is not False:
