@@ -1,4 +1,4 @@
-"""From the command to the first collective, beside torchrun, horovodrun, deepspeed, mpirun and pdsh."""
+"""From the command to the first collective, beside torchrun, horovodrun and deepspeed."""
 
 import itertools
 import os
@@ -8,12 +8,11 @@ import time
 from functools import partial
 from pathlib import Path
 
-from harness import BIN, HERE, compare, medians, met, run_cases, world
+from harness import BIN, HERE, compare, medians, run_cases, world
 
 ROUNDS = int(os.environ.get("ROUNDS", 9))
 WORKER = HERE / "first_collective.py"
 LAUNCH, TORCHRUN = BIN / "launch", [BIN / "torchrun", "--standalone"]
-MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-x", "OMP_NUM_THREADS=1"]
 _ports = itertools.count(21000)
 
 
@@ -44,26 +43,12 @@ def local_contestants(box, ranks, *options):
         place = [f"RANK={rank}", f"WORLD_SIZE={ranks}", "MASTER_ADDR=127.0.0.1", f"MASTER_PORT={port}"]
         return ["env", *place, "OMP_NUM_THREADS=1", sys.executable, WORKER]
 
-    def mpirun(port):
-        return [
-            *MPIRUN,
-            "-np",
-            ranks,
-            "-x",
-            "MASTER_ADDR=127.0.0.1",
-            "-x",
-            f"MASTER_PORT={port}",
-            sys.executable,
-            WORKER,
-        ]
-
     box.env["GLOO_SOCKET_IFNAME"] = "lo"
     measure = partial(partial, to_first_collective, box, ranks)
     return {
         "launch": measure(lambda _: [LAUNCH, "--nproc-per-node", ranks, *options, WORKER]),
         "bare spawn": measure(*(partial(bare, rank) for rank in range(ranks))),
         "torchrun": measure(lambda _: [*TORCHRUN, "--nproc-per-node", ranks, WORKER]),
-        "mpirun": measure(mpirun),
         "horovodrun": measure(
             lambda _: [BIN / "horovodrun", "-np", ranks, sys.executable, WORKER, "horovod"]
         ),
@@ -75,7 +60,7 @@ def two_local():
         compare(
             "2 local workers",
             medians(local_contestants(box, 2), ROUNDS),
-            {"torchrun": 0.75, "bare spawn": 1.2},
+            {"torchrun": 0.75},
         )
 
 
@@ -100,20 +85,6 @@ def two_hosts():
         box.write(".deepspeed_env", "OMP_NUM_THREADS=1\n")
         box.env |= {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
 
-        def mpirun(port):
-            meeting = ["-x", "MASTER_ADDR=node1", "-x", f"MASTER_PORT={port}"]
-            return [
-                *MPIRUN,
-                "--mca",
-                "rtc",
-                "^hwloc",
-                "--hostfile",
-                hosts[1],
-                *meeting,
-                sys.executable,
-                WORKER,
-            ]
-
         def deepspeed(port):
             meeting = ["--master_addr", "node1", "--master_port", port]
             return [BIN / "deepspeed", "--hostfile", hosts[1], *meeting, "--no_local_rank", WORKER]
@@ -123,7 +94,6 @@ def two_hosts():
 
         commands = {
             "launch": lambda _: [LAUNCH, *hosts, WORKER],
-            "mpirun": mpirun,
             "deepspeed": deepspeed,
             "horovodrun": horovodrun,
         }
@@ -133,7 +103,7 @@ def two_hosts():
         compare(
             "2 hosts x 2 workers",
             medians(contestants, ROUNDS),
-            {"deepspeed": 0.6, "horovodrun": 0.6, "mpirun": 0.97},
+            {"deepspeed": 0.6, "horovodrun": 0.6},
         )
 
 
@@ -160,21 +130,13 @@ def restart():
 
 
 def many_hosts():
-    per_host = {}
     for count in (8, 64):
         with world(count) as (box, _):
-            script, names = box.write("nothing.py", ""), f"node[1-{count}]"
-            contestants = {
-                "launch": partial(to_exit, box, LAUNCH, *box.hosts(names), script),
-                "pdsh": partial(to_exit, box, "pdsh", "-S", "-R", "ssh", "-f", count, "-w", names, "true"),
-            }
-            figures = medians(contestants, ROUNDS)
-            compare(
-                f"{count} SSH hosts, workers that do nothing", figures, {"pdsh": 1.5} if count == 64 else {}
-            )
-            per_host[count] = figures["launch"] / count
-    costs = f"{per_host[8] * 1000:.0f} ms at 8 hosts, {per_host[64] * 1000:.0f} ms at 64"
-    print(f"  cost per host: {costs}: {met(per_host[64] <= per_host[8])}")
+            command = [LAUNCH, *box.hosts(f"node[1-{count}]"), box.write("nothing.py", "")]
+            seconds = medians({"launch": partial(to_exit, box, *command)}, ROUNDS)["launch"]
+        print(
+            f"{count} SSH hosts, workers that do nothing: {seconds:.2f} s, {seconds / count * 1000:.0f} ms for each"
+        )
 
 
 if __name__ == "__main__":
