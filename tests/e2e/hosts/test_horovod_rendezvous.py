@@ -17,7 +17,7 @@ from launcher.protocol import Reserve
 async def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (512, 512))
     server = RendezvousServer()
-    print("port", (await server.reserve(Reserve(master_port=0, scopes={}, allowed=[])))[1], flush=True)
+    print("port", (await server.reserve(Reserve(master_port=0, scopes={}, allowed=[]))).horovod_port, flush=True)
     while not os.path.exists("open"):
         await asyncio.sleep(0.02)
     open("opened", "w").close()

@@ -43,7 +43,7 @@ def test_a_second_ctrl_c_skips_the_grace_but_not_the_sweep(start_family):
 def test_leftovers_of_a_successful_run_are_ended_and_reported(box, start_family):
     job = start_family(*TWO, "--grace", "0.5")
     box.write("finish", "")
-    assert "8 processes still running" in job.launch.wait(0).err
+    assert "8 processes had to be stopped" in job.launch.wait(0).err
     assert job.survivors() == []
 
 
