@@ -4,7 +4,7 @@ import pytest
 
 from launcher.output.lost_store import NOTICE
 
-pytestmark = [pytest.mark.torch, pytest.mark.nccl]
+pytestmark = [pytest.mark.torch, pytest.mark.nccl, pytest.mark.core]
 
 SCRIPT = """
 import os, sys, time, torch, torch.distributed as dist
