@@ -73,7 +73,7 @@ def test_option_parsing_stops_at_the_script(box):
         repeat(["--res", "f", "x.py"], "no option --res"),
         repeat(["--resources"], "expected one argument"),
         repeat(["--nproc-per-node", "0", "x.py"], "whole number"),
-        repeat(["--grace", "nan", "x.py"], "seconds"),
+        repeat(["--grace", "nan", "x.py"], "not a time such as"),
         repeat(["--env", "ABSENT", "x.py"], "no such variable"),
         repeat(["--env", "A B=1", "x.py"], "not a variable's name"),
         repeat(
