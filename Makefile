@@ -45,7 +45,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/python scripts/check-import-circles
 
-# Needs what the tests need, root, and an otherwise idle machine.
+# Needs what the tests need, root, pdsh for DeepSpeed's launcher, and an otherwise idle machine.
 bench: $(VENV)/.horovod
 	scripts/install-torch cuda-$(NEWEST)
 	for name in startup recovery footprint simulated diagnosis speed; do $(BIN)/python benchmarks/$$name.py || exit; done
