@@ -7,6 +7,7 @@ from _thread import get_ident
 
 from ..debuglog import passed_over
 from ..system import now
+from .recorder import release_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ class StepCounter:
                 if count > self.count:
                     self._advance(count)
 
-        if tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 3):
+        if release_of(torch.__version__) >= (2, 3):
             module.register_optimizer_step_pre_hook(before)
             module.register_optimizer_step_post_hook(after)
 
