@@ -3,6 +3,8 @@
 import sys
 
 import pytest
+from support import until
+from support.sandbox import command_of
 from support.terminal import Terminal
 
 IN_A_THREAD = """
@@ -28,6 +30,8 @@ entry()
 @pytest.mark.leaves_processes
 def test_a_leaked_process_fails_a_test(box):
     box.spawn(["sh", "-c", "sleep 600 &"]).wait(0)
+    # In the middle of its exec, a process shows no environment, and would not be found.
+    until(lambda: ["sleep", "600"] in map(command_of, box.processes()))
     with pytest.raises(AssertionError, match=r"a leak: .*sleep"):
         box.assert_tidy(timeout=0)
 
