@@ -55,15 +55,15 @@ def find_files(
 ) -> FoundFiles:
     """Looks for these paths; without any, for all that the run has written."""
     store = Store.of_run(run.folder.path)
-    line = store.load()
+    series = store.load()
     sources = _sources(run, paths, only_host, resources, options)
     if not sources and not store.blobs:
         raise _no_source(run)
     results, failures = asyncio.run(_list(sources))
     is_complete = bool(sources) and not failures
-    if line and is_complete and (only_host or not knows_the_newest(line, bool(run.launcher_is_alive))):
-        line = None
-    plan = plan_fetch(run.id, paths, results, line, store, is_complete)
+    if series and is_complete and (only_host or not knows_the_newest(series, bool(run.launcher_is_alive))):
+        series = None
+    plan = plan_fetch(run.id, paths, results, series, store, is_complete)
     return FoundFiles(run, plan, failures, sources, store)
 
 

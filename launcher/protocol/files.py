@@ -14,7 +14,7 @@ from launcher.protocol.message import Message, tagged
 FILE_PIECE_BYTES = 256 << 10
 MOST_FILES = 50_000
 REST_SECONDS = 2.0
-"""Several files are a whole set when they have been closed and unchanged for this long."""
+"""Several files are a complete set when they have been closed and unchanged for this long."""
 PART_PREFIX = ".launch-part-"
 """Begins the name of a file that has not arrived whole."""
 ASIDE_FOLDER = ".launch-aside"
@@ -43,7 +43,7 @@ class ResultFile(TypedDict):
 
 
 class Removal(TypedDict):
-    """An entry that must make way for a whole set."""
+    """An entry that must make way for a complete set."""
 
     path: str
     stamp: str

@@ -13,7 +13,7 @@ from launcher.transfer.host.entries import parents_of
 from launcher.transfer.host.logs import has_a_logs_name
 from launcher.transfer.host.patterns import covers
 from launcher.transfer.mover import Files, Piece
-from launcher.transfer.share.line import Line, Version
+from launcher.transfer.share.series import SeriesRecord, Version
 from launcher.transfer.share.store import Store
 
 STORE = "the launcher's copy"
@@ -40,30 +40,30 @@ class FetchPlan:
     synced: set[str] = field(default_factory=set)
     """Left out, since they are the working folder's own."""
     being_written: set[str] = field(default_factory=set)
-    not_whole: set[str] = field(default_factory=set)
-    """Shared files that are no part of the run's newest whole set."""
+    not_in_the_set: set[str] = field(default_factory=set)
+    """Shared files that are no part of the run's newest complete set."""
     other_versions: dict[str, list[str]] = field(default_factory=dict)
     """For each host, the files that it has in another state than the one that is taken."""
 
 
-def knows_the_newest(line: Line, has_launcher: bool) -> bool:
+def knows_the_newest(series: SeriesRecord, has_launcher: bool) -> bool:
     """Whether the record of `--share` is a better guide than the hosts. It is not if its launcher died early."""
-    has_seen_the_end = line.attempt is None or not line.attempt.is_unseen
-    has_gap = bool(line.attempt and line.attempt.has_gap)
-    return bool(line.origin) and (has_seen_the_end or (has_launcher and not has_gap))
+    has_seen_the_end = series.attempt is None or not series.attempt.is_unseen
+    has_gap = bool(series.attempt and series.attempt.has_gap)
+    return bool(series.origin) and (has_seen_the_end or (has_launcher and not has_gap))
 
 
 def plan_fetch(
     run: str,
     paths: Sequence[str],
     results: Mapping[str, p.Results],
-    line: Line | None,
+    series: SeriesRecord | None,
     store: Store,
     is_complete: bool,
 ) -> FetchPlan:
     """`results` are those of the hosts that answered, the first host's first. `is_complete` says that all did.
 
-    Of the files that `--share` names, the run's newest whole set is taken, each file from wherever it is.
+    Of the files that `--share` names, the run's newest complete set is taken, each file from wherever it is.
     """
     plan = FetchPlan()
     plan.found = {path for each in results.values() for path in paths if path not in each.missing}
@@ -72,10 +72,10 @@ def plan_fetch(
         for file in each.files:
             offers.setdefault(file["name"], []).append((host, file))
     taken = {}
-    if line and line.sets:
-        taken = _take_whole_set(plan, run, paths, offers, line, store, is_complete)
-    if line:
-        contents = {line.content(each.entry["stamp"]) for each in line.newest.values()}
+    if series and series.sets:
+        taken = _take_complete_set(plan, run, paths, offers, series, store, is_complete)
+    if series:
+        contents = {series.content(each.entry["stamp"]) for each in series.newest.values()}
     else:
         contents = set()
     for name, offered in offers.items():
@@ -90,35 +90,35 @@ def plan_fetch(
                 plan.synced.add(name)
         elif any(file["is_open"] for _, file in offered):  # on a shared disk, only the writer's host knows
             plan.being_written.add(name)
-        elif line and _is_stray(line, name, own[0][1]["entry"], contents):
-            if own[0][1]["entry"]["stamp"] not in line.replaced:
-                plan.not_whole.add(name)
+        elif series and _is_stray(series, name, own[0][1]["entry"], contents):
+            if own[0][1]["entry"]["stamp"] not in series.replaced:
+                plan.not_in_the_set.add(name)
         else:
             taken[name] = own[0][1]["entry"]
             plan.sources.setdefault(own[0][0], []).append(Wanted(name, taken[name]))
         if name in taken:
             for host, file in own:
                 if state_of(file["entry"]) != state_of(taken[name]) and not _is_known(
-                    line, name, file["entry"]
+                    series, name, file["entry"]
                 ):
                     plan.other_versions.setdefault(host, []).append(name)
     return plan
 
 
-def _take_whole_set(
+def _take_complete_set(
     plan: FetchPlan,
     run: str,
     paths: Sequence[str],
     offers: Mapping[str, list[tuple[str, p.ResultFile]]],
-    line: Line,
+    series: SeriesRecord,
     store: Store,
     is_complete: bool,
 ) -> dict[str, p.FileEntry]:
-    """Plans the newest set that can be had whole. Returns its files by name."""
+    """Plans the newest set of which every file can be had. Returns its files by name."""
 
     def holder_of(name: str, version: Version) -> tuple[str, p.FileEntry] | None:
         for host, file in offers.get(name, []):
-            if line.content(file["entry"]["stamp"]) == line.content(version.entry["stamp"]):
+            if series.content(file["entry"]["stamp"]) == series.content(version.entry["stamp"]):
                 return host, file["entry"]
         if version.blob in store.blobs or not version.is_file:
             return STORE, store.entry_of(version)
@@ -129,20 +129,22 @@ def _take_whole_set(
             return False
         if paths:  # a link that is named is followed
             return covers(paths, path) and (version.is_file or path not in map(os.path.normpath, paths))
-        is_own = version.run == run and version.attempt is not None and path == _name_of(path, line.patterns)
+        is_own = (
+            version.run == run and version.attempt is not None and path == _name_of(path, series.patterns)
+        )
         return is_own or path in offers or not is_complete
 
-    for whole in reversed(line.sets):
+    for complete_set in reversed(series.sets):
         versions = {
-            _name_of(path, line.patterns): version
-            for path, version in whole.versions.items()
+            _name_of(path, series.patterns): version
+            for path, version in complete_set.versions.items()
             if is_wanted(path, version)
         }
         holders = {name: holder_of(name, version) for name, version in versions.items()}
         if all(holders.values()):
             for name, holder in holders.items():
                 assert holder
-                digest = line.digests.get(versions[name].entry["stamp"], "")
+                digest = series.digests.get(versions[name].entry["stamp"], "")
                 plan.sources.setdefault(holder[0], []).append(Wanted(name, holder[1], digest))
                 plan.found |= {path for path in paths if covers([path], versions[name].entry["path"])}
             return {name: holder[1] for name, holder in holders.items() if holder}
@@ -157,21 +159,21 @@ def _name_of(path: str, patterns: Sequence[str]) -> str:
     return os.path.relpath(path, os.path.dirname(top))
 
 
-def _is_stray(line: Line, name: str, entry: p.FileEntry, contents: set[str]) -> bool:
+def _is_stray(series: SeriesRecord, name: str, entry: p.FileEntry, contents: set[str]) -> bool:
     """Whether a shared file is none of the newest set's, whose `contents` these are."""
-    found_logs = [line.logs]
-    if line.attempt:
-        found_logs += line.attempt.logs.values()
+    found_logs = [series.logs]
+    if series.attempt:
+        found_logs += series.attempt.logs.values()
     is_log = has_a_logs_name(name) or any(name in each for each in found_logs)
-    is_shared = covers(line.patterns, name) and not is_log
-    return is_shared and line.content(entry["stamp"]) not in contents
+    is_shared = covers(series.patterns, name) and not is_log
+    return is_shared and series.content(entry["stamp"]) not in contents
 
 
-def _is_known(line: Line | None, name: str, entry: p.FileEntry) -> bool:
+def _is_known(series: SeriesRecord | None, name: str, entry: p.FileEntry) -> bool:
     """Whether this is the newest version, or one that the job has replaced."""
-    if line is None:
+    if series is None:
         return False
-    return line.is_newest(name, entry["stamp"]) or entry["stamp"] in line.replaced
+    return series.is_newest(name, entry["stamp"]) or entry["stamp"] in series.replaced
 
 
 class Fetch:

@@ -14,9 +14,9 @@ from launcher.agent.workers.group import WorkerGroup, WorkerProcess
 from launcher.agent.workers.probes import Probe
 from launcher.common import debuglog, runtime
 from launcher.common.threads import in_thread
-from launcher.transfer.host import witness
+from launcher.transfer.host import save_tracker
 from launcher.transfer.host.changes import Changes
-from launcher.transfer.host.witness import Exit, Witness
+from launcher.transfer.host.save_tracker import Exit, SaveTracker
 
 _LOOK_INTERVAL = 0.25
 _PAUSE_PER_CPU_SECOND = (
@@ -27,7 +27,7 @@ _WAIT_AFTER_TEARDOWN = 3.0
 
 
 class SharedFilesWatch:
-    """Tells a `Witness` how the workers fare. Each look is taken in a thread, since the disk may hang."""
+    """Tells a `SaveTracker` how the workers fare. Each look is taken in a thread, since the disk may hang."""
 
     def __init__(
         self, order: p.WatchShared, folder: str, group: WorkerGroup, now: Callable[[], float]
@@ -37,7 +37,7 @@ class SharedFilesWatch:
         self._group = group
         self._now = now
         self._changes = Changes(folder)
-        self._witness: Witness
+        self._tracker: SaveTracker
         self._turn = asyncio.Lock()
         self._counted = set(group.workers.values())
         """The workers whose exits need no more attention, beginning with those of the last attempt."""
@@ -50,10 +50,10 @@ class SharedFilesWatch:
         self._is_collected = False
 
     async def start(self) -> p.Activity:
-        self._witness = await in_thread(lambda: Witness(self._folder, self._order, self._now()))
+        self._tracker = await in_thread(lambda: SaveTracker(self._folder, self._order, self._now()))
         await in_thread(self._watch_folders)
         self._looking = asyncio.ensure_future(self._keep_looking())
-        return self._witness.activity()
+        return self._tracker.activity()
 
     def note_exit(self) -> None:
         for worker in self._group.workers.values():
@@ -68,7 +68,7 @@ class SharedFilesWatch:
         for worker in self._group.running:
             if any(procs.handles(each, signal.SIGTERM) for each in self._group.trainers(worker, table)):
                 self._handling.add(worker)
-        await asyncio.wait([self._look_soon(self._witness.note_stop)], timeout=_WAIT_BEFORE_STOP)
+        await asyncio.wait([self._look_soon(self._tracker.note_stop)], timeout=_WAIT_BEFORE_STOP)
 
     async def after_teardown(self, teardown: p.TornDown, is_finished: bool) -> None:
         """Takes the last look. The agent may leave at once afterwards."""
@@ -80,16 +80,16 @@ class SharedFilesWatch:
             await self._finishing
             self._is_collected = True
         elif request.is_ending:
-            await self._look_soon(self._witness.end_life)
+            await self._look_soon(self._tracker.end_life)
         async with self._turn:
-            return self._witness.activity(request.wants_baseline)
+            return self._tracker.activity(request.wants_baseline)
 
     def close(self) -> None:
         if self._looking:
             self._looking.cancel()
         if self._is_collected:
             with debuglog.suppress(OSError):
-                runtime.remove(witness.activity_file(self._order.key))
+                runtime.remove(save_tracker.activity_file(self._order.key))
 
     def _exit_of(self, worker: WorkerProcess, code: int) -> Exit:
         if self._has_lost_its_trainer(worker):  # a wrapper script's exit code may not say so
@@ -122,9 +122,9 @@ class SharedFilesWatch:
             self._exits.append(Exit.KILLED)
         elif is_finished:  # what the workers left behind has finished too
             self._exits.append(Exit.ORDERLY)
-        await self._look_soon(self._witness.finish)
+        await self._look_soon(self._tracker.finish)
         self.close()
-        await in_thread(lambda: witness.leave_activity(self._order.key, self._witness.activity()))
+        await in_thread(lambda: save_tracker.leave_activity(self._order.key, self._tracker.activity()))
 
     async def _keep_looking(self) -> None:
         loop = asyncio.get_running_loop()
@@ -166,10 +166,10 @@ class SharedFilesWatch:
             ]
 
             def is_sound() -> bool:
-                return not (has_lost_any or any(map(witness.is_dying, pids)) or self._exits)
+                return not (has_lost_any or any(map(save_tracker.is_dying, pids)) or self._exits)
 
             def look() -> float:
-                self._witness.look(self._now(), self._changes.renamed, is_sound, exits)
+                self._tracker.look(self._now(), self._changes.renamed, is_sound, exits)
                 self._watch_folders()
                 return time.thread_time()
 
@@ -184,4 +184,4 @@ class SharedFilesWatch:
 
     def _watch_folders(self) -> None:
         named = [os.path.normpath(os.path.expanduser(each)) for each in self._order.patterns]
-        self._changes.watch_above([*named, *self._witness.paths])
+        self._changes.watch_above([*named, *self._tracker.paths])

@@ -74,7 +74,7 @@ def _conclude(fetch: Fetch, plan: FetchPlan, failures: Failures, paths: list[str
     left_out = [
         (plan.later, "a later run wrote it", "Fetch it from that run."),
         (
-            plan.not_whole,
+            plan.not_in_the_set,
             "it is not part of a complete save",
             "To get it as it is, name its host with --host.",
         ),

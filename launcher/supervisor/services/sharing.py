@@ -66,7 +66,7 @@ class RunSharing:
             await sharing.prepare(self._present_hosts(), attempt)
 
     def follow(self, adopted_attempt: int | None = None) -> None:
-        """Notes and copies each whole set in the background, until the attempt ends."""
+        """Notes and copies each complete set in the background, until the attempt ends."""
         if adopted_attempt is None:
             self._heard_all_at = self._env.clock.real()
         self._following = self._in_background(self._follow(adopted_attempt))
@@ -164,9 +164,9 @@ class RunSharing:
 
     async def _open(self) -> Sharing:
         if self._sharing is None:
-            line = await in_thread(self._store.load)
+            series = await in_thread(self._store.load)
             launch = await in_thread(self._describe_launch)
-            self._sharing = self._sharing or Sharing(launch, self._store, line, self._say)
+            self._sharing = self._sharing or Sharing(launch, self._store, series, self._say)
         return self._sharing
 
     def _describe_launch(self) -> Launch:
@@ -255,7 +255,7 @@ def _relatives(runs: list[Run], unattended: set[str]) -> list[Relative]:
     has_later_failure = False
     for run in reversed(runs):
         store = Store.of_run(run.folder.path)
-        if (line := store.load()) and line.run == run.id:
+        if (series := store.load()) and series.run == run.id:
             began = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.about.started))
             name = run.about.name
             about = f"{name or 'a run'} of {began} ({run.outcome})"
@@ -267,7 +267,7 @@ def _relatives(runs: list[Run], unattended: set[str]) -> list[Relative]:
                     about,
                     store.path,
                     store.blobs,
-                    line,
+                    series,
                     is_live,
                     not run.is_over,
                     has_later_failure,

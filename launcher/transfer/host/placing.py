@@ -1,4 +1,4 @@
-"""Making a host's shared files equal to a whole set, without losing what stood in their place."""
+"""Making a host's shared files equal to a complete set, without losing what stood in their place."""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ from collections import Counter
 
 from launcher import protocol as p
 from launcher.common import debuglog, runtime
-from launcher.transfer.host import placing, witness
+from launcher.transfer.host import placing, save_tracker
 from launcher.transfer.host.copies import Delivery
 from launcher.transfer.host.listing import list_shared
 from launcher.transfer.host.pieces import Part, Source, require_room
@@ -70,7 +70,7 @@ class FileService:
         elif isinstance(request, p.PlaceFiles):
             answer = self._place(request)
         elif isinstance(request, p.ReadActivity):
-            answer = witness.read_left_activity(request.key) or p.Done()
+            answer = save_tracker.read_left_activity(request.key) or p.Done()
         elif isinstance(request, p.PruneCopies):
             answer = prune(request)
         elif isinstance(request, p.Sync):

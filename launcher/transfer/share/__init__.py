@@ -1,1 +1,1 @@
-"""`--share`: which state of the shared files is the newest whole one, and giving that to every host."""
+"""`--share`: which state of the shared files is the newest complete one, and giving that to every host."""

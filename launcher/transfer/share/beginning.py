@@ -9,7 +9,7 @@ from launcher.transfer.share import choices, succession, writes
 from launcher.transfer.share.copying import Copier
 from launcher.transfer.share.following import Follower
 from launcher.transfer.share.hosts import Say
-from launcher.transfer.share.line import Line, WholeSet
+from launcher.transfer.share.series import CompleteSet, SeriesRecord
 from launcher.transfer.share.store import Store
 from launcher.transfer.share.succession import Launch, Relative
 
@@ -27,21 +27,21 @@ class Beginning:
         self._chosen = None
         if launch.choice:
             self._chosen = succession.chosen_set(launch.choice, self._relatives)
-        latest = max(self._heads, key=lambda each: each.line.generation, default=None)
+        latest = max(self._heads, key=lambda each: each.series.generation, default=None)
         self._parent: Relative | None = self._chosen[0] if self._chosen else latest
-        self.line = succession.go_on_from(self._parent, launch)
+        self.series = succession.go_on_from(self._parent, launch)
         """The new run's record."""
 
     async def decide(self) -> None:
-        """Makes the set to begin with the newest of `line`. The copier must have listed the hosts.
+        """Makes the set to begin with the newest of `series`. The copier must have listed the hosts.
 
         Raises Refused, HostFailures, or OSError if the store cannot take the earlier runs' copies over.
         """
         launch = self._launch
-        line = self.line
+        series = self.series
         copier = self._copier
-        succession.refuse_a_folder_in_use(self._relatives, copier.seen)
-        await copier.identify(line, launch.synced or {})
+        succession.refuse_a_folder_in_use(self._relatives, copier.listings_by_rank)
+        await copier.identify(series, launch.synced or {})
         if launch.choice:
             self._take_choice(launch.choice)
         elif len(self._heads) > 1:
@@ -52,79 +52,85 @@ class Beginning:
                 [f"run {parent.run} goes on without a launcher, so its saves are not on record"]
             )
         else:
-            doubts = succession.unseen_saves(line, copier.seen)
-            if doubts := doubts or await Follower(line, copier, self._say).settle(was_watched=False):
+            doubts = succession.unseen_saves(series, copier.listings_by_rank)
+            if doubts := doubts or await Follower(series, copier, self._say).settle(was_watched=False):
                 raise self._refusal(doubts)
             self._take_edits()
         if launch.synced is not None:
             # What has left the working folder for a while, as through .gitignore, is no edit when it returns.
-            earlier = {path: each for path, each in (line.synced or {}).items() if path in line.newest}
-            line.synced = earlier | dict(launch.synced)
+            earlier = {path: each for path, each in (series.synced or {}).items() if path in series.newest}
+            series.synced = earlier | dict(launch.synced)
         await in_thread(self._take_copies_over)
-        if missing := copier.unavailable(line, line.sets[-1]):
+        if missing := copier.unavailable(series, series.sets[-1]):
             raise self._refusal([f"{choices.whereabouts(missing)}, and the launcher has no copy"])
 
     def _take_choice(self, choice: str) -> None:
-        line = self.line
+        series = self.series
         run = self._launch.run
-        seen = self._copier.seen
-        if named := [each for each in seen if each.host == choice]:
-            versions = succession.as_on_the_hosts(Line(run, line.origin, line.patterns), run, named)
+        listings = self._copier.listings_by_rank
+        if named := [each for each in listings if each.host == choice]:
+            versions = succession.as_on_the_hosts(
+                SeriesRecord(run, series.origin, series.patterns), run, named
+            )
         elif choice == choices.HOSTS:
-            versions = succession.as_on_the_hosts(line, run, seen)
+            versions = succession.as_on_the_hosts(series, run, listings)
         elif choice == choices.NONE:
             versions = {}
         elif self._chosen and self._chosen[1].files:
-            versions = succession.narrowed(self._chosen[1], line.patterns).versions
+            versions = succession.narrowed(self._chosen[1], series.patterns).versions
         else:
             raise self._refusal([f"--share-from {choice} is none of the choices"])
-        line.leave_attempt()
-        succession.supersede(line, self._relatives)
-        succession.start_from(line, run, versions)
+        series.leave_attempt()
+        succession.supersede(series, self._relatives)
+        succession.start_from(series, run, versions)
 
     def _take_edits(self) -> None:
-        line = self.line
+        series = self.series
         parent = self._parent
-        changes = succession.changes_since(line, self._launch, parent, self._copier.seen)
+        changes = succession.changes_since(series, self._launch, parent, self._copier.listings_by_rank)
         if changes.doubts:
             raise self._refusal(changes.doubts)
-        versions = writes.apply(line.newest, changes.written, changes.deleted)
+        versions = writes.apply(series.newest, changes.written, changes.deleted)
         edited = [
             path
-            for path, version in (line.newest | versions).items()
-            if versions.get(path) is not line.newest.get(path) and version.entry["kind"] != "folder"
+            for path, version in (series.newest | versions).items()
+            if versions.get(path) is not series.newest.get(path) and version.entry["kind"] != "folder"
         ]
         if edited and parent:
             self._say(
                 f"share: {wording.some(edited)} has changed since run {parent.run}, and is used as it is", ""
             )
-        if edited or not line.sets:
-            return succession.start_from(line, self._launch.run, versions)
-        newest = line.sets[-1] = line.sets[-1]._replace(versions=versions)
+        if edited or not series.sets:
+            return succession.start_from(series, self._launch.run, versions)
+        newest = series.sets[-1] = series.sets[-1]._replace(versions=versions)
         if newest.files:
             self._say(f"share: continuing from run {newest.run}: {choices.describe(newest)}", "")
 
     def _take_copies_over(self) -> None:
-        versions = [version for each in self.line.sets for version in each.files]
+        versions = [version for each in self.series.sets for version in each.files]
         self._store.take_over(versions, [each.store for each in reversed(self._relatives)])
-        self.line.elders = self._store.holding(self.line.elders)
+        self.series.elders = self._store.holding(self.series.elders)
 
     def _refusal(self, reasons: Sequence[str]) -> Refused:
-        """Offers the sets of the line's latest runs, as far as they can be had."""
+        """Offers the sets of the series' latest runs, as far as they can be had."""
         unseen = [
             each
             for each in self._heads
-            if each.line.attempt and not (each.line.attempt.endings or each.has_launcher)
+            if each.series.attempt and not (each.series.attempt.endings or each.has_launcher)
         ]
         reasons = [
             *reasons,
             *(f"If it had --survive, `launch attach {each.run}` can tell." for each in unseen),
         ]
         stored = {blob for each in self._relatives for blob in each.blobs}
-        offers: dict[str, tuple[WholeSet, str]] = {}
+        offers: dict[str, tuple[CompleteSet, str]] = {}
         for head in self._heads:
-            for whole in reversed(head.line.sets):
-                if all(each.blob in stored for each in self._copier.unavailable(head.line, whole)):
-                    writer = next((each.about for each in self._relatives if each.run == whole.run), "")
-                    offers.setdefault(whole.name, (whole, writer))
-        return choices.refusal(self._launch.patterns, reasons, [*offers.values()], self._copier.seen)
+            for complete_set in reversed(head.series.sets):
+                if all(each.blob in stored for each in self._copier.unavailable(head.series, complete_set)):
+                    writer = next(
+                        (each.about for each in self._relatives if each.run == complete_set.run), ""
+                    )
+                    offers.setdefault(complete_set.name, (complete_set, writer))
+        return choices.refusal(
+            self._launch.patterns, reasons, [*offers.values()], self._copier.listings_by_rank
+        )

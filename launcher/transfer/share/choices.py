@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from launcher import wording
 from launcher.errors import Refused
-from launcher.transfer.share.line import Seen, Version, WholeSet
+from launcher.transfer.share.series import CompleteSet, HostListing, Version
 
 HOSTS, NONE = "hosts", "none"
 
@@ -12,18 +12,20 @@ HOSTS, NONE = "hosts", "none"
 def refusal(
     patterns: Sequence[str],
     reasons: Sequence[str],
-    sets: Sequence[tuple[WholeSet, str]],
-    listings: Sequence[Seen],
+    sets: Sequence[tuple[CompleteSet, str]],
+    listings: Sequence[HostListing],
 ) -> Refused:
     """`sets` are those that can be had, each with a few words on its run."""
     rows = [
-        (whole.name, describe(whole) + (f" by {about}" if about else ""))
-        for whole, about in sets
-        if whole.files
+        (complete_set.name, describe(complete_set) + (f" by {about}" if about else ""))
+        for complete_set, about in sets
+        if complete_set.files
     ]
-    held = {seen.listed.signature: seen for seen in reversed(listings) if _files_of(seen)}
-    shown = [seen for seen in listings if seen in held.values()][:8]
-    rows += [(seen.host, f"only what it has now: {wording.some(_files_of(seen), 3)}") for seen in shown]
+    held = {listing.listed.signature: listing for listing in reversed(listings) if _files_of(listing)}
+    shown = [listing for listing in listings if listing in held.values()][:8]
+    rows += [
+        (listing.host, f"only what it has now: {wording.some(_files_of(listing), 3)}") for listing in shown
+    ]
     if len(shown) > 1:
         rows.append((HOSTS, "what all hosts have now, together, as for shards"))
     rows.append((NONE, "start without them"))
@@ -37,14 +39,14 @@ def refusal(
     return Refused("\n".join(lines))
 
 
-def describe(whole: WholeSet) -> str:
-    saved = [whole.versions[path] for path in whole.saved]
-    size = wording.size(sum(each.entry["size"] for each in whole.files))
+def describe(complete_set: CompleteSet) -> str:
+    saved = [complete_set.versions[path] for path in complete_set.saved]
+    size = wording.size(sum(each.entry["size"] for each in complete_set.files))
     if not saved:
-        return f"{wording.count(len(whole.files), 'file')} ({size})"
+        return f"{wording.count(len(complete_set.files), 'file')} ({size})"
     how = "found" if saved[0].attempt is None else "saved"
     hosts = wording.some(sorted({each.host for each in saved}), 3)
-    return f"{wording.some(whole.saved, 2)} ({size} in all), {how} on {hosts}"
+    return f"{wording.some(complete_set.saved, 2)} ({size} in all), {how} on {hosts}"
 
 
 def whereabouts(missing: Sequence[Version]) -> str:
@@ -53,5 +55,5 @@ def whereabouts(missing: Sequence[Version]) -> str:
     return f"the newest {wording.some(paths, 3)} is only on {wording.some(hosts)}"
 
 
-def _files_of(seen: Seen) -> list[str]:
-    return [path for path, entry in seen.entries.items() if entry["kind"] != "folder"]
+def _files_of(listing: HostListing) -> list[str]:
+    return [path for path, entry in listing.entries.items() if entry["kind"] != "folder"]

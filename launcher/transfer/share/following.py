@@ -1,27 +1,34 @@
-"""Following one attempt: noting each whole set that it saves, and judging what it leaves at its end."""
+"""Following one attempt: noting each complete set that it saves, and judging what it leaves at its end."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
 
 from launcher import protocol as p
 from launcher import wording
-from launcher.transfer.share import wholeness, writes
+from launcher.transfer.share import completeness, writes
+from launcher.transfer.share.completeness import Ending
 from launcher.transfer.share.copying import Copier
 from launcher.transfer.share.hosts import Say, ShareHost, on_each
-from launcher.transfer.share.line import FolderState, Line, OpenAttempt, Seen, Version, folder_key_of
-from launcher.transfer.share.wholeness import Ending
+from launcher.transfer.share.series import (
+    FolderState,
+    HostListing,
+    OpenAttempt,
+    SeriesRecord,
+    Version,
+    folder_key_of,
+)
 
 
 class Follower:
-    """Changes the line's record, and leaves it to its caller to save that. It may raise HostFailures."""
+    """Changes the series' record, and leaves it to its caller to save that. It may raise HostFailures."""
 
-    def __init__(self, line: Line, copier: Copier, say: Say) -> None:
+    def __init__(self, series: SeriesRecord, copier: Copier, say: Say) -> None:
         self.busy: list[str] = []
-        """The files that have kept a set from ever being whole."""
+        """The files that have kept a set from ever being complete."""
         self.has_heard_all = False
         """At the last look."""
         self._is_one_file = False
-        self._line = line
+        self._series = series
         self._copier = copier
         self._say = say
         self._compared: dict[str, str] = {}
@@ -33,48 +40,48 @@ class Follower:
 
     async def begin(self, run: str, number: int) -> None:
         """Has the agents watch. The hosts' files must be as the copier has last listed them."""
-        line = self._line
+        series = self._series
         listings = self._copier.listings
 
         async def watch(host: ShareHost) -> p.Activity:
-            return await host.ask_agent(p.WatchShared(line.patterns, line.logs, number, _key(run, host)))
+            return await host.ask_agent(p.WatchShared(series.patterns, series.logs, number, _key(run, host)))
 
         await on_each([*self._hosts.values()], watch)
         self.busy = []
         for key, host in self._hosts.items():
-            line.account_for(listings[host])
+            series.account_for(listings[host])
             self._compared[key] = listings[host].listed.signature
-        line.attempt = OpenAttempt(run, number, {key: host.label for key, host in self._hosts.items()})
+        series.attempt = OpenAttempt(run, number, {key: host.label for key, host in self._hosts.items()})
 
     async def adopt(self, run: str, number: int) -> None:
         """Follows an attempt that another launcher has begun. Without its record, the agents say what was there."""
-        line = self._line
+        series = self._series
         hosts = [*self._hosts.values()]
         if (
-            line.attempt
-            and line.attempt.number == number
-            and list(line.attempt.host_by_folder) == list(self._hosts)
+            series.attempt
+            and series.attempt.number == number
+            and list(series.attempt.host_by_folder) == list(self._hosts)
         ):
             return
         answers = await on_each(hosts, lambda host: host.ask_agent(p.LookAtShared(wants_baseline=True)))
         unchanged: dict[str, Version] = {}
         deleted: set[str] = set()
-        line.leave_attempt()
-        await self._copier.look_at(line, hosts)
-        for host, seen in zip(hosts, self._copier.seen, strict=True):
+        series.leave_attempt()
+        await self._copier.look_at(series, hosts)
+        for host, listing in zip(hosts, self._copier.listings_by_rank, strict=True):
             baseline = answers[host].baseline or {}
-            line.folders[seen.folder_key] = FolderState(seen.listed.folder_id, baseline)
-            deleted |= baseline.keys() - seen.entries.keys()
-            for path, entry in seen.entries.items():
+            series.folders[listing.folder_key] = FolderState(listing.listed.folder_id, baseline)
+            deleted |= baseline.keys() - listing.entries.keys()
+            for path, entry in listing.entries.items():
                 if baseline.get(path) == entry["stamp"]:
-                    unchanged.setdefault(path, Version.of(entry, run, None, seen.host))
-        line.add_set(run, writes.apply(unchanged, {}, deleted), [])
-        line.attempt = OpenAttempt(run, number, {key: host.label for key, host in self._hosts.items()})
+                    unchanged.setdefault(path, Version.of(entry, run, None, listing.host))
+        series.add_set(run, writes.apply(unchanged, {}, deleted), [])
+        series.attempt = OpenAttempt(run, number, {key: host.label for key, host in self._hosts.items()})
 
     async def look(self) -> bool:
-        """Asks the agents of a live attempt. Returns whether there is a new whole set."""
-        line = self._line
-        attempt = self._line.attempt
+        """Asks the agents of a live attempt. Returns whether there is a new complete set."""
+        series = self._series
+        attempt = self._series.attempt
         assert attempt
         activities = await self._ask_agents(p.LookAtShared())
         self.has_heard_all = len(activities) == len(attempt.host_by_folder)
@@ -85,16 +92,18 @@ class Follower:
             if each.is_rested and each.rests == attempt.rests.get(key, 0) + 1 and self.has_heard_all:
                 attempt.rests[key] = each.rests
         changed = [key for key, each in activities.items() if each.signature != self._compared.get(key)]
-        is_at_rest = wholeness.is_at_rest(attempt, activities)
-        if not (changed and (is_at_rest or wholeness.may_be_one_whole_file(line, attempt, activities))):
+        is_at_rest = completeness.is_at_rest(attempt, activities)
+        if not (
+            changed and (is_at_rest or completeness.may_be_one_complete_file(series, attempt, activities))
+        ):
             return False
         hosts = self._hosts
-        await self._copier.look_at(line, [hosts[key] for key in changed])
+        await self._copier.look_at(series, [hosts[key] for key in changed])
         listings = [self._copier.listings[hosts[key]] for key in activities]
-        if any(seen.listed.signature != activities[seen.folder_key].signature for seen in listings):
+        if any(listing.listed.signature != activities[listing.folder_key].signature for listing in listings):
             return False  # the job has written again meanwhile
-        written = writes.compare(line, attempt, listings)
-        self._is_one_file = wholeness.is_one_file(line, attempt, written, activities.values())
+        written = writes.compare(series, attempt, listings)
+        self._is_one_file = completeness.is_one_file(series, attempt, written, activities.values())
         if not (is_at_rest or self._is_one_file):
             return False
         self.busy = []
@@ -108,26 +117,32 @@ class Follower:
 
     async def collect_endings(self) -> None:
         """Asks the agents, whose workers have been torn down, what they have seen."""
-        assert self._line.attempt
+        assert self._series.attempt
         activities = await self._ask_agents(p.LookAtShared())
-        self._line.attempt.endings |= {key: each for key, each in activities.items() if each.is_over}
+        self._series.attempt.endings |= {key: each for key, each in activities.items() if each.is_over}
 
     async def settle(self, was_watched: bool, awaits_other_hosts: bool = False) -> list[str]:
         """Judges what the open attempt has left in the copier's listings, and closes it unless that is in doubt.
 
         Returns the reasons for doubt. `was_watched` says that a launcher of that run has seen the attempt end.
         """
-        line = self._line
-        attempt = self._line.attempt
+        series = self._series
+        attempt = self._series.attempt
         if attempt is None:
             return []
         await self._read_left_endings(attempt)
-        by_key = {seen.folder_key: seen for seen in self._copier.seen if line.state_of(seen)}
-        listings = [line.as_the_attempt_left(by_key[key]) for key in attempt.host_by_folder if key in by_key]
-        written = writes.compare(line, attempt, listings)
-        ending = Ending.WHOLE
+        by_key = {
+            listing.folder_key: listing
+            for listing in self._copier.listings_by_rank
+            if series.state_of(listing)
+        }
+        listings = [
+            series.as_the_attempt_left(by_key[key]) for key in attempt.host_by_folder if key in by_key
+        ]
+        written = writes.compare(series, attempt, listings)
+        ending = Ending.COMPLETE
         if not written.is_empty:
-            ending = wholeness.judge_ending(line, attempt, listings, written, was_watched)
+            ending = completeness.judge_ending(series, attempt, listings, written, was_watched)
         paths = wording.some([*written.saved, *written.removed], 3)
         if ending is Ending.IN_DOUBT:
             busy = sorted(
@@ -136,24 +151,26 @@ class Follower:
             why = ""
             if busy:
                 why = f"; {wording.some(busy)} never stopped changing"
-            return [f"run {attempt.run} has changed {paths} since its last whole set{why}"]
-        if ending is Ending.WHOLE:
+            return [f"run {attempt.run} has changed {paths} since its last complete set{why}"]
+        if ending is Ending.COMPLETE:
             self._record(attempt, written, listings)
         if awaits_other_hosts and len(listings) < len(attempt.host_by_folder):
             return []
         if ending is Ending.CUT_OFF:
-            sequel = "The next attempt or launch gets the whole set before it."
-            if not any(each.is_file for each in line.newest.values()):
-                sequel = "There is no whole set before it, so the next attempt or launch starts without one."
+            sequel = "The next attempt or launch gets the complete set before it."
+            if not any(each.is_file for each in series.newest.values()):
+                sequel = (
+                    "There is no complete set before it, so the next attempt or launch starts without one."
+                )
             self._say(
                 f"a save of run {attempt.run} was cut off, or was less than 2 s old: {paths}\n  {sequel}",
                 "warning",
             )
-        line.leave_attempt()
-        for seen in listings:
-            line.account_for(seen)
-        if line.logs:  # one host's are now left out on all
-            await self._copier.look_at(line, list(self._copier.listings))
+        series.leave_attempt()
+        for listing in listings:
+            series.account_for(listing)
+        if series.logs:  # one host's are now left out on all
+            await self._copier.look_at(series, list(self._copier.listings))
         return []
 
     async def _read_left_endings(self, attempt: OpenAttempt) -> None:
@@ -167,25 +184,25 @@ class Follower:
                 attempt.endings[key] = answer
                 attempt.logs[key] = answer.logs
                 if answer.logs:
-                    await self._copier.look_at(self._line, [host])
+                    await self._copier.look_at(self._series, [host])
 
         unknown = attempt.host_by_folder.keys() - attempt.endings.keys()
         await on_each(
-            [host for host, seen in self._copier.listings.items() if seen.folder_key in unknown], read
+            [host for host, listing in self._copier.listings.items() if listing.folder_key in unknown], read
         )
 
-    def _record(self, attempt: OpenAttempt, written: writes.Writes, listings: Sequence[Seen]) -> bool:
+    def _record(self, attempt: OpenAttempt, written: writes.Writes, listings: Sequence[HostListing]) -> bool:
         if written.is_empty:
             return False
-        self._line.add_set(attempt.run, written.versions, written.saved, len(attempt.host_by_folder))
-        self._line.replaced.update(written.replaced)
-        for seen in listings:
-            self._line.account_for(seen)
+        self._series.add_set(attempt.run, written.versions, written.saved, len(attempt.host_by_folder))
+        self._series.replaced.update(written.replaced)
+        for listing in listings:
+            self._series.account_for(listing)
         return True
 
     async def _ask_agents(self, request: p.LookAtShared) -> Mapping[str, p.Activity]:
-        assert self._line.attempt
-        number = self._line.attempt.number
+        assert self._series.attempt
+        number = self._series.attempt.number
         heard = [host for host in self._hosts.values() if host.is_heard]
         answers = await on_each(heard, lambda host: host.ask_agent(request), may_fail=True)
         activities = {
@@ -193,7 +210,7 @@ class Follower:
             for host, each in answers.items()
             if each.attempt == number
         }
-        self._line.attempt.logs |= {key: each.logs for key, each in activities.items()}
+        self._series.attempt.logs |= {key: each.logs for key, each in activities.items()}
         return activities
 
 

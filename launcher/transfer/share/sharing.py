@@ -11,7 +11,7 @@ from launcher.transfer.share.beginning import Beginning
 from launcher.transfer.share.copying import CannotKeep, Copier
 from launcher.transfer.share.following import Follower
 from launcher.transfer.share.hosts import HostFailures, Say, ShareHost, on_each
-from launcher.transfer.share.line import Line, WholeSet
+from launcher.transfer.share.series import CompleteSet, SeriesRecord
 from launcher.transfer.share.store import Store
 from launcher.transfer.share.succession import Launch
 
@@ -21,39 +21,39 @@ _TRIES = 3
 class Sharing:
     """Its methods may raise HostFailures and Refused. `look` and `keep` may run at the same time."""
 
-    def __init__(self, launch: Launch, store: Store, line: Line | None, say: Say) -> None:
-        """`line` is what the store holds. It counts if an earlier launcher of this very run has left it."""
-        line = line if line and line.run in ("", launch.run) else None
+    def __init__(self, launch: Launch, store: Store, series: SeriesRecord | None, say: Say) -> None:
+        """`series` is what the store holds. It counts if an earlier launcher of this very run has left it."""
+        series = series if series and series.run in ("", launch.run) else None
         self._launch = launch
         self._store = store
-        self._line = line or Line(launch.run, launch.origin, launch.patterns)
-        self._line.run = launch.run
-        self._line.origin = launch.origin
-        self._line.patterns = launch.patterns
-        self._has_begun = line is not None
+        self._series = series or SeriesRecord(launch.run, launch.origin, launch.patterns)
+        self._series.run = launch.run
+        self._series.origin = launch.origin
+        self._series.patterns = launch.patterns
+        self._has_begun = series is not None
         self._say = say
         self._synced = launch.synced or {}
         self._names = wording.some(launch.patterns)
         self._copier = Copier(store, launch.patterns)
-        self._follower = Follower(self._line, self._copier, self.warn_once)
-        self._being_kept: WholeSet | None = None
+        self._follower = Follower(self._series, self._copier, self.warn_once)
+        self._being_kept: CompleteSet | None = None
         self._is_short_of_room = False
         self._unmatched = list(launch.patterns)
         self._said: set[str] = set()
 
     async def prepare(self, hosts: Sequence[ShareHost], attempt: int) -> None:
-        """Gives every host the newest whole set, and has its agent watch the files."""
+        """Gives every host the newest complete set, and has its agent watch the files."""
         await self._copier.use(hosts)
         is_launch = not self._has_begun
         if is_launch:
-            await self._begin_line()
+            await self._begin_series()
         else:
-            await self._copier.look_at(self._line, hosts)
-            await self._copier.identify(self._line, self._synced)
-            has_gap = bool(self._line.attempt and self._line.attempt.has_gap)
+            await self._copier.look_at(self._series, hosts)
+            await self._copier.identify(self._series, self._synced)
+            has_gap = bool(self._series.attempt and self._series.attempt.has_gap)
             doubts = []
             if has_gap:
-                doubts = succession.unseen_saves(self._line, self._copier.seen)
+                doubts = succession.unseen_saves(self._series, self._copier.listings_by_rank)
             if doubts := doubts or await self._follower.settle(was_watched=not has_gap):
                 raise self._refusal(doubts)
         self._note_listings()
@@ -64,7 +64,7 @@ class Sharing:
             except Unreadable as error:
                 if not tries_left:
                     raise Refused(f"--share cannot copy {error}\n  Is another job writing there?") from None
-                await self._copier.look_at(self._line, hosts)
+                await self._copier.look_at(self._series, hosts)
         await self._follower.begin(self._launch.run, attempt)
         await self._save()
 
@@ -73,15 +73,15 @@ class Sharing:
         self._has_begun = True
         await self._copier.use(hosts)
         await self._follower.adopt(self._launch.run, attempt)
-        await self._copier.identify(self._line, {})
+        await self._copier.identify(self._series, {})
         await self._save()
 
     async def look(self) -> bool:
-        """Notes a new whole set, if the live attempt has saved one. Returns whether every agent has answered."""
+        """Notes a new complete set, if the live attempt has saved one. Returns whether every agent has answered."""
         if await self._follower.look():
-            debuglog.debug(f"{self._names} is whole: {self._line.sets[-1].name}")
+            debuglog.debug(f"{self._names} is complete: {self._series.sets[-1].name}")
             await self._save()
-        if (attempt := self._line.attempt) and attempt.has_gap != bool(self.busy):
+        if (attempt := self._series.attempt) and attempt.has_gap != bool(self.busy):
             attempt.has_gap = bool(self.busy)  # so that `launch fetch` goes by the hosts
             await self._save()
         self._note_listings()
@@ -90,7 +90,7 @@ class Sharing:
     @property
     def is_keeping_the_newest(self) -> bool:
         """Whether a copy of the newest set is under way, and all hosts are still there to finish it."""
-        is_newest = any(each is self._being_kept for each in self._line.sets[-1:])
+        is_newest = any(each is self._being_kept for each in self._series.sets[-1:])
         return is_newest and all(host.is_reachable for host in self._copier.hosts)
 
     @property
@@ -101,9 +101,9 @@ class Sharing:
     @property
     def unkept_bytes(self) -> int | None:
         """How much of the newest set has yet to be copied to the launcher; None if nothing."""
-        if not self._line.sets:
+        if not self._series.sets:
             return None
-        lacking = self._copier.unkept(self._line.sets[-1])
+        lacking = self._copier.unkept(self._series.sets[-1])
         if not lacking:
             return None
         return sum(each.entry["size"] for each in lacking)
@@ -121,7 +121,7 @@ class Sharing:
         return self.unkept_bytes is None
 
     async def note_failure(self) -> None:
-        if self._line.attempt:
+        if self._series.attempt:
             await self._follower.note_failure()
 
     async def end_attempt(self, was_stopped: bool, was_watched: bool) -> None:
@@ -129,7 +129,7 @@ class Sharing:
 
         `was_watched` says that the launcher has heard all hosts until the attempt was decided.
         """
-        if not (attempt := self._line.attempt):
+        if not (attempt := self._series.attempt):
             return
         attempt.was_stopped = was_stopped
         attempt.has_gap = bool(self.busy) or not was_watched
@@ -137,7 +137,9 @@ class Sharing:
         await self._save()
         copier = self._copier
         copier.listings = {}
-        await copier.look_at(self._line, [host for host in copier.hosts if host.is_reachable], may_fail=True)
+        await copier.look_at(
+            self._series, [host for host in copier.hosts if host.is_reachable], may_fail=True
+        )
         self._note_listings()
         doubts = await self._follower.settle(not attempt.has_gap, awaits_other_hosts=True)
         await self._save()
@@ -163,23 +165,23 @@ class Sharing:
     async def close(self) -> None:
         await self._copier.connections.close()
 
-    async def _begin_line(self) -> None:
+    async def _begin_series(self) -> None:
         beginning = Beginning(self._launch, self._store, self._copier, self._say)
-        await self._copier.look_at(beginning.line, self._copier.hosts)
+        await self._copier.look_at(beginning.series, self._copier.hosts)
         try:
             await beginning.decide()
         except OSError as error:
             raise self._no_room_to_start(error) from None
-        self._line = beginning.line
-        self._follower = Follower(self._line, self._copier, self.warn_once)
+        self._series = beginning.series
+        self._follower = Follower(self._series, self._copier, self.warn_once)
 
     def _refusal(self, reasons: Sequence[str]) -> Refused:
-        line = self._line
-        offers = [(whole, "") for whole in reversed(line.sets) if not self._copier.unavailable(line, whole)]
-        return choices.refusal(self._launch.patterns, reasons, offers, self._copier.seen)
+        series = self._series
+        offers = [(each, "") for each in reversed(series.sets) if not self._copier.unavailable(series, each)]
+        return choices.refusal(self._launch.patterns, reasons, offers, self._copier.listings_by_rank)
 
     async def _distribute(self, is_launch: bool) -> None:
-        line = self._line
+        series = self._series
         self._fall_back()
         try:
             await self._keep_newest()
@@ -192,34 +194,34 @@ class Sharing:
         # Hosts that share rank 0's disk need nothing once it has been served.
         first, *others = self._copier.hosts
         if await self._install(first):
-            await self._copier.look_at(line, others)
-            await self._copier.identify(line, self._synced)
+            await self._copier.look_at(series, others)
+            await self._copier.identify(series, self._synced)
         await on_each(others, self._install)
-        debuglog.debug(f"every host has {line.sets[-1].name} of {self._names}")
+        debuglog.debug(f"every host has {series.sets[-1].name} of {self._names}")
 
     def _fall_back(self) -> None:
         """Goes back to the newest set that can be had, if a lost host has taken a part of a newer one with it."""
-        line = self._line
-        if not line.sets:  # a launcher that took the run over never reached all hosts
-            raise self._refusal(["no whole set is on this launcher's record"])
-        if not (missing := self._copier.unavailable(line, line.sets[-1])):
+        series = self._series
+        if not series.sets:  # a launcher that took the run over never reached all hosts
+            raise self._refusal(["no complete set is on this launcher's record"])
+        if not (missing := self._copier.unavailable(series, series.sets[-1])):
             return
         fact = choices.whereabouts(missing)
-        available = [each for each in line.sets if not self._copier.unavailable(line, each)]
+        available = [each for each in series.sets if not self._copier.unavailable(series, each)]
         if not available or self._is_short_of_room:
             raise self._refusal([fact])
-        *line.sets, newest = available
-        # The step back is a step of the line, so that no later launch takes the lost set for the newer one.
-        line.add_set(self._launch.run, newest.versions, newest.saved, newest.hosts)
+        *series.sets, newest = available
+        # The step back is a step of the series, so that no later launch takes the lost set for the newer one.
+        series.add_set(self._launch.run, newest.versions, newest.saved, newest.hosts)
         self._say(
-            f"{fact}, so the job goes on from the set before: {choices.describe(line.sets[-1])}", "warning"
+            f"{fact}, so the job goes on from the set before: {choices.describe(series.sets[-1])}", "warning"
         )
 
     async def _install(self, host: ShareHost) -> bool:
         """Returns whether anything had to change."""
-        line = self._line
-        expendable = installing.expendable(line, self._store.blobs, self._synced)
-        plan = installing.plan(line, self._copier.listings[host], expendable)
+        series = self._series
+        expendable = installing.expendable(series, self._store.blobs, self._synced)
+        plan = installing.plan(series, self._copier.listings[host], expendable)
         if not (plan.removals or plan.additions):
             return False
         if files := [each for each in plan.additions if each.is_file]:
@@ -230,32 +232,32 @@ class Sharing:
                 f"share: copying {self._names} ({wording.size(size)}) from {wording.some(writers)} to {host.label}",
                 "",
             )
-        placed = await self._copier.install(line, host, plan)
+        placed = await self._copier.install(series, host, plan)
         for folder, paths in placed.set_aside.items():
             self._say(
-                f"on {host.label}, {wording.some(paths)} is not part of the newest whole set, and was moved to\n"
+                f"on {host.label}, {wording.some(paths)} is not part of the newest complete set, and was moved to\n"
                 f"  {folder}",
                 "warning",
             )
-        await self._copier.look_at(line, [host])
+        await self._copier.look_at(series, [host])
         return True
 
     async def _keep_newest(self) -> None:
-        line = self._line
+        series = self._series
         store = self._store
-        if not line.sets or store.has(whole := line.sets[-1]):
+        if not series.sets or store.has(complete_set := series.sets[-1]):
             return
-        self._being_kept = whole
+        self._being_kept = complete_set
         try:
             try:
-                await self._copier.keep(line, whole)
+                await self._copier.keep(series, complete_set)
             except CannotKeep:
-                kept = [each for each in line.sets if store.has(each) and each.files]
-                if len(kept) < 2 or kept[0] is _last_before_shrinking([*kept, whole]):
+                kept = [each for each in series.sets if store.has(each) and each.files]
+                if len(kept) < 2 or kept[0] is _last_before_shrinking([*kept, complete_set]):
                     raise
-                line.sets.remove(kept[0])  # with the new one, it is no longer among the last two
+                series.sets.remove(kept[0])  # with the new one, it is no longer among the last two
                 await self._save()
-                await self._copier.keep(line, whole)
+                await self._copier.keep(series, complete_set)
             self._is_short_of_room = False
         except CannotKeep:
             self._is_short_of_room = True
@@ -265,21 +267,25 @@ class Sharing:
         await self._save()
 
     def _note_listings(self) -> None:
-        for seen in self._copier.seen:
-            self._unmatched = [each for each in self._unmatched if each in seen.listed.missing]
-            if seen.listed.logs and "logs" not in self._said:
+        for listing in self._copier.listings_by_rank:
+            self._unmatched = [each for each in self._unmatched if each in listing.listed.missing]
+            if listing.listed.logs and "logs" not in self._said:
                 self._said.add("logs")
-                self._say(f"share: logs stay on their hosts, such as {wording.some(seen.listed.logs, 2)}", "")
+                self._say(
+                    f"share: logs stay on their hosts, such as {wording.some(listing.listed.logs, 2)}", ""
+                )
 
     async def _save(self) -> None:
         """Forgets all but the last two sets, and those of which the launcher must keep its copy."""
-        line = self._line
-        kept = [each for each in line.sets if self._store.has(each)]
-        needed = [*line.sets[-2:], *kept[-2:], self._being_kept, _last_before_shrinking(kept)]
-        line.sets = [each for each in line.sets if any(each is other for other in needed)]
-        line.forget_the_vanished([stamp for seen in self._copier.seen for stamp in seen.stamps.values()])
+        series = self._series
+        kept = [each for each in series.sets if self._store.has(each)]
+        needed = [*series.sets[-2:], *kept[-2:], self._being_kept, _last_before_shrinking(kept)]
+        series.sets = [each for each in series.sets if any(each is other for other in needed)]
+        series.forget_the_vanished(
+            [stamp for listing in self._copier.listings_by_rank for stamp in listing.stamps.values()]
+        )
         try:
-            await self._store.save(line)
+            await self._store.save(series)
         except OSError as error:
             self.warn_once(self._cannot_keep(error), "disk")
 
@@ -299,11 +305,11 @@ class Sharing:
             self._say(text, level)
 
 
-def _last_before_shrinking(sets: Sequence[WholeSet]) -> WholeSet | None:
+def _last_before_shrinking(sets: Sequence[CompleteSet]) -> CompleteSet | None:
     """The last set with a far larger file than the newest has. Saves that were cut short must not evict it."""
 
-    def largest(whole: WholeSet) -> int:
-        return max((each.entry["size"] for each in whole.files), default=0)
+    def largest(complete_set: CompleteSet) -> int:
+        return max((each.entry["size"] for each in complete_set.files), default=0)
 
     fullest = max(map(largest, sets), default=0)
     full = [each for each in sets if largest(each) >= 0.9 * fullest]

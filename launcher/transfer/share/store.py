@@ -1,4 +1,4 @@
-"""The launcher's own copies of a line's last whole sets, beside the line's record, in a run's folder."""
+"""The launcher's own copies of the last complete sets, beside the record of the series, in a run's folder."""
 
 import itertools
 import json
@@ -14,7 +14,7 @@ from launcher.errors import Refused
 from launcher.transfer.host.aside import copy_durably
 from launcher.transfer.host.listing import STORE_FOLDER
 from launcher.transfer.host.pieces import replace_durably
-from launcher.transfer.share.line import FORMAT, Line, Version, WholeSet
+from launcher.transfer.share.series import FORMAT, CompleteSet, SeriesRecord, Version
 
 _INDEX = "index.json"
 _BLOB = re.compile("[0-9a-f]{32}")
@@ -35,7 +35,7 @@ class Store:
     def of_run(folder: str) -> "Store":
         return Store(os.path.join(folder, STORE_FOLDER))
 
-    def load(self) -> Line | None:
+    def load(self) -> SeriesRecord | None:
         """The record; None if there is none that can be read. Blocks."""
         with debuglog.suppress(OSError):
             self.blobs = set(filter(_BLOB.fullmatch, os.listdir(self.path)))
@@ -46,26 +46,28 @@ class Store:
                 raise Refused(
                     f"{self.path} is in a format that this version does not know\n  Upgrade launch."
                 )
-            line = Line.from_json(document)
-            if all(_BLOB.fullmatch(version.blob) for each in line.sets for version in each.versions.values()):
-                return line
+            series = SeriesRecord.from_json(document)
+            if all(
+                _BLOB.fullmatch(version.blob) for each in series.sets for version in each.versions.values()
+            ):
+                return series
         return None
 
-    def has(self, whole: WholeSet) -> bool:
-        return all(each.blob in self.blobs for each in whole.files)
+    def has(self, complete_set: CompleteSet) -> bool:
+        return all(each.blob in self.blobs for each in complete_set.files)
 
     def entry_of(self, version: Version) -> p.FileEntry:
         """How a version's copy is read or written here."""
         return {**version.entry, "path": version.blob, "stamp": "", "mode": 0o600}
 
-    async def save(self, line: Line) -> None:
+    async def save(self, series: SeriesRecord) -> None:
         """Writes the record, and then removes the copies that it no longer names. Raises OSError."""
-        needed = {version.blob for each in line.sets for version in each.files}
+        needed = {version.blob for each in series.sets for version in each.files}
         dropped = self.blobs - needed
         number = next(self._saves)
         self.blobs &= needed
-        content = json.dumps(line.to_json()).encode()
-        elders = list(line.elders)
+        content = json.dumps(series.to_json()).encode()
+        elders = list(series.elders)
 
         def write() -> None:
             with self._saving:

@@ -4,11 +4,11 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from launcher.transfer.host.entries import parents_of
-from launcher.transfer.share.line import Line, OpenAttempt, Seen, Version
+from launcher.transfer.share.series import HostListing, OpenAttempt, SeriesRecord, Version
 
 
 class Writes(NamedTuple):
-    """What an attempt has done to the newest whole set."""
+    """What an attempt has done to the newest complete set."""
 
     versions: dict[str, Version]
     """The state that results."""
@@ -24,36 +24,40 @@ class Writes(NamedTuple):
         return not (self.saved or self.removed)
 
 
-def compare(line: Line, attempt: OpenAttempt, listings: Sequence[Seen]) -> Writes:
+def compare(series: SeriesRecord, attempt: OpenAttempt, listings: Sequence[HostListing]) -> Writes:
     """`listings` are in the order of the ranks. Of several hosts that have written one path, the first wins."""
     order = list(attempt.host_by_folder.values())
     written: dict[str, Version] = {}
     deleted: set[str] = set()
-    for seen in listings:
-        before = line.folders[seen.folder_key].stamps
-        now = seen.entries
-        deleted |= {path for path in before.keys() - seen.stamps.keys() if line.is_newest(path, before[path])}
+    for listing in listings:
+        before = series.folders[listing.folder_key].stamps
+        now = listing.entries
+        deleted |= {
+            path for path in before.keys() - listing.stamps.keys() if series.is_newest(path, before[path])
+        }
         for path, entry in now.items():
             if before.get(path) == entry["stamp"] or path in written:
                 continue
-            old = line.newest.get(path)
-            if old and line.is_newest(path, entry["stamp"]):
+            old = series.newest.get(path)
+            if old and series.is_newest(path, entry["stamp"]):
                 written[path] = old
-            elif not (old and path not in deleted and _outranks(old, seen.host, attempt, order)):
-                written[path] = Version.of(entry, attempt.run, attempt.number, seen.host)
-    versions = apply(line.newest, written, deleted)
-    changed = [path for path in line.newest if versions.get(path) is not line.newest[path]]
+            elif not (old and path not in deleted and _outranks(old, listing.host, attempt, order)):
+                written[path] = Version.of(entry, attempt.run, attempt.number, listing.host)
+    versions = apply(series.newest, written, deleted)
+    changed = [path for path in series.newest if versions.get(path) is not series.newest[path]]
     return Writes(
         versions=versions,
         saved=[
             path
             for path, version in versions.items()
-            if version is not line.newest.get(path) and version.entry["kind"] != "folder"
+            if version is not series.newest.get(path) and version.entry["kind"] != "folder"
         ],
         removed=[
-            path for path in changed if path not in versions and line.newest[path].entry["kind"] != "folder"
+            path for path in changed if path not in versions and series.newest[path].entry["kind"] != "folder"
         ],
-        replaced=[line.newest[path].entry["stamp"] for path in changed if path in written or path in deleted],
+        replaced=[
+            series.newest[path].entry["stamp"] for path in changed if path in written or path in deleted
+        ],
     )
 
 

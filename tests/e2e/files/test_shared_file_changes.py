@@ -3,19 +3,19 @@
 import pytest
 
 from launcher import protocol as p
-from launcher.transfer.host.witness import Exit, Witness
+from launcher.transfer.host.save_tracker import Exit, SaveTracker
 
 
 class Watched:
     def __init__(self, folder):
         self.folder, self.now = folder, 0.0
         (folder / "out").mkdir()
-        self.witness = Witness(str(folder), p.WatchShared(["out"], [], 0, "key"), self.now)
+        self.tracker = SaveTracker(str(folder), p.WatchShared(["out"], [], 0, "key"), self.now)
 
     def look(self, after, *exits, is_sound=True):
         self.now += after
-        self.witness.look(self.now, set, lambda: is_sound, exits)
-        return self.witness.activity()
+        self.tracker.look(self.now, set, lambda: is_sound, exits)
+        return self.tracker.activity()
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def test_a_file_that_a_dying_worker_has_let_go_is_not_closed(watched):
 def test_files_that_lie_still_after_a_failure_are_not_at_rest(watched):
     (watched.folder / "out/shard0").write_text("whole")
     watched.look(0)
-    watched.witness.end_life()
+    watched.tracker.end_life()
     assert not watched.look(30).is_rested
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from launcher import protocol as p
 from launcher.errors import HostError
-from launcher.transfer.host import witness
+from launcher.transfer.host import save_tracker
 from launcher.transfer.mover import local_files
 
 _TICKS = itertools.count()
@@ -38,7 +38,7 @@ class Agent:
         self.has_left = False
         self.renamed = set()
         self._clock = clock
-        self._witness = self._order = None
+        self._tracker = self._order = None
 
     @property
     def is_heard(self):
@@ -59,12 +59,15 @@ class Agent:
         if not self.is_heard:
             raise HostError("it is down", "Mend it.")
         if isinstance(request, p.WatchShared):
-            self._witness, self._order = witness.Witness(self.folder, request, self._clock()), request
+            self._tracker, self._order = (
+                save_tracker.SaveTracker(self.folder, request, self._clock()),
+                request,
+            )
             self.renamed.clear()
-            return self._witness.activity()
+            return self._tracker.activity()
         if request.is_ending:
-            self._witness.end_life()
-        return self._witness.activity(request.wants_baseline)
+            self._tracker.end_life()
+        return self._tracker.activity(request.wants_baseline)
 
     def write(self, name, content, by_rename):
         self.machine.write(self.path / name, content, by_rename)
@@ -79,16 +82,16 @@ class Agent:
         shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
 
     def look(self, *exits):
-        self._witness.look(self._clock(), lambda: self.renamed, lambda: True, exits)
+        self._tracker.look(self._clock(), lambda: self.renamed, lambda: True, exits)
 
     def ask_to_stop(self):
         self.look()
-        self._witness.note_stop()
+        self._tracker.note_stop()
 
     def finish(self):
         self.look()
-        self._witness.finish()
-        witness.leave_activity(self._order.key, self._witness.activity())
+        self._tracker.finish()
+        save_tracker.leave_activity(self._order.key, self._tracker.activity())
 
 
 def tree_of(folder, top=""):

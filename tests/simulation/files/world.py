@@ -17,7 +17,7 @@ from launcher.transfer.destination import Destination
 from launcher.transfer.fetched import FetchedFiles
 from launcher.transfer.fetching import STORE, Fetch, knows_the_newest, plan_fetch
 from launcher.transfer.host.pruning import prune
-from launcher.transfer.host.witness import Exit
+from launcher.transfer.host.save_tracker import Exit
 from launcher.transfer.mover import Files, LocalConnection, local_files
 from launcher.transfer.selection import select
 from launcher.transfer.share.sharing import Sharing
@@ -38,7 +38,7 @@ class Run:
         self.folders = {}
         self.attempt = -1
         self.sets = []
-        """The whole sets of its line, as paths and texts, the newest last."""
+        """The complete sets of its series, as paths and texts, the newest last."""
         self.lineage = set()
         """The saves, edits and choices that its newest set descends from."""
         self.is_live = self.has_launcher = True
@@ -66,7 +66,7 @@ class World:
         self.runs = []
         self.now = 0.0
         self.replaced = set()
-        """The texts that a job has overwritten or deleted in a whole save."""
+        """The texts that a job has overwritten or deleted in a complete save."""
         self.edits = {}
         """What the user has put into the working folder since the last launch."""
         self._numbers = itertools.count(1)
@@ -110,7 +110,7 @@ class World:
             TALLY["refused"] += 1
             return self._launch_with(machines, offers[pick % len(offers)])
         assert len(heads) <= 1, "runs have overlapped, and nobody was asked"
-        assert not (heads and heads[0].is_in_doubt), "a whole set may have been passed over"
+        assert not (heads and heads[0].is_in_doubt), "a complete set may have been passed over"
         assert self._shared_state(run) == newest, (self._shared_state(run), newest)
         run.sets = [newest] if edits or not heads else heads[0].sets[-2:]
         run.lineage = set(heads[0].lineage) if heads else set()
@@ -128,7 +128,7 @@ class World:
         (self.work / name).write_text(self.edits[name])
 
     def fetch(self, run, into_work):
-        """What arrives must be the run's own, and its shared files one whole set."""
+        """What arrives must be the run's own, and its shared files one complete set."""
         target = self.work if into_work else Path(tempfile.mkdtemp(dir=self.root))
         fetch = Fetch(Destination(str(target), overwrite=False), lambda *_: None)
         with self._harming_nothing():
@@ -141,7 +141,10 @@ class World:
         shared = {name: text for name, text in got.items() if name.startswith(self.top)}
         assert all(text.startswith(run.id) for name, text in got.items() if name not in shared), got
         if run.has_launcher:
-            assert any(shared.items() <= whole.items() for whole in run.sets), (shared, run.sets)
+            assert any(shared.items() <= complete_set.items() for complete_set in run.sets), (
+                shared,
+                run.sets,
+            )
         TALLY["fetched"] += bool(shared)
         if not into_work:
             shutil.rmtree(target)
@@ -210,11 +213,13 @@ class World:
         self._end_attempt(run, [])
 
     def restart(self, run, machines):
-        """The job gets the newest whole set that the hosts which are left, or the launcher, still have."""
+        """The job gets the newest complete set that the hosts which are left, or the launcher, still have."""
         agents = {agent.machine: agent for agent in run.agents}
         with self._harming_nothing(run):
             run.agents = [agents.get(each) or self._open(run, each, is_late=True) for each in machines]
-            available = [whole for whole in run.sets if self._can_be_had(whole, machines, run)]
+            available = [
+                complete_set for complete_set in run.sets if self._can_be_had(complete_set, machines, run)
+            ]
             run.attempt += 1
             try:
                 self._wait(run.sharing.prepare(run.agents, run.attempt))
@@ -243,7 +248,7 @@ class World:
         relatives = []
         for each in self.runs:
             store = Store(each.store.path)
-            line = store.load()
+            series = store.load()
             relatives.append(
                 Relative(
                     each.id,
@@ -251,7 +256,7 @@ class World:
                     "",
                     store.path,
                     store.blobs,
-                    line,
+                    series,
                     each.is_live,
                     each.is_live and each.has_launcher,
                     False,
@@ -318,10 +323,10 @@ class World:
             async with agent.open_files() as files:
                 results[label] = await files.ask(p.ListResults([], run.id, 0, None), p.Results)
         store, is_complete = Store(run.store.path), len(agents) == len(run.agents)
-        line = store.load()
-        if is_complete and not knows_the_newest(line, has_launcher=run.is_live and run.has_launcher):
-            line = None
-        for source, wanted in plan_fetch(run.id, [], results, line, store, is_complete).sources.items():
+        series = store.load()
+        if is_complete and not knows_the_newest(series, has_launcher=run.is_live and run.has_launcher):
+            series = None
+        for source, wanted in plan_fetch(run.id, [], results, series, store, is_complete).sources.items():
             async with local_files(store.path) if source == STORE else agents[source].open_files() as files:
                 assert await fetch.take(source, wanted, files), fetch.problems
 
@@ -347,19 +352,21 @@ class World:
 
     def _write_save(self, run, by_rename):
         files, links, removed = self._next_save(run)
-        whole = {name: text for name, text in run.sets[-1].items() if name.rpartition("/")[0] not in removed}
+        complete_set = {
+            name: text for name, text in run.sets[-1].items() if name.rpartition("/")[0] not in removed
+        }
         for agent, name, text in files:
             agent.write(name, text, by_rename)
-            whole[name] = text
+            complete_set[name] = text
         for name, target in links.items():
             run.agents[0].link(name, target)
-            whole[name] = f"-> {target}"
+            complete_set[name] = f"-> {target}"
         for name in removed:
             # A folder that comes and goes while no launcher listens would leave the other hosts' shards in the set.
             for agent in run.agents[:1] if run.has_launcher else run.agents:
                 agent.remove(name)
-        self.replaced |= set(run.sets[-1].values()) - set(whole.values())
-        run.sets.append(whole)
+        self.replaced |= set(run.sets[-1].values()) - set(complete_set.values())
+        run.sets.append(complete_set)
         run.lineage.add(next(self._numbers))
 
     def _pass_time(self, run, seconds):
@@ -394,7 +401,7 @@ class World:
         assert all(state == states[0] for state in states), states
         return states[0]
 
-    def _can_be_had(self, whole, machines, run):
+    def _can_be_had(self, complete_set, machines, run):
         """By a run that is under way, or by a new launch."""
         folders = [each.store.path for each in ([run] if run else self.runs)]
         for disk in {machine.disk for machine in machines}:
@@ -408,7 +415,7 @@ class World:
                 if any(each.folders.get(disk) == str(newest) for each in self.heads):
                     folders.append(newest / self.top)
         present = {text for folder in folders for text in tree_of(folder).values()}
-        return all(text in present or text.startswith("->") for text in whole.values())
+        return all(text in present or text.startswith("->") for text in complete_set.values())
 
     @contextlib.contextmanager
     def _harming_nothing(self, acting=None):
@@ -422,7 +429,9 @@ class World:
         try:
             yield
         finally:
-            last_two = {text for run in self.heads for whole in run.sets[-2:] for text in whole.values()}
+            last_two = {
+                text for run in self.heads for complete_set in run.sets[-2:] for text in complete_set.values()
+            }
             lost = before - texts() - (self.replaced - last_two) - {""}
             assert not lost, f"lost: {lost}"
             assert list(map(tree_of, folders)) == trees, "a live run's folder has changed"

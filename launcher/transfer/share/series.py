@@ -1,5 +1,6 @@
-"""The record of a line: the successive runs from one working folder, and who wrote which version of each shared file.
+"""The record of a series: who wrote which version of each shared file.
 
+A series is the successive runs from one working folder.
 Each run has its own record, which begins as a copy of its predecessor's. Nothing in it is ordered by a time of change.
 """
 
@@ -36,7 +37,7 @@ class Version(NamedTuple):
         return self.entry["kind"] == "file"
 
 
-class WholeSet(NamedTuple):
+class CompleteSet(NamedTuple):
     """A state of all the shared entries that belongs together."""
 
     run: str
@@ -56,7 +57,7 @@ class WholeSet(NamedTuple):
         return f"{self.run}:{self.number}"
 
 
-class Seen:
+class HostListing:
     """One host's listing of the shared entries."""
 
     def __init__(self, host: str, folder: str, listed: p.SharedFiles) -> None:
@@ -74,7 +75,7 @@ class FolderState(NamedTuple):
     folder_id: str
     stamps: dict[str, str]
     is_left_open: bool = False
-    """Its workers may have written more, but the line has gone on without them."""
+    """Its workers may have written more, but the series has gone on without them."""
 
 
 class Synced(NamedTuple):
@@ -105,20 +106,20 @@ class OpenAttempt:
 
     @property
     def is_unseen(self) -> bool:
-        """Whether it may have saved whole sets of which no launcher has heard."""
+        """Whether it may have saved complete sets of which no launcher has heard."""
         return self.has_gap or not self.endings
 
 
 @dataclass
-class Line:
-    """One run's record."""
+class SeriesRecord:
+    """What one run knows of its series: the last complete sets, and what each host's folder held."""
 
     run: str
     origin: str
     patterns: list[str]
     generation: int = 0
-    """Higher than that of every run of the line that was launched before."""
-    sets: list[WholeSet] = field(default_factory=list)
+    """Higher than that of every run of the series that was launched before."""
+    sets: list[CompleteSet] = field(default_factory=list)
     """The newest last."""
     ancestors: dict[str, int] = field(default_factory=dict)
     """For each run, the number of its last set that the newest one descends from, or was chosen over."""
@@ -127,7 +128,7 @@ class Line:
     digests: dict[str, str] = field(default_factory=dict)
     """By stamp, for the files that have been read."""
     replaced: set[str] = field(default_factory=set)
-    """The stamps of the versions that the line's own jobs have overwritten or deleted."""
+    """The stamps of the versions that the series' own jobs have overwritten or deleted."""
     synced: dict[str, Synced] | None = None
     logs: list[str] = field(default_factory=list)
     """Files among the shared ones that have turned out to be logs, whatever their names."""
@@ -154,25 +155,27 @@ class Line:
         version = self.newest.get(path)
         return bool(stamp and version and self.content(stamp) == self.content(version.entry["stamp"]))
 
-    def state_of(self, seen: Seen) -> FolderState | None:
+    def state_of(self, listing: HostListing) -> FolderState | None:
         """None also if the folder has been made anew, as on a host whose disk was wiped."""
-        state = self.folders.get(seen.folder_key)
-        if state and state.folder_id == seen.listed.folder_id:
+        state = self.folders.get(listing.folder_key)
+        if state and state.folder_id == listing.listed.folder_id:
             return state
         return None
 
-    def as_the_attempt_left(self, seen: Seen) -> Seen:
+    def as_the_attempt_left(self, listing: HostListing) -> HostListing:
         """Without later changes, such as a sync's, if the agent saw nothing written there since the last set."""
-        stamps = self.folders[seen.folder_key].stamps
-        ending = self.attempt and self.attempt.endings.get(seen.folder_key)
+        stamps = self.folders[listing.folder_key].stamps
+        ending = self.attempt and self.attempt.endings.get(listing.folder_key)
         if not ending or ending.signature != signature_of(stamps):
-            return seen
-        earlier = Seen(seen.host, seen.folder, seen.listed._replace(entries=[], signature=ending.signature))
+            return listing
+        earlier = HostListing(
+            listing.host, listing.folder, listing.listed._replace(entries=[], signature=ending.signature)
+        )
         earlier.stamps = stamps
         return earlier
 
-    def account_for(self, seen: Seen) -> None:
-        self.folders[seen.folder_key] = FolderState(seen.listed.folder_id, seen.stamps)
+    def account_for(self, listing: HostListing) -> None:
+        self.folders[listing.folder_key] = FolderState(listing.listed.folder_id, listing.stamps)
 
     def leave_attempt(self) -> None:
         """Goes on without knowing what else the open attempt has written."""
@@ -184,7 +187,7 @@ class Line:
 
     def add_set(self, run: str, versions: dict[str, Version], saved: list[str], hosts: int = 0) -> None:
         self.ancestors[run] = self.ancestors.get(run, 0) + 1
-        self.sets.append(WholeSet(run, self.ancestors[run], versions, saved, hosts))
+        self.sets.append(CompleteSet(run, self.ancestors[run], versions, saved, hosts))
 
     def forget_the_vanished(self, listed: Iterable[str]) -> None:
         """Drops what is known about versions that no folder, no set and none of these listed stamps has any more."""
@@ -212,23 +215,25 @@ class Line:
         return document
 
     @staticmethod
-    def from_json(document: dict[str, Any]) -> "Line":
+    def from_json(document: dict[str, Any]) -> "SeriesRecord":
         if document["format"] == 1:
             return _from_format_1(document["files"])
-        line = Line(**{name: value for name, value in document.items() if name not in ("format", "places")})
-        line.sets = [
-            WholeSet(**each | {"versions": _from_dicts(Version, each["versions"])})
+        series = SeriesRecord(
+            **{name: value for name, value in document.items() if name not in ("format", "places")}
+        )
+        series.sets = [
+            CompleteSet(**each | {"versions": _from_dicts(Version, each["versions"])})
             for each in document["sets"]
         ]
-        line.folders = _from_dicts(FolderState, document["places"])
-        line.replaced = set(document["replaced"])
+        series.folders = _from_dicts(FolderState, document["places"])
+        series.replaced = set(document["replaced"])
         if document["synced"] is not None:
-            line.synced = _from_dicts(Synced, document["synced"])
+            series.synced = _from_dicts(Synced, document["synced"])
         if attempt := document["attempt"]:
             fields = attempt | {"endings": _from_dicts(p.Activity, attempt["endings"])}
             fields["host_by_folder"] = fields.pop("places")
-            line.attempt = OpenAttempt(**fields)
-        return line
+            series.attempt = OpenAttempt(**fields)
+        return series
 
 
 def folder_key_of(host: str, folder: str) -> str:
@@ -244,7 +249,7 @@ def _from_dicts(kind: Any, records: dict[str, dict[str, Any]]) -> dict[str, Any]
     return {key: kind(**fields) for key, fields in records.items()}
 
 
-def _from_format_1(files: list[dict[str, Any]]) -> Line:
+def _from_format_1(files: list[dict[str, Any]]) -> SeriesRecord:
     """That format held one copy of rank 0's host's files, each under a digest of its path, size and time."""
     versions = {}
     for each in files:
@@ -267,4 +272,4 @@ def _from_format_1(files: list[dict[str, Any]]) -> Line:
             stamp=stamp,
         )
         versions[path] = Version(entry, "", None, "rank 0's host", blob)
-    return Line("", "", [], sets=[WholeSet("", 1, versions, list(versions))])
+    return SeriesRecord("", "", [], sets=[CompleteSet("", 1, versions, list(versions))])

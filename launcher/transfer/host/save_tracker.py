@@ -1,7 +1,7 @@
 """What happens to the shared files on one host during one attempt.
 
 Only the host can tell a file that its writer has closed from one that its writer's death has closed, and it must
-know that even while no launcher listens. The agent tells a `Witness` how its workers fare, and has it look often.
+know that even while no launcher listens. The agent tells a `SaveTracker` how its workers fare, and has it look often.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ class Exit(enum.Enum):
     VANISHED = enum.auto()  # a Python process behind a wrapper script was killed, and the wrapper goes on
 
 
-class Witness:
+class SaveTracker:
     """Compares listings, and remembers for each changed file whether its writer got to close it."""
 
     def __init__(self, folder: str, order: p.WatchShared, now: float) -> None:
