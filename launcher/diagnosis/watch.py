@@ -41,11 +41,11 @@ class Watch:
     def examine(self, now: float, seen: Examined) -> list[Finding]:
         return []
 
-    def close(self, now: float) -> list[Finding]:
-        """What is left to say when every rank has finished."""
+    def findings_when_all_finished(self, now: float) -> list[Finding]:
+        """What can be said only if every rank has finished. It is asked before `findings_at_teardown`."""
         return []
 
-    def last_findings(self) -> list[Finding]:
+    def findings_at_teardown(self) -> list[Finding]:
         """What is left to say however the attempt has ended."""
         return [*self._cpu.close(), *self.speed.close()]
 

@@ -126,7 +126,7 @@ class Watchdog(Watch):
             episode.speak_at = max(_FIRST_REMINDER, 2 * stall.seconds)
         return findings
 
-    def close(self, now: float) -> list[Finding]:
+    def findings_when_all_finished(self, now: float) -> list[Finding]:
         return self.end_episode(now) + self._ungrouped.close()
 
     def end_episode(self, now: float) -> list[Finding]:

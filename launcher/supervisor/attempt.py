@@ -105,13 +105,13 @@ class Attempt:
 
     def announce_last_findings(self) -> None:
         """For an attempt whose workers have all finished."""
-        self._announce(self.watchdog.close(self.now()))
+        self._announce(self.watchdog.findings_when_all_finished(self.now()))
 
     async def tear_down(self) -> None:
         """Ends the workers, and waits until each host is torn down or given up on."""
         with self.diagnosing():
             self._history.close(self._env.elapsed, self.state)
-            self._announce(self.watchdog.last_findings())
+            self._announce(self.watchdog.findings_at_teardown())
         if self._is_on_notice:
             await self._let_workers_save()
         self.note(None, Stopping())
