@@ -10,6 +10,7 @@ import sys
 
 from ..debuglog import passed_over
 from .device import uses_gpu
+from .driver import cuda_version
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ class CpuOnlyWatch:
                 self._is_over = _has_had_tensors()
                 self._stepped_with_cuda = True
             elif self._driver is None:
-                self._driver = _cuda_version_of_the_driver()
+                self._driver = cuda_version()  # for scripts that silence torch's warning
         except Exception:
             passed_over()
             self._is_over = True
@@ -84,15 +85,3 @@ def _torchs_complaint() -> str:
                 said = str(key[0]).removeprefix(_COMPLAINT).partition(" (Triggered internally")[0]
                 return said[:_LONGEST_COMPLAINT]
     return ""
-
-
-def _cuda_version_of_the_driver() -> int:
-    """For scripts that silence warnings. It is 0 unless they have loaded the driver's library themselves."""
-    ctypes = sys.modules["ctypes"]
-    version = ctypes.c_int()
-    try:
-        # The call only returns a constant, and needs no `cuInit`.
-        ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD).cuDriverGetVersion(ctypes.byref(version))
-    except (OSError, AttributeError):
-        passed_over()
-    return int(version.value)

@@ -30,13 +30,30 @@ class DriverError(Exception):
     """The device has failed, or the driver has refused the call."""
 
 
+def _loaded_library() -> Any:
+    """Raises OSError unless the script has loaded NVIDIA's driver."""
+    return sys.modules["ctypes"].CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+
+
+def cuda_version() -> int:
+    """The newest CUDA that the driver supports, or 0 if the script has not loaded it. Any thread may ask."""
+    ctypes = sys.modules["ctypes"]
+    version = ctypes.c_int()
+    try:
+        # The call only returns a constant, so it needs no `cuInit` and never blocks.
+        _loaded_library().cuDriverGetVersion(ctypes.byref(version))
+    except (OSError, AttributeError):
+        passed_over()
+    return int(version.value)
+
+
 class Driver:
     """The few calls that the probe makes. They may block, and belong in a `QueryThread`."""
 
     def __init__(self) -> None:
         """Raises OSError unless the script has loaded NVIDIA's driver."""
         self._ctypes = sys.modules["ctypes"]
-        self._library = self._ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+        self._library = _loaded_library()
 
     def enter(self, ordinal: int) -> bool:
         """Makes that GPU this thread's, if the script uses it. Entering another would take memory there."""

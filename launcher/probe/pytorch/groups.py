@@ -23,7 +23,9 @@ _MOST_DESTROYED_KEPT = 64
 class Group:
     """One backend of one process group. It never keeps torch's object alive."""
 
-    def __init__(self, key: str, name: str, process_group: Any, device: Any, recorder: Recorder) -> None:
+    def __init__(
+        self, key: str, name: str, process_group: Any, device: Any, recorder: Recorder, shares_numbers: bool
+    ) -> None:
         backend = _backend_of(process_group, device)
         self.key = key
         self.name = name
@@ -31,8 +33,7 @@ class Group:
         self.recorder = recorder
         self.is_on_device = device.type != "cpu" and self.backend != "gloo"
         """If so, the CPU goes on after issuing an operation, and the device runs it later."""
-        backends = {_name_of(_backend_of(process_group, each)) for each in process_group._device_types}
-        self.shares_numbers = len(backends) > 1
+        self.shares_numbers = shares_numbers
         """Whether a hooked recorder counts its operations together with those of the group's other backend."""
         self.older = set(recorder.positions)
         """The recorder's numbers for the groups that were made before it, some perhaps under its name."""
@@ -149,7 +150,7 @@ class Groups:
             recorder = self.recorder_of(backend)
             recorder.poll()
             key = f"{backend}:{name}/{self._generation}.{uses}"
-            group = Group(key, name, process_group, device, recorder)
+            group = Group(key, name, process_group, device, recorder, shares_numbers=len(devices) > 1)
             # The probe's thread reads these meanwhile, so they are replaced and not changed.
             self.known, self.backends = [*self.known, group], {*self.backends, backend}
             self.shortest_timeout = min(filter(None, (self.shortest_timeout, group.timeout)), default=None)
