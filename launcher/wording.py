@@ -65,6 +65,11 @@ def some(names: Sequence[str], most: int = 6) -> str:
     return f"{shown} and {len(names) - most:,} more"
 
 
+def headline(message: str) -> str:
+    """The first line of a finding or a verdict. Each is written so that this line can stand alone."""
+    return message.partition("\n")[0]
+
+
 def clip(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most - 3] + "..."
 

@@ -90,6 +90,7 @@ class AttemptState(ABC):
         self.examined_at_failure = False
         self.stall: e.Stalled | None = None
         self.stall_began = 0.0
+        self.examined_at_stall = self.examined
         self.timed_out: e.Stalled | None = None
         """The latest stall, if it is over but lasted until its backend gave up."""
         self.slow: list[e.Slow] = []
@@ -206,6 +207,7 @@ class AttemptState(ABC):
         elif isinstance(what, e.Stalled):
             self.stall = what
             self.stall_began = event.time - what.seconds
+            self.examined_at_stall = self.examined
             self.timed_out = None
         elif isinstance(what, e.Recovered):
             limit = self.stall.timeout if self.stall else None

@@ -110,6 +110,8 @@ class Stalled:
     """For how long it had lasted."""
     ended_by: str = ""
     """The rule that `ending` puts into words: proof, timeout or progress. Early releases did not record it."""
+    situation: str = ""
+    """What `text` says after the stall's length. Early releases did not record it."""
 
 
 @dataclass(frozen=True)

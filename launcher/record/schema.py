@@ -22,7 +22,7 @@ _EVENTS: dict[str, tuple[Any, str]] = {
     "Started": (p.Started, "pids"),
     "Progress": (e.Progress, "ranks"),
     "Examined": (e.Examined, "snapshots gpus have_module clues"),
-    "Stalled": (e.Stalled, "text details culprits ending timeout seconds ended_by"),
+    "Stalled": (e.Stalled, "text details culprits ending timeout seconds ended_by situation"),
     "Recovered": (e.Recovered, "seconds announced"),
     "Slow": (e.Slow, "rank share step_seconds line lags on_gpu"),
     "Drag": (e.PerformanceWarning, "kind text ranks share line seconds_left"),

@@ -164,7 +164,7 @@ def describe_timeout(stall: Stalled, timed_out: Sequence[Failure], state: Attemp
         lines.insert(0, f"{who} held the job up until it timed out{_as_did_the_rest(stall.culprits)}")
     if stall.culprits and state.examined_at_failure:
         latest = state.seen.get(stall.culprits[0])
-        if latest and latest.stack and stacks.location(latest) not in stall.text:
+        if latest and latest.stack and _is_new_since_the_stall(latest.stack, state):
             lines.append(f"By the end, rank {latest.rank} was {stacks.doing(latest)}.")
     ranks = wording.ranks(each.rank for each in timed_out)
     if first.by_watchdog:
@@ -173,6 +173,17 @@ def describe_timeout(stall: Stalled, timed_out: Sequence[Failure], state: Attemp
     else:
         lines.append(_consequence(first, ranks))
     return _clipped(lines)
+
+
+def _is_new_since_the_stall(stack: Stack, state: AttemptState) -> bool:
+    """Whether no rank was at this stack's line of the script when the stall was described."""
+    earlier = state.read(state.examined_at_stall).values()
+    return _own_spot(stack) not in {_own_spot(each.stack) for each in earlier if each.stack}
+
+
+def _own_spot(stack: Stack) -> tuple[str, int] | None:
+    frame = stacks.own_frame(stack)
+    return frame.spot if frame else None
 
 
 def describe_absence(

@@ -23,7 +23,7 @@ from launcher.render.cpu_only import cpu_finding
 from launcher.render.hardware import evidence_for, trouble_warning
 from launcher.render.joining import describe_ungrouped
 from launcher.render.speed import as_performance_warning
-from launcher.render.stall import describe_outlook, describe_stacks, describe_stall
+from launcher.render.stall import describe_outlook, describe_situation, describe_stacks, describe_stall
 
 NO_PROBE = (
     "--stall-timeout cannot fire with --no-probe, since only the probe sees a stall\n  Drop one of them."
@@ -63,12 +63,12 @@ def _stall_in_words(finding: StallFinding, state: AttemptState) -> Stalled:
     timeout = state.settings.stall_timeout
     progress_timeout = state.settings.progress_timeout
     if isinstance(stall, Standstill):
-        text = standstill.describe_standstill(stall, state.roster)
+        situation = standstill.describe_situation(stall, state.roster)
         backend_timeout = None
         folded = "\n".join(f"  {line}" for line in stacks.folded_stacks(stall.snapshots, stall.culprits))
         outlook = standstill.describe_outlook(stall, timeout, progress_timeout)
     else:
-        text = describe_stall(stall, finding.snapshots, state.roster)
+        situation = describe_situation(stall, finding.snapshots, state.roster)
         backend_timeout = stall.timeout
         folded = describe_stacks(stall, finding.snapshots)
         outlook = describe_outlook(stall, timeout, progress_timeout)
@@ -83,18 +83,23 @@ def _stall_in_words(finding: StallFinding, state: AttemptState) -> Stalled:
         "timeout": f"The job was ended at --stall-timeout ({wording.duration(timeout or 0)}).",
         "progress": f"The job was ended at --progress-timeout ({wording.duration(progress_timeout or 0)}).",
     }
-    ending = endings.get(finding.ending, "")
-    return Stalled(text, details, stall.culprits, ending, backend_timeout, stall.seconds, finding.ending)
+    return Stalled(
+        text=describe_stall(situation, stall.seconds),
+        details=details,
+        culprits=stall.culprits,
+        ending=endings.get(finding.ending, ""),
+        timeout=backend_timeout,
+        seconds=stall.seconds,
+        ended_by=finding.ending,
+        situation=situation,
+    )
 
 
 def stall_until(stall: Stalled, state: AttemptState, time: float) -> str:
-    """The text of the attempt's latest stall, with the length that it had reached at that later time.
-
-    A stall is recorded in words. Whatever those are, the first duration in them is `stall.seconds`.
-    """
-    recorded = wording.duration(stall.seconds)
-    lasted = wording.duration(max(stall.seconds, time - state.stall_began))
-    return stall.text.replace(recorded, lasted, 1)
+    """The text of the attempt's latest stall, with the length that it had reached at that later time."""
+    if not stall.situation:  # an early release recorded only the text
+        return stall.text
+    return describe_stall(stall.situation, max(stall.seconds, time - state.stall_began))
 
 
 def announcement(finding: Occurrence, state: AttemptState) -> tuple[str, str] | None:

@@ -18,10 +18,16 @@ _ADVICE = {
 }
 
 
-def describe_stall(stall: Stall, snapshots: Snapshots, roster: Roster | None) -> str:
-    """Says who waits for whom, and what to do. For dumps there is no plan, and the stall's length is not known."""
-    lasted = f" for {wording.duration(stall.seconds)}" if roster else ""
-    lines = [f"stalled{lasted} in {_operation(stall.waits[0])}"]
+def describe_stall(situation: str, seconds: float | None) -> str:
+    """Puts the stall's length before its situation. Dumps do not tell the length."""
+    if seconds is None:
+        return f"stalled {situation}"
+    return f"stalled for {wording.duration(seconds)} {situation}"
+
+
+def describe_situation(stall: Stall, snapshots: Snapshots, roster: Roster | None) -> str:
+    """Says where the job has stalled, who waits for whom, and what to do. For dumps there is no roster."""
+    lines = [f"in {_operation(stall.waits[0])}"]
     if error := _handled_error(stall, snapshots):
         lines[0] += f", while rank {stall.handling} handles an exception"
         lines.append(exceptions.describe_error(error))

@@ -21,12 +21,12 @@ _LOCK_ADVICE = {
 }
 
 
-def describe_standstill(standstill: Standstill, roster: Roster) -> str:
+def describe_situation(standstill: Standstill, roster: Roster) -> str:
+    """Says what the ranks are doing. It follows "stalled for 30 s"."""
     snapshots = standstill.snapshots
-    lasted = wording.duration(standstill.seconds)
-    headline = f"stalled for {lasted} with no sign of work: no rank has advanced"
+    headline = "with no sign of work: no rank has advanced"
     if snapshots and all(each.holders or each.source == "ended" for each in snapshots.values()):
-        headline = f"stalled for {lasted} at the exit: the script has ended in {wording.ranks(snapshots)}"
+        headline = f"at the exit: the script has ended in {wording.ranks(snapshots)}"
     if standstill.device_waiters:
         return _describe_device_waits(standstill, roster)
     locations = stacks.locations(snapshots)
@@ -44,7 +44,7 @@ def _describe_device_waits(standstill: Standstill, roster: Roster) -> str:
     snapshots = standstill.snapshots
     waiters = set(standstill.device_waiters)
     who = "every rank" if len(waiters) == len(snapshots) else wording.ranks(waiters)
-    headline = f"stalled for {wording.duration(standstill.seconds)} in a wait for the device, in {who}"
+    headline = f"in a wait for the device, in {who}"
     locations = stacks.locations(snapshots)
     states = {}
     for rank, snapshot in snapshots.items():

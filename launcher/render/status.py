@@ -80,7 +80,7 @@ def live_summary(state: AttemptState) -> str:
     """The latest findings, a line for each, and how many tasks have ended."""
     texts = [state.stall.text] if state.stall else []
     texts += [describe_slow(slow, state) for slow in state.slow[:2]]
-    texts += [warning.text.partition("\n")[0] for warning in state.performance_warnings[-3:]]
+    texts += [wording.headline(warning.text) for warning in state.performance_warnings[-3:]]
     texts += [describe_trouble(each, state.roster) for each in state.troubles[:2]]
     if state.tasks.count:
         texts.append(f"{state.tasks.ended} of {state.tasks.count} tasks have ended")

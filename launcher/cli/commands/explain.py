@@ -5,7 +5,7 @@ from launcher.cli import terminal
 from launcher.cli.parser import Parser
 from launcher.diagnosis.dumps import diagnose_dumps
 from launcher.record.dumpfiles import DumpSet, read_dumps
-from launcher.render.stall import describe_stacks, describe_stall
+from launcher.render.stall import describe_situation, describe_stacks, describe_stall
 
 _MOST_FILES_NAMED = 10
 
@@ -24,7 +24,7 @@ def main(words: list[str]) -> int:
     found = read_dumps(parsed.paths)
     stall, snapshots = diagnose_dumps(found.dumps, found.world_size)
     if stall:
-        verdict = describe_stall(stall, snapshots, None)
+        verdict = describe_stall(describe_situation(stall, snapshots, None), seconds=None)
     else:
         verdict = _no_stall(found)
     summary = "\n  ".join([verdict, *_gaps(found, bool(stall and stall.culprits))])

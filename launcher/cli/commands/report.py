@@ -33,7 +33,7 @@ def main(words: list[str]) -> int:
         return 0
     terminal.show(f"run {run.id}: {report['outcome']} ({describe_time(report)})")
     for number, attempt in enumerate(report["attempts"][:-1]):
-        terminal.show(f"attempt {number}: {attempt['summary'].splitlines()[0]}")
+        terminal.show(f"attempt {number}: {wording.headline(attempt['summary'])}")
     for text in (
         report["summary"],
         *(slow["text"] for slow in report["slow"]),

@@ -36,14 +36,14 @@ def marks_of(events: Iterable[e.Event]) -> list[Mark]:
             attempt = what.attempt
         elif isinstance(what, e.Stalled) and stall is None:
             stall = len(marks)
-            text = _headline(what.text)
+            text = _label(what.text)
             if what.culprits:
                 text += f", held up by {wording.ranks(what.culprits)}"
             marks.append(Mark("stall", max(0.0, now - what.seconds), now, text))
         elif isinstance(what, e.Slow):
             marks.append(Mark("finding", now, now, f"rank {what.rank} is slow"))
         elif isinstance(what, e.PerformanceWarning):
-            marks.append(Mark("finding", now, now, _headline(what.text)))
+            marks.append(Mark("finding", now, now, _label(what.text)))
         elif isinstance(what, p.GpuTrouble):
             marks.append(Mark("finding", now, now, f"the GPU of {wording.ranks(what.ranks)} {what.text}"))
         if not isinstance(what, p.TornDown | e.Unchecked):
@@ -53,5 +53,5 @@ def marks_of(events: Iterable[e.Event]) -> list[Mark]:
     return marks
 
 
-def _headline(text: str) -> str:
-    return wording.clip(text.partition("\n")[0], 200)
+def _label(text: str) -> str:
+    return wording.clip(wording.headline(text), 200)

@@ -2,6 +2,7 @@
 
 import re
 import signal
+from dataclasses import replace
 from typing import get_args
 
 import pytest
@@ -183,6 +184,26 @@ def test_a_job_that_stalled_until_slurms_time_limit_keeps_its_culprits_and_is_no
     stuck = ended_by_slurm(Ending.TIME_LIMIT, judge(state_after([stalled(), stop])))
     assert (healthy.culprits, healthy.remedies) == ((), (Remedy.USE_REQUEUE,))
     assert (stuck.culprits, stuck.remedies) == ((2,), ())
+
+
+def test_a_stall_is_told_with_its_final_length_unless_only_its_text_was_recorded():
+    def words(stall):
+        state = state_after([stall, e.Interrupted(signal.SIGINT)])
+        return describe_verdict(judge(state), state).stall
+
+    assert words(replace(stalled(), text="other words", situation="in send")) == "stalled for 41 s in send"
+    assert words(stalled()) == stalled().text
+
+
+@pytest.mark.parametrize(("line", "is_told"), [(7, False), (9, True)])
+def test_a_timeout_tells_where_the_culprit_was_at_the_end_only_if_it_has_moved(line, is_told):
+    def look(line):
+        return seen({"rank": 2, "source": "probe", "stack": [["x.py", line, "main", True]]})
+
+    state = state_after([look(7), stalled(), raises(0, TIMED_OUT), look(line)])
+    verdict = judge(state)
+    assert verdict.cause == "backend-timeout"
+    assert (f"main (x.py:{line})" in describe_verdict(verdict, state).lines[-2]) == is_told
 
 
 def test_rewording_a_headline_does_not_change_what_is_left_of_its_traceback(monkeypatch):

@@ -25,7 +25,7 @@ from launcher.planning.hosts import Host
 from launcher.planning.model import PlanOptions
 from launcher.probe.pytorch import entries
 from launcher.record import schema
-from launcher.render.stall import describe_stall
+from launcher.render.stall import describe_situation
 
 GPU = "nccl:0"
 ERROR = {"message": "ValueError: a bad sample", "stack": [["train.py", 7, "main", True]]}
@@ -77,7 +77,7 @@ def typed(snapshots):
 
 def verdict(*snapshots):
     stall = diagnose(typed(snapshots), len(snapshots), 30)
-    assert stall is None or describe_stall(stall, typed(snapshots), None)
+    assert stall is None or describe_situation(stall, typed(snapshots), None)
     return stall and (stall.kind.value, stall.culprits, stall.proven_for)
 
 
@@ -185,10 +185,8 @@ def test_the_headline_is_the_operation_nearest_the_culprit():
     snapshots = typed(
         [transfer("send", 1) | {"idle_seconds": 90}, inside(collective(ranks=[1, 2])), outside()]
     )
-    text = describe_stall(diagnose(snapshots, 3, 30), snapshots, None)
-    assert text.startswith(
-        "stalled in all_reduce (collective 5 of the group of ranks 1-2)\n  missing  rank 2"
-    )
+    text = describe_situation(diagnose(snapshots, 3, 30), snapshots, None)
+    assert text.startswith("in all_reduce (collective 5 of the group of ranks 1-2)\n  missing  rank 2")
 
 
 @pytest.mark.parametrize(
