@@ -1,7 +1,7 @@
 """Where the ranks' time goes: as fields of a report, and as a table."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from launcher import wording
 from launcher.diagnosis.evidence import RankStatus
@@ -9,16 +9,13 @@ from launcher.diagnosis.frames import Frame
 from launcher.diagnosis.speed.split import NAMES, Split, median, top_lines
 from launcher.render.frames import short
 from launcher.render.table import table
-from launcher.results.report import LineReport, TimeReport
+from launcher.results.report import LineReport, RankTime, TimeReport
 
 HEADINGS = dict(
     zip(NAMES, ("input", "compute", "waiting for peers", "checkpoints", "garbage collection"), strict=True)
 )
 _LINES_OF_A_RANK = 5
 _ALIKE = 0.05
-
-Rank = Mapping[str, Any]
-"""An entry of a report's `ranks`, or of a status's."""
 
 
 class Alike(NamedTuple):
@@ -56,7 +53,7 @@ def as_fields(split: Split | None, status: RankStatus, lately: bool) -> TimeRepo
     }
 
 
-def alike(ranks: Sequence[Rank], most: int) -> list[Alike]:
+def alike(ranks: Sequence[RankTime], most: int) -> list[Alike]:
     """Puts ranks with similar shares into at most `most` groups. The tolerance grows until that many are enough."""
     measured = [each for each in ranks if each.get("split")]
     tolerance = _ALIKE
@@ -68,8 +65,8 @@ def alike(ranks: Sequence[Rank], most: int) -> list[Alike]:
     ]
 
 
-def _groups(ranks: Sequence[Rank], tolerance: float, most: int) -> list[list[Rank]] | None:
-    groups: list[list[Rank]] = []
+def _groups(ranks: Sequence[RankTime], tolerance: float, most: int) -> list[list[RankTime]] | None:
+    groups: list[list[RankTime]] = []
     for rank in ranks:
         if near := next((group for group in groups if _distance(group[0], rank) <= tolerance), None):
             near.append(rank)
@@ -80,16 +77,21 @@ def _groups(ranks: Sequence[Rank], tolerance: float, most: int) -> list[list[Ran
     return groups
 
 
-def _distance(one: Rank, other: Rank) -> float:
-    return float(max(abs((one["split"][name] or 0) - (other["split"][name] or 0)) for name in NAMES))
+def _share(rank: RankTime, name: str) -> float | None:
+    split = rank["split"]
+    return split[name] if split else None
 
 
-def _median_of(group: Sequence[Rank], name: str) -> float | None:
-    shares = [each["split"][name] for each in group if each["split"][name] is not None]
+def _distance(one: RankTime, other: RankTime) -> float:
+    return max(abs((_share(one, name) or 0) - (_share(other, name) or 0)) for name in NAMES)
+
+
+def _median_of(group: Sequence[RankTime], name: str) -> float | None:
+    shares = [share for each in group if (share := _share(each, name)) is not None]
     return median(shares) if shares else None
 
 
-def busiest_lines(ranks: Sequence[Rank], most: int) -> list[TopLine]:
+def busiest_lines(ranks: Sequence[RankTime], most: int) -> list[TopLine]:
     """Returns the lines that take the most time, each with the ranks that spend it there and their median share."""
     shares: dict[tuple[str, str], dict[int, float]] = {}
     for rank in ranks:
@@ -109,7 +111,7 @@ def who(ranks: Sequence[int]) -> str:
     return spans if len(spans) <= 11 else f"{len(ranks)} ranks"
 
 
-def split_table(ranks: Sequence[Rank], most_rows: int, most_lines: int) -> list[str]:
+def split_table(ranks: Sequence[RankTime], most_rows: int, most_lines: int) -> list[str]:
     """Draws the table of where the time goes, and that of the top lines. Empty if nothing was measured."""
     if not (groups := alike(ranks, most_rows)):
         return []

@@ -1,8 +1,9 @@
 """What each rank is doing now, and those rows folded to fit a screen."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
+from operator import itemgetter
 from statistics import median_high
-from typing import Any
+from typing import Literal
 
 from launcher import wording
 from launcher.diagnosis.attempt_state import AttemptState
@@ -13,15 +14,17 @@ from launcher.render.hardware import describe_trouble
 from launcher.render.report import rank_reports
 from launcher.render.split import who
 from launcher.render.table import clip, line, table, width_of
+from launcher.results.report import RankReport
+from launcher.results.status import RankRow
 
 _A_REAL_WAIT = 2.0
 _NARROWEST_LAST_LINE = 26
 HEADINGS = ("rank", "host", "GPU", "state", "steps/s", "waits", "memory", "GPU use")
 
-Row = dict[str, Any]
+_Figure = Literal["steps_per_second", "waiting_share", "memory", "gpu_memory", "gpu_busy"]
 
 
-def recorded_row(rank: Mapping[str, Any], last_line: bytes) -> Row:
+def recorded_row(rank: RankReport, last_line: bytes) -> RankRow:
     """Makes a row from a rank's entry in the report. That is all there is when no launcher can be asked."""
     if rank["stopped"]:
         state = "stopped"
@@ -29,13 +32,18 @@ def recorded_row(rank: Mapping[str, Any], last_line: bytes) -> Row:
         state = "unknown"
     else:
         state = f"exited {rank['exit_code']}"
-    step_seconds = rank.get("recent_step_seconds") or rank["step_seconds"]
+    step_seconds = rank["recent_step_seconds"] or rank["step_seconds"]
     return {
-        **{key: rank[key] for key in ("rank", "host", "gpu", "pid", "steps", "waiting_share")},
+        "rank": rank["rank"],
+        "host": rank["host"],
+        "gpu": rank["gpu"],
+        "pid": rank["pid"],
+        "steps": rank["steps"],
+        "waiting_share": rank["waiting_share"],
         "state": state,
         "steps_per_second": round(1 / step_seconds, 4) if step_seconds else None,
-        "split": rank.get("split"),
-        "lines": rank.get("lines", []),
+        "split": rank["split"],
+        "lines": rank["lines"],
         "memory": rank["peak_memory"],
         "gpu_memory": rank["peak_gpu_memory"],
         "gpu_busy": None,
@@ -45,7 +53,7 @@ def recorded_row(rank: Mapping[str, Any], last_line: bytes) -> Row:
 
 def live_rows(
     state: AttemptState, seen: Examined, last_lines: Mapping[int, bytes], debugging: Container[int]
-) -> list[Row]:
+) -> list[RankRow]:
     snapshots = state.read(seen)
     busy = {gpu["uuid"]: gpu["busy"] for gpu in seen.gpus}
     marked = {slow.rank: "slow" for slow in state.slow}
@@ -64,7 +72,8 @@ def live_rows(
             row["waiting_share"] = row["split"]["peers"]
         if facts.exit is None and (snapshot := snapshots.get(rank)):
             row["state"] = "debugging" if rank in debugging else _state(snapshot, marked.get(rank))
-            row |= {"memory": snapshot.memory, "gpu_memory": snapshot.gpu_memory}
+            row["memory"] = snapshot.memory
+            row["gpu_memory"] = snapshot.gpu_memory
             row["gpu_busy"] = busy.get(placement.device.uuid or "")
             if row["steps_per_second"] and snapshot.idle_seconds > max(5, 5 / row["steps_per_second"]):
                 row["steps_per_second"] = 0.0
@@ -96,7 +105,7 @@ def _state(snapshot: RankSnapshot, mark: str | None) -> str:
     return mark or "running"
 
 
-def rank_table(rows: list[Row], width: int, height: int | None) -> list[str]:
+def rank_table(rows: list[RankRow], width: int, height: int | None) -> list[str]:
     """The ranks' figures and last lines. Without a height, no rows are folded."""
     groups = fold(rows, height or len(rows))
     heading, *figures = table(HEADINGS, map(cells, groups))
@@ -115,17 +124,17 @@ def rank_table(rows: list[Row], width: int, height: int | None) -> list[str]:
     return [clip(each, width) for each in lines]
 
 
-def _last_line(group: Sequence[Row]) -> str:
-    text: str = next((row["last_line"] for row in group if row["last_line"]), "")
+def _last_line(group: Sequence[RankRow]) -> str:
+    text = next((row["last_line"] for row in group if row["last_line"]), "")
     return text.expandtabs(1)
 
 
-def fold(rows: Sequence[Row], most: int) -> list[list[Row]]:
+def fold(rows: Sequence[RankRow], most: int) -> list[list[RankRow]]:
     """As much detail as fits: a row for each rank, for each host and state, or for each state."""
     for keys in (("rank",), ("host", "state"), ("state",)):
-        groups: dict[object, list[Row]] = {}
+        groups: dict[object, list[RankRow]] = {}
         for row in rows:
-            groups.setdefault(tuple(row[key] for key in keys), []).append(row)
+            groups.setdefault(itemgetter(*keys)(row), []).append(row)
         if len(groups) <= most:
             break
     if keys == ("state",):  # the odd ones come first
@@ -133,27 +142,36 @@ def fold(rows: Sequence[Row], most: int) -> list[list[Row]]:
     return list(groups.values())
 
 
-def cells(group: Sequence[Row]) -> list[str | None]:
+def cells(group: Sequence[RankRow]) -> list[str | None]:
     """In the order of HEADINGS. A group shows its median pace, and its largest memory."""
 
-    def figure(key: str, pick: Callable[[list[float]], float], word: Callable[[float], str]) -> str | None:
-        values = [row[key] for row in group if row[key] is not None]
+    def figure(
+        key: _Figure, pick: Callable[[list[float]], float], word: Callable[[float], str]
+    ) -> str | None:
+        values = [value for row in group if (value := row[key]) is not None]
         return word(pick(values)) if values else None
 
     hosts = {row["host"] for row in group}
-    gpus = [row["gpu"] for row in group if row["gpu"] is not None]
-    indices = wording.spans(gpus) if all(isinstance(gpu, int) for gpu in gpus) else str(gpus[0])
     use = [figure("gpu_busy", median_high, "{:.0f}%".format), figure("gpu_memory", max, _compact)]
     return [
         who([row["rank"] for row in group]),
         _short(group[0]["host"]) if len(hosts) == 1 else f"{len(hosts)} hosts",
-        wording.clip(indices.replace(" ", ""), 7) or None,
+        wording.clip(_gpus(group), 7) or None,
         group[0]["state"],
         figure("steps_per_second", median_high, _rate),
         figure("waiting_share", median_high, "{:.0%}".format),
         figure("memory", max, _compact),
         " ".join(filter(None, use)) or None,
     ]
+
+
+def _gpus(group: Sequence[RankRow]) -> str:
+    """The GPUs' indices. If any is named by its UUID, only the first GPU is shown."""
+    gpus = [row["gpu"] for row in group if row["gpu"] is not None]
+    indices = [gpu for gpu in gpus if isinstance(gpu, int)]
+    if len(indices) < len(gpus):
+        return str(gpus[0])
+    return wording.spans(indices).replace(" ", "")
 
 
 def _rate(steps_per_second: float) -> str:

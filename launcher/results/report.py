@@ -23,10 +23,15 @@ class TimeReport(TypedDict):
     lines: list[LineReport]
 
 
-class RankReport(TimeReport):
-    """One rank of the last attempt."""
+class RankTime(TimeReport):
+    """A rank's number, and where its time goes. A report's ranks have these fields, and so have a status's."""
 
     rank: int
+
+
+class RankReport(RankTime):
+    """One rank of the last attempt."""
+
     host: str
     gpu: int | str | None
     pid: int | None

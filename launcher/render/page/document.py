@@ -13,7 +13,7 @@ from launcher.render.page.markup import Markup, joined, table, tag
 from launcher.render.page.style import STYLE
 from launcher.render.page.timeline import Mark, marks_of
 from launcher.render.tasks import task_table
-from launcher.results.report import FindingReport, HardwareReport, Report, SlowReport
+from launcher.results.report import FindingReport, HardwareReport, RankTime, Report, SlowReport
 
 _MOST_MARKS = 1000
 _MOST_FINDINGS = 20
@@ -63,7 +63,7 @@ def _findings(report: Report) -> Iterator[Markup]:
         yield tag("details", tag("summary", f"{len(rest):,} more"), *more)
 
 
-def _split(ranks: Sequence[split.Rank]) -> Iterator[Markup]:
+def _split(ranks: Sequence[RankTime]) -> Iterator[Markup]:
     if not (groups := split.alike(ranks, most=12)):
         return
     yield tag("h2", "Where the time goes")

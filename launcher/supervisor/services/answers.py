@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from launcher.results.status import RankRow
+
 Document = dict[str, Any]
 
 
@@ -45,7 +47,7 @@ class Status:
     restarts: int
     trends: Document | None = None
     """The pace and memory so far, if they were asked for."""
-    ranks: list[Document] = field(default_factory=list)
+    ranks: list[RankRow] = field(default_factory=list)
     summary: str = ""
     findings: Sequence[Mapping[str, object]] = field(default_factory=list)
 
