@@ -99,7 +99,9 @@ def _last_location(state: AttemptState, failure: Failure) -> list[str]:
 
 
 def _advice(state: AttemptState, failure: Failure) -> list[str]:
-    advice = explain(failure, state)
+    advice = []
+    if explanation := explain(failure, state):
+        advice += explanation.lines
     if any(isinstance(cause.what, Unwinding) and cause.what.rank == failure.rank for cause in state.causes):
         advice.append(
             "Its traceback was held back by destroy_process_group(), which waits for the other ranks."
