@@ -13,7 +13,6 @@ from launcher.supervisor import takeover
 from launcher.supervisor.handover import Handover
 from launcher.supervisor.services import looks
 from launcher.supervisor.services.answers import Stacks, Status
-from launcher.supervisor.workloads.workload import tasks_of
 
 _TAIL_BYTES = 300
 
@@ -63,7 +62,7 @@ class RemoteView:
         self.outline = remote_outline(run_id, replies, handover)
         self._handover = handover
         self._current = [each for each in replies if each.found.attempt == handover.attempt]
-        tasks = tasks_of(handover.spec.options, handover.plan)
+        tasks = handover.spec.options.workload_kind.tasks(handover.plan)
         self._state = state_for(handover.plan, Event(0, None, Began(handover.attempt, 0, None, tasks, {})))
         self._looks: dict[int, p.Inspected] = {}
         self._tails: dict[int, bytes] = {}

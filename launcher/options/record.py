@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from launcher.options.row import Heir, Row
 from launcher.options.table import OptionTable
+from launcher.options.workload_kinds import IndependentTasks, OneGroup, Sweep, WorkloadKind
 from launcher.planning.model import PlanOptions
 from launcher.protocol import Hello
 from launcher.spec.slurm import Allocation, SlurmJob
@@ -82,6 +83,15 @@ class Options(OptionTable):
     """After a takeover, the variables that the run's first launcher forwarded."""
 
     @functools.cached_property
+    def workload_kind(self) -> WorkloadKind:
+        """The kind of work that the run does. It is chosen only here."""
+        if self.tasks is not None:
+            return Sweep(self.tasks)
+        if self.independent:
+            return IndependentTasks()
+        return OneGroup()
+
+    @functools.cached_property
     def rules(self) -> PlanOptions:
         """The options that shape the plan."""
         return PlanOptions(
@@ -89,7 +99,8 @@ class Options(OptionTable):
             nproc_per_node=self.nproc_per_node,
             workers_per_gpu=self.workers_per_gpu,
             gpu_check=self.gpu_check,
-            independent=self.independent,
+            workers_communicate=self.workload_kind.workers_communicate,
+            isolates_workers=self.workload_kind.isolates_workers,
             bind=self.bind,
         )
 
@@ -106,7 +117,7 @@ class Options(OptionTable):
 
     @property
     def takes_gpus_as_they_free_up(self) -> bool:
-        return self.tasks is not None and not self.allow_busy_gpus
+        return self.workload_kind.takes_gpus_as_they_free_up and not self.allow_busy_gpus
 
 
 def for_looking(options: Options) -> Options:

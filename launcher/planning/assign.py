@@ -48,13 +48,13 @@ def make_plan(
         chosen, unbound = bind(hosts, inventories, chosen)
     else:
         chosen, unbound = (chosen, [])
-    if not rules.independent:
+    if rules.workers_communicate:
         chosen = _on_one_kind_of_device(chosen, inventories)
 
     workers: list[Worker] = []
     for index, (host, devices) in enumerate(zip(hosts, chosen, strict=True)):
         sharers = rules.workers_per_gpu if devices[0].is_gpu else 1
-        alone = sharers > 1 or rules.independent or any(device.is_mig for device in devices)
+        alone = sharers > 1 or rules.isolates_workers or any(device.is_mig for device in devices)
         for local_rank, device in enumerate(d for d in devices for _ in range(sharers)):
             workers.append(Worker(len(workers), local_rank, host.name, index, device, alone))
     return Plan(
@@ -143,7 +143,7 @@ def _mixed(hosts: Sequence[Host], chosen: list[list[Device]]) -> list[Mistake]:
 
 def _cautions(hosts: Sequence[Host], workers: Sequence[Worker], rules: PlanOptions) -> list[str]:
     cautions = []
-    if rules.workers_per_gpu > 1 and workers[0].device.is_gpu and not rules.independent:
+    if rules.workers_per_gpu > 1 and workers[0].device.is_gpu and rules.workers_communicate:
         cautions.append(
             f"{rules.workers_per_gpu} workers share each GPU. NCCL refuses two ranks on one device: "
             "use Gloo (Horovod on CPU tensors works too)"

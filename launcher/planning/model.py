@@ -15,7 +15,8 @@ class PlanOptions(NamedTuple):
     nproc_per_node: int | None = None
     workers_per_gpu: int = 1
     gpu_check: bool = True
-    independent: bool = False
+    workers_communicate: bool = True
+    isolates_workers: bool = False
     bind: str = "none"
 
 

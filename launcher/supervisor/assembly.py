@@ -22,10 +22,9 @@ from launcher.supervisor.handover import Handover
 from launcher.supervisor.journal import Journal
 from launcher.supervisor.owner import RunOwner
 from launcher.supervisor.services.debugger import Prompts
-from launcher.supervisor.workloads.group import Group
-from launcher.supervisor.workloads.queue import TaskQueue
+from launcher.supervisor.workloads.factory import make_workload
 from launcher.supervisor.workloads.starts import StartBuilder
-from launcher.supervisor.workloads.workload import Workload, tasks_of
+from launcher.supervisor.workloads.workload import Workload
 
 
 def assemble_attempt(
@@ -53,11 +52,7 @@ def assemble_attempt(
         plan, options, current.network.routes, shared, terminal, current.resumes, _may_restart(current)
     )
     journal = Journal(env, recorder, pool, plan, _first_event(env, current))
-    workload: Workload
-    if journal.state.settings.tasks:
-        workload = TaskQueue(context, pool, journal, starts, owner, lambda *output: relay.feed(*output))
-    else:
-        workload = Group(journal, starts)
+    workload = make_workload(context, pool, journal, starts, owner, lambda *output: relay.feed(*output))
 
     # rich draws its bars only for a terminal, and then it colours all that it prints.
     poses_as_a_terminal = console.has_live_line and all(console.is_terminal.values())
@@ -95,7 +90,7 @@ def _first_event(env: RunEnv, current: Handover) -> Event:
         current.attempt,
         options.stall_warning,
         options.stall_timeout,
-        tasks_of(options, current.plan),
+        options.workload_kind.tasks(current.plan),
         current.plan.to_json(),
         options.progress_timeout,
         retries=options.retries,

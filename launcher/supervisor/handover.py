@@ -12,7 +12,7 @@ from launcher.options.inheritance import after_takeover, for_takeover
 from launcher.options.record import Command, Options, RunSpec
 from launcher.planning.environment import Rendezvous, forwarded
 from launcher.planning.hosts import Host
-from launcher.planning.model import Device, Plan, PlanOptions, Worker
+from launcher.planning.model import Device, Plan, Worker
 from launcher.planning.network import Route
 from launcher.render.report import AttemptSummary
 from launcher.spec.text import Position
@@ -22,6 +22,7 @@ HOSTS_WITH_A_HANDOVER = 16
 """Only the first so many get one, since it grows with the job."""
 
 _LARGEST = 256 << 20
+_OPTIONS_UNDER_RULES = ("cpu", "nproc_per_node", "workers_per_gpu", "gpu_check", "independent", "bind")
 
 Secrets = dict[str, Any]
 """Variables, setup commands and tokens. They stay in the agents' memory, and are lost with the last of them."""
@@ -66,7 +67,7 @@ def pack(handover: Handover) -> tuple[bytes, Secrets]:
     hosts = (*plan.hosts, *handover.spares, *(each.host for each in handover.absent))
     secrets["setups"] = [host.settings.get("setup") for host in hosts]
     # The layout is a part of the protocol's version, since another release may take the run over.
-    options["rules"] = {name: options.pop(name) for name in PlanOptions._fields}
+    options["rules"] = {name: options.pop(name) for name in _OPTIONS_UNDER_RULES}
     if command := spec.options.command:
         options["command"] = [command.kind, command.target, command.args]
     document = {

@@ -143,7 +143,7 @@ async def take_over(
         theirs = [
             dialer_for(host, handover.spec.options) for host in (*handover.plan.hosts, *handover.spares)
         ]
-        if handover.spec.options.rules.independent and not even_if_attended:
+        if handover.spec.options.workload_kind.takeover_needs_every_agent and not even_if_attended:
             _require_every_agent(handover, await survey(theirs, p.Query(run_id)))
         query = p.Query(run_id, epoch, os.uname().nodename, wants_history=True)
         seen = await survey([*theirs, *(each.dialer for each in seen.replies)], query)

@@ -81,19 +81,12 @@ def _gpus_of_each_node(job: str) -> dict[str, int]:
 
 
 def warn_about_shown_ranks(env: RunEnv, pool: HostPool, plan: Plan) -> None:
-    """In a sweep, --show-ranks chooses among the tasks."""
     shown = env.options.show_ranks
-    tasks = env.options.tasks
-    if tasks is None:
-        kind = "rank"
-        count = plan.world_size
-    else:
-        kind = "task"
-        count = len(tasks)
+    noun, count = env.options.workload_kind.output_sources(plan)
     if shown and not any(each in shown for each in range(count)):
         env.say(
-            f"--show-ranks names no {kind} of this run, so the workers' output goes only to the logs\n"
-            f"  The highest {kind} is {count - 1}.",
+            f"--show-ranks names no {noun} of this run, so the workers' output goes only to the logs\n"
+            f"  The highest {noun} is {count - 1}.",
             "warning",
         )
 
@@ -240,7 +233,7 @@ async def find_network(env: RunEnv, pool: HostPool, plan: Plan | None) -> Networ
     """Chooses each host's address. Warns about NCCL's settings only for a plan that may use NCCL."""
     hosts = [link.host for link in pool.links]
     hellos = [link.hello for link in pool.links]
-    may_use_nccl = plan is not None and plan.uses_gpus and not env.options.rules.independent
+    may_use_nccl = plan is not None and plan.uses_gpus and env.options.workload_kind.workers_communicate
 
     def found(routes: list[network.Route], members: list[str], reached: network.Reachability) -> Network:
         warnings = []

@@ -5,8 +5,6 @@ from typing import Protocol
 
 from launcher.diagnosis.evidence import BlindSpot
 from launcher.diagnosis.watch import Watch
-from launcher.options.record import Options
-from launcher.planning.model import Plan
 
 
 class Workload(Protocol):
@@ -35,12 +33,3 @@ class Workload(Protocol):
 
     def logs_of(self, source: int) -> list[str]:
         """The files to which that worker's or task's output goes."""
-
-
-def tasks_of(options: Options, plan: Plan) -> list[list[str]]:
-    """Each task's arguments: those of --each, or none for each worker with --independent. A group has no tasks."""
-    if options.tasks:
-        return [list(args) for args in options.tasks]
-    if options.rules.independent:
-        return [[] for _ in plan.workers]
-    return []

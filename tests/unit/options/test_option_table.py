@@ -208,7 +208,7 @@ def test_a_task_inherits_how_to_run_but_is_no_sweep_itself():
     sweep = from_words("--each=file--each", "--gpus-per-task=2", "--retries=1", "--name=all", "--grace=7")
     task = inheritance.for_task(sweep)
     assert (task.grace, task.command) == (7, sweep.command)
-    assert (task.tasks, task.rules.independent, task.retries, task.name) == (None, False, 0, None)
+    assert (task.tasks, task.independent, task.retries, task.name) == (None, False, 0, None)
 
 
 def test_a_retry_gets_no_secret_from_the_record():
