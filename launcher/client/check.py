@@ -13,6 +13,7 @@ from launcher.errors import EXIT_REFUSED, EXIT_UNREACHABLE, LaunchError
 from launcher.hosts.env import RunEnv, Say
 from launcher.hosts.link import Link
 from launcher.hosts.pool import HostPool
+from launcher.hosts.syncing import SyncSender, prepare_sync
 from launcher.options.record import Command, Options
 from launcher.output.console import STDOUT
 from launcher.planning import busy, speed
@@ -70,26 +71,31 @@ def check_hosts(options: Options, hosts: list[Host], say: Say, with_speed: bool 
 async def _examine(options: Options, hosts: list[Host], checkup: Checkup, say: Say) -> Plan | None:
     env = RunEnv.for_a_look("check", options, say)
     pool = HostPool(env)
-    everyone = pool.links = [pool.new_link(index, host, len(hosts) > 1) for index, host in enumerate(hosts)]
+    everyone = [pool.new_link(index, host, len(hosts) > 1) for index, host in enumerate(hosts)]
+    sync_sender = None
     try:
-        await pool.pack()
-        checkup.hosts = await asyncio.gather(*(_survey(pool, link, checkup) for link in everyone))
+        sync_sender = await prepare_sync(env, hosts)
+        checkup.hosts = await asyncio.gather(
+            *(_survey(pool, link, sync_sender, checkup) for link in everyone)
+        )
         reached = [facts for facts in checkup.hosts if facts["reachable"]]
         plan = None
-        pool.links = [link for link in everyone if not link.host.spare]
+        pool.arrange([link for link in everyone if not link.host.spare])
         if all(checkup.hosts[link.index]["reachable"] for link in pool.links):
             plan = await _plan_and_test_network(env, pool, checkup)
         checkup.problems += find_problems(reached, uses_gpus=bool(plan and plan.uses_gpus))
         return plan
     finally:
         await pool.close()
+        if sync_sender:
+            sync_sender.close()
 
 
-async def _survey(pool: HostPool, link: Link, checkup: Checkup) -> HostFacts:
+async def _survey(pool: HostPool, link: Link, sync_sender: SyncSender | None, checkup: Checkup) -> HostFacts:
     name = link.host.label
     level = "warning" if link.host.spare else "error"
     try:
-        await pool.open_link(link)
+        await pool.open_link(link, sync_sender)
         surveyed = await link.ask(p.Survey(), p.Surveyed)
         inventory = await link.ask(p.TakeInventory(), p.Inventory)
     except HostError as error:

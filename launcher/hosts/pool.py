@@ -19,7 +19,7 @@ from launcher.hosts.link import Link
 from launcher.hosts.listener import HostListener
 from launcher.hosts.oneshot import QueryReply
 from launcher.hosts.start_output import StartOutput
-from launcher.hosts.syncing import SyncSender, select_files
+from launcher.hosts.syncing import SyncSender
 from launcher.options.record import Options, for_looking
 from launcher.planning.hosts import Host
 from launcher.transport.dialer import Dialer
@@ -71,9 +71,6 @@ class HostPool:
         self.links: list[Link] = []
         """One for each host of the plan, in its order."""
         self.credentials = credentials or Credentials()
-        self.sync_sender: SyncSender | None = None
-        self.faulty_gpus: dict[str, p.Trouble] = {}
-        """By UUID, those that later plans leave out."""
         self._env = env
         self._listener = listener or HostListener(env.say)
         self._connector = connector or Connector()
@@ -102,10 +99,9 @@ class HostPool:
         self._changed.set()
         self._changed.clear()
 
-    async def connect(self, hosts: Sequence[Host]) -> None:
+    async def connect(self, hosts: Sequence[Host], sync_sender: SyncSender | None = None) -> None:
         self.links = [self.new_link(index, host, len(hosts) > 1) for index, host in enumerate(hosts)]
-        await self.pack()
-        await self.open(self.links)
+        await self.open(self.links, sync_sender)
 
     def for_gpu_search(self) -> "HostPool":
         """A pool for agents of the same run that only look at GPUs and hold them."""
@@ -120,23 +116,10 @@ class HostPool:
         for index, link in enumerate(links):
             link.index = index
 
-    async def pack(self) -> None:
-        """Reads the working folder, for --sync."""
-        if not self._env.options.sync:
-            return
-        if fixed := [link.host.label for link in self.links if "workdir" in link.host.settings]:
-            remedy = "Remove workdir=. To choose where the copies are kept, use --sync-dir."
-            raise Refused(f"--sync runs in a copy of this folder, but {fixed[0]} has workdir=\n  {remedy}")
-        selection = await in_thread(lambda: select_files(self._env.options))
-        self._env.say(selection.describe(), "")
-        self.sync_sender = await in_thread(
-            lambda: SyncSender(selection, self._env.options, self._env.run_id, self._env.started)
-        )
-
-    async def open_link(self, link: Link) -> None:
-        if self.sync_sender is None:
+    async def open_link(self, link: Link, sync_sender: SyncSender | None = None) -> None:
+        if sync_sender is None:
             return await link.open(link.request.lease)
-        async with self.sync_sender.deliver(link.dialer) as lease:
+        async with sync_sender.deliver(link.dialer) as lease:
             await link.open(lease)
 
     def new_link(
@@ -173,15 +156,18 @@ class HostPool:
             self._tick()
         return link
 
-    async def open(self, links: Sequence[Link]) -> None:
-        """Starts an agent for each link, or raises one error for all the hosts that fail."""
+    async def open(self, links: Sequence[Link], sync_sender: SyncSender | None) -> None:
+        """Starts an agent for each link, or raises one error for all the hosts that fail.
+
+        With a `sync_sender`, each host first gets the working folder.
+        """
         has_failed = asyncio.Event()
         waiting: dict[Link, asyncio.Task[None]] = {}
         given_up: set[Link] = set()
 
         async def log_in(link: Link) -> None:
             async with self._logins:
-                await self.open_link(link)
+                await self.open_link(link, sync_sender)
             if problems := link.hello.problems:
                 raise HostError(
                     "\n".join(what for what, _ in problems), " ".join(r for _, r in problems), reached=True
@@ -215,32 +201,23 @@ class HostPool:
             while True:
                 await asyncio.sleep(pause)
                 pause = min(pause * 2.5, 60)
-                self._env.say(self._progress_note(list(waiting), len(links)), "")
+                self._env.say(
+                    _progress_note(list(waiting), len(links), is_copying=sync_sender is not None), ""
+                )
 
         self._start_output.forget()
         watches = [asyncio.create_task(each) for each in (show_progress(), give_up_slow_starts())]
         try:
-            if self.sync_sender:
-                await in_thread(self.sync_sender.refresh)
+            if sync_sender:
+                await in_thread(sync_sender.refresh)
             await self.on_each(open_one, links)
         finally:
             for watch in watches:
                 watch.cancel()
             self._start_output.show()
-            if self.sync_sender:
-                for text, level in self.sync_sender.take_news():
+            if sync_sender:
+                for text, level in sync_sender.take_news():
                     self._env.say(text, level)
-
-    def _progress_note(self, waiting: list[Link], total: int) -> str:
-        if self.sync_sender:
-            doing = "connecting or copying"
-        else:
-            doing = "connecting"
-        hosts = wording.some([link.host.label for link in waiting])
-        note = f"still {doing} to {hosts} ({total - len(waiting)} of {total} ready)"
-        if awaited := sorted({link.dialer.awaited for link in waiting} - {""}):
-            note += f": waiting for {' and '.join(awaited)}"
-        return note
 
     async def on_each(
         self, action: Callable[[Link], Awaitable[T]], links: Sequence[Link] | None = None
@@ -267,8 +244,6 @@ class HostPool:
             self._guard.release()
             if self._timer:
                 self._timer.cancel()
-            if self.sync_sender:
-                self.sync_sender.close()
 
     def let_go(self) -> None:
         """Leaves the hosts to another launcher. Agents that have no workers yet leave by themselves."""
@@ -310,6 +285,18 @@ class HostPool:
             if link.state in ALIVE:
                 link.check()
         self.wake()
+
+
+def _progress_note(waiting: list[Link], total: int, is_copying: bool) -> str:
+    if is_copying:
+        doing = "connecting or copying"
+    else:
+        doing = "connecting"
+    hosts = wording.some([link.host.label for link in waiting])
+    note = f"still {doing} to {hosts} ({total - len(waiting)} of {total} ready)"
+    if awaited := sorted({link.dialer.awaited for link in waiting} - {""}):
+        note += f": waiting for {' and '.join(awaited)}"
+    return note
 
 
 def hosts_error(failures: Sequence[tuple[Host, HostError]], what: str = "cannot take part") -> LaunchError:

@@ -2,13 +2,16 @@
 
 import contextlib
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 from launcher import protocol as p
 from launcher import wording
+from launcher.common.threads import in_thread
 from launcher.errors import Refused
+from launcher.hosts.env import RunEnv
 from launcher.hosts.remote_files import connect
 from launcher.options.record import Options
+from launcher.planning.hosts import Host
 from launcher.record.folder import runs_dir
 from launcher.record.runs import all_runs
 from launcher.transfer.fetched import FetchedFiles
@@ -115,6 +118,18 @@ class SyncSender:
         for text in _remarks(synced):
             self._remarks.setdefault(text, []).append(host)
         return synced
+
+
+async def prepare_sync(env: RunEnv, hosts: Sequence[Host]) -> SyncSender | None:
+    """Reads the working folder, if there is --sync. The caller closes the sender."""
+    if not env.options.sync:
+        return None
+    if fixed := [host.label for host in hosts if "workdir" in host.settings]:
+        remedy = "Remove workdir=. To choose where the copies are kept, use --sync-dir."
+        raise Refused(f"--sync runs in a copy of this folder, but {fixed[0]} has workdir=\n  {remedy}")
+    selection = await in_thread(lambda: select_files(env.options))
+    env.say(selection.describe(), "")
+    return await in_thread(lambda: SyncSender(selection, env.options, env.run_id, env.started))
 
 
 def _remarks(synced: p.Synced) -> list[str]:

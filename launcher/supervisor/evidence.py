@@ -12,11 +12,13 @@ from launcher.diagnosis.failure.causes import EVIDENCE_WAIT, failures, is_worth_
 from launcher.diagnosis.failure.clues import LAUNCHER, questions_about
 from launcher.hosts.env import RunEnv
 from launcher.hosts.inspection import FULL_LOOK
-from launcher.hosts.pool import HostPool
+from launcher.hosts.syncing import SyncSender
 from launcher.supervisor.attempt import Attempt
 
 
-async def gather_evidence(env: RunEnv, attempt: Attempt, pool: HostPool, master_port: int) -> None:
+async def gather_evidence(
+    env: RunEnv, attempt: Attempt, sync_sender: SyncSender | None, master_port: int
+) -> None:
     """Notes a look at every rank, and the hosts' answers about the first error, if a worker failed."""
 
     def questions() -> dict[str, Any]:
@@ -28,7 +30,9 @@ async def gather_evidence(env: RunEnv, attempt: Attempt, pool: HostPool, master_
         if not asked:
             return []
         request = p.Inspect(activity=False, operations=False, module="", questions=asked)
-        seen, own = await asyncio.gather(attempt.look(request), _own_clues(env, asked, pool, master_port))
+        seen, own = await asyncio.gather(
+            attempt.look(request), _own_clues(env, asked, sync_sender, master_port)
+        )
         return [*seen.clues, (LAUNCHER, own)]
 
     state = attempt.state
@@ -61,13 +65,13 @@ async def _await_the_culprits_exit(env: RunEnv, attempt: Attempt) -> None:
 
 
 async def _own_clues(
-    env: RunEnv, questions: dict[str, Any], pool: HostPool, master_port: int
+    env: RunEnv, questions: dict[str, Any], sync_sender: SyncSender | None, master_port: int
 ) -> dict[str, Any]:
     """What the launching machine adds to the hosts' answers, in the fields of `diagnosis.failure.clues.Clues`."""
     paths = questions.get("files", [])
     files = (await in_thread(lambda: look_up({"files": paths}))).get("files", [])
-    if pool.sync_sender:
+    if sync_sender:
         for file in files:
-            file["left_out"] = pool.sync_sender.selection.why_left_out(file["path"])
-            file["ignored_as"] = pool.sync_sender.selection.ignored_as(file["path"])
+            file["left_out"] = sync_sender.selection.why_left_out(file["path"])
+            file["ignored_as"] = sync_sender.selection.ignored_as(file["path"])
     return {"rank": questions["rank"], "run": env.run_id, "master_port": master_port, "files": files}

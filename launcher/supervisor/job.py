@@ -134,7 +134,7 @@ class Job:
 
     async def dismiss_agents(self) -> None:
         """For a job whose `run` has raised an exception."""
-        await self._supervisor.pool.close()
+        await self._supervisor.dismiss_agents()
 
     def on_started(self) -> None:
         self.started.set()

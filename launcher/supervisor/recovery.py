@@ -16,6 +16,7 @@ from launcher.hosts.env import RunEnv
 from launcher.hosts.host_state import HostState
 from launcher.hosts.link import Link
 from launcher.hosts.pool import HostPool
+from launcher.hosts.syncing import SyncSender
 from launcher.planning.assign import missing_gpus, shortage
 from launcher.planning.health import without
 from launcher.planning.hosts import Host
@@ -28,15 +29,27 @@ _RETRY_PAUSE = 1.0
 
 
 class Recovery:
-    """Lasts from the end of one attempt to the start of the next. Takes from `spares` those that it uses."""
+    """Lasts from the end of one attempt to the start of the next.
+
+    It takes from `spares` those that it uses, and adds to `faulty_gpus` those that later plans must leave out.
+    """
 
     def __init__(
-        self, env: RunEnv, pool: HostPool, attempt: Attempt, spares: list[Host], absent: AbsentHosts
+        self,
+        env: RunEnv,
+        pool: HostPool,
+        attempt: Attempt,
+        spares: list[Host],
+        absent: AbsentHosts,
+        faulty_gpus: dict[str, p.Trouble],
+        sync_sender: SyncSender | None,
     ) -> None:
         self._env = env
         self._pool = pool
         self._attempt = attempt
         self._spares = spares
+        self._faulty_gpus = faulty_gpus
+        self._sync_sender = sync_sender
         self._options = env.options
         self._said: set[str] = set()
         self._setbacks = 0
@@ -225,7 +238,7 @@ class Recovery:
         kept = [link for link in self._remaining if link.host == plan.hosts[link.index]]
         moved = False
         for link, inventory in zip(kept, await pool.on_each(inventory_of, kept), strict=True):
-            moved |= await self._move_off_gpus(link, without(inventory, pool.faulty_gpus))
+            moved |= await self._move_off_gpus(link, without(inventory, self._faulty_gpus))
         return moved
 
     async def _move_off_gpus(self, link: Link, inventory: p.Inventory) -> bool:
@@ -243,7 +256,7 @@ class Recovery:
         if not missing_gpus(workers, sound):
             return False
         if not shortage(link.host, workers, sound, rules) or await self._use_spare(old) or self._drop(old):
-            self._pool.faulty_gpus |= faults
+            self._faulty_gpus.update(faults)
             return True
         is_any_lost = bool(missing_gpus(workers, inventory))
         if is_any_lost and (problem := shortage(link.host, workers, inventory, rules)):
@@ -311,7 +324,7 @@ class Recovery:
         has_peers = len(self._current_links) > 1 or self._options.min_workers is not None
         link = self._pool.new_link(host_index, host, has_peers, lease=lease)
         try:
-            await self._pool.open([link])
+            await self._pool.open([link], self._sync_sender)
         except LaunchError as error:
             self._say_once(str(error), "warning")
             await link.close(1)

@@ -20,6 +20,7 @@ from launcher.hosts.link import Link
 from launcher.hosts.listener import HostListener
 from launcher.hosts.oneshot import QueryReply
 from launcher.hosts.pool import Connector, Credentials, HostPool
+from launcher.hosts.syncing import SyncSender, prepare_sync
 from launcher.options.record import RunSpec
 from launcher.planning.assign import check_size
 from launcher.planning.environment import Rendezvous
@@ -79,6 +80,9 @@ class Supervisor(HostListener):
         self._announcer = context.announcer
         self._used: list[Host] = []
         self._spares: list[Host] = []
+        self._faulty_gpus: dict[str, p.Trouble] = {}
+        """By UUID, those that later plans leave out."""
+        self._sync_sender: SyncSender | None = None
         self._plan: Plan
         self._network: preflight.Network
         self._rendezvous: Rendezvous
@@ -129,9 +133,17 @@ class Supervisor(HostListener):
             await self._absent.close()
             if self._sharing:
                 await self._sharing.close()
-            await self.pool.close()
+            await self.dismiss_agents()
         assert self._conclusion
         return self._conclusion
+
+    async def dismiss_agents(self) -> None:
+        """Also closes the files of --sync, since no host will need them again."""
+        try:
+            await self.pool.close()
+        finally:
+            if self._sync_sender:
+                self._sync_sender.close()
 
     def interrupt(self, cause: Interrupted, hurry: bool) -> None:
         self.stop = self.stop or cause
@@ -222,19 +234,23 @@ class Supervisor(HostListener):
             self._announcer.say(NO_PROBE, "warning")
         if self._options.gpus is None:
             self._note_hosts(hosts)
-            await self.pool.connect(hosts)
+            await self._start_agents(hosts)
         else:
             async with free_gpus(self._env, self.pool, hosts, self._owner.on_waiting) as hosts:
                 self._owner.on_waiting(False)
-                await self.pool.connect(hosts)
+                await self._start_agents(hosts)
                 await take_over_claims(self.pool)
         self._note_hosts(hosts)  # with the folders that --sync has chosen
+
+    async def _start_agents(self, hosts: list[Host]) -> None:
+        self._sync_sender = await prepare_sync(self._env, hosts)
+        await self.pool.connect(hosts, self._sync_sender)
 
     def _note_hosts(self, hosts: list[Host]) -> None:
         known = {host.label for host in self._used}
         self._used += [host for host in hosts if host.label not in known]
-        if self.pool.sync_sender:
-            self.synced = dict(sorted(self.pool.sync_sender.folders.items()))
+        if self._sync_sender:
+            self.synced = dict(sorted(self._sync_sender.folders.items()))
         self._owner.on_hosts(self._used)
 
     def _note_folders(self, hellos: Iterable[p.Hello]) -> None:
@@ -253,7 +269,7 @@ class Supervisor(HostListener):
             self._note_hosts([link.host for link in pool.links])
             await self._make_plan()
         if self._sharing:
-            await self._sharing.prepare(len(self.earlier) + bool(self.attempt))
+            await self._sharing.prepare(len(self.earlier) + bool(self.attempt), self._sync_sender)
         self._resumes = await self._should_resume()
         self._rendezvous = await preflight.reserve_ports(self._env, pool, self._plan, self._network)
         if self.attempt:  # an agent that left meanwhile must not cost a restart
@@ -283,7 +299,7 @@ class Supervisor(HostListener):
         preflight.warn_about_hosts(self._env, pool)
         if command and command.call:
             await preflight.deliver_function(command.call, pool)
-        plan = await preflight.plan_and_claim(self._env, pool)
+        plan = await preflight.plan_and_claim(self._env, pool, self._faulty_gpus)
         if (least := self._options.min_workers) and plan.world_size < least:
             few = f"the hosts would run {wording.count(plan.world_size, 'worker')}, fewer than --min-workers {least}"
             raise Refused(f"{few}\n  Lower it, or list more hosts.")
@@ -361,10 +377,11 @@ class Supervisor(HostListener):
         self.earlier = current.earlier
         self.synced = current.synced
         self._absent.add(current.absent)
-        pool.links = [
+        links = [
             pool.new_link(index, host, len(current.agents) > 1, entry.agent, entry.sync_lease)
             for index, (host, entry) in enumerate(zip(current.plan.hosts, current.agents, strict=True))
         ]
+        pool.arrange(links)
         self._planned_for = list(pool.links)
         self._note_folders(each.hello for each in current.agents)
         self._note_hosts(list(current.plan.hosts))
@@ -394,7 +411,9 @@ class Supervisor(HostListener):
             await self._sharing.note_end(has_failed=bool(self._current.state.causes))
         with self._current.diagnosing():
             if self._current.state.causes:
-                await gather_evidence(self._env, self._current, self.pool, self._rendezvous.master_port)
+                await gather_evidence(
+                    self._env, self._current, self._sync_sender, self._rendezvous.master_port
+                )
             else:
                 self._current.announce_last_findings()
 
@@ -423,7 +442,9 @@ class Supervisor(HostListener):
         self._announcer.say_verdict(conclusion)
         self._announcer.say(restart)
         self._context.notifier.tell("restart", f"{restart}: {conclusion.summary}", verdict.culprits)
-        self._recovery = Recovery(self._env, self.pool, attempt, self._spares, self._absent)
+        self._recovery = Recovery(
+            self._env, self.pool, attempt, self._spares, self._absent, self._faulty_gpus, self._sync_sender
+        )
         return Trigger.RESTART
 
     def _objection_after_takeover(self) -> str:

@@ -7,7 +7,7 @@ import random
 import shlex
 import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -65,7 +65,7 @@ def noting_device_order(plan: Plan, orders: Sequence[str], options: Options) -> 
 async def take_inventories(env: RunEnv, pool: HostPool) -> list[p.Inventory]:
     if env.options.rules.cpu or not env.options.rules.gpu_check:
         return [p.Inventory([], link.hello.machine) for link in pool.links]
-    return [without(each, pool.faulty_gpus) for each in await pool.on_each(take_inventory)]
+    return await pool.on_each(take_inventory)
 
 
 async def take_inventory(link: Link) -> p.Inventory:
@@ -172,12 +172,13 @@ async def deliver_function(call: bytes, pool: HostPool) -> None:
     await pool.on_each(deliver)
 
 
-async def plan_and_claim(env: RunEnv, pool: HostPool) -> Plan:
+async def plan_and_claim(env: RunEnv, pool: HostPool, faulty_gpus: Mapping[str, p.Trouble]) -> Plan:
+    """The plan leaves out `faulty_gpus`, which are given by UUID."""
     options = env.options
     races = 0
     announced: list[str] = []
     while True:
-        inventories = await take_inventories(env, pool)
+        inventories = [without(each, faulty_gpus) for each in await take_inventories(env, pool)]
         plan = plan_for(env, pool, inventories)
         is_patient = options.takes_gpus_as_they_free_up and plan.workers[0].device.uuid is not None
         if options.is_task or (is_patient and options.wait_for_gpus):

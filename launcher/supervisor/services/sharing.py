@@ -19,6 +19,7 @@ from launcher.hosts.host_state import HostState
 from launcher.hosts.link import Link
 from launcher.hosts.pool import HostPool, hosts_error
 from launcher.hosts.remote_files import open_files
+from launcher.hosts.syncing import SyncSender
 from launcher.record.runs import Run, all_runs
 from launcher.supervisor.services.notifier import Notifier
 from launcher.transfer.host.listing import folder_id
@@ -57,11 +58,11 @@ class RunSharing:
         """On the clock that goes on while this machine sleeps."""
         self._was_watched = True
 
-    async def prepare(self, attempt: int) -> None:
+    async def prepare(self, attempt: int, sync_sender: SyncSender | None) -> None:
         """Gives every host the files, before an attempt."""
         await self._stop()
         self._refuse_a_copy_of_itself()
-        sharing = await self._open()
+        sharing = await self._open(sync_sender)
         with self._as_launch_errors():
             await sharing.prepare(self._present_hosts(), attempt)
 
@@ -110,7 +111,7 @@ class RunSharing:
         await sharing.keep()
 
     async def _follow(self, adopted_attempt: int | None) -> None:
-        sharing = await self._open()
+        sharing = await self._open(sync_sender=None)  # it is open already, except after a takeover
         clock = self._env.clock
         pause = _LOOK_INTERVAL
         began = rested = clock.now()
@@ -162,14 +163,14 @@ class RunSharing:
         for task in (self._following, self._keeping, self._ending):
             await _cancel(task)
 
-    async def _open(self) -> Sharing:
+    async def _open(self, sync_sender: SyncSender | None) -> Sharing:
         if self._sharing is None:
             series = await in_thread(self._store.load)
-            launch = await in_thread(self._describe_launch)
+            launch = await in_thread(lambda: self._describe_launch(sync_sender))
             self._sharing = self._sharing or Sharing(launch, self._store, series, self._say)
         return self._sharing
 
-    def _describe_launch(self) -> Launch:
+    def _describe_launch(self, sync_sender: SyncSender | None) -> Launch:
         pool = self._pool
         options = self._env.options
         origin = options.origin
@@ -177,8 +178,8 @@ class RunSharing:
         unattended = {run for link in pool.links for run in link.hello.unattended}
         runs = [run for run in all_runs() if run.about.origin == origin and run.id != self._env.run_id]
         synced = None
-        if pool.sync_sender:
-            synced = synced_among(pool.sync_sender.entries, patterns)
+        if sync_sender:
+            synced = synced_among(sync_sender.entries, patterns)
         own_folder = ""
         with debuglog.suppress(OSError):
             own_folder = folder_id(os.getcwd())
