@@ -11,7 +11,7 @@ from launcher.spec.inline import InlineHosts
 from launcher.spec.resources import parse_resources
 from launcher.spec.schedulers import from_torques_gpu_file, is_torques_gpu_file
 from launcher.spec.text import read_text, refuse_if_any
-from launcher.transport.dialer import ConnectOptions, Dialer
+from launcher.transport.dialer import ConnectOptions, Dialer, ShowOutput
 from launcher.transport.here import current_folder, default_python
 from launcher.transport.script import Startup
 
@@ -37,7 +37,7 @@ def parse_hosts(text: str, file: str) -> list[Host]:
     return hosts
 
 
-def make_dialer(host: Host, options: Options) -> Dialer:
+def make_dialer(host: Host, options: Options, show_output: ShowOutput | None = None) -> Dialer:
     access = options.access
     inherits = access.transport_for(host).inherits_environment and not access.wrap
     python = chosen_python(host, options)
@@ -57,7 +57,7 @@ def make_dialer(host: Host, options: Options) -> Dialer:
         any_python=bool(access.wrap) and not python,  # a container seldom has the launcher's
         patience=max(options.peer_timeout, 10),
     )
-    return Dialer(access, host, startup)
+    return Dialer(access, host, startup, show_output)
 
 
 def pinned(options: Options) -> Options:

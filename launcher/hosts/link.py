@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import NamedTuple, Protocol, TypeVar
 
 from launcher import protocol as p
@@ -61,7 +61,7 @@ class Link:
         self.lost_at = 0.0
         self.is_reached = True
         """False after a takeover, until this host has been reached."""
-        self.spy_transfer: asyncio.Task[None] | None = None
+        self._spy_transfer: asyncio.Task[None] | None = None
         """The sending of py-spy to this host, which may outlast an attempt."""
         self._clock = clock
         self._owner = owner
@@ -170,6 +170,15 @@ class Link:
             self._fail_requests(lambda _: True)
         return answer
 
+    @property
+    def is_receiving_spy(self) -> bool:
+        return self._spy_transfer is not None and not self._spy_transfer.done()
+
+    def start_spy_transfer(self, transfer: Coroutine[None, None, None]) -> "asyncio.Task[None]":
+        """Runs it in the background, until it ends or the link hangs up."""
+        self._spy_transfer = asyncio.create_task(transfer)
+        return self._spy_transfer
+
     def check(self) -> None:
         """Notices silence and overdue answers. To be called several times a second."""
         now = self._clock.now()
@@ -231,7 +240,7 @@ class Link:
         elif action is Action.FAIL_REQUESTS:
             self._fail_requests(lambda _: True)
         elif action is Action.HANG_UP:
-            for task in (self._redial, self.spy_transfer):
+            for task in (self._redial, self._spy_transfer):
                 if task and task is not asyncio.current_task():
                     task.cancel()
             if self._stream:

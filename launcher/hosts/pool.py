@@ -22,7 +22,7 @@ from launcher.hosts.start_output import StartOutput
 from launcher.hosts.syncing import SyncSender
 from launcher.options.record import Options, for_looking
 from launcher.planning.hosts import Host
-from launcher.transport.dialer import Dialer
+from launcher.transport.dialer import Dialer, ShowOutput
 from launcher.transport.stream import HostError
 
 T = TypeVar("T")
@@ -54,7 +54,7 @@ class Credentials:
 class Connector:
     """How a pool reaches its hosts. The simulation has its own."""
 
-    dialer_for: Callable[[Host, Options], Dialer] = make_dialer
+    dialer_for: Callable[[Host, Options, ShowOutput | None], Dialer] = make_dialer
     make_guard: Callable[[], Guard] = Guard
 
 
@@ -83,8 +83,8 @@ class HostPool:
         self._timer: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
 
-    def dialer_for(self, host: Host) -> Dialer:
-        return self._connector.dialer_for(host, self._env.options)
+    def dialer_for(self, host: Host, show_output: ShowOutput | None = None) -> Dialer:
+        return self._connector.dialer_for(host, self._env.options, show_output)
 
     @property
     def hears_nobody(self) -> bool:
@@ -148,8 +148,7 @@ class HostPool:
             verbose=self._env.options.verbose,
             lease=lease,
         )
-        dialer = self.dialer_for(host)
-        dialer.show_output = lambda lines: self._start_output.add(host.label, lines)
+        dialer = self.dialer_for(host, lambda lines: self._start_output.add(host.label, lines))
         link = Link(dialer, index, request, self._env.clock, self)
         self._every_link.append(link)
         if self._timer is None:

@@ -40,10 +40,8 @@ class SpySender:
 
     async def send(self, links: Sequence[Link], patience: float) -> bool:
         """Returns whether a host has got it within that time. The rest get it later, and are not waited for again."""
-        new = [link for link in links if link.spy_transfer is None or link.spy_transfer.done()]
-        transfers = [asyncio.create_task(self._transfer(link)) for link in new]
-        for link, transfer in zip(new, transfers, strict=True):
-            link.spy_transfer = transfer
+        new = [link for link in links if not link.is_receiving_spy]
+        transfers = [link.start_spy_transfer(self._transfer(link)) for link in new]
         return bool(transfers and (await asyncio.wait(transfers, timeout=patience))[0])
 
     @property

@@ -87,7 +87,7 @@ class SyncSender:
                     raise
                 remedy = "Free some space there, or choose another folder with --sync-dir."
                 raise HostError(f"cannot copy the folder: {error}", remedy, reached=True) from None
-            dialer.startup = dialer.startup._replace(workdir=synced.folder)
+            dialer.use_workdir(synced.folder)
             yield synced.lease
 
     def take_news(self) -> list[tuple[str, str]]:

@@ -42,7 +42,7 @@ class Relay:
         tracebacks: TracebackFilter | None = None,
         lost_store: LostStoreFilter | None = None,
     ) -> None:
-        self._tracebacks = tracebacks
+        self.tracebacks = tracebacks
         self._lost_store = lost_store
         self._last_lines: dict[int, bytes] = {}
         self._console = console
@@ -77,8 +77,8 @@ class Relay:
         if self._lost_store:
             for rank, lines in self._lost_store.due(now):
                 self._show((rank, STDERR), lines)
-        if self._tracebacks:
-            for rank, lines in self._tracebacks.due(now):
+        if self.tracebacks:
+            for rank, lines in self.tracebacks.due(now):
                 self._write((rank, STDERR), lines)
         if now >= self._settles_at:
             self._settles_at = now + _SETTLING_TIME
@@ -125,8 +125,8 @@ class Relay:
         if self._lost_store:
             for rank, lines in self._lost_store.finish():
                 self._show((rank, STDERR), lines)
-        if self._tracebacks:
-            for rank, lines in self._tracebacks.finish():
+        if self.tracebacks:
+            for rank, lines in self.tracebacks.finish():
                 self._write((rank, STDERR), lines)
 
     def _is_shown(self, rank: int) -> bool:
@@ -147,10 +147,10 @@ class Relay:
 
     def _show(self, source: Source, lines: bytes) -> None:
         rank, stream = source
-        if self._tracebacks and stream == STDERR:
-            lines = self._tracebacks.take(rank, lines)
-        elif self._tracebacks and self._console.is_terminal[stream]:
-            self._write((rank, STDERR), self._tracebacks.note_stdout(rank, lines))
+        if self.tracebacks and stream == STDERR:
+            lines = self.tracebacks.take(rank, lines)
+        elif self.tracebacks and self._console.is_terminal[stream]:
+            self._write((rank, STDERR), self.tracebacks.note_stdout(rank, lines))
         self._write(source, lines)
 
     def _write(self, source: Source, lines: bytes) -> None:

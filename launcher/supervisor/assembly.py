@@ -77,7 +77,6 @@ def assemble_attempt(
         terminal |= {"COLUMNS": str(console.width() - len(relay.tag(0))), "LINES": "24"}
     if poses_as_a_terminal:
         terminal["TTY_COMPATIBLE"] = "1"
-    announcer.tracebacks = tracebacks
     announcer.tag_for(workload.sources)
     send_begin = _begin_sender(env, pool, current, mesh_token, journal.state.status_interval, workload)
     attempt = Attempt(context, pool, journal, workload, relay, prompts, told, send_begin, owner.on_started)

@@ -61,8 +61,6 @@ class Attempt:
         self.prompts = prompts
         self.results: dict[int, bytearray] = {}
         self.is_interrupted = False
-        self.is_profiled = False
-        """A profile holds the workers up, and that is no finding."""
         self.workload = workload
         self.watchdog = workload.watch(told)
         self.presence = Presence(context.env, pool, self.state, workload.fails_as_one, self.note)
@@ -77,6 +75,7 @@ class Attempt:
         self._suspended: dict[Link, float] = {}
         self._hurried: float | None = None
         self._is_on_notice = False
+        self._is_profiled = False
         self._handlers: dict[Link, int] = {}
         self._has_told_fault = self._has_earlier_cause = False
 
@@ -158,6 +157,15 @@ class Attempt:
 
     async def look(self, request: p.Inspect = FULL_LOOK) -> Examined:
         return await self._inspector.look(self.links, request)
+
+    @contextlib.contextmanager
+    def being_profiled(self) -> Iterator[None]:
+        """Pauses the watchdog. A profile holds the workers up, and that is no finding."""
+        self._is_profiled = True
+        try:
+            yield
+        finally:
+            self._is_profiled = False
 
     def is_failing(self) -> bool:
         """Whether a worker's failure is ending the attempt."""
@@ -297,7 +305,7 @@ class Attempt:
         if self._is_decided():
             return
         self._history.tick(self._env.elapsed, self.state)
-        if self.prompts.ranks or self.is_profiled:
+        if self.prompts.ranks or self._is_profiled:
             return self.watchdog.pause_detection(self.now())
         self._announce(self.watchdog.tick(self.now()))
         if self.watchdog.wants_a_look(self.now()):

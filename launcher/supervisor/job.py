@@ -11,6 +11,7 @@ from launcher.diagnosis.judge import judge
 from launcher.errors import EXIT_TIME_LIMIT
 from launcher.options.record import Options
 from launcher.output.console import Console
+from launcher.output.tracebacks import TracebackFilter
 from launcher.planning.hosts import Host
 from launcher.render.conclusion import Conclusion
 from launcher.render.endings import RUNNING
@@ -84,6 +85,13 @@ class Job:
             return {}
         return self._supervisor.attempt.results
 
+    @property
+    def _tracebacks(self) -> TracebackFilter | None:
+        """The latest attempt's, on a terminal."""
+        if not self._supervisor.attempt:
+            return None
+        return self._supervisor.attempt.relay.tracebacks
+
     async def run(self, only_to_stop: bool = False, hurry: bool = False) -> Report:
         """Supervises the run to its end, and returns the report."""
         supervisor = self._supervisor
@@ -113,7 +121,7 @@ class Job:
             conclusion = conclusion.with_lines(hint) if hint else conclusion
         report = self._report(conclusion)
         await self.announcer.conclude(
-            conclusion, report, lambda: supervisor.stop is not None, self._notifier.close
+            conclusion, report, self._tracebacks, lambda: supervisor.stop is not None, self._notifier.close
         )
         if options.verbose:  # never a task's, whose sweep logs on
             debuglog.show_with(None)
@@ -185,7 +193,7 @@ class Job:
                 "The workers were still running when Slurm's KillWait ran out."
             )
             self._recorder.document("report.json", self._report(conclusion))
-            self.announcer.say_verdict(conclusion)
+            self.announcer.say_verdict(conclusion, self._tracebacks)
 
     async def _warn_of_lightning(self) -> None:
         options = self._env.options

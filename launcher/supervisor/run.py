@@ -439,7 +439,7 @@ class Supervisor(HostListener):
         restart = f"restart {len(self._history)} of {budget}"
         if pause := restarts.pause(self._history):
             restart += f" in {wording.duration(pause)}"
-        self._announcer.say_verdict(conclusion)
+        self._announcer.say_verdict(conclusion, attempt.relay.tracebacks)
         self._announcer.say(restart)
         self._context.notifier.tell("restart", f"{restart}: {conclusion.summary}", verdict.culprits)
         self._recovery = Recovery(

@@ -30,6 +30,8 @@ _REMEDIES = {
 }
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 
+ShowOutput = Callable[[list[str]], None]
+
 
 class ConnectOptions(NamedTuple):
     """How hosts are reached."""
@@ -67,7 +69,13 @@ class ConnectOptions(NamedTuple):
 class Dialer:
     """Starts our code on one host, as often as it is asked to."""
 
-    def __init__(self, access: ConnectOptions, host: Host, startup: Startup) -> None:
+    def __init__(
+        self, access: ConnectOptions, host: Host, startup: Startup, show_output: ShowOutput | None = None
+    ) -> None:
+        """`show_output` gets the last lines that a Slurm step or a --wrap command prints while it starts.
+
+        Without it, those have only as long as a login.
+        """
         self.access = access
         self.host = host
         self.startup = startup
@@ -75,8 +83,11 @@ class Dialer:
         self.transport = access.transport_for(host)
         self.awaited = ""
         """Names the Slurm step or the --wrap command while that is being waited for."""
-        self.show_output: Callable[[list[str]], None] | None = None
-        """Gets the last lines that those have printed. Without it, they have only as long as a login."""
+        self._show_output = show_output
+
+    def use_workdir(self, folder: str) -> None:
+        """Starts later agents in this folder. With --sync, it is known only once the host has its copy."""
+        self.startup = self.startup._replace(workdir=folder)
 
     async def dial(self, startup: Startup | None = None) -> Stream:
         """Returns a stream on which the agent awaits its first message."""
@@ -124,7 +135,7 @@ class Dialer:
                     self.awaited = _WRAP
                 elif self.transport.is_slurm_step:
                     self.awaited = _STEP
-                if self.awaited and self.show_output:
+                if self.awaited and self._show_output:
                     limit = _SLOW_START_TIMEOUT
                 else:
                     limit = login_limit
@@ -133,10 +144,10 @@ class Dialer:
                     raise HostError("\n".join([problem, *handshake.printed()[-8:]]), _REMEDIES[self.awaited])
                 if waited > limit:
                     raise asyncio.TimeoutError
-                if self.awaited and self.show_output and waited > next_look:
+                if self.awaited and self._show_output and waited > next_look:
                     printed = handshake.printed()
                     # A line that has no end yet is shown once nothing more is added to it.
-                    self.show_output(handshake.printed(with_unfinished=printed == earlier))
+                    self._show_output(handshake.printed(with_unfinished=printed == earlier))
                     next_look = waited + _LOOK_INTERVAL
                     earlier = printed
         finally:

@@ -22,8 +22,6 @@ class Announcer:
 
     def __init__(self, console: Console, recorder: Recorder) -> None:
         self.last_words = ""
-        self.tracebacks: TracebackFilter | None = None
-        """The latest attempt's, on a terminal."""
         self._console = console
         self._recorder = recorder
         self._tag_width = 1
@@ -33,11 +31,11 @@ class Announcer:
         self._log(announcement(text, level, colour=False))
         self._console.say(text, level)
 
-    def say_verdict(self, conclusion: Conclusion) -> None:
+    def say_verdict(self, conclusion: Conclusion, tracebacks: TracebackFilter | None) -> None:
         """For an attempt that is not the last."""
         self.last_words = conclusion.summary
         self._log(announcement(conclusion.summary, "warning", colour=False))
-        self._console.say(self._for_console(conclusion), "warning")
+        self._console.say(_for_console(conclusion, tracebacks), "warning")
 
     def tag_for(self, sources: int) -> None:
         self._tag_width = len(str(sources - 1))
@@ -56,6 +54,7 @@ class Announcer:
         self,
         conclusion: Conclusion,
         report: Report,
+        tracebacks: TracebackFilter | None,
         hurried: Callable[[], bool],
         last_work: Callable[[], Awaitable[None]],
     ) -> None:
@@ -82,19 +81,21 @@ class Announcer:
             )
         if table:
             self._console.show(table)
-        summary = self._for_console(conclusion)
+        summary = _for_console(conclusion, tracebacks)
         for text, level in closing_words(report | {"summary": summary}, logs):
             self._console.say(text, level)
         await last_work()
         await self._console.drain(STDERR, patience)
 
-    def _for_console(self, conclusion: Conclusion) -> str:
-        if self.tracebacks is None:
-            return conclusion.summary
-        shown_by = None
-        if conclusion.quote:
-            shown_by = self.tracebacks.rank_that_showed(conclusion.quote.lines, conclusion.verdict.culprits)
-        return beside_tracebacks(conclusion, shown_by, self.tracebacks.left_out)
-
     def _log(self, text: str) -> None:
         self._recorder.log(JOINT_LOG, text.encode())
+
+
+def _for_console(conclusion: Conclusion, tracebacks: TracebackFilter | None) -> str:
+    """Returns the summary, fitted to the tracebacks that the attempt has shown on the terminal."""
+    if tracebacks is None:
+        return conclusion.summary
+    shown_by = None
+    if conclusion.quote:
+        shown_by = tracebacks.rank_that_showed(conclusion.quote.lines, conclusion.verdict.culprits)
+    return beside_tracebacks(conclusion, shown_by, tracebacks.left_out)

@@ -112,11 +112,10 @@ class Profiler:
         wanted = set(order.ranks)
         roster = attempt.state.roster
         shares = {link: sorted(wanted.intersection(roster.ranks_on(link.index))) for link in attempt.links}
-        attempt.is_profiled = True
         try:
-            await asyncio.gather(*(on_host(link, ranks) for link, ranks in shares.items() if ranks))
+            with attempt.being_profiled():
+                await asyncio.gather(*(on_host(link, ranks) for link, ranks in shares.items() if ranks))
         finally:
-            attempt.is_profiled = False
             profile.is_over = True
 
     async def _fetch(self, link: Link, rank: int) -> None:

@@ -65,7 +65,7 @@ class Launcher:
         self.task = self.loop.create_task(self._attach() if attaches else self._launch())
         self.task.add_done_callback(self._ended)
 
-    def dialer_for(self, host, options):
+    def dialer_for(self, host, options, show_output=None):
         return SimulatedDialer(self.world, self.name, host, options)
 
     async def _launch(self):
