@@ -30,7 +30,7 @@ class Owner(Protocol):
 
     def on_hello(self, link: "Link") -> None: ...
     def on_query_reply(self, link: "Link", reply: oneshot.QueryReply) -> None: ...
-    def on_frame(self, link: "Link", frame: p.Frame) -> None: ...
+    def on_report(self, link: "Link", report: p.RunReport, frame: p.Frame) -> None: ...
     def on_state(self, link: "Link") -> None: ...
     def on_superseded(self, launcher_host: str) -> None: ...
 
@@ -385,7 +385,7 @@ class Link:
             self._fire(Trigger.MISS)
 
     def _take(self, frame: p.Frame) -> None:
-        message = frame.message
+        message = p.as_report(frame.message)
         self._clock_offset = min(self._clock_offset, self._clock.real() - frame.at)
         if isinstance(message, p.Beat):
             self._stamp = message.stamp
@@ -399,11 +399,13 @@ class Link:
         elif isinstance(message, p.Superseded):
             self._owner.on_superseded(message.launcher_host)
         elif isinstance(message, p.Left):
-            self._owner.on_frame(self, frame)
+            self._owner.on_report(self, message, frame)
             is_late = self._clock.real() - self.on_our_clock(frame.at) > BEAT_INTERVAL
             self._may_have_left_a_file = is_late or not message.hears_launcher
             self._fire(Trigger.FAREWELL)
         elif frame.request:
-            self._settle(frame.request, p.as_report(message))
+            self._settle(frame.request, message)
+        elif isinstance(message, (p.Ack, p.ANSWERS)):
+            pass  # the channel has dealt with an Ack, and nobody waits for an answer without a number
         elif not (isinstance(message, p.HISTORY) and frame.sequence <= self._known_up_to):
-            self._owner.on_frame(self, frame)
+            self._owner.on_report(self, message, frame)

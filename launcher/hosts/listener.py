@@ -13,12 +13,12 @@ class HostListener:
     def __init__(self, say: Say) -> None:
         self._say = say
 
-    def on_frame(self, link: Link, frame: p.Frame) -> None:
-        """Takes a report that is no answer to a request."""
-        if isinstance(frame.message, p.Note | p.Shortage):
-            self._say(f"{link.host.label}: {frame.message.text}", "warning")
-        elif isinstance(frame.message, p.Debug):
-            debuglog.debug(f"{link.host.label}: {frame.message.text}")
+    def on_report(self, link: Link, report: p.RunReport, frame: p.Frame) -> None:
+        """Takes a report that is no answer to a request. `frame` has its time and its bytes."""
+        if isinstance(report, p.Note | p.Shortage):
+            self._say(f"{link.host.label}: {report.text}", "warning")
+        elif isinstance(report, p.Debug):
+            debuglog.debug(f"{link.host.label}: {report.text}")
 
     def on_query_reply(self, link: Link, reply: QueryReply) -> None:
         """Takes what an agent knew of the run when this launcher took it over."""

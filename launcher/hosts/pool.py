@@ -266,9 +266,8 @@ class HostPool:
     def on_query_reply(self, link: Link, reply: QueryReply) -> None:
         self._listener.on_query_reply(link, reply)
 
-    def on_frame(self, link: Link, frame: p.Frame) -> None:
-        if not isinstance(frame.message, p.Ack):
-            self._listener.on_frame(link, frame)
+    def on_report(self, link: Link, report: p.RunReport, frame: p.Frame) -> None:
+        self._listener.on_report(link, report, frame)
 
     def on_state(self, link: Link) -> None:
         self.wake()

@@ -133,6 +133,60 @@ Report = Union[
 ]
 """All that a host sends."""
 
+ANSWERS = (
+    reports.Done,
+    reports.Failed,
+    reports.Attached,
+    reports.Missing,
+    reports.Found,
+    reports.NoMore,
+    reports.Cleaned,
+    reports.Inventory,
+    reports.Claimed,
+    reports.Reached,
+    reports.Reserved,
+    reports.Matched,
+    reports.Surveyed,
+    reports.Differing,
+    reports.Inspected,
+    reports.SpyReceipt,
+    reports.LauncherAnswer,
+    reports.Profiled,
+    reports.TracePiece,
+    files.SharedFiles,
+    files.Results,
+    files.Content,
+    files.Placed,
+    files.Wanted,
+    files.Synced,
+    files.Pruned,
+    files.Activity,
+)
+"""The reports that go to whoever asked for them. mypy wants every other one handled by a link, or in `RunReport`."""
+
+AttemptReport = Union[
+    reports.Beat,
+    reports.Result,
+    reports.Accepted,
+    reports.Withdrawn,
+    reports.Cut,
+    reports.Started,
+    reports.Output,
+    reports.Raised,
+    reports.DebuggerEvent,
+    reports.Exited,
+    reports.Forwarded,
+    reports.GpuTrouble,
+    reports.Ending,
+    reports.TornDown,
+    reports.Drained,
+    reports.Left,
+]
+"""What an agent tells, unasked, of one attempt and its workers."""
+
+RunReport = Union[reports.Note, reports.Debug, reports.Shortage, reports.Signalled, AttemptReport]
+"""All that a link passes on to its run."""
+
 
 def as_opening(message: Message) -> Opening:
     _require(message, get_args(Opening))

@@ -186,44 +186,47 @@ class Attempt:
         self.relay.tick(self.now())
         self.presence.check(self.grace)
 
-    def on_frame(self, link: Link, frame: p.Frame) -> None:
-        message = frame.message
+    def on_report(self, link: Link, report: p.AttemptReport, frame: p.Frame) -> None:
         if not self._takes_part(link):
             return
-        if isinstance(message, p.Output):
-            source = message.worker if message.task is None else message.task
-            self.relay.feed(source, message.stream, frame.payload)
-        elif isinstance(message, p.Beat):
-            self._take_beat(link, message)
-        elif isinstance(message, p.Forwarded) and message.signum == signal.SIGUSR1:
-            self._handlers[link] = self._handlers.get(link) or message.handlers
-        elif isinstance(message, p.Result):
-            self.results.setdefault(message.worker, bytearray()).extend(frame.payload)
-        elif isinstance(message, p.DebuggerEvent):
+        if isinstance(report, p.Output):
+            source = report.worker if report.task is None else report.task
+            self.relay.feed(source, report.stream, frame.payload)
+        elif isinstance(report, p.Beat):
+            self._take_beat(link, report)
+        elif isinstance(report, p.Forwarded):
+            if report.signum == signal.SIGUSR1:
+                self._handlers[link] = self._handlers.get(link) or report.handlers
+        elif isinstance(report, p.Result):
+            self.results.setdefault(report.worker, bytearray()).extend(frame.payload)
+        elif isinstance(report, p.DebuggerEvent):
             self.watchdog.pause_detection(self.now())
-            self.prompts.take(link, message)
-        elif isinstance(message, p.Drained) and link.index in self.state.teardowns:
-            self.presence.drained.add(link)
-            self._pool.wake()
-        elif isinstance(message, p.Left):
+            self.prompts.take(link, report)
+        elif isinstance(report, p.Drained):
+            if link.index in self.state.teardowns:
+                self.presence.drained.add(link)
+                self._pool.wake()
+        elif isinstance(report, p.Left):
             self.presence.note_farewell(link)
-        elif isinstance(message, p.Accepted):
-            for each in (Assigned(*fields) for fields in message.tasks):
+        elif isinstance(report, p.Accepted):
+            for each in (Assigned(*fields) for fields in report.tasks):
                 known = self.state.tasks.latest.get(each.task)
                 if not known or known.assigned != each:  # an earlier launcher handed it out
                     self.note(link, each, frame)
-        elif isinstance(message, p.Withdrawn):
-            if message.task not in self.state.tasks.withdrawn:  # every host reports it
-                self.note(link, message, frame)
-        elif isinstance(message, p.GpuTrouble):
-            self.note(link, message, frame)
-            self._tell(message)
-        elif isinstance(message, AgentEvent):
-            if isinstance(message, p.Ending):
-                self.presence.note_relayed_news(message.finished, message.first)
-            self.note(link, message, frame)
+        elif isinstance(report, p.Withdrawn):
+            if report.task not in self.state.tasks.withdrawn:  # every host reports it
+                self.note(link, report, frame)
+        elif isinstance(report, p.GpuTrouble):
+            self.note(link, report, frame)
+            self._tell(report)
+        elif isinstance(report, AgentEvent):
+            if isinstance(report, p.Ending):
+                self.presence.note_relayed_news(report.finished, report.first)
+            self.note(link, report, frame)
             if self.state.has_started:
                 self._on_started()
+        else:
+            p.unhandled(report)
 
     def on_query_reply(self, link: Link, reply: QueryReply) -> None:
         """Catches up on a host after a takeover."""
@@ -239,7 +242,8 @@ class Attempt:
         if not any(isinstance(frame.message, p.Accepted) for frame in history):
             self._unstarted.add(link.index)
         for frame in history:
-            self.on_frame(link, frame)
+            if isinstance(frame.message, p.HISTORY):
+                self.on_report(link, frame.message, frame)
         if history and found.is_drained:
             self.presence.drained.add(link)
         if found.cause and found.attempt == self.number:

@@ -155,15 +155,16 @@ class Supervisor(HostListener):
             self._conclusion = endings.stopped_without_workers(cause)
         self._fire(Trigger.INTERRUPT)
 
-    def on_frame(self, link: Link, frame: p.Frame) -> None:
-        message = frame.message
-        super().on_frame(link, frame)
-        if isinstance(message, p.Shortage):
-            self._context.notifier.tell(message.resource, f"{link.host.label}: {message.text}")
-        elif isinstance(message, p.Signalled):
-            self._owner.on_signalled(message.signum)
+    def on_report(self, link: Link, report: p.RunReport, frame: p.Frame) -> None:
+        super().on_report(link, report, frame)
+        if isinstance(report, p.Note | p.Debug):
+            pass  # showing them is all there is to do
+        elif isinstance(report, p.Shortage):
+            self._context.notifier.tell(report.resource, f"{link.host.label}: {report.text}")
+        elif isinstance(report, p.Signalled):
+            self._owner.on_signalled(report.signum)
         elif self.attempt:
-            self.attempt.on_frame(link, frame)
+            self.attempt.on_report(link, report, frame)
 
     def on_query_reply(self, link: Link, reply: QueryReply) -> None:
         if self.attempt:

@@ -33,10 +33,10 @@ class FaultyOwner:
     def on_state(self, link):
         pass
 
-    def on_frame(self, link, frame):
-        if frame.message.text == "bad":
+    def on_report(self, link, report, frame):
+        if report.text == "bad":
             raise ZeroDivisionError
-        self.notes.append(frame.message.text)
+        self.notes.append(report.text)
 
 
 def test_a_fault_in_handling_one_report_is_reported_and_costs_no_other_report():
