@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shlex
 import signal
 import time
 from collections.abc import Awaitable, Callable, Iterable
@@ -14,7 +13,7 @@ from launcher.diagnosis import restarts
 from launcher.diagnosis.events import Interrupted, TakenOver
 from launcher.diagnosis.evidence import BlindSpot
 from launcher.diagnosis.judge import judge
-from launcher.errors import LaunchError, Refused, Unreachable
+from launcher.errors import LaunchError, Unreachable
 from launcher.hosts.absent import AbsentHosts
 from launcher.hosts.link import Link
 from launcher.hosts.listener import HostListener
@@ -26,7 +25,6 @@ from launcher.planning.assign import check_size
 from launcher.planning.environment import Rendezvous
 from launcher.planning.hosts import Host
 from launcher.planning.model import Plan
-from launcher.planning.network import describe_routes
 from launcher.record.folder import rank_log
 from launcher.render import endings
 from launcher.render.conclusion import Conclusion
@@ -44,6 +42,8 @@ from launcher.supervisor.owner import LoadHosts, RunOwner
 from launcher.supervisor.phases import Action, RunPhase, Trigger
 from launcher.supervisor.prepare import preflight
 from launcher.supervisor.prepare.free_gpus import free_gpus, take_over_claims
+from launcher.supervisor.prepare.plan import settle_plan
+from launcher.supervisor.prepare.resuming import should_resume
 from launcher.supervisor.recovery import Recovery
 from launcher.supervisor.services.debugger import Prompts
 from launcher.supervisor.services.sharing import RunSharing
@@ -271,67 +271,15 @@ class Supervisor(HostListener):
             await self._make_plan()
         if self._sharing:
             await self._sharing.prepare(len(self.earlier) + bool(self.attempt), self._sync_sender)
-        self._resumes = await self._should_resume()
+        self._resumes = await should_resume(self._context, pool, is_restart=self.attempt is not None)
         self._rendezvous = await preflight.reserve_ports(self._env, pool, self._plan, self._network)
         if self.attempt:  # an agent that left meanwhile must not cost a restart
             await pool.on_each(_confirm_presence)
 
-    async def _should_resume(self) -> bool:
-        pattern = self._options.resume_if
-        first = self.pool.links[0]
-        if pattern is None:
-            job = self._options.slurm
-            has_run = bool(self.earlier) or bool(job and job.restarts and not self._context.is_reopened)
-            return self.attempt is not None or (self._options.requeue and has_run)
-        (matched,) = await self.pool.on_each(lambda link: link.ask(p.Match(pattern), p.Matched), [first])
-        if matched.found:
-            self._announcer.say(
-                f"{first.host.label} has {pattern}, so the workers get {shlex.join(self._options.restart_args)}"
-            )
-        else:
-            self._announcer.say(
-                f"{first.host.label} has no {pattern}, so the workers start from the beginning"
-            )
-        return matched.found
-
     async def _make_plan(self) -> None:
-        pool = self.pool
-        command = self._options.command
-        preflight.warn_about_hosts(self._env, pool)
-        if command and command.call:
-            await preflight.deliver_function(command.call, pool)
-        plan = await preflight.plan_and_claim(self._env, pool, self._faulty_gpus)
-        if (least := self._options.min_workers) and plan.world_size < least:
-            few = f"the hosts would run {wording.count(plan.world_size, 'worker')}, fewer than --min-workers {least}"
-            raise Refused(f"{few}\n  Lower it, or list more hosts.")
-        if not least and self.attempt and plan.world_size != (size := self.attempt.state.plan.world_size):
-            raise Refused(
-                f"the hosts would now run {wording.count(plan.world_size, 'worker')}, and not {size}"
-            )
-        if (size := self._options.gpus_per_task) > (most := max(map(len, plan.by_host))):
-            raise Refused(
-                f"a task runs on one host, and none has {size} devices\n  Use --gpus-per-task {most}."
-            )
-        self._recorder.document("plan.json", plan.to_json())
-        for warning in (*plan.warnings, *await preflight.variable_warnings(self._env, pool)):
-            self._announcer.say(warning, "warning")
-        preflight.warn_about_shown_ranks(self._env, pool, plan)
-        network = await preflight.find_network(self._env, pool, plan)
-        for warning in network.warnings:
-            self._announcer.say(warning, "warning")
-        name = self._options.name
-        config = self._options.config
-        extras = ""
-        if name:
-            extras += f", named {name}"
-        if config:
-            extras += f", with the defaults of {config}"
-        self._announcer.say(f"run {self._env.run_id}: {summarise(plan)}{extras}")
-        if len(plan.hosts) > 1:
-            self._announcer.say(describe_routes(plan.hosts, network.routes))
-        self._plan = plan
-        self._network = network
-        self._planned_for = list(pool.links)
+        earlier = self.attempt.state.plan if self.attempt else None
+        self._plan, self._network = await settle_plan(self._context, self.pool, self._faulty_gpus, earlier)
+        self._planned_for = list(self.pool.links)
 
     def _begin_attempt(self) -> None:
         pool = self.pool
