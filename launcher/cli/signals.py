@@ -9,7 +9,7 @@ from launcher.supervisor.job import Job
 
 def install(job: Job) -> None:
     loop = asyncio.get_running_loop()
-    job.handles_signals = True
+    job.note_signal_handlers()
     for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT):
         loop.add_signal_handler(signum, job.interrupt, signum)
     for signum in (signal.SIGUSR1, signal.SIGUSR2):

@@ -53,7 +53,6 @@ class Job:
         self.announcer = context.announcer
         self.started = asyncio.Event()
         """Set when all the workers are running, or the run has begun to wait for GPUs."""
-        self.handles_signals = False
         self._env = context.env
         self._console = context.console
         self._recorder = context.recorder
@@ -62,6 +61,7 @@ class Job:
         self._profiler = Profiler(context.recorder.folder)
         self._has_told_the_end = False
         self._is_waiting = False
+        self._handles_signals = False
         self._supervisor = Supervisor(context, source, self)
         self._slurm: SlurmWatch | None = None
         if options.slurm:
@@ -126,6 +126,10 @@ class Job:
         if options.verbose:  # never a task's, whose sweep logs on
             debuglog.show_with(None)
         return report
+
+    def note_signal_handlers(self) -> None:
+        """Lets run.json say that a signal to this process reaches the job. To be called before `run`."""
+        self._handles_signals = True
 
     def interrupt(self, signum: int, by: str = "", hurry: bool = False) -> None:
         """Stops the run. Only a repeated Ctrl-C hurries: schedulers send SIGTERM twice without meaning to."""
@@ -279,7 +283,7 @@ class Job:
             hosts,
             synced=self._supervisor.synced,
             folders=self._supervisor.folders,
-            handles_signals=self.handles_signals,
+            handles_signals=self._handles_signals,
             waiting=self._is_waiting,
         )
         self._recorder.document("run.json", about.to_json())
