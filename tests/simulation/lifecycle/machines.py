@@ -113,7 +113,8 @@ class SimulatedHost:
             )
         else:
             answer = {p.Reserve: p.Reserved(1, 2, ""), p.Inspect: p.Inspected([], [])}.get(type(command))
-        return answer and asyncio.sleep(0.01, answer)
+        # A task, since a host that dies in this turn of its loop would never await a bare coroutine.
+        return answer and self.loop.create_task(asyncio.sleep(0.01, answer))
 
     def tell_neighbours(self, mesh):
         self.mesh = mesh
