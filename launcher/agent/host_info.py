@@ -54,6 +54,14 @@ def greet(request: Open, env: dict[str, str], port: int) -> Hello:
     )
 
 
+def search_path(request: Open, path: str) -> str:
+    """PATH for a watched command. It also leads to our Python's environment, which nobody activates over SSH."""
+    own = os.path.dirname(sys.executable)
+    if own in path.split(os.pathsep):
+        return path
+    return os.pathsep.join([own, path] if request.prefers_own_python else [path, own])
+
+
 def _resolve(name: str) -> str:
     addresses = [str(info[4][0]) for info in socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)]
     return min(addresses, key=lambda address: (address.startswith("127."), ":" in address))
@@ -73,7 +81,7 @@ def _missing_target(target: list[str], env: dict[str, str]) -> list[tuple[str, s
                 "Save it in a plain file, which every worker can read.",
             )
         ]
-    if kind == "program" and not _is_program(name, env):
+    if kind in ("program", "watched") and not _is_program(name, env):
         if os.path.exists(name):
             remedy = f"Write ./{name}, and make it executable."
         else:

@@ -35,6 +35,7 @@ from launcher.agent.workers.shared_files import SharedFilesWatch
 from launcher.agent.workers.signals import PASSED_ON, SignalRelay, Way
 from launcher.agent.workers.supplies import SupplyPoll
 from launcher.agent.workers.teardown import AttemptTeardown
+from launcher.agent.workers.watched import WatchedRank
 from launcher.agent.workers.work import WorkMeter
 from launcher.common import debuglog, runtime
 from launcher.common.pipe import Pipe
@@ -64,6 +65,8 @@ class LocalHost:
         self._registration = registration
         given = {name: system.as_local(value) for name, value in request.env.items()}
         self._env = {**os.environ, **given, "LAUNCH_RUN_ID": request.run_id}
+        if request.target[:1] == ["watched"]:
+            self._env["PATH"] = host_info.search_path(request, self._env.get("PATH", os.defpath))
         self._folder = os.getcwd()
         self._loop = asyncio.get_running_loop()
         self._clock = RunningClock()
@@ -77,7 +80,13 @@ class LocalHost:
         self._faults = 0
 
         self._group = WorkerGroup(
-            self._children, self._uplink, registration, self._env, self._note_exit, request.grace
+            self._children,
+            self._uplink,
+            registration,
+            self._env,
+            self._note_exit,
+            self._note_rank,
+            request.grace,
         )
         self._teardown = AttemptTeardown(self._children, self._group, self._warn)
         self._census = Census(self._children, self._group, registration, self._clock)
@@ -145,7 +154,7 @@ class LocalHost:
         if not self._uses_gpus and any(is_gpu_worker(worker["env"]) for worker in order.workers):
             self._uses_gpus = True
             self._keeper.write(GPU_WORKERS_STARTED)
-        self._group.start(order._replace(workers=self._gpus.with_safe_masks(order.workers)))
+        self._group.start(order._replace(workers=self._gpus.with_safe_masks(order)))
         for trouble in self._observer.troubles.known_at_start(order.workers):
             self._uplink.send(trouble)
         for task in self._withdrawn.intersection(spec["task"] for spec in order.workers):
@@ -251,6 +260,10 @@ class LocalHost:
         self._teardown.note_exit()
         self._agent.decide()
 
+    def _note_rank(self, rank: WatchedRank) -> None:
+        if self._shared:
+            self._shared.note_rank(rank)
+
     def _hear_keeper(self, signums: bytes) -> None:
         for signum in signums:
             self._note_signal(signum, Way.KEEPER)
@@ -299,7 +312,8 @@ class LocalHost:
         if not self._keeper.backlog:
             self._keeper.write(HEARTBEAT)
         self._agent.tick()
-        self._group.pace()
+        self._group.outputs.pace()
+        self._group.follow_watched_ranks()
         self._group.count_down(BEAT_INTERVAL)
         if self._registration.restore():
             self._listen()

@@ -1,6 +1,7 @@
 """The subcommands of `launch`. Each has a module of its name in `commands`, with a function `main`."""
 
 COMMANDS = {
+    "watch": "run and supervise a command that starts its own ranks",
     "gpus": "show every host's GPUs, and who holds them",
     "check": "check the hosts, and time an all-reduce",
     "status": "list the runs, or show each rank of one",

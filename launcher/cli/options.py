@@ -31,7 +31,10 @@ from launcher.spec.text import read_text
 
 
 def read_options(
-    parsed: argparse.Namespace, script: list[str], only_tasks: Mapping[int, Sequence[str]] | None = None
+    parsed: argparse.Namespace,
+    script: list[str],
+    only_tasks: Mapping[int, Sequence[str]] | None = None,
+    watches: bool = False,
 ) -> Options:
     """Returns the options of a launch, or refuses them. Those that were not given keep their defaults.
 
@@ -57,7 +60,7 @@ def read_options(
         options,
         allocation=allocation,
         slurm=_slurm_job(options, allocation),
-        command=_command(options, script),
+        command=_command(options, script, watches),
     )
 
 
@@ -168,12 +171,14 @@ def _slurm_job(options: Options, allocation: Allocation | None) -> SlurmJob | No
     return job
 
 
-def _command(options: Options, script: list[str]) -> Command | None:
+def _command(options: Options, script: list[str], watches: bool) -> Command | None:
     if not script:
         return None
     target, *args = script
     if options.sync:
         target = in_the_copy(target)
+    if watches:
+        return Command("watched", target, tuple(args))
     if options.module:
         return Command("module", target, tuple(args))
     if options.no_python:

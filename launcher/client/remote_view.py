@@ -62,8 +62,11 @@ class RemoteView:
         self.outline = remote_outline(run_id, replies, handover)
         self._handover = handover
         self._current = [each for each in replies if each.found.attempt == handover.attempt]
-        tasks = handover.spec.options.workload_kind.tasks(handover.plan)
-        self._state = state_for(handover.plan, Event(0, None, Began(handover.attempt, 0, None, tasks, {})))
+        kind = handover.spec.options.workload_kind
+        began = Began(
+            handover.attempt, 0, None, kind.tasks(handover.plan), {}, is_watched=kind.ranks_are_learnt
+        )
+        self._state = state_for(handover.plan, Event(0, None, began))
         self._looks: dict[int, p.Inspected] = {}
         self._tails: dict[int, bytes] = {}
         for reply in self._current:

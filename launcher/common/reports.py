@@ -115,10 +115,24 @@ class CpuOnly(TypedDict):
     has_started_cuda: bool
 
 
+class RankClaim(TypedDict):
+    """Which rank a process below a watched command is, by its variables or by how it joins."""
+
+    rank: int
+    size: int
+    local_rank: int | None
+    stage: str  # started, joining or joined
+    meeting: str  # the port or file at which its job meets
+    restart: int
+    may_restart: bool
+    mask: str | None  # its CUDA_VISIBLE_DEVICES
+
+
 class Status(TypedDict, total=False):
     """The short report that a probe sends regularly."""
 
     rank: int
+    process: str  # below a watched command; see `protocol.process_name`
     progress_count: int
     idle_seconds: float
     waiting: bool

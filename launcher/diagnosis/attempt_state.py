@@ -2,10 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple, TypeVar
 
 from launcher import protocol as p
+from launcher.common.reports import Snapshot, Status
 from launcher.diagnosis import events as e
 from launcher.diagnosis.checked import read_or_none
 from launcher.diagnosis.evidence import (
@@ -13,7 +14,6 @@ from launcher.diagnosis.evidence import (
     Departure,
     Error,
     ExitEvidence,
-    RankEnd,
     RankSnapshot,
     RankStatus,
 )
@@ -22,6 +22,7 @@ from launcher.diagnosis.roster import Roster
 from launcher.diagnosis.speed.split import Split
 from launcher.diagnosis.task_book import TaskBook
 from launcher.diagnosis.worker_facts import WorkerFacts
+from launcher.planning.model import Plan
 
 # An agent that ends for another reason only follows what happened elsewhere.
 _ENDINGS_THAT_ARE_CAUSES = (
@@ -38,6 +39,8 @@ _UNREADABLE = Error("an exception")
 _STATUSES_IN_A_SECOND = 1024
 _LONGEST_INTERVAL = 4
 
+Labelled = TypeVar("Labelled", Status, Snapshot)
+
 
 def status_interval(world_size: int, settings: e.Began) -> int:
     """The seconds between a rank's statuses. They grow with the job, but a healthy rank must never seem idle."""
@@ -53,23 +56,26 @@ def without_stale_exit(last: RankSnapshot, code: int) -> RankSnapshot:
 class Tally(NamedTuple):
     """How much an attempt has done, when nothing of it has failed."""
 
-    unit: Literal["worker", "task"]
+    unit: Literal["worker", "task", "command"]
     finished: int
     stopped: int = 0
 
 
 class AttemptState(ABC):
-    """What is known about one attempt. `workload_states.py` has what differs between a group and tasks."""
+    """What is known about one attempt. `workload_states.py` and `watched_state.py` have what differs."""
 
     reuses_workers: bool
     """Whether a worker runs one task after another, so that facts last only until its next one starts."""
 
-    def __init__(self, roster: Roster, began: e.Event) -> None:
+    def __init__(self, planned: Plan, roster: Roster, began: e.Event) -> None:
         assert isinstance(began.what, e.Began)
         self.roster = roster
         self.plan = roster.plan
+        """The workers that the agents start."""
+        self.planned = planned
+        """The plan as it was made, with a worker for each device. It differs from `plan` under `launch watch`."""
         self.settings = began.what
-        self.status_interval = status_interval(roster.world_size, began.what)
+        self.status_interval = status_interval(planned.world_size, began.what)
         self.began = self.latest = began.time
         self.began_at = self.latest_at = began.happened
         """In real seconds since the run began. The latter is when the workers were last known to run."""
@@ -142,11 +148,43 @@ class AttemptState(ABC):
     def state_without_a_process(self, worker: int) -> str:
         """What `launch status` calls the ranks of such a worker."""
 
-    def hear(self, now: float, statuses: Iterable[object]) -> list[RankStatus]:
+    @property
+    def sees_every_rank(self) -> bool:
+        return True
+
+    @property
+    def may_be_repaired(self) -> bool:
+        """Whether another launcher may start the ranks again, so that even a certain deadlock need not be the end."""
+        return False
+
+    def numbered(self, reports: Iterable[Labelled]) -> Iterable[Labelled]:
+        """The agents' statuses or snapshots, each under the rank by which it is known here."""
+        return reports
+
+    def ranks_behind(self, what: p.Exited | p.Raised | e.Unwinding) -> Sequence[int]:
+        """The ranks whose failure this event shows."""
+        if isinstance(what, p.Exited):
+            return self.roster.ranks_of(what.worker)
+        return [what.rank]
+
+    def failure_times(self) -> dict[int, float]:
+        """When the launcher first heard that each of these ranks had failed."""
+        times: dict[int, float] = {}
+        for event in self.causes:
+            if isinstance(event.what, p.Exited | p.Raised | e.Unwinding):
+                for rank in self.ranks_behind(event.what):
+                    times.setdefault(rank, event.time)
+        return times
+
+    def exit_code_for(self, culprits_code: int) -> int:
+        """The run's exit code, if a rank's failure has ended it."""
+        return culprits_code
+
+    def hear(self, now: float, statuses: Iterable[Status]) -> list[RankStatus]:
         """Returns those that are of running ranks, checked."""
         heard = []
-        for status in filter(None, (read_or_none(RankStatus, each) for each in statuses)):
-            if status.rank not in self.ranks or self.worker_above(status.rank).exit:
+        for status in filter(None, (read_or_none(RankStatus, each) for each in self.numbered(statuses))):
+            if status.rank not in self.ranks or self.process_of(status.rank).exit:
                 continue
             facts = self.ranks[status.rank]
             if status.torch_version or status.blind:
@@ -232,6 +270,11 @@ class AttemptState(ABC):
         self.causes.sort(key=lambda each: (each.host, each.what) != (cause.host, cause.what))
 
     @property
+    def is_after_a_failure(self) -> bool:
+        """Whether an exception that a rank has reported, or is handling, may be what has ended the job."""
+        return bool(self.causes) or self.examined_at_failure
+
+    @property
     def is_ending(self) -> bool:
         """Whether enough has happened for a verdict."""
         return bool(self.causes) or self.all_exited
@@ -261,17 +304,17 @@ class AttemptState(ABC):
     def is_busy(self, worker: int) -> bool:
         return self.workers[worker].is_running
 
-    def worker_above(self, rank: int) -> WorkerFacts:
-        """The facts of the worker that this rank runs below."""
+    def process_of(self, rank: int) -> WorkerFacts:
+        """The start and the end of the rank's process. In a launch, that is its worker."""
         return self.workers[self.roster.worker_of(rank).number]
 
     def pid_of(self, rank: int) -> int | None:
-        """The pid by which messages and reports name a rank. It is that of its worker."""
-        return self.worker_above(rank).pid
+        """The pid by which messages and reports name a rank."""
+        return self.process_of(rank).pid
 
     @property
     def running_ranks(self) -> list[int]:
-        return [rank for rank in self.ranks if self.worker_above(rank).is_running]
+        return [rank for rank in self.ranks if self.process_of(rank).is_running]
 
     def snapshots(self, seen: e.Examined, now: float, longest_idle: float = 1e12) -> dict[int, RankSnapshot]:
         """Those of the living ranks, and the last words of those that exited by themselves."""
@@ -280,7 +323,7 @@ class AttemptState(ABC):
             for rank, each in self.read(seen).items()
         }
         for rank, facts in self.ranks.items():
-            worker = self.worker_above(rank)
+            worker = self.process_of(rank)
             if worker.exit and worker.exited is not None and not worker.exit.asked:
                 last = without_stale_exit(facts.last_words, worker.exit.code)
                 found[rank] = last._replace(
@@ -295,7 +338,9 @@ class AttemptState(ABC):
     def read(self, seen: e.Examined) -> dict[int, RankSnapshot]:
         """A look's snapshots, checked. A rank whose snapshot is malformed counts as not seen."""
         if self._read[0] is not seen:
-            snapshots = filter(None, (read_or_none(RankSnapshot, each) for each in seen.snapshots))
+            snapshots = filter(
+                None, (read_or_none(RankSnapshot, each) for each in self.numbered(seen.snapshots))
+            )
             self._read = seen, {each.rank: each for each in snapshots if each.rank in self.ranks}
         return self._read[1]
 
@@ -310,20 +355,10 @@ class AttemptState(ABC):
         self.last_exit = event.time
 
     def _end_ranks(self, exited: p.Exited) -> None:
-        """Ends the ranks below a worker that has exited, and gives the last words to the one that said them."""
+        """Ends the rank that the worker was."""
         self._drop_statuses(exited.worker)
-        end = read_or_none(RankEnd, exited.evidence)
-        if end is None:
-            return
-        ranks = self.roster.ranks_of(exited.worker)
-        speaker = ranks[0] if len(ranks) == 1 else end.last.rank  # an only rank does not name itself
-        if speaker not in ranks:
-            return
-        facts = self.ranks[speaker]
-        facts.last_words = end.last
-        facts.crash = end.crash
-        if end.last.progress_count is not None:
-            facts.figures = read_or_none(RankStatus, exited.evidence["last"]) or facts.figures
+        for rank in self.roster.ranks_of(exited.worker):
+            self.ranks[rank].take_last_words(exited.evidence)
 
     def _drop_statuses(self, worker: int) -> None:
         for rank in self.roster.ranks_of(worker):

@@ -24,7 +24,7 @@ class BlindSpotWatch:
         settings = self._state.settings
         timeout = min(filter(None, (settings.stall_timeout, settings.progress_timeout)), default=None)
         if timeout and self._state.has_started and now >= self._probes_due:
-            starts = [facts.started or now for facts in self._state.workers]
+            starts = [self._state.process_of(rank).started or now for rank in self._state.ranks]
             self._probes_due = max(starts) + max(_PROBE_PATIENCE, timeout)
             if now >= self._probes_due:
                 self._probes_due = float("inf")

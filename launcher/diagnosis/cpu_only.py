@@ -49,7 +49,7 @@ def _evidence(state: AttemptState, rank: int) -> CpuOnly | None:
     if seen is None or reason_for(seen):
         return seen
     # Memory that is not torch's belongs to another library, or to a child process.
-    holds_memory = figures.gpu_memory or state.worker_above(rank).evidence.peak_gpu_memory
+    holds_memory = figures.gpu_memory or state.process_of(rank).evidence.peak_gpu_memory
     if holds_memory and not seen.has_started_cuda:
         return None
     return seen if figures.steps else None
@@ -91,7 +91,7 @@ class CpuWatch:
                 self._gathered[rank] = seen
 
     def _is_settled(self, rank: int, seen: CpuOnly) -> bool:
-        if self._state.worker_above(rank).has_succeeded:
+        if self._state.process_of(rank).has_succeeded:
             return True
         figures = self._state.ranks[rank].figures
         if not reason_for(seen):

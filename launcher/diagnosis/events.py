@@ -26,6 +26,8 @@ class Began:
     """The exit codes after which a task is not tried again."""
     addresses: list[list[str]] = field(default_factory=list)
     """Each host's names and addresses, by which an error may speak of it."""
+    is_watched: bool = False
+    """Each host runs one command, which starts its own ranks."""
 
 
 @dataclass(frozen=True)
@@ -228,6 +230,10 @@ AgentEvent = (
     | protocol.Ending
     | protocol.TornDown
     | protocol.GpuTrouble
+    | protocol.RankSeen
+    | protocol.RankWithdrawn
+    | protocol.RankRaised
+    | protocol.RankEnded
 )
 """The agents' reports that are recorded as they come."""
 

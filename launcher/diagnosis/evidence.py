@@ -346,3 +346,6 @@ class ExitEvidence(NamedTuple):
     oom_kills: dict[str, int] | None = None
     shm: Room | None = None
     peak_gpu_memory: int | None = None
+    is_ended_by_its_launcher: bool = False
+    is_code_guessed: bool = False
+    """These two are for a rank below a watched command. It may die without a word, and another process collects it."""

@@ -2,12 +2,14 @@
 
 from typing import Literal, NamedTuple
 
+from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.cpu_only import OnCpu
 from launcher.diagnosis.events import Blind, Examined, Progress, Recovered, Slow, Ungrouped, Unwinding
 from launcher.diagnosis.evidence import Snapshots
 from launcher.diagnosis.speed.findings import SpeedFinding
 from launcher.diagnosis.stall.search import Stall
 from launcher.diagnosis.standstill import Standstill
+from launcher.diagnosis.verdict import Verdict
 
 Ending = Literal["proof", "timeout", "progress", ""]
 """The rule by which a stall ends the job; empty if it does not."""
@@ -23,10 +25,19 @@ class StallFinding(NamedTuple):
     ending: Ending
 
 
+class SurvivedFailure(NamedTuple):
+    """A job below a watched command has failed, and the command has gone on."""
+
+    verdict: Verdict
+    state: AttemptState
+    """As it shows that job."""
+
+
 Finding = (
     StallFinding
     | SpeedFinding
     | OnCpu
+    | SurvivedFailure
     | Blind
     | Examined
     | Progress
@@ -35,4 +46,4 @@ Finding = (
     | Ungrouped
     | Unwinding
 )
-"""The first three are put into words before they are recorded. The others are events as they stand."""
+"""The first four are put into words before they are recorded. The others are events as they stand."""

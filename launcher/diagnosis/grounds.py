@@ -34,6 +34,13 @@ class RankFailed:
 
 
 @dataclass(frozen=True)
+class CommandFailed:
+    """A watched command has failed, and none of its ranks had before."""
+
+    exited: p.Exited
+
+
+@dataclass(frozen=True)
 class MistakeMade:
     """One of the usual mistakes lies behind the first failure."""
 
@@ -111,7 +118,7 @@ class AgentEnded:
 class Undiagnosed:
     """A worker failed, and the diagnosis raised an exception of its own."""
 
-    first_rank: int
+    first_rank: int | None
     """The first that reported a failure."""
     fault: Exception
 
@@ -120,6 +127,7 @@ Grounds = (
     AllFinished
     | TasksFailed
     | RankFailed
+    | CommandFailed
     | MistakeMade
     | RanksAbsent
     | StallTimedOut

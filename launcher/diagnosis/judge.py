@@ -1,14 +1,15 @@
 """Reaching a verdict: on an attempt from its events, and on a run that ends in another way."""
 
 import signal
+from dataclasses import replace
 
 from launcher import protocol as p
 from launcher.diagnosis import grounds
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Event, HostLost, Interrupted, RelayedEnding, Stalled, Unwinding
 from launcher.diagnosis.failure.blame import blame, blame_the_fabric
-from launcher.diagnosis.failure.causes import failures, missing_modules, ranks_in
-from launcher.diagnosis.failure.decision import outside_cause
+from launcher.diagnosis.failure.causes import failures, missing_modules
+from launcher.diagnosis.failure.decision import exit_without_a_culprit, outside_cause
 from launcher.diagnosis.failure.fabric import failed_transfers, is_explained_by
 from launcher.diagnosis.outcome import shell_code
 from launcher.diagnosis.verdict import Remedy, Verdict
@@ -98,9 +99,25 @@ def _judge_an_early_end(state: AttemptState) -> Verdict:
     others = [each for each in found if each.rank not in reporters]
     if event := outside_cause(state, others):
         return _judge_an_outside_cause(state, event)
+    if exited := exit_without_a_culprit(state, found):
+        return _blame_the_command(exited)
     if transfers and not any(is_explained_by(each, transfers, state) for each in others):
-        return blame_the_fabric(state, transfers, found)
-    return blame(state, [*others, *reporters.values()])
+        verdict = blame_the_fabric(state, transfers, found)
+    else:
+        verdict = blame(state, [*others, *reporters.values()])
+    return replace(verdict, exit_code=state.exit_code_for(verdict.exit_code), ranks_code=verdict.exit_code)
+
+
+def _blame_the_command(exited: p.Exited) -> Verdict:
+    code = shell_code(exited.code)
+    return Verdict(
+        "command-failed",
+        code,
+        grounds.CommandFailed(exited),
+        traceback=exited.stderr[-3000:],
+        signature=f"exit {code}",
+        missing_modules=missing_modules(exited.stderr),
+    )
 
 
 def _judge_by_the_first_event(state: AttemptState, fault: Exception) -> Verdict:
@@ -108,7 +125,8 @@ def _judge_by_the_first_event(state: AttemptState, fault: Exception) -> Verdict:
     if not isinstance(what, p.Exited | p.Raised | Unwinding):
         return _judge_an_outside_cause(state, state.causes[0])
     code = shell_code(what.code) if isinstance(what, p.Exited) else 1
-    return Verdict("failed", code, grounds.Undiagnosed(ranks_in(what, state)[0], fault))
+    first_rank = next(iter(state.ranks_behind(what)), None)
+    return Verdict("failed", code, grounds.Undiagnosed(first_rank, fault))
 
 
 def _judge_an_outside_cause(state: AttemptState, event: Event) -> Verdict:

@@ -36,10 +36,11 @@ class Ended(NamedTuple):
     steps: int
     survivors: bool
     training_seconds: float = 0.0
+    ranks_code: int | None = None
 
     @staticmethod
     def of(state: AttemptState, verdict: Verdict) -> "Ended":
-        steps = max(facts.figures.steps or 0 for facts in state.ranks.values())
+        steps = max((facts.figures.steps or 0 for facts in state.ranks.values()), default=0)
         return Ended(
             verdict.outcome,
             verdict.exit_code,
@@ -48,6 +49,7 @@ class Ended(NamedTuple):
             steps=steps,
             survivors=any(teardown.survivors for teardown in state.teardowns.values()),
             training_seconds=(state.training_seconds or 0.0) if steps else 0.0,
+            ranks_code=verdict.ranks_code,
         )
 
 
@@ -56,7 +58,7 @@ def may_restart(history: Sequence[Ended], max_restarts: int) -> bool:
 
 
 def objection(history: Sequence[Ended], final_codes: Container[int] = ()) -> Objection | None:
-    if history[-1].exit_code in final_codes:
+    if history[-1].exit_code in final_codes or history[-1].ranks_code in final_codes:
         return Objection.FINAL_EXIT_CODE
     if history[-1].survivors:
         return Objection.SURVIVORS
@@ -68,7 +70,7 @@ def objection(history: Sequence[Ended], final_codes: Container[int] = ()) -> Obj
 
 def _have_one_error(attempts: Sequence[Ended]) -> bool:
     # SIGKILL comes from outside, and says nothing about the script.
-    if any(each.exit_code == 128 + signal.SIGKILL for each in attempts):
+    if any(128 + signal.SIGKILL in (each.exit_code, each.ranks_code) for each in attempts):
         return False
     signatures = {each.signature for each in attempts}
     return len(signatures) == 1 and "" not in signatures

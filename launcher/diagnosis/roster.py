@@ -5,11 +5,14 @@ itself, or one of its descendants. Starts, signals, exits and output belong to w
 blame belong to ranks. Whoever has one and needs the other asks the roster.
 """
 
+import bisect
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from launcher.planning.model import Device, Plan, Worker
+
+NOT_SEEN = "an unknown host"
 
 
 class Placement(NamedTuple):
@@ -18,14 +21,20 @@ class Placement(NamedTuple):
     worker: Worker
     local_rank: int
     device: Device
+    is_known: bool = True
+    """False for a rank that its peers expect, and that has not been seen. Its worker then means nothing."""
+    alias: tuple[int, int] | None = None
+    """Where several jobs run at once: which of them it belongs to, from 1, and its rank there."""
 
 
 class Roster:
     """The ranks of one attempt, and where each runs."""
 
-    def __init__(self, plan: Plan, world_size: int) -> None:
+    def __init__(self, plan: Plan, world_size: int, is_planned: bool = True) -> None:
         self.plan = plan
         self.world_size = world_size
+        self.is_planned = is_planned
+        """False if the ranks are started by another launcher."""
         self._placements: dict[int, Placement] = {}
         self._by_worker: dict[int, list[int]] = defaultdict(list)
 
@@ -38,12 +47,21 @@ class Roster:
         return roster
 
     def add(self, rank: int, placement: Placement) -> None:
+        earlier = self._placements.get(rank)
+        if earlier and rank in self._by_worker[earlier.worker.number]:
+            self._by_worker[earlier.worker.number].remove(rank)
         self._placements[rank] = placement
-        self._by_worker[placement.worker.number].append(rank)
+        if placement.is_known:
+            bisect.insort(self._by_worker[placement.worker.number], rank)
+
+    def start_over(self, world_size: int) -> None:
+        """For another job. Higher ranks keep their placements, since findings about the last job may name them."""
+        self.world_size = world_size
+        self._by_worker.clear()
 
     @property
     def ranks(self) -> list[int]:
-        return sorted(self._placements)
+        return list(range(self.world_size))
 
     def placement_of(self, rank: int) -> Placement:
         return self._placements[rank]
@@ -57,7 +75,12 @@ class Roster:
 
     def host_label(self, rank: int) -> str:
         """What messages call the rank's host."""
+        if not self._placements[rank].is_known:
+            return NOT_SEEN
         return self.plan.hosts[self.host_of(rank)].label
+
+    def host_name(self, rank: int) -> str:
+        return self.worker_of(rank).host if self._placements[rank].is_known else NOT_SEEN
 
     def ranks_of(self, worker: int) -> Sequence[int]:
         """The ranks below the worker with this number."""

@@ -1,5 +1,6 @@
 """A job in which no rank advances, though none is seen to wait for another."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -26,17 +27,20 @@ class Standstill(NamedTuple):
 
 def idle_for(state: AttemptState, now: float) -> float:
     """For how long every running rank is known to have shown no sign of work. A rank's exit is an advance."""
-    if state.all_exited or not state.has_started:
+    # What goes on between a watched command's jobs, or before one of its ranks appears, cannot be seen.
+    if not (state.has_started and state.sees_every_rank):
         return 0.0
-    seconds = now - state.last_exit
+    seconds = math.inf
     for rank in state.ranks:
-        if not state.worker_above(rank).is_running:
+        if not state.process_of(rank).is_running:
             continue
         heard, idle = state.idle.get(state.roster.host_of(rank), (now, {}))
         if now - heard >= _HEARD_WITHIN or not idle.get(rank):
             return 0.0
         seconds = min(seconds, idle[rank])
-    return seconds
+    if seconds == math.inf:  # no rank is running
+        return 0.0
+    return min(seconds, now - state.last_exit)
 
 
 def device_stall(waits: Iterable[float], idle_seconds: Iterable[float]) -> float:

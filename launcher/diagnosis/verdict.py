@@ -34,6 +34,9 @@ class Verdict:
     missing_modules: frozenset[str] = frozenset()
     """The modules that could not be imported, if that is the error."""
 
+    ranks_code: int | None = None
+    """That with which the failed rank exited. A watched command may have another of its own."""
+
     @property
     def outcome(self) -> Outcome:
         return outcome_of(self.cause)

@@ -1,5 +1,7 @@
 """The watch over any workers: it records their progress, and follows their speed. `Watchdog` adds stalls."""
 
+from collections.abc import Iterable
+
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.cpu_only import CpuWatch
 from launcher.diagnosis.events import Examined, Progress
@@ -20,13 +22,23 @@ class Watch:
 
     def __init__(self, state: AttemptState) -> None:
         self._state = state
-        self.speed = SpeedWatch(state)
+        self._speed = SpeedWatch(state)
         self._cpu = CpuWatch(state)
         self._shortest_pause = _FIRST_PROGRESS_RECORD * state.status_interval
         self._record_at = state.began + self._shortest_pause
 
+    def hear(
+        self,
+        now: float,
+        host: int,
+        statuses: Iterable[RankStatus],
+        supplies: Iterable[tuple[str, str, int, int]],
+    ) -> None:
+        """Takes what one heartbeat has brought."""
+        self._speed.hear(now, host, statuses, supplies)
+
     def tick(self, now: float) -> list[Finding]:
-        findings: list[Finding] = [*self._cpu.tick(now), *self.speed.tick(now)]
+        findings: list[Finding] = [*self._cpu.tick(now), *self._speed.tick(now)]
         if now >= self._record_at and self._state.statuses:
             self._record_at = now + max(self._shortest_pause, (now - self._state.began) / 5)
             findings.append(Progress([[rank, _figures(each)] for rank, each in self._state.statuses.items()]))
@@ -47,7 +59,7 @@ class Watch:
 
     def findings_at_teardown(self) -> list[Finding]:
         """What is left to say however the attempt has ended."""
-        return [*self._cpu.close(), *self.speed.close()]
+        return [*self._cpu.close(), *self._speed.close()]
 
 
 def _figures(status: RankStatus) -> dict[str, object]:

@@ -1,6 +1,6 @@
 """When to look at the workers, and which of what was seen is a finding."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.blind import BlindSpotWatch
@@ -100,7 +100,8 @@ class Watchdog(Watch):
         threshold = self._threshold
         # Looking costs the workers little, and the launcher in proportion to their number.
         self._look_at = now + max(min(1.0, threshold / 2), len(snapshots) / 400)
-        if (rank := proof.unwinding_rank(snapshots, world_size)) is not None:
+        may_prove = not self._state.may_be_repaired
+        if may_prove and (rank := proof.unwinding_rank(snapshots, world_size)) is not None:
             return [seen, Unwinding(rank)]
         idle = self._idle_for(now)
         stall = diagnose(snapshots, world_size, min(threshold, self._progress_timeout / 2))
@@ -109,6 +110,8 @@ class Watchdog(Watch):
         if stall is None:
             return self._all_clear(now, snapshots) + self._examine_standstill(now, idle, seen, snapshots)
         stall = with_mistake(stall, snapshots, self._state.roster)
+        if not may_prove:
+            stall = replace(stall, proven_for=None)
         findings = self._follow_episode(now, stall, snapshots)
         episode = self._episode
         ending = self._reason_to_end(stall, idle)

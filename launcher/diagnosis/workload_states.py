@@ -12,6 +12,7 @@ from launcher.diagnosis.rank_facts import RankFacts
 from launcher.diagnosis.roster import Roster
 from launcher.diagnosis.speed.split import Split, splits
 from launcher.diagnosis.task_book import Try
+from launcher.diagnosis.watched_state import WatchedState
 from launcher.diagnosis.worker_facts import WorkerFacts
 from launcher.planning.model import Plan
 
@@ -20,8 +21,10 @@ _ENDINGS_OF_ONE_HOST = ("keeper-died", "terminated", "cut-off", "launcher-silent
 
 def state_for(plan: Plan, began: e.Event) -> AttemptState:
     assert isinstance(began.what, e.Began)
+    if began.what.is_watched:
+        return WatchedState(plan, began)
     kind = TasksState if began.what.tasks else GroupState
-    return kind(Roster.of_plan(plan), began)
+    return kind(plan, Roster.of_plan(plan), began)
 
 
 class GroupState(AttemptState):

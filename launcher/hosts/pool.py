@@ -11,7 +11,7 @@ from launcher import protocol as p
 from launcher import wording
 from launcher.common.threads import in_thread
 from launcher.errors import LaunchError, Refused, Unreachable
-from launcher.hosts.dialing import make_dialer
+from launcher.hosts.dialing import chosen_python, make_dialer
 from launcher.hosts.env import RunEnv
 from launcher.hosts.guard import Guard
 from launcher.hosts.host_state import ALIVE, HostState
@@ -147,6 +147,8 @@ class HostPool:
             is_wrapped=bool(self._env.options.access.wrap),
             verbose=self._env.options.verbose,
             lease=lease,
+            prefers_own_python=not self._env.options.access.is_local(host)
+            or bool(chosen_python(host, self._env.options)),
         )
         dialer = self.dialer_for(host, lambda lines: self._start_output.add(host.label, lines))
         link = Link(dialer, index, request, self._env.clock, self)

@@ -32,7 +32,7 @@ def select_files(options: Options) -> Selection:
     )
     selection = select(current_folder(), options.sync_include, list(own))
     command = options.command
-    if command and command.kind in ("script", "program"):
+    if command and command.kind in ("script", "program", "watched"):
         target = os.path.normpath(command.target)
         if left_out := [name for name in selection.ignored if is_inside(target, name)]:
             remedy = f"Add --sync-include {left_out[0]}"

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from launcher.options.row import Heir, Row
 from launcher.options.table import OptionTable
-from launcher.options.workload_kinds import IndependentTasks, OneGroup, Sweep, WorkloadKind
+from launcher.options.workload_kinds import IndependentTasks, OneGroup, Sweep, Watching, WorkloadKind
 from launcher.planning.model import PlanOptions
 from launcher.protocol import Hello
 from launcher.spec.slurm import Allocation, SlurmJob
@@ -17,7 +17,7 @@ from launcher.transport.dialer import ConnectOptions
 class Command(NamedTuple):
     """What each worker runs."""
 
-    kind: Literal["script", "module", "program", "function", "builtin"]
+    kind: Literal["script", "module", "program", "watched", "function", "builtin"]
     target: str
     args: tuple[str, ...] = ()
     call: bytes = b""
@@ -89,6 +89,8 @@ class Options(OptionTable):
             return Sweep(self.tasks)
         if self.independent:
             return IndependentTasks()
+        if self.command and self.command.kind == "watched":
+            return Watching()
         return OneGroup()
 
     @functools.cached_property

@@ -95,6 +95,8 @@ class Option(Row[T]):
     """It is refused together with each of these flags. The values say what to do instead."""
     not_for_single_tasks: str | None = None
     """If set, a sweep refuses it unless each task has several ranks. The text says what to do instead."""
+    not_for_watching: str | None = None
+    """If set, `launch watch` refuses it. The text says why, or what to do instead."""
     not_from_python: str | None = None
     """If set, the Python API refuses it. The text says what to do instead."""
 

@@ -13,6 +13,8 @@ from launcher.options import values
 from launcher.options.row import Group, Heir, Option, rows_of
 from launcher.spec.inline import InlineHosts
 
+_NO_SWEEP = "That is for a sweep, which needs a plain launch."
+_OWN_RANKS = "The command starts its own ranks, so they cannot be prepared ahead."
 _DROP_ONE = "Remove one of the two."
 _SWEEP = ("--each", "--independent")
 
@@ -207,6 +209,7 @@ class OptionTable:
         alias="-m",
         excludes={"--no-python": _DROP_ONE},
         in_file=False,
+        not_for_watching="Write the whole command, such as: launch watch python -m NAME",
         secret=False,
         inherited_by=Heir.TASKS | Heir.RETRY,
     ).field()
@@ -218,6 +221,7 @@ class OptionTable:
         help="run SCRIPT directly, without Python",
         details="Use it for a shell script or another program.",
         in_file=False,
+        not_for_watching="Leave it out. The command is run as it is.",
         secret=False,
         inherited_by=Heir.TASKS | Heir.RETRY,
     ).field()
@@ -290,6 +294,7 @@ class OptionTable:
         default=1,
         group=Group.WORKERS,
         help="start N workers on each GPU",
+        not_for_watching="The command decides how many ranks it starts.",
         secret=False,
         inherited_by=Heir.ALL,
     ).field()
@@ -332,6 +337,7 @@ class OptionTable:
         help="numa pins each worker to the CPUs near its GPU",
         details="See [speed](speed.md).",
         choices=("numa", "none"),
+        not_for_watching="Let the command pin its ranks, as torchrun does with --numa-binding.",
         secret=False,
         inherited_by=Heir.ALL,
     ).field()
@@ -342,6 +348,7 @@ class OptionTable:
         group=Group.WORKERS,
         help="run the workers as separate tasks, not as one group",
         details="See [sweeps](sweeps.md).",
+        not_for_watching=_NO_SWEEP,
         secret=False,
         inherited_by=Heir.TAKEOVER | Heir.RETRY,
     ).field()
@@ -354,6 +361,7 @@ class OptionTable:
         help="a sweep: run SCRIPT once for each line of arguments",
         details="Each line is a task, and the tasks wait in a queue for a worker. See [sweeps](sweeps.md).",
         common=True,
+        not_for_watching=_NO_SWEEP,
         secret=False,
         inherited_by=Heir.NOBODY,  # they get the tasks themselves
     ).field()
@@ -363,6 +371,7 @@ class OptionTable:
         default=False,
         group=Group.WORKERS,
         help="pass --local_rank=N to the script, as older scripts expect",
+        not_for_watching="The command decides which arguments its ranks get.",
         secret=False,
         inherited_by=Heir.ALL,
     ).field()
@@ -607,6 +616,7 @@ class OptionTable:
         help="do not load the launcher's probe into the workers",
         details="Without [the probe](probe.md) there are no reports of hangs or slow ranks, no stacks and no "
         "pdb.",
+        not_for_watching="Without the probe, no rank would be seen.",
         secret=False,
         inherited_by=Heir.ALL,
     ).field()
@@ -623,6 +633,7 @@ class OptionTable:
         details="See [failures](failures.md) for the modules that it takes.",
         join=",".join,
         excludes={"--no-python": f"Only Python workers can be forked. {_DROP_ONE}"},
+        not_for_watching=_OWN_RANKS,
         secret=False,
         inherited_by=Heir.ALL,
     ).field()
@@ -719,6 +730,7 @@ class OptionTable:
             "--no-probe": f"A standby worker needs the probe. {_DROP_ONE}",
             "--no-python": f"A standby worker needs a Python script. {_DROP_ONE}",
         },
+        not_for_watching=_OWN_RANKS,
         secret=False,
         inherited_by=Heir.ALL,
     ).field()
@@ -748,6 +760,7 @@ class OptionTable:
         help="run a failed task again, up to N times",
         details="See [sweeps](sweeps.md).",
         needs=_SWEEP,
+        not_for_watching="That is for the tasks of a sweep. Use --max-restarts.",
         secret=False,
         inherited_by=Heir.TAKEOVER | Heir.RETRY,
     ).field()
@@ -761,6 +774,7 @@ class OptionTable:
         help="end a task that has run for this long, such as 30m",
         details="See [sweeps](sweeps.md).",
         needs=_SWEEP,
+        not_for_watching="That is for the tasks of a sweep. Use --time-limit.",
         secret=False,
         inherited_by=Heir.TAKEOVER | Heir.RETRY,
     ).field()
@@ -775,6 +789,7 @@ class OptionTable:
         details="See [sweeps](sweeps.md).",
         needs=("--each",),
         excludes={"--survive": _DROP_ONE, "--workers-per-gpu": _DROP_ONE},
+        not_for_watching=_NO_SWEEP,
         secret=False,
         inherited_by=Heir.TAKEOVER | Heir.RETRY,
     ).field()
@@ -853,6 +868,7 @@ class OptionTable:
         help="print only the output of these ranks, such as 0,4-7",
         details="The logs still have every rank.",
         join=",".join,
+        not_for_watching="The ranks of a host share one output. Use torchrun's --local-ranks-filter.",
         secret=False,
         inherited_by=Heir.RETRY,
     ).field()

@@ -12,7 +12,7 @@ from launcher.planning.model import Plan
 class OutputSources(NamedTuple):
     """What the numbers in the output's tags and in --show-ranks count, and how many of those there are."""
 
-    noun: Literal["rank", "task"]
+    noun: Literal["rank", "task", "host"]
     number: int
 
 
@@ -27,6 +27,8 @@ class WorkloadKind:
     """Whether a new launcher might start something a second time unless every host tells what it was given."""
     takes_gpus_as_they_free_up = False
     """Whether the run can begin while some of its GPUs are busy."""
+    ranks_are_learnt = False
+    """Whether each host runs one command, below which the ranks are found as they appear."""
 
     def tasks(self, plan: Plan) -> list[list[str]]:
         """Returns each task's arguments."""
@@ -42,6 +44,15 @@ class OneGroup(WorkloadKind):
     workers_communicate = True
     isolates_workers = False
     takeover_needs_every_agent = False
+
+
+class Watching(OneGroup):
+    """`launch watch`: each host runs one command, which starts the ranks on that host's devices."""
+
+    ranks_are_learnt = True
+
+    def output_sources(self, plan: Plan) -> OutputSources:
+        return OutputSources("host", len(plan.hosts))
 
 
 class IndependentTasks(WorkloadKind):

@@ -29,7 +29,7 @@ FORWARDED_PREFIXES = (
 )  # fmt: skip
 # These describe the launcher's own interpreter or terminal session, and would break another's.
 _NEVER_FORWARDED = ("PYTHONHOME", "PYTHONEXECUTABLE", "PYTHONSTARTUP", "PYTHONINSPECT", "WANDB_SERVICE")
-_DEVICE_ORDER = "PCI_BUS_ID"
+DEVICE_ORDER = "PCI_BUS_ID"
 
 
 class Rendezvous(NamedTuple):
@@ -99,7 +99,7 @@ def own_variables(plan: Plan, worker: Worker) -> dict[str, str]:
         if worker.alone:
             seen = (worker,)
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(str(other.device.mask) for other in seen)
-        variables["CUDA_DEVICE_ORDER"] = _DEVICE_ORDER
+        variables["CUDA_DEVICE_ORDER"] = DEVICE_ORDER
         if worker.device.uuid is None:  # perhaps an AMD card, where this variable would win
             variables["HIP_VISIBLE_DEVICES"] = variables["CUDA_VISIBLE_DEVICES"]
     return variables
@@ -110,13 +110,13 @@ def device_order_warnings(plan: Plan, orders: Sequence[str]) -> list[str]:
     replaced = [
         (host.label, order)
         for host, workers, order in zip(plan.hosts, plan.by_host, orders, strict=True)
-        if order not in ("", _DEVICE_ORDER) and workers[0].device.mask is not None
+        if order not in ("", DEVICE_ORDER) and workers[0].device.mask is not None
     ]
     if not replaced:
         return []
     values = wording.some(sorted({wording.clip(order, 40) for _, order in replaced}))
     return [
-        f"CUDA_DEVICE_ORDER={values} is replaced by {_DEVICE_ORDER} on "
+        f"CUDA_DEVICE_ORDER={values} is replaced by {DEVICE_ORDER} on "
         f"{wording.some([label for label, _ in replaced])}\n"
         "  GPU ids, in the resource file and in CUDA_VISIBLE_DEVICES, are those of nvidia-smi. "
         "If yours follow the other order, check them with --dry-run, or use UUIDs."

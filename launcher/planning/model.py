@@ -141,5 +141,11 @@ class Plan:
             workers.append(Worker(each["rank"], each["local_rank"], each["host"], each["host_index"], device))
         return Plan(tuple(Host(**host) for host in document["hosts"]), tuple(workers))
 
+    def one_worker_per_host(self) -> "Plan":
+        """The plan of the processes that `launch watch` starts. Each stands for all of its host's devices."""
+        devices = [Device(on_host[0].device.is_gpu) for on_host in self.by_host]
+        workers = (Worker(n, 0, host.name, n, devices[n]) for n, host in enumerate(self.hosts))
+        return Plan(self.hosts, tuple(workers))
+
     def workers_on(self, host: int) -> list[int]:
         return [worker.number for worker in self.by_host[host]]

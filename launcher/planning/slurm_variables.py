@@ -8,7 +8,7 @@ import itertools
 import re
 from collections.abc import Mapping
 
-from launcher.planning.model import Plan, Worker
+from launcher.planning.model import Plan
 from launcher.spec.slurm import Allocation
 
 # The variables for binding and for the distribution of tasks are not here, since they hold for no worker.
@@ -24,10 +24,9 @@ _PER_TASK = {
 _JOB_NODES = ("SLURM_JOB_NUM_NODES", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
 
 
-def of_the_request(worker: Worker, outer: Mapping[str, str]) -> dict[str, str]:
-    """What the job asked for. `outer` is the launcher's environment."""
+def of_the_request(own_gpus: int, outer: Mapping[str, str]) -> dict[str, str]:
+    """What the job asked for, as a worker with so many GPUs sees it. `outer` is the launcher's environment."""
     variables = {name: value for name, value in outer.items() if _REQUEST.fullmatch(name)}
-    own_gpus = 1 if worker.device.is_gpu else 0
     for name, gpu_count in _PER_TASK.items():
         if name in outer:
             variables[name] = gpu_count.sub(rf"\g<1>{own_gpus}", outer[name])

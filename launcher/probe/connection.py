@@ -27,9 +27,9 @@ _LONGEST_SLEEP = 0.05
 class Connection:
     """The probe's link to its agent: it sends reports and crash dumps, and receives requests."""
 
-    def __init__(self, path: str, rank: int) -> None:
+    def __init__(self, path: str, worker: int) -> None:
         self._path = path
-        self._hello = {"rank": rank, "pid": getpid(), "python": sys.version, "started": now()}
+        self._hello = {"worker": worker, "pid": getpid(), "python": sys.version, "started": now()}
         self._sending = allocate_lock()
         self._reports = Descriptor(lambda: self._connect("probe"))
         self._crashes = Descriptor(lambda: self._connect("crashes"))

@@ -23,6 +23,13 @@ if TYPE_CHECKING:
 
 _MOST_EARLIER = 3
 _EXIT_TIME = 0.2
+_RUN_CHILDREN = (
+    "multiprocessing.process",
+    "multiprocessing.spawn",
+    "multiprocessing.popen_fork",
+    "multiprocessing.forkserver",
+    "torch.multiprocessing.spawn",
+)
 
 
 def describe(error: BaseException, depth: int = _MOST_EARLIER) -> Error:
@@ -85,6 +92,12 @@ def is_failure(error: object) -> bool:
     return error.code not in (None, 0) if isinstance(error, SystemExit) else isinstance(error, Exception)
 
 
+def is_called_by_multiprocessing() -> bool:
+    """Whether the hook that asks was called by the code that runs a child process's function."""
+    caller = next(frames.outwards(live.own_frame()), None)
+    return caller is not None and caller.f_globals.get("__name__") in _RUN_CHILDREN
+
+
 def _has_left_the_script(error: BaseException) -> bool:
     """pytest and interactive consoles also leave errors in `sys.last_value`, but those were caught further in."""
     outermost = error.__traceback__ and error.__traceback__.tb_frame
@@ -94,12 +107,12 @@ def _has_left_the_script(error: BaseException) -> bool:
 class Ending:
     """Records how the script ended: its uncaught exception, or its call of `sys.exit`."""
 
-    def __init__(self, on_uncaught: Callable[[Error], None]) -> None:
+    def __init__(self, on_uncaught: Callable[[Error], None], main_thread: int) -> None:
         self.raised: Error | None = None
         self.exit: ExitCall | None = None
         self._exit_time = 0.0
         self._on_uncaught = on_uncaught
-        self._main_thread = get_ident()
+        self._main_thread = main_thread
         hook = StandIn(sys.excepthook, self._note_error)
         # Libraries compare the two to find a custom hook. W&B then prints the traceback, and calls that too.
         if sys.excepthook is sys.__excepthook__:
@@ -107,6 +120,10 @@ class Ending:
         sys.excepthook = hook
         sys.exit = StandIn(sys.exit, self.note_exit)
         wrap(sys.modules["_sitebuiltins"].Quitter, "__call__", before=lambda args: self.note_exit(*args[1:]))
+        # A child of multiprocessing catches its target's exception, prints it and exits, so no hook sees it.
+        is_a_child = getattr(sys.modules.get("multiprocessing.process"), "_parent_process", None)
+        if is_a_child and "traceback" in sys.modules:
+            wrap(sys.modules["traceback"], "print_exc", before=lambda _: self._note_error_of_a_child())
 
     def check_for_the_end(self) -> None:
         """Notices an uncaught exception that went to another hook, such as W&B's, once Python begins to shut down."""
@@ -133,6 +150,11 @@ class Ending:
         if get_ident() == self._main_thread and left_by_interpreter and not (inside_script or self.raised):
             self._report(error)
 
+    def _note_error_of_a_child(self) -> None:
+        error = sys.exc_info()[1]
+        if isinstance(error, Exception) and is_called_by_multiprocessing() and not self.raised:
+            self._report(error)
+
     def _report(self, error: BaseException) -> None:
         self.raised = describe(error)
         self._on_uncaught(self.raised)
@@ -144,12 +166,17 @@ class Ending:
             self.exit = None
 
     def note_exit(self, status: object = None, *_: object) -> None:
-        if get_ident() == self._main_thread:  # in any other thread it ends only that thread
-            handled = sys.exc_info()[1]
-            during = describe_in_hook(handled) if isinstance(handled, Exception) else None
-            self._exit_time = now()
-            self.exit = {
-                "stack": frames.stack(live.own_frame()),
-                "during": during,
-                "code": _exit_code(status),
-            }
+        if get_ident() != self._main_thread:  # in any other thread it ends only that thread
+            return
+        if is_called_by_multiprocessing():  # it only passes on how the child's function has ended
+            self._note_error_of_a_child()
+            if self.raised or self.exit or not status:
+                return
+        handled = sys.exc_info()[1]
+        during = describe_in_hook(handled) if isinstance(handled, Exception) else None
+        self._exit_time = now()
+        self.exit = {
+            "stack": frames.stack(live.own_frame()),
+            "during": during,
+            "code": _exit_code(status),
+        }

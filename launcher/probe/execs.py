@@ -37,10 +37,13 @@ class _Exec(StandIn):
             raise
 
 
-def watch(variables: Mapping[str, str], before_exit: Callable[..., None]) -> None:
+def pass_probe_on(variables: Mapping[str, str]) -> None:
     """All other `os.exec*` functions call these two."""
     os.execv, os.execve = _Exec(os.execv, variables), _Exec(os.execve, variables)
     os.supports_fd.add(os.execve)
-    os._exit = StandIn(os._exit, before_exit)
     # That is their home, and where pickle looks them up.
-    posix.execv, posix.execve, posix._exit = os.execv, os.execve, os._exit
+    posix.execv, posix.execve = os.execv, os.execve
+
+
+def watch_bare_exit(before_exit: Callable[..., None]) -> None:
+    os._exit = posix._exit = StandIn(os._exit, before_exit)

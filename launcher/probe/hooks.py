@@ -36,6 +36,28 @@ def wrap(
     replace(owner, name, wrapper)
 
 
+def around(
+    owner: Any,
+    name: str,
+    before: Callable[[tuple[Any, ...], dict[str, Any]], None],
+    after: Callable[[Any], object],
+) -> None:
+    """Like `wrap`, for a hook that needs the keyword arguments too. `after` gets only the result."""
+    original = getattr(owner, name)
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        _attempt(before, args, kwargs)
+        try:
+            result = original(*args, **kwargs)
+        except BaseException as error:
+            hide_this_frame(error)
+            raise
+        _attempt(after, result)
+        return result
+
+    replace(owner, name, wrapper)
+
+
 def replace(owner: Any, name: str, function: Any) -> None:
     """Puts the function in place of the owner's, under names by which pickle finds it there."""
     original = getattr(owner, name)
@@ -73,7 +95,7 @@ class StandIn:
     def __init__(self, builtin: Any, before: Callable[..., None] = lambda *_: None) -> None:
         self.__wrapped__, self._before = builtin, before
         for name in ("__name__", "__qualname__", "__module__", "__doc__"):
-            setattr(self, name, getattr(builtin, name))
+            setattr(self, name, getattr(builtin, name, None))  # a script's own excepthook may have no name
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         _attempt(self._before, *args)
@@ -95,7 +117,7 @@ def hide_this_frame(error: BaseException) -> None:
     error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
 
 
-def _attempt(hook: Callable[..., None], *args: Any) -> None:
+def _attempt(hook: Callable[..., object], *args: Any) -> None:
     try:
         hook(*args)
     except Exception:

@@ -24,7 +24,7 @@ class _Finder:
     """Answers the probe's own imports. For the script's it finds nothing itself."""
 
     def __init__(self) -> None:
-        self.callbacks: dict[str, Callable[[Any], None]] = {}
+        self.callbacks: dict[str, list[Callable[[Any], None]]] = {}
         self.imported_by_thread: dict[int, list[str]] = {}
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
@@ -37,22 +37,23 @@ class _Finder:
         spec = self._ask_the_others(name, path, target)
         # Only a loader that serves this one module may be touched.
         if spec and spec.origin == "built-in":
-            spec.loader = _BuiltinLoader(spec.loader, self.callbacks[name])  # type: ignore[assignment]
+            spec.loader = _BuiltinLoader(spec.loader, lambda module: self.fire(name, module))  # type: ignore[assignment]
         elif spec and getattr(spec.loader, "name", None) == name:
             wrap(spec.loader, "exec_module", after=lambda *_: self._after_loading(name, spec.loader))
         return spec
 
     def _after_loading(self, name: str, loader: Any) -> None:
         del loader.exec_module  # the module keeps its loader, which may be pickled or compared
-        self.fire(name)
+        self.fire(name, sys.modules.get(name))
 
-    def fire(self, name: str) -> None:
-        try:
-            # Each import of a built-in module makes a new one.
-            take = self.callbacks.__getitem__ if name in sys.builtin_module_names else self.callbacks.pop
-            take(name)(sys.modules[name])
-        except Exception:
-            passed_over()  # a version whose private parts differ costs a diagnosis, not the job
+    def fire(self, name: str, module: Any) -> None:
+        # Each import of a built-in module makes a new one.
+        take = self.callbacks.get if name in sys.builtin_module_names else self.callbacks.pop
+        for callback in take(name, []):
+            try:
+                callback(module)
+            except Exception:
+                passed_over()  # a version whose private parts differ costs a diagnosis, not the job
 
     def _ask_the_others(self, name: str, path: Any, target: Any) -> ModuleSpec | None:
         others = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
@@ -79,9 +80,10 @@ sys.meta_path.insert(0, _finder)
 
 def after_import(callbacks: dict[str, Callable[[Any], None]]) -> None:
     """Calls each callback with its module, as soon as the script has imported that."""
-    _finder.callbacks.update(callbacks)
+    for name, callback in callbacks.items():
+        _finder.callbacks.setdefault(name, []).append(callback)
     for name in [name for name in callbacks if name in sys.modules]:
-        _finder.fire(name)
+        _finder.fire(name, sys.modules[name])
 
 
 class PrivateImports:

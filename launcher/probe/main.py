@@ -19,27 +19,31 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from launcher.common.reports import Snapshot
+    from launcher.common.reports import Error, RankClaim, Snapshot
 
 _STATUS_INTERVAL = 1.0
 
 
 def start() -> None:
-    Probe(os.environ.pop("LAUNCH_PROBE"), os.environ.pop("LAUNCH_PROBE_ADDRESS", ""))
+    """Starts the probe of a worker that is a rank itself."""
+    path = os.environ.pop("LAUNCH_PROBE")
+    address = os.environ.pop("LAUNCH_PROBE_ADDRESS", "")
+    rank = int(os.environ["LAUNCH_RANK"])
+    Probe(path, rank, rank, get_ident(), address)
+    execs.pass_probe_on({"LAUNCH_PROBE": path, "LAUNCH_PROBE_ADDRESS": address})
 
 
 class Probe:
-    """The probe of one worker. It installs the hooks, and its thread samples the worker and answers the agent."""
+    """The probe of one rank. It installs the hooks, and its thread samples the process and answers the agent."""
 
-    def __init__(self, path: str, address: str) -> None:
+    def __init__(self, path: str, worker: int, rank: int, main_thread: int, address: str = "") -> None:
         self._pid = getpid()
-        self._rank = int(os.environ["LAUNCH_RANK"])
         self._stopped = self._has_told_error = False
         self._working = allocate_lock()
         self._next_status = self._next_error = 0.0
-        self._sampler = sampler = Sampler(address, history.path_for(path, self._pid))
-        self._agent = Connection(path, self._rank)
-        self._ending = errors.Ending(lambda raised: self._agent.send("raised", raised))
+        self._sampler = sampler = Sampler(address, history.path_for(path, self._pid), main_thread)
+        self._agent = Connection(path, worker)
+        self._ending = errors.Ending(self._report_error, main_thread)
         self._fork_warning = thread.ForkWarning()
         self._profiling = profiling.Profiling(
             profiling.path_for(path, self._pid),
@@ -70,11 +74,19 @@ class Probe:
                 **self._profiling.callbacks(),
             }
         )
-        terminal.lend_to_debuggers(f"{path}-pdb", self._rank)
-        execs.watch({"LAUNCH_PROBE": path, "LAUNCH_PROBE_ADDRESS": address}, self._before_bare_exit)
+        terminal.lend_to_debuggers(f"{path}-pdb", rank)
+        execs.watch_bare_exit(self._before_bare_exit)
         atexit.register(self._at_exit)  # the first to register is the last to run
         os.register_at_fork(after_in_child=self._after_fork)
         thread.start_hidden(self._run)
+
+    def announce(self, claim: RankClaim) -> None:
+        """Tells the agent which rank this is, below a watched command."""
+        self._sampler.has_peers = claim["size"] > 1
+        self._agent.send("rank", claim)
+
+    def _report_error(self, error: Error) -> None:
+        self._agent.send("raised", {"error": error, "time": now()})
 
     def _allow_reading_from_outside(self, ctypes: Any) -> None:
         """Lets the agent read the stack from outside, when this thread cannot run."""
@@ -157,6 +169,8 @@ class Probe:
         if getpid() == self._pid:
             self._ending.note_exit(status)
             self._agent.send("exit", {"exit": self._ending.exit})
+            if errors.is_called_by_multiprocessing():  # it ends every forked child in this way
+                self._at_exit()
 
     def _at_exit(self) -> None:
         if getpid() == self._pid:

@@ -43,15 +43,15 @@ _GREEN_THREADS = {"gevent.monkey": "saved", "eventlet.patcher": "already_patched
 class Sampler:
     """Samples the training thread, and makes the probe's statuses and snapshots from what it sees."""
 
-    def __init__(self, address: str, history_path: str) -> None:
+    def __init__(self, address: str, history_path: str, main_thread: int) -> None:
         self._cpu_only = CpuOnlyWatch()
         self.steps = StepCounter(self._cpu_only.after_step)
         self.torch = TorchOps(self.steps, history_path)
         self.horovod = HorovodOps(address)
         self.arrivals = Arrivals()
-        self.main_thread = get_ident()
+        self.main_thread = main_thread
         self._kernel = MainThread()
-        self._has_peers = os.environ.get("WORLD_SIZE", "1") != "1"
+        self.has_peers = os.environ.get("WORLD_SIZE", "1") != "1"
         self._progress: object = None
         self._changed = self._moved = now()
         self._advance = Advance(now())
@@ -70,7 +70,7 @@ class Sampler:
         self._blind: dict[str, str] = {}
 
     def next_pause(self) -> float:
-        is_training = self.steps.count or (self._has_peers and self._progress_count)
+        is_training = self.steps.count or (self.has_peers and self._progress_count)
         if self._is_importing or not (is_training and now() - self._changed < _IDLE_AFTER):
             return _IDLE_INTERVAL
         # Uneven, so that it cannot fall in step with the training loop.
@@ -123,7 +123,7 @@ class Sampler:
             status["usual_gap"] = round(self._advance.usual_gap, 2)
         if any(name in sys.modules for name in _LIGHTNING):
             status["uses_lightning"] = True
-        if (self.steps.count or self.torch.joins.has_spawned) and self._has_peers and self._is_in_no_group():
+        if (self.steps.count or self.torch.joins.has_spawned) and self.has_peers and self._is_in_no_group():
             trainer = "lightning" if "uses_lightning" in status else "torch"
             status["ungrouped"] = trainer if self.steps.count else "spawn"
         return status

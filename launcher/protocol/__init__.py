@@ -5,5 +5,6 @@ from launcher.protocol.facts import *  # noqa: F403
 from launcher.protocol.files import *  # noqa: F403
 from launcher.protocol.framing import *  # noqa: F403
 from launcher.protocol.message import Message as Message
+from launcher.protocol.ranks import *  # noqa: F403
 from launcher.protocol.reports import *  # noqa: F403
 from launcher.protocol.unions import *  # noqa: F403

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from launcher.protocol.facts import AgentAddress, WorkerSpec
+from launcher.protocol.facts import AgentAddress, Watching, WorkerSpec
 from launcher.protocol.message import Message, tagged
 
 SWEEP_VARIABLE = "LAUNCH_SWEEP_RUN_ID"
@@ -30,12 +30,13 @@ class Open(Message):
     launcher_timeout: float
     grace: float
     env: dict[str, str]
-    target: list[str]  # ["script" | "module" | "program", name], or empty
+    target: list[str]  # ["script" | "module" | "program" | "watched", name], or empty
     address: str | None
     ends_on_close: bool  # only the launcher's death can close this stream, and the job is to end with it
     is_wrapped: bool = False  # its files may vanish with its container
     verbose: bool = False
     lease: str = ""  # of the synced folder in which the job runs
+    prefers_own_python: bool = False  # a watched command is looked for beside the agent's Python first
 
 
 @tagged("attach")
@@ -181,6 +182,7 @@ class Start(Message):
     tries: int = 0  # how often this task has been started before
     timeout: float | None = None  # after which this task is ended
     stdin: int | None = None  # the worker that reads what `Input` brings
+    watching: Watching | None = None  # the worker is a command, and its ranks are to be found below it
 
 
 @tagged("no-more-tasks")

@@ -92,6 +92,29 @@ class WorkerSpec(TypedDict):
     cpus: str  # to which it is pinned, if any
 
 
+class PlannedGpu(TypedDict):
+    """One of the GPUs that a watched command is given."""
+
+    mask: str  # its name in CUDA_VISIBLE_DEVICES
+    uuid: str | None
+
+
+class Terminal(TypedDict):
+    """The terminal that a watched command is to believe it writes to."""
+
+    streams: list[int]
+    columns: int
+    lines: int
+
+
+class Watching(TypedDict):
+    """What an agent needs for a worker that starts its own ranks."""
+
+    gpus: list[PlannedGpu]
+    terminal: Terminal | None
+    expects_ranks: bool  # the user is to be told if none is seen
+
+
 class AgentAddress(TypedDict):
     """How a launcher names one of its agents to a new connection on that host."""
 

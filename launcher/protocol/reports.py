@@ -9,6 +9,7 @@ from launcher.common.identity import ProcessIdentity
 from launcher.common.reports import Error, Snapshot, Status
 from launcher.protocol.facts import FirstEnding, Gpu, Interface, LostGpu, ProcessInfo
 from launcher.protocol.message import Message, tagged
+from launcher.protocol.ranks import RankEnded, RankRaised, RankSeen, RankWithdrawn
 
 
 @tagged("hello")
@@ -428,5 +429,19 @@ class Left(Message):
     hears_launcher: bool
 
 
-HISTORY = (Accepted, Withdrawn, Started, Raised, Cut, Exited, Ending, TornDown, GpuTrouble)
+HISTORY = (
+    Accepted,
+    Withdrawn,
+    Started,
+    Raised,
+    Cut,
+    Exited,
+    Ending,
+    TornDown,
+    GpuTrouble,
+    RankSeen,
+    RankWithdrawn,
+    RankRaised,
+    RankEnded,
+)
 """The reports from which a new supervisor rebuilds an attempt."""

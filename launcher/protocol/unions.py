@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import NoReturn, Union, cast, get_args
 
-from launcher.protocol import commands, files, reports
+from launcher.protocol import commands, files, ranks, reports
 from launcher.protocol.framing import ProtocolError
 from launcher.protocol.message import Message
 
@@ -79,6 +79,9 @@ FileCommand = Union[
 Command = Union[Opening, AgentCommand, FileCommand, commands.Ack]
 """All that a launcher sends."""
 
+RankReport = Union[ranks.RankSeen, ranks.RankWithdrawn, ranks.RankRaised, ranks.RankEnded]
+"""What an agent tells of the ranks below a watched command."""
+
 Report = Union[
     commands.Ack,
     reports.Hello,
@@ -122,6 +125,7 @@ Report = Union[
     reports.TornDown,
     reports.Drained,
     reports.Left,
+    RankReport,
     files.SharedFiles,
     files.Results,
     files.Content,
@@ -181,6 +185,7 @@ AttemptReport = Union[
     reports.TornDown,
     reports.Drained,
     reports.Left,
+    RankReport,
 ]
 """What an agent tells, unasked, of one attempt and its workers."""
 

@@ -12,7 +12,8 @@ Line = dict[str, Any]
 _EVENTS: dict[str, tuple[Any, str]] = {
     "Began": (
         e.Began,
-        "attempt stall_warning stall_timeout tasks plan progress_timeout retries skipped final_codes addresses",
+        "attempt stall_warning stall_timeout tasks plan progress_timeout retries skipped final_codes addresses "
+        "is_watched",
     ),
     "TakenOver": (e.TakenOver, "launcher_host"),
     "Assigned": (e.Assigned, "task rank tries partners"),
@@ -32,6 +33,13 @@ _EVENTS: dict[str, tuple[Any, str]] = {
     "Unwinding": (e.Unwinding, "rank"),
     "Raised": (p.Raised, "rank error"),
     "Exited": (p.Exited, "rank code asked stderr peak_memory evidence"),
+    "RankSeen": (
+        p.RankSeen,
+        "worker pid rank size stage meeting parent local_rank device restart may_restart is_below_a_shell",
+    ),
+    "RankWithdrawn": (p.RankWithdrawn, "worker pid"),
+    "RankRaised": (p.RankRaised, "worker pid error"),
+    "RankEnded": (p.RankEnded, "worker pid code asked stderr peak_memory evidence"),
     "Interrupted": (e.Interrupted, "signum by exit_code"),
     "HostLost": (e.HostLost, "reason"),
     "Ending": (p.Ending, "reason lost"),
@@ -85,6 +93,7 @@ def _renamer(names: Mapping[str, str]) -> Callable[[Any], Any]:
 def _with_snapshots(fields: Line, convert: Callable[[Any], Any]) -> Line:
     if "snapshots" in fields:
         return fields | {"snapshots": list(map(convert, fields["snapshots"]))}
-    if "last" in fields.get("evidence", ()):
-        return fields | {"evidence": fields["evidence"] | {"last": convert(fields["evidence"]["last"])}}
+    if evidence := fields.get("evidence"):
+        snapshots = {key: convert(evidence[key]) for key in ("last", "seen") if key in evidence}
+        return fields | {"evidence": evidence | snapshots}
     return fields

@@ -12,7 +12,7 @@ _KIND = "on-cpu"
 
 def cpu_finding(finding: OnCpu, state: AttemptState) -> PerformanceWarning:
     """The finding as it is recorded."""
-    plan = state.plan
+    plan = state.planned
     indices = sorted({state.roster.host_of(rank) for rank in finding.ranks})
     hosts = wording.some([plan.hosts[index].label for index in indices], 3)
     who = "tasks" if state.reuses_workers else wording.ranks(finding.ranks)

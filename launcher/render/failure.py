@@ -18,7 +18,7 @@ from launcher.diagnosis.verdict import Verdict
 from launcher.render import exceptions, joining, parting, rows, stacks
 from launcher.render.conclusion import Conclusion, Quote, remedy_lines
 from launcher.render.explanations import explain
-from launcher.render.findings import stall_until
+from launcher.render.stall import stall_until
 
 _MOST_LINES = 21  # with the closing lines, the verdict fits in the last 25
 _MOST_LINES_OF_STDERR = 6
@@ -80,6 +80,8 @@ def _headline(state: AttemptState, failure: Failure) -> str:
         return f"{who} probably failed first, handling {failure.message}"
     if failure.message:
         return f"{who} was aborted by {failure.message}"
+    if state.process_of(failure.rank).evidence.is_code_guessed:
+        return f"{who} died without a word, probably by SIGKILL"
     if failure.signum:
         return f"{who} was killed by {wording.signal_name(failure.signum)}"
     return f"{who} exited with code {failure.exit_code}"

@@ -12,7 +12,7 @@ from launcher.diagnosis.events import (
     Stalled,
     Ungrouped,
 )
-from launcher.diagnosis.findings import Finding, StallFinding
+from launcher.diagnosis.findings import Finding, StallFinding, SurvivedFailure
 from launcher.diagnosis.frames import Frame
 from launcher.diagnosis.speed.findings import SpeedFinding
 from launcher.diagnosis.standstill import Standstill
@@ -24,12 +24,19 @@ from launcher.render.hardware import evidence_for, trouble_warning
 from launcher.render.joining import describe_ungrouped
 from launcher.render.speed import as_performance_warning
 from launcher.render.stall import describe_outlook, describe_situation, describe_stacks, describe_stall
+from launcher.render.verdict import describe_verdict
 
 NO_PROBE = (
     "--stall-timeout cannot fire with --no-probe, since only the probe sees a stall\n  Drop one of them."
 )
 _MOST_TROUBLES_TOLD = 4  # a hot room throttles every GPU in it
-_EVENTS_OF_WARNINGS = {"device": "slow-rank", "memory": "memory", "gpu-memory": "memory", "disk": "disk"}
+_EVENTS_OF_WARNINGS = {
+    "device": "slow-rank",
+    "memory": "memory",
+    "gpu-memory": "memory",
+    "disk": "disk",
+    "job-failed": "job-failed",
+}
 _TESTED = " to ".join(".".join(map(str, each)) for each in (tested.OLDEST, tested.NEWEST))
 _BLIND_SPOTS = {
     "greenlets": "{detail} has replaced the threads of {ranks}\n"
@@ -42,6 +49,13 @@ _BLIND_SPOTS = {
     "  A long wait for the device is still reported, but the rank that causes it may not be named.",
     "no-probe": "no probe runs in {ranks}, so --stall-timeout and --progress-timeout cannot see a stall there\n"
     "  The probe needs a Python worker that is started without -E, -I or -S, and keeps PYTHONPATH.",
+    "jobs-at-once": "the command runs separate jobs at the same time\n"
+    "  Their stacks and crashes are shown, but while that lasts no stall is reported and no timeout can fire.\n"
+    "  `launch status` and `launch stacks` number their ranks one job after the other.",
+    "job-on-each-host": "the command has formed a separate job on each host, so the hosts do not train together\n"
+    "  Let it use NNODES, NODE_RANK, MASTER_ADDR and MASTER_PORT, or pass it {{nnodes}}, {{node_rank}}, "
+    "{{master_addr}} and {{master_port}}.\n"
+    "  While several jobs run, no stall is reported and no timeout can fire.",
     "untested": f"the diagnosis is not tested with {{detail}}, only with torch {_TESTED} on Gloo and from 2.6 on NCCL\n"
     "  A stall may go unnoticed or be misjudged. Only --stall-timeout ends the job for one.",
 }
@@ -53,9 +67,20 @@ def as_event(finding: Finding, state: AttemptState) -> Occurrence:
         return as_performance_warning(finding, state)
     if isinstance(finding, OnCpu):
         return cpu_finding(finding, state)
+    if isinstance(finding, SurvivedFailure):
+        return _survived_failure(finding)
     if not isinstance(finding, StallFinding):
         return finding
     return _stall_in_words(finding, state)
+
+
+def _survived_failure(finding: SurvivedFailure) -> PerformanceWarning:
+    conclusion = describe_verdict(finding.verdict, finding.state)
+    lines = list(conclusion.lines)
+    if conclusion.quote:  # the command has printed it
+        del lines[conclusion.quote.repeated.start : conclusion.quote.repeated.stop]
+    text = "\n  ".join([*lines, "That job has failed, and the command has gone on."])
+    return PerformanceWarning("job-failed", text, list(finding.verdict.culprits), None, None)
 
 
 def _stall_in_words(finding: StallFinding, state: AttemptState) -> Stalled:
@@ -95,16 +120,8 @@ def _stall_in_words(finding: StallFinding, state: AttemptState) -> Stalled:
     )
 
 
-def stall_until(stall: Stalled, state: AttemptState, time: float) -> str:
-    """The text of the attempt's latest stall, with the length that it had reached at that later time."""
-    if not stall.situation:  # an early release recorded only the text
-        return stall.text
-    return describe_stall(stall.situation, max(stall.seconds, time - state.stall_began))
-
-
 def announcement(finding: Occurrence, state: AttemptState) -> tuple[str, str] | None:
     """Returns the message and its level, or None if the user is not told of this finding."""
-    plan = state.plan
     if isinstance(finding, Stalled) and finding.details:
         return f"{finding.text}\n{finding.details}", "warning"
     if isinstance(finding, Recovered) and finding.announced:
@@ -116,7 +133,7 @@ def announcement(finding: Occurrence, state: AttemptState) -> tuple[str, str] | 
     if isinstance(finding, GpuTrouble) and (finding.is_fault or len(state.troubles) <= _MOST_TROUBLES_TOLD):
         return trouble_warning(finding, state.roster), "warning"
     if isinstance(finding, Ungrouped):
-        return describe_ungrouped(finding, plan), "warning"
+        return describe_ungrouped(finding, state.roster), "warning"
     if isinstance(finding, Blind):
         ranks = wording.ranks(finding.ranks)
         return _BLIND_SPOTS[finding.reason].format(detail=finding.detail, ranks=ranks), "warning"

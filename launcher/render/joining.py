@@ -6,7 +6,6 @@ from launcher.diagnosis.evidence import Join
 from launcher.diagnosis.mistakes.children import ChildJoin
 from launcher.diagnosis.mistakes.joining import Misjoin
 from launcher.diagnosis.roster import Roster
-from launcher.planning.model import Plan
 from launcher.render import stacks
 from launcher.render.rows import Row, culprits_first
 
@@ -19,7 +18,7 @@ def misjoin_rows(misjoin: Misjoin, roster: Roster) -> list[Row]:
     def describe(rank: int, call: Join) -> str:
         text = "joins"
         if len(roster.plan.hosts) > 1:
-            text = f"on {roster.worker_of(rank).host} joins"
+            text = f"on {roster.host_name(rank)} joins"
         if call.address:
             text += f" at {call.address}:{call.port}"
         number = "its own rank" if call.rank == rank else f"rank {call.rank}"
@@ -79,27 +78,31 @@ def child_join_advice(child: ChildJoin) -> list[str]:
     ]
 
 
-def describe_ungrouped(finding: Ungrouped, plan: Plan) -> str:
+def describe_ungrouped(finding: Ungrouped, roster: Roster) -> str:
     if finding.framework == "spawn":
         return (
             f"{wording.ranks(finding.ranks)} start their own processes with mp.spawn, and have joined no group\n"
             f"  If those are ranks, each worker starts a whole job.\n  {_DROP_SPAWN}"
         )
-    sizes = {1 if on_host[0].alone else len(on_host) for on_host in plan.by_host}
+    sizes = {
+        1 if on_host[0].alone else len(roster.ranks_on(n)) for n, on_host in enumerate(roster.plan.by_host)
+    }
     if finding.framework != "lightning":
         remedy = "Call init_process_group and wrap the model in DistributedDataParallel, or use hvd.init()."
-    elif len(sizes) == 1:
+    elif len(sizes) == 1 and 0 not in sizes:
         devices = sizes.pop()
         remedy = (
-            f'Give the Trainer devices={devices}, num_nodes={plan.world_size // devices}, strategy="ddp".'
+            f'Give the Trainer devices={devices}, num_nodes={roster.world_size // devices}, strategy="ddp".'
         )
     else:
         remedy = (
             "Lightning needs the same number of workers on each host. "
             "Then give the Trainer their number as devices=, and num_nodes=."
         )
+    if roster.is_planned:
+        remedy += "\n  If separate models are what you want, launch with --independent."
     return (
         f"{wording.ranks(finding.ranks)} take optimizer steps without having joined a group, "
         "so each trains its own model\n"
-        f"  {remedy}\n  If separate models are what you want, launch with --independent."
+        f"  {remedy}"
     )

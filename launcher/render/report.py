@@ -66,7 +66,7 @@ def _attempt_report(state: AttemptState) -> AttemptReport | None:
         "cause": verdict.cause,
         "summary": describe_verdict(verdict, state).summary,
         "culprits": list(verdict.culprits),
-        "workers": len(state.workers),
+        "workers": state.planned.world_size,
     }
 
 
@@ -166,10 +166,10 @@ def rank_reports(state: AttemptState, lately: bool = False) -> list[RankReport]:
 
 def _rank_report(state: AttemptState, rank: int, split: Split | None, lately: bool) -> RankReport:
     facts = state.ranks[rank]
-    worker = state.worker_above(rank)
+    worker = state.process_of(rank)
     return {
         "rank": rank,
-        "host": state.plan.hosts[state.roster.host_of(rank)].name,
+        "host": state.roster.host_name(rank),
         "gpu": state.roster.placement_of(rank).device.id,
         "pid": state.pid_of(rank),
         "exit_code": worker.exit_code,

@@ -48,6 +48,6 @@ def located(role: str, ranks: Sequence[int], what: str, snapshots: Snapshots, ro
     if roster and len(ranks) == 1:
         what = f"{stacks.whereabouts(roster, ranks[0], snapshots.get(ranks[0], UNHEARD).pid)}: {what}"
     elif roster:
-        hosts = dict.fromkeys(roster.worker_of(rank).host for rank in ranks)
+        hosts = dict.fromkeys(roster.host_name(rank) for rank in ranks)
         what = f"{wording.some(list(hosts), 3)}: {what}"
     return Row(role, wording.ranks(ranks), what)

@@ -28,6 +28,8 @@ def whereabouts(roster: Roster, rank: int, pid: int | None) -> str:
         parts.append(f"GPU {gpu}" if isinstance(gpu, int) else gpu[:12])
     if pid:
         parts.append(f"pid {pid}")
+    if alias := roster.placement_of(rank).alias:
+        parts.append(f"rank {alias[1]} of job {alias[0]}")
     return ", ".join(parts)
 
 

@@ -1,6 +1,8 @@
 """A stall in words."""
 
 from launcher import wording
+from launcher.diagnosis.attempt_state import AttemptState
+from launcher.diagnosis.events import Stalled
 from launcher.diagnosis.evidence import UNHEARD, Error, Snapshots
 from launcher.diagnosis.roster import Roster
 from launcher.diagnosis.stall.search import Kind, Stall
@@ -23,6 +25,13 @@ def describe_stall(situation: str, seconds: float | None) -> str:
     if seconds is None:
         return f"stalled {situation}"
     return f"stalled for {wording.duration(seconds)} {situation}"
+
+
+def stall_until(stall: Stalled, state: AttemptState, time: float) -> str:
+    """The text of the attempt's latest stall, with the length that it had reached at that later time."""
+    if not stall.situation:  # an early release recorded only the text
+        return stall.text
+    return describe_stall(stall.situation, max(stall.seconds, time - state.stall_began))
 
 
 def describe_situation(stall: Stall, snapshots: Snapshots, roster: Roster | None) -> str:

@@ -66,7 +66,7 @@ def live_rows(
     for report in rank_reports(state, lately=True):
         rank = report["rank"]
         placement = state.roster.placement_of(rank)
-        facts = state.worker_above(rank)
+        facts = state.process_of(rank)
         row = recorded_row(report, last_lines.get(rank, b""))
         if row["split"] and row["waiting_share"] is not None:
             row["waiting_share"] = row["split"]["peers"]

@@ -7,13 +7,13 @@ from launcher.diagnosis import grounds
 from launcher.diagnosis.attempt_state import AttemptState, Tally
 from launcher.diagnosis.events import HostLost, Interrupted
 from launcher.diagnosis.verdict import Verdict
-from launcher.render import failure
+from launcher.render import commands, failure
 from launcher.render.conclusion import Conclusion, remedy_lines
 from launcher.render.cpu_only import closing_remark
 from launcher.render.exceptions import also_handling
 from launcher.render.fabric import describe_failed_transfers
-from launcher.render.findings import stall_until
 from launcher.render.hardware import evidence_in_a_verdict
+from launcher.render.stall import stall_until
 from launcher.render.tasks import error_of
 from launcher.results.causes import Cause
 
@@ -63,6 +63,8 @@ def _describe(verdict: Verdict, state: AttemptState) -> Conclusion:
             lines = [_describe_success(tally, state)]
         case grounds.TasksFailed(tasks):
             lines = [*_describe_failed_tasks(list(tasks), state), *remedy_lines(verdict)]
+        case grounds.CommandFailed(exited):
+            lines = commands.describe_failure(exited, state)
         case grounds.MistakeMade(mistake, first):
             lines = failure.describe_mistake(mistake, first, state)
         case grounds.RanksAbsent(absence, failures):
@@ -81,9 +83,9 @@ def _describe(verdict: Verdict, state: AttemptState) -> Conclusion:
             headline = _WHY_AGENTS_END[verdict.cause].format(host=state.plan.hosts[host].label)
             lines = [headline, *remedy_lines(verdict)]
         case grounds.Undiagnosed(rank, fault):
-            headline = (
-                f"the job failed, and the first to report it was rank {rank}, which may not be the cause"
-            )
+            headline = "the job failed"
+            if rank is not None:
+                headline += f", and the first to report it was rank {rank}, which may not be the cause"
             lines = [headline, _describe_fault(fault)]
         case _:
             unexpected: NoReturn = verdict.grounds  # mypy refuses this line if a case is missing
@@ -96,6 +98,8 @@ def _describe_fault(fault: Exception) -> str:
 
 
 def _describe_success(tally: Tally, state: AttemptState) -> str:
+    if tally.unit == "command":
+        return commands.describe_success(state) + closing_remark(state)
     text = f"{wording.count(tally.finished, tally.unit)} finished in {wording.duration(state.took)}"
     if tally.stopped:
         text += f", and {tally.stopped} stopped"
@@ -131,4 +135,6 @@ def _describe_loss(verdict: Verdict, loss: grounds.HostsLost, state: AttemptStat
         template = _WHY_HOSTS_ARE_LOST.get(loss.sign.reason, "it ended its workers")
         reason = template.format(host=hosts[loss.witness].label)
     names = wording.some([hosts[host].label for host in sorted(set(loss.hosts))])
-    return f"lost {names} ({wording.ranks(verdict.culprits)}): {reason}"
+    if verdict.culprits:
+        names += f" ({wording.ranks(verdict.culprits)})"
+    return f"lost {names}: {reason}"

@@ -28,6 +28,7 @@ _WhyFailed = Literal[
     "child-joined",
     "transfer-failed",
     "tasks-failed",
+    "command-failed",
     "no-result",
     "slurm-out-of-memory",
 ]

@@ -49,7 +49,14 @@ def assemble_attempt(
         del shared["TORCHELASTIC_RUN_ID"]
     terminal: dict[str, str] = {}
     starts = StartBuilder(
-        plan, options, current.network.routes, shared, terminal, current.resumes, _may_restart(current)
+        plan,
+        options,
+        current.network.routes,
+        current.rendezvous,
+        shared,
+        terminal,
+        current.resumes,
+        _may_restart(current),
     )
     journal = Journal(env, recorder, pool, plan, _first_event(env, current))
     workload = make_workload(context, pool, journal, starts, owner, lambda *output: relay.feed(*output))
@@ -67,10 +74,10 @@ def assemble_attempt(
         return plan.world_size > 1 and attempt.is_failing()  # a lone worker's output passes unchanged
 
     # Tasks fail each for itself, and a file or a pipe gets everything.
-    is_filtered = console.is_terminal[STDERR] and workload.fails_as_one
+    is_filtered = console.is_terminal[STDERR] and workload.output_is_by_rank
     tracebacks = TracebackFilter(may_leave_out_tracebacks, tells_of_a_peer) if is_filtered else None
     lost_store = None
-    if workload.fails_as_one and plan.world_size > 1:
+    if workload.output_is_by_rank and plan.world_size > 1:
         lost_store = LostStoreFilter(lambda: attempt.has_rank_0_ended_well(), announcer.say)
     relay = Relay(console, log, workload.sources, options.tag, options.show_ranks, tracebacks, lost_store)
     if console.has_live_line:  # workers write to pipes, so progress bars learn their width from these
@@ -96,6 +103,7 @@ def _first_event(env: RunEnv, current: Handover) -> Event:
         skipped=list(options.skipped_tasks),
         final_codes=list(options.no_restart_on),
         addresses=_addresses(current),
+        is_watched=options.workload_kind.ranks_are_learnt,
     )
     return Event(env.clock.now(), None, began, current.elapsed)
 

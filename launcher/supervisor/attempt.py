@@ -174,7 +174,7 @@ class Attempt:
 
     def has_rank_0_ended_well(self) -> bool | None:
         """None while it runs, in an attempt that nothing is ending."""
-        if exit := self.state.worker_above(0).exit:
+        if exit := self.state.process_of(0).exit:
             return exit.code == 0 and not exit.asked
         return False if self.state.causes else None
 
@@ -273,7 +273,7 @@ class Attempt:
         self.state.hear_idle(now, link.index, beat.idle)
         if beat.ranks or beat.supplies:
             with self.diagnosing():
-                self.watchdog.speed.hear(now, link.index, self.state.hear(now, beat.ranks), beat.supplies)
+                self.watchdog.hear(now, link.index, self.state.hear(now, beat.ranks), beat.supplies)
 
     def _is_decided(self) -> bool:
         state = self.state

@@ -22,7 +22,9 @@ async def gather_evidence(
     """Notes a look at every rank, and the hosts' answers about the first error, if a worker failed."""
 
     def questions() -> dict[str, Any]:
-        first = failures(state)[0]
+        if not (found := failures(state)):
+            return {}
+        first = found[0]
         link = attempt.links[state.roster.host_of(first.rank)]
         return questions_about(first, state, link.hello.workdir)
 
@@ -41,7 +43,9 @@ async def gather_evidence(
         return
     if not isinstance(state.causes[0].what, Unwinding):
         found = failures(state)
-        request = FULL_LOOK._replace(activity=found[0].is_consequence, module=missing_module(found))
+        request = FULL_LOOK._replace(
+            activity=bool(found) and found[0].is_consequence, module=missing_module(found)
+        )
         # The questions go separately, so that a dead mount cannot cost a host its snapshots.
         asked = questions()
         seen, clues = await asyncio.gather(attempt.look(request), ask(asked))

@@ -203,7 +203,9 @@ class Job:
         options = self._env.options
         if options.requeue or not (options.slurm and options.slurm.is_batch):
             return
-        while not (self.attempt and self.attempt.state.ranks[0].figures.uses_lightning):
+        while not (
+            self.attempt and any(each.uses_lightning for each in self.attempt.state.statuses.values())
+        ):
             await asyncio.sleep(1)
         if self.attempt.workload.fails_as_one:
             self.announcer.say(LIGHTNING_WARNING, "warning")

@@ -107,7 +107,7 @@ class Recovery:
             await asyncio.gather(*map(self._welcome, self._absent.take_returned()))
 
     def _workers_on(self, links: Iterable[Link]) -> int:
-        return sum(len(self._attempt.state.plan.by_host[link.index]) for link in links)
+        return sum(len(self._attempt.state.planned.by_host[link.index]) for link in links)
 
     @property
     def _remaining(self) -> list[Link]:
@@ -225,7 +225,7 @@ class Recovery:
     async def _avoid_lost_gpus(self) -> bool:
         """Returns whether a planned GPU is lost or faulty. A spare replaces a host that has too few left."""
         pool = self._pool
-        plan = self._attempt.state.plan
+        plan = self._attempt.state.planned
         if plan.workers[0].device.uuid is None:
             return False
 
@@ -246,7 +246,7 @@ class Recovery:
         state = self._attempt.state
         old = self._attempt.links[link.index]
         rules = self._options.rules
-        workers = state.plan.by_host[link.index]
+        workers = state.planned.by_host[link.index]
         faults = {
             each.uuid: p.Trouble(kind=each.kind, text=each.text, is_fault=True)
             for each in state.troubles
@@ -278,7 +278,7 @@ class Recovery:
             return False
         present = self._current_links[old.index]
         self._dropped.add(old.index)
-        self._absent.add([Absentee(present.host, len(self._attempt.state.plan.by_host[old.index]))])
+        self._absent.add([Absentee(present.host, len(self._attempt.state.planned.by_host[old.index]))])
         present.send(p.Exit())  # it arrives if that host ever returns
         self._env.say(f"going on without {present.host.label}, as --min-workers allows", "warning")
         return True
@@ -292,7 +292,7 @@ class Recovery:
 
     async def _use_spare(self, old: Link) -> bool:
         """Puts the first spare that fits and can be reached in the place of `old`. Returns whether there was one."""
-        workers = self._attempt.state.plan.by_host[old.index]
+        workers = self._attempt.state.planned.by_host[old.index]
         slots = len(workers)
         if workers[0].device.is_gpu:
             slots //= self._options.rules.workers_per_gpu

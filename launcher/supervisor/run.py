@@ -25,7 +25,6 @@ from launcher.planning.assign import check_size
 from launcher.planning.environment import Rendezvous
 from launcher.planning.hosts import Host
 from launcher.planning.model import Plan
-from launcher.record.folder import rank_log
 from launcher.render import endings
 from launcher.render.conclusion import Conclusion
 from launcher.render.findings import NO_PROBE
@@ -277,7 +276,7 @@ class Supervisor(HostListener):
             await pool.on_each(_confirm_presence)
 
     async def _make_plan(self) -> None:
-        earlier = self.attempt.state.plan if self.attempt else None
+        earlier = self.attempt.state.planned if self.attempt else None
         self._plan, self._network = await settle_plan(self._context, self.pool, self._faulty_gpus, earlier)
         self._planned_for = list(self.pool.links)
 
@@ -287,11 +286,6 @@ class Supervisor(HostListener):
             self.attempt.close()
             self.earlier.append(summarise_attempt(self.attempt.state, self._env.run_id))
         number = len(self.earlier)
-        if number:
-            for worker in self._plan.workers:
-                self._recorder.log(
-                    rank_log(worker.rank), f"[launch: restart {number}, on {worker.host}]\n".encode()
-                )
         self._recovery = self._conclusion = None
         current = Handover(
             spec=RunSpec(self._env.run_id, self._env.started, self._options),
@@ -309,7 +303,11 @@ class Supervisor(HostListener):
             history=self._history,
             earlier=self.earlier,
         )
-        self._make_attempt(current, mesh_token=os.urandom(16).hex()).begin()
+        attempt = self._make_attempt(current, mesh_token=os.urandom(16).hex())
+        for worker in attempt.state.plan.workers if number else ():
+            for log in attempt.workload.logs_of(worker.number):
+                self._recorder.log(log, f"[launch: restart {number}, on {worker.host}]\n".encode())
+        attempt.begin()
         if self._sharing:
             self._sharing.follow()
 

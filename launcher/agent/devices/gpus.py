@@ -17,7 +17,7 @@ from launcher.agent.processes.children import Children
 from launcher.common import debuglog
 from launcher.common.threads import in_thread
 from launcher.common.waiting import within
-from launcher.protocol import Gpu, Holder, Inventory, LostGpu, WorkerSpec
+from launcher.protocol import Gpu, Holder, Inventory, LostGpu, Start, WorkerSpec
 
 
 class GpuReader:
@@ -73,12 +73,15 @@ class GpuReader:
         claims = registry.claims(excluding=self._run_id)
         return empty._replace(gpus=gpus, claims=claims, lost=lost, mps=under_mps)
 
-    def with_safe_masks(self, workers: list[WorkerSpec]) -> list[WorkerSpec]:
+    def with_safe_masks(self, order: Start) -> list[WorkerSpec]:
         """Returns the workers with their GPUs named by UUID if a card was lost after the plan was made.
 
         CUDA numbers only the cards that answer, so the plan's indices would lead to other GPUs.
         """
+        workers = order.workers
         uuids = {each["env"]["LAUNCH_GPU"]: each["gpu"] for each in workers if each["gpu"]}
+        if order.watching:
+            uuids = {each["mask"]: each["uuid"] for each in order.watching["gpus"] if each["uuid"]}
         if not (self._gone and uuids):
             return workers
 

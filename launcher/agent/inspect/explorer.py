@@ -31,13 +31,13 @@ class Explorer:
         deadline = began + request.seconds
         ranks = {pid: each["rank"] for each in snapshots if (pid := each["pid"])}
         work = {
-            each["rank"]: self._start(each, request.detail, ranks, deadline - _LAST_STEPS)
+            each["pid"]: self._start(each, request.detail, ranks, deadline - _LAST_STEPS)
             for each in snapshots
             if _is_worth_exploring(each, request.detail)
         }
         if work:
             await asyncio.wait(work.values(), timeout=max(0.1, deadline - time.monotonic()))
-        return [_completed(each, work.get(each["rank"])) for each in snapshots]
+        return [_completed(each, work.get(each["pid"])) for each in snapshots]
 
     def _start(
         self, snapshot: Snapshot, detail: str, ranks: dict[int, int], deadline: float

@@ -133,14 +133,22 @@ class Table:
         """The training process behind a worker that may be a wrapper, judged by the programs alone."""
         if pythons := self._topmost_pythons(worker):
             return pythons
-        if _program(worker) in _SHELLS:
+        if is_shell(worker):
             return [worker, *self.children(worker)]
         return [worker]
 
     def _topmost_pythons(self, process: psutil.Process) -> list[psutil.Process]:
-        if _program(process).startswith(("python", "pypy")):
+        if is_python(process):
             return [process]
         return [python for child in self.children(process) for python in self._topmost_pythons(child)]
+
+
+def is_python(process: psutil.Process) -> bool:
+    return _program(process).startswith(("python", "pypy"))
+
+
+def is_shell(process: psutil.Process) -> bool:
+    return _program(process) in _SHELLS
 
 
 def _program(process: psutil.Process) -> str:

@@ -29,7 +29,7 @@ class Teardown:
     `first` are signalled alone: a signal to their DataLoader workers would break the checkpoint that they are
     about to save. With `finished`, whatever `find` returns gets the grace to end by itself. With `uses_gpus`,
     killed processes get longer to go. An MPS service is left running, and listed in `spared`. Filters that
-    are passing output on may use the grace to finish.
+    are passing output on may use the grace to finish. `held` are suspended until their own turn has come.
     """
 
     def __init__(
@@ -39,6 +39,7 @@ class Teardown:
         grace: float,
         finished: bool = False,
         uses_gpus: bool = False,
+        held: Iterable[psutil.Process] = (),
     ) -> None:
         self.spared: list[psutil.Process] = []
         self.lingering: list[psutil.Process] = []
@@ -46,6 +47,9 @@ class Teardown:
         self._kill_wait = kill_wait(uses_gpus)
         self._find = find
         self._first = [process for process in first if not mps.is_service(process)]
+        self._held = set(held)
+        for process in self._held:
+            procs.send(process, signal.SIGSTOP)
         self._began = time.monotonic()
         self._finished = finished
         self._ask_at = self._began + (grace if finished else 0)
@@ -115,8 +119,9 @@ class Teardown:
             self._leftovers += procs.describe_all(fresh)
         for process in fresh:
             procs.send(process, signal.SIGTERM)
+        self._held.difference_update(fresh)
         if fresh:
-            for process in alive:
+            for process in set(alive) - self._held:
                 procs.send(process, signal.SIGCONT)  # a stopped process cannot act on SIGTERM
 
     def run(self) -> TornDown:

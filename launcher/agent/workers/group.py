@@ -1,4 +1,4 @@
-"""One host's workers: starting them, passing on their output, and reporting their ends."""
+"""One host's workers: starting them, and reporting their ends."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -22,13 +22,16 @@ from launcher.agent.uplink import Uplink
 from launcher.agent.workers import activity, pinning
 from launcher.agent.workers.debuggers import Debuggers
 from launcher.agent.workers.forkserver import ForkServer
+from launcher.agent.workers.outputs import Outputs
 from launcher.agent.workers.probes import Probe, Probes, with_site_hook
+from launcher.agent.workers.ranks import RankProcess
 from launcher.agent.workers.standbys import Standbys, WorkerStart
 from launcher.agent.workers.stdin import Stdin
 from launcher.agent.workers.task_ends import TaskEnd
+from launcher.agent.workers.watched import WatchedRank, WatchedRanks
 from launcher.common import debuglog, runtime
 from launcher.common.backtraces import without_native_frames
-from launcher.common.reports import Error
+from launcher.common.reports import Error, RankClaim
 from launcher.common.timing import BEAT_INTERVAL
 from launcher.protocol import (
     Cut,
@@ -36,42 +39,48 @@ from launcher.protocol import (
     Exited,
     Forwarded,
     Note,
-    Output,
     Raised,
     Result,
     Start,
     Started,
+    Watching,
     WorkerSpec,
 )
 from launcher.protocol.channel import PIECE_BYTES, Lane
 
-_STDERR_KEPT = 64 << 10  # NCCL's reason for an abort stands above pages of C++ frames
 _STDERR_SENT = 8192
-_READ_BYTES = 1 << 16
+_BACKGROUND_INTERVAL = 0.1
+# A platform may have set these for the node. A tool below a watched command would take them for its own rank.
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LAUNCH_WATCH_OWNER")
 
 
-class WorkerProcess:
-    """One worker on this host, from the order to start it until its exit."""
+class WorkerProcess(RankProcess):
+    """One worker on this host, from the order to start it until its exit. It is a rank too, unless it is watched."""
 
     def __init__(self, spec: WorkerSpec) -> None:
+        super().__init__(spec["rank"], spec["gpu"])
         self.number = spec["number"]
-        self.rank = spec["rank"]
-        """The rank that its variables give it, under which its probe's evidence is reported."""
         self.task = spec["task"]
-        self.gpu = spec["gpu"]
-        self.gpu_memory = self.peak_gpu_memory = 0
-        self.process: psutil.Process | None = None
         self.code: int | None = None
         self.asked = False
-        self.stderr = b""
+        self.watched: WatchedRanks | None = None
+        """The ranks below it, if it is a watched command."""
         self.end: TaskEnd | None = None
         self.seconds_left = float("inf")
         self.is_stopped = False
         """These three are for a task."""
 
 
+class RunningRank(NamedTuple):
+    """A rank, with the worker that it is or runs below, and its probe if it has one."""
+
+    facts: RankProcess
+    worker: WorkerProcess
+    probe: Probe | None
+
+
 class WorkerGroup:
-    """Starts this host's workers, passes on their output, and reports their exits."""
+    """Starts this host's workers, knows their ranks, and reports their exits."""
 
     def __init__(
         self,
@@ -80,6 +89,7 @@ class WorkerGroup:
         registration: Registration,
         env: dict[str, str],
         on_exit: Callable[[], None],
+        on_rank: Callable[[WatchedRank], None],
         grace: float,
     ) -> None:
         self.stdin = Stdin()
@@ -88,7 +98,8 @@ class WorkerGroup:
         self.workers: dict[int, WorkerProcess] = {}
         """By their numbers."""
         self.standbys = Standbys(children, lambda text: uplink.send(Note(text)))
-        self.probes = Probes(self._raised, self.standbys.learn)
+        self.probes = Probes(self)
+        self.outputs = Outputs(uplink)
         self.debuggers = Debuggers(self._paused_in_pdb)
         self.forks = ForkServer(children, lambda text: uplink.send(Note(text)))
         self._registration = registration
@@ -99,13 +110,27 @@ class WorkerGroup:
         self._uplink = uplink
         self._env = env
         self._on_exit = on_exit
-        self._pipes: dict[int, tuple[WorkerProcess, int]] = {}
-        self._paused = self._is_dismissed = self._independent = self._has_function = False
+        self._on_rank = on_rank
+        self._is_dismissed = self._independent = self._has_function = False
         self._loop = asyncio.get_running_loop()
 
     @property
     def running(self) -> list[WorkerProcess]:
         return [worker for worker in self.workers.values() if worker.code is None]
+
+    @property
+    def running_ranks(self) -> list[RunningRank]:
+        ranks = []
+        for worker in self.running:
+            if worker.watched:
+                ranks += [RunningRank(each, worker, each.probe) for each in worker.watched.running]
+            else:
+                ranks.append(RunningRank(worker, worker, self.probes.of(worker.number)))
+        return ranks
+
+    @property
+    def _watched(self) -> list[WatchedRanks]:
+        return [worker.watched for worker in self.workers.values() if worker.watched]
 
     @property
     def failed(self) -> bool:
@@ -128,9 +153,22 @@ class WorkerGroup:
             worker = self.workers[spec["number"]] = WorkerProcess(spec)
             worker.seconds_left = (order.timeout or float("inf")) + BEAT_INTERVAL
             self.probes.forget(worker.number)
+            if order.watching:
+                worker.watched = self._ranks_below(worker, order.watching)
         task = asyncio.ensure_future(self._start(order))
         self._starting.add(task)
         task.add_done_callback(self._starting.discard)
+
+    def _ranks_below(self, worker: WorkerProcess, watching: Watching) -> WatchedRanks:
+        return WatchedRanks(
+            worker.number,
+            watching["gpus"],
+            self.probes,
+            self._uplink.send,
+            read_stderr=lambda: self._stderr_of(worker),
+            memory_evidence=lambda: activity.memory_evidence(self._oom_kills),
+            on_change=self._on_rank,
+        )
 
     async def _start(self, order: Start) -> None:
         self._oom_kills = activity.oom_kills()
@@ -139,7 +177,10 @@ class WorkerGroup:
         if order.preload and order.workers:
             common = dict(set.intersection(*(set(spec["env"].items()) for spec in order.workers)))
             await self.forks.prepare(order.preload, order.workers[0]["argv"], {**shared, **common})
-        if order.probe:
+        if order.watching:
+            shared = {name: value for name, value in shared.items() if name not in _RANK_VARIABLES}
+            shared |= self.probes.variables_for_watching()
+        elif order.probe:
             shared |= self.probes.variables(shared)
         if order.standby and "LAUNCH_PROBE" in shared:
             shared["LAUNCH_LOG_IMPORTS"] = "1"
@@ -149,17 +190,16 @@ class WorkerGroup:
             try:
                 argv = list(map(system.as_local, spec["argv"]))
                 env = {**shared, **self._files(worker), **spec["env"]}
-                pid = await self._spawn(
-                    worker, argv, env, spec["cpus"], reads_stdin=worker.number == order.stdin
-                )
+                pid = await self._spawn(worker, WorkerStart(argv, env, spec["cpus"]), order)
                 self._uplink.send(Started([(worker.number, pid)]))
             except (OSError, ValueError) as error:
-                worker.stderr = f"cannot start {spec['argv'][0]}: {error}\n".encode(errors="replace")
-                self._exited(worker, COULD_NOT_START, 0)
+                self._exited(worker, COULD_NOT_START, 0, f"cannot start {spec['argv'][0]}: {error}\n")
             await asyncio.sleep(0)  # heartbeats go on, however many workers there are
 
     def _files(self, worker: WorkerProcess) -> dict[str, str]:
         """Where torch's @record writes an error, and where a function is read from and its result goes."""
+        if worker.watched:
+            return {}
         names = {"TORCHELASTIC_ERROR_FILE": f"error-{worker.number}"}
         if self._has_function:
             names |= {"LAUNCH_CALL": "call", "LAUNCH_RESULT": f"result-{worker.number}"}
@@ -169,22 +209,24 @@ class WorkerGroup:
             debuglog.passed_over()
             return {}
 
-    def worker_above(self, rank: int) -> WorkerProcess | None:
-        return next((worker for worker in self.workers.values() if worker.rank == rank), None)
-
     def probe_of(self, rank: int) -> Probe | None:
-        worker = self.worker_above(rank)
-        return self.probes.of(worker.number) if worker else None
+        return next((each.probe for each in self.running_ranks if each.facts.rank == rank), None)
 
     def trainers(self, worker: WorkerProcess, table: procs.Table) -> list[psutil.Process]:
         if worker.process is None or worker.code is not None:
             return []
+        if worker.watched:
+            ranks = [each.process for each in worker.watched.running if each.process]
+            return ranks or table.trainers(worker.process)
         return self.probes.processes_of(worker.number) or table.trainers(worker.process)
 
     def dismiss(self) -> list[psutil.Process]:
         """Marks the running workers as asked to stop, and returns the processes to ask."""
         self._children.reap()  # whoever is dead already did not die of this
         self._is_dismissed = True
+        self.probes.catch_up()
+        for watched in self._watched:
+            watched.dismiss()
         self.stdin.end_attempt()
         for task in self._starting:
             task.cancel()
@@ -197,6 +239,23 @@ class WorkerGroup:
                 self._exited(worker, -signal.SIGTERM, 0)
         table = procs.Table()
         return [trainer for worker in self.running for trainer in self.trainers(worker, table)]
+
+    def shells_above_ranks(self) -> list[psutil.Process]:
+        """Those of watched commands. One would go on to its next line as soon as a rank has ended."""
+        ranks = [rank for watched in self._watched for rank in watched.running]
+        return list({each for rank in ranks for each in rank.ancestors if procs.is_shell(each)})
+
+    def follow_watched_ranks(self) -> None:
+        """Notices the ends that no probe's socket has shown, as of a rank whose child has inherited that."""
+        for watched in self._watched:
+            watched.note_ends()
+
+    def close_output(self) -> None:
+        """At the end of a teardown."""
+        for watched in self._watched:
+            watched.note_ends()
+            watched.report_ends(wait=False)
+        self.outputs.close()
 
     def end_task(self, task: int) -> None:
         for worker in self.running:
@@ -225,6 +284,7 @@ class WorkerGroup:
     def forward(self, signum: int, is_unsent: bool = True) -> None:
         """Sends the signal to each worker that handles it, unless Slurm has, and reports how many do."""
         deaf = []
+        handlers = 0
         table = procs.Table()
         for worker in self.running:
             # A shell that traps the signal passes it on itself, or not; either way, only one of them gets it.
@@ -237,63 +297,42 @@ class WorkerGroup:
                 for process in handling:
                     procs.send(process, signum)
             if not handling:
-                deaf.append(str(worker.rank))
-        self._uplink.send(Forwarded(signum, len(self.running) - len(deaf)))
+                deaf += [str(each.facts.rank) for each in self.running_ranks if each.worker is worker]
+            handlers += bool(handling)
+        self._uplink.send(Forwarded(signum, handlers))
         if deaf and is_unsent:
             noun = "rank" if len(deaf) == 1 else "ranks"
             who = f"{noun} {', '.join(deaf)}"
             name = signal.Signals(signum).name
             self._uplink.send(Note(f"{name} was not sent to {who}: without a handler it would be fatal"))
 
-    def pace(self) -> None:
-        """Lets a flood of output wait in the pipes while the launcher is catching up."""
-        if self._paused != self._uplink.congested:
-            self._paused = not self._paused
-            for fd in self._pipes:
-                if self._paused:
-                    self._loop.remove_reader(fd)
-                else:
-                    self._loop.add_reader(fd, self._read, fd)
-
-    def close_output(self, worker: WorkerProcess | None = None) -> None:
-        """One worker's, or all. Does not wait for the pipes' ends: a process that survived teardown may hold them."""
-        for fd in [fd for fd, (owner, _) in self._pipes.items() if worker in (None, owner)]:
-            self._drain(fd)
-            if fd in self._pipes:
-                self._close(fd)
-
-    async def _spawn(
-        self, worker: WorkerProcess, argv: list[str], env: dict[str, str], cpus: str, reads_stdin: bool
-    ) -> int:
+    async def _spawn(self, worker: WorkerProcess, start: WorkerStart, order: Start) -> int:
+        argv, env, cpus = start
+        terminal = order.watching["terminal"] if order.watching else None
         with contextlib.ExitStack() as theirs:
             ends = []
             for stream in (1, 2):
-                ours, end = os.pipe()
-                theirs.callback(os.close, end)
-                ends.append(end)
-                os.set_blocking(ours, False)
-                self._pipes[ours] = worker, stream
-                if not self._paused:
-                    self._loop.add_reader(ours, self._read, ours)
+                ends.append(self.outputs.open(worker.number, stream, worker.task, terminal))
+                theirs.callback(os.close, ends[-1])
             on_exit = functools.partial(self._reaped, worker)
             stdin = subprocess.DEVNULL
             pid = None
-            if reads_stdin:  # a process that is running already cannot be given one
+            if worker.number == order.stdin:  # a process that is running already cannot be given one
                 stdin = self.stdin.open()
                 theirs.callback(os.close, stdin)
             else:
-                pid = await self.standbys.promote(worker.number, WorkerStart(argv, env, cpus), ends)
+                pid = await self.standbys.promote(worker.number, start, ends)
                 pid = pid or await self.forks.fork(argv, env, ends)
             if pid:
                 self._children.watch(pid, on_exit)
                 with debuglog.suppress(OSError):  # it has died already
                     pinning.pin(pid, cpus)
             else:
-                hooked = with_site_hook(env) if "LAUNCH_PROBE" in env else env
+                hooked = with_site_hook(env) if "LAUNCH_PROBE" in env or worker.watched else env
                 with pinning.inherited(cpus):
                     pid = self._children.start(argv, hooked, (stdin, ends[0], ends[1]), on_exit)
         if "LAUNCH_LOG_IMPORTS" in env:
-            self.standbys.prepare(worker.number, WorkerStart(argv, env, cpus))
+            self.standbys.prepare(worker.number, start)
         with debuglog.suppress(psutil.NoSuchProcess):  # its program has failed to load just now
             worker.process = psutil.Process(pid)
         if worker.task is not None:
@@ -301,9 +340,28 @@ class WorkerGroup:
         return pid
 
     def _reaped(self, worker: WorkerProcess, code: int, peak_memory: int) -> None:
+        if worker.watched:
+            return self._command_exited(worker, worker.watched, code, peak_memory, time.monotonic())
         if worker.end is None or worker.asked:
             return self._exited(worker, code, peak_memory)
         worker.end.after_exit(functools.partial(self._task_ended, worker, code, peak_memory))
+
+    def _command_exited(
+        self, worker: WorkerProcess, watched: WatchedRanks, code: int, peak_memory: int, exited_at: float
+    ) -> None:
+        """A command that has put its job in the background, and has succeeded, counts as running while that does."""
+        self.probes.catch_up()
+        if worker.process:
+            watched.take_exit_code(worker.process.pid, code)
+        watched.note_ends()
+        if code == 0 and not worker.asked:
+            may_begin = not watched.has_seen_any and time.monotonic() < exited_at + self._grace
+            if watched.running or (may_begin and any(map(procs.is_python, self._children.of_the_job()))):
+                again = functools.partial(self._command_exited, worker, watched, code, peak_memory, exited_at)
+                self._loop.call_later(_BACKGROUND_INTERVAL, again)
+                return
+        watched.report_ends(wait=False)
+        self._exited(worker, code, peak_memory)
 
     def _task_ended(self, worker: WorkerProcess, code: int, peak_memory: int) -> None:
         if worker.end and worker.end.leftovers and not self._has_told_of_leftovers:
@@ -313,16 +371,20 @@ class WorkerGroup:
             )
             self._uplink.send(Note(f"{left}\n  The next task waits for such processes, for up to --grace."))
         if not self._is_dismissed:  # or else they may still be passing its output on
-            self.close_output(worker)
+            self.outputs.close(worker.number)
         self._exited(worker, code, peak_memory)
 
-    def _exited(self, worker: WorkerProcess, code: int, peak_memory: int) -> None:
+    def _stderr_of(self, worker: WorkerProcess) -> str:
+        printed = self.outputs.stderr_of(worker.number).decode(errors="replace")
+        return without_native_frames(printed)[-_STDERR_SENT:]
+
+    def _exited(self, worker: WorkerProcess, code: int, peak_memory: int, problem: str = "") -> None:
         worker.code = code
-        self._drain_all_of(worker.number)
+        self.outputs.drain(worker.number)
         stderr = ""
         evidence = {}
         if code:
-            stderr = without_native_frames(worker.stderr.decode(errors="replace"))[-_STDERR_SENT:]
+            stderr = problem or self._stderr_of(worker)
             evidence = activity.memory_evidence(self._oom_kills)
         evidence["peak_gpu_memory"] = worker.peak_gpu_memory or None
         files = self._files(worker)
@@ -334,7 +396,7 @@ class WorkerGroup:
                 self._uplink.send(Result(worker.number), piece, Lane.BULK)
         runtime.remove(recorded, result)
         self.probes.catch_up()
-        if probe := self.probes.of(worker.number):
+        if not worker.watched and (probe := self.probes.of(worker.number)):
             evidence["last"] = probe.last_words()
             evidence["crash"] = probe.crash.decode(errors="replace")
             if worker.task is not None and not code:  # it would be kept for as long as the sweep lasts
@@ -344,43 +406,30 @@ class WorkerGroup:
         self._uplink.send(Exited(worker.number, code, worker.asked, stderr, peak_memory, evidence))
         self._on_exit()
 
-    def _raised(self, probe: Probe, error: Error) -> None:
+    def on_raised(self, probe: Probe, error: Error, raised_at: float) -> None:
         worker = self.workers.get(probe.worker)
+        if worker and worker.watched:
+            worker.watched.take_error(probe, error, raised_at)
         # Behind a wrapper it is the wrapper that decides whether this is a failure.
-        if worker and worker.process and worker.process.pid == probe.pid and not worker.asked:
+        elif worker and worker.process and worker.process.pid == probe.pid and not worker.asked:
             self._uplink.send(Raised(worker.rank, error))
 
+    def on_imports(self, worker: int, steps: list[Any]) -> None:
+        self.standbys.learn(worker, steps)
+
+    def on_claim(self, probe: Probe, claim: RankClaim) -> None:
+        for watched in self._watched:
+            watched.take_claim(probe, claim)
+
+    def on_hangup(self) -> None:
+        self.follow_watched_ranks()
+
+    def on_news_from_a_parent(self, news: dict[str, Any]) -> None:
+        for watched in self._watched:
+            watched.take_news_from_a_parent(news)
+
     def _paused_in_pdb(self, paused: DebuggerEvent) -> None:
-        if worker := self.worker_above(paused.rank):
-            self._drain_all_of(worker.number)  # what it printed on the way belongs above the prompt
+        for each in self.running_ranks:
+            if each.facts.rank == paused.rank:
+                self.outputs.drain(each.worker.number)  # what it printed on the way belongs above the prompt
         self._uplink.send(paused)
-
-    def _drain_all_of(self, worker: int) -> None:
-        for fd in [fd for fd, (owner, _) in self._pipes.items() if owner.number == worker]:
-            self._drain(fd)
-
-    def _drain(self, fd: int) -> None:
-        for _ in range(17):  # more than the largest pipe holds, but not for ever
-            if not self._read(fd):
-                break
-
-    def _read(self, fd: int) -> bool:
-        worker, stream = self._pipes[fd]
-        try:
-            data = os.read(fd, _READ_BYTES)
-        except BlockingIOError:
-            return False
-        if not data:
-            self._close(fd)
-            return False
-        if stream == 2:
-            worker.stderr = (worker.stderr + data)[-_STDERR_KEPT:]
-        self._uplink.send(Output(worker.number, stream, worker.task), data, Lane.OUTPUT)
-        self.pace()
-        return True
-
-    def _close(self, fd: int) -> None:
-        worker, stream = self._pipes.pop(fd)
-        self._loop.remove_reader(fd)
-        os.close(fd)
-        self._uplink.send(Output(worker.number, stream, worker.task), lane=Lane.OUTPUT)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import os
 import time
-from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -18,8 +17,9 @@ from launcher.agent.inspect.peek import read_stack
 from launcher.agent.inspect.pyspy import PySpy
 from launcher.agent.processes import procs
 from launcher.agent.workers import activity
-from launcher.agent.workers.group import WorkerGroup, WorkerProcess
+from launcher.agent.workers.group import RunningRank, WorkerGroup
 from launcher.agent.workers.probes import Probe
+from launcher.agent.workers.ranks import RankProcess
 from launcher.agent.workers.statuses import StatusFeed, abridged, is_whole
 from launcher.common import debuglog
 from launcher.common.reports import Snapshot, Status
@@ -52,27 +52,29 @@ class Observer:
         self._gpus: list[Gpu] = []
         self._folder = os.path.join(os.getcwd(), "")
         self._gpus_due = 0.0
-        self._reported: dict[int, float] = {}
-        self._feeds: dict[int, StatusFeed] = {}
+        self._status_every = 1
+        self._feeds: dict[RankProcess, StatusFeed] = {}
 
     def begin_attempt(self, status_every: int) -> None:
-        self._feeds = defaultdict(lambda: StatusFeed(status_every))
+        self._status_every = status_every
         self.troubles.begin_attempt()
 
     def news(self) -> list[Status]:
         """The statuses that have come since the last call."""
         statuses: list[Status] = []
-        for worker in self._group.running:
-            probe = self._probes.of(worker.number)
-            if probe and probe.status and self._reported.get(worker.rank) != probe.heard:
-                self._reported[worker.rank] = probe.heard
-                idle_seconds = round(probe.status["idle_seconds"] + time.monotonic() - probe.heard, 2)
-                latest: Status = {**probe.status, "rank": worker.rank, "idle_seconds": idle_seconds}
-                if status := self._feeds[worker.rank].take(latest):
-                    if is_whole(status):
-                        status["memory"] = _memory(probe.process)
-                        status["gpu_memory"] = worker.gpu_memory or None
-                    statuses.append(status)
+        known, self._feeds = self._feeds, {}
+        for rank, _, probe in self._group.running_ranks:
+            feed = self._feeds[rank] = known.get(rank) or StatusFeed(self._status_every)
+            if not (probe and probe.status) or feed.heard == probe.heard:
+                continue
+            feed.heard = probe.heard
+            idle_seconds = round(probe.status["idle_seconds"] + time.monotonic() - probe.heard, 2)
+            if status := feed.take({**probe.status, **rank.label, "idle_seconds": idle_seconds}):
+                if is_whole(status):
+                    status["memory"] = _memory(probe.process)
+                    status["gpu_memory"] = rank.gpu_memory or None
+                    rank.peak_memory = max(rank.peak_memory, status["memory"] or 0)
+                statuses.append(status)
         return statuses
 
     async def inventory(self) -> Inventory:
@@ -83,20 +85,20 @@ class Observer:
 
     def gpu_poll(self) -> Awaitable[None] | None:
         """Returns work only when some is due."""
-        if time.monotonic() < self._gpus_due or not any(worker.gpu for worker in self._group.running):
+        if time.monotonic() < self._gpus_due or not any(each.facts.gpu for each in self._group.running_ranks):
             return None
         self._gpus_due = float("inf")
         return self._read_gpus()
 
     async def inspect(self, request: Inspect) -> Inspected:
-        workers = self._group.running
-        probes = [self._probes.of(worker.number) for worker in workers]
+        ranks = self._group.running_ranks
+        probes = [each.probe for each in ranks]
         table = procs.Table()
-        watched = [self._process(worker, probe, table) for worker, probe in zip(workers, probes)]
+        watched = [self._process(each, table) for each in ranks]
         for probe in filter(None, probes):
             self._probes.ask_for_snapshot(probe, request.operations)
         reading_gpus = None
-        if any(worker.gpu for worker in self._group.workers.values()):
+        if any(each.gpu for each in self._users_of_gpus()):
             reading_gpus = asyncio.ensure_future(self._read_gpus())
         began = time.monotonic()
         ours = [probe.thread_activity.get("own_threads", []) if probe else [] for probe in probes]
@@ -128,47 +130,53 @@ class Observer:
         snapshots: list[Snapshot] = [
             {
                 **_snapshot(probe, answer(probe), busy_with),
-                **_usage(worker, process),
-                "rank": worker.rank,
+                **_usage(rank.facts, process),
+                **rank.facts.label,
                 "activity": busy_with,
             }
-            for worker, probe, process, busy_with in zip(workers, probes, watched, doing)
+            for rank, probe, process, busy_with in zip(ranks, probes, watched, doing)
         ]
         snapshots = await explorer.complete(snapshots, request, began)
         for snapshot in snapshots:
             _localise(snapshot, self._folder)
         return Inspected(snapshots, self._gpus, wants_spy=self._spy.is_wanted)
 
-    def _process(
-        self, worker: WorkerProcess, probe: Probe | None, table: procs.Table
-    ) -> psutil.Process | None:
-        if probe and probe.connection:
-            return probe.process
-        return next(iter(self._group.trainers(worker, table)), None)
+    def _process(self, rank: RunningRank, table: procs.Table) -> psutil.Process | None:
+        if rank.probe and (rank.probe.connection or rank.worker.watched):
+            return rank.probe.process
+        return next(iter(self._group.trainers(rank.worker, table)), None)
+
+    def _users_of_gpus(self) -> list[RankProcess]:
+        """The ranks that have ended count too, since a GPU's fault may be why they have."""
+        ranks: list[RankProcess] = []
+        for worker in self._group.workers.values():
+            ranks += worker.watched.latest_on_each_gpu.values() if worker.watched else [worker]
+        return ranks
 
     async def _read_gpus(self) -> None:
         inventory = await self._reader.inventory()
         self._gpus_due = time.monotonic() + (_GPU_INTERVAL / 6 if self._group.is_young else _GPU_INTERVAL)
         ranks: dict[str, list[int]] = {}
-        for worker in self._group.workers.values():
-            ranks.setdefault(worker.gpu or "", []).append(worker.rank)
+        for user in self._users_of_gpus():
+            ranks.setdefault(user.gpu or "", []).append(user.rank)
         if not inventory.error:
             self._gpus = inventory.gpus
             for trouble in self.troubles.news(inventory, ranks):
                 self._report(trouble)
-        running = self._group.running
-        for worker in running:
-            for gpu in [gpu for gpu in self._gpus if gpu["uuid"] == worker.gpu]:
-                own = [
-                    h["memory"] or 0
-                    for h in gpu["holders"]
-                    if (h["run"], h["rank"]) == (self._run_id, worker.number)
+        running = self._group.running_ranks
+        for rank, worker, _ in running:
+            for gpu in [gpu for gpu in self._gpus if gpu["uuid"] == rank.gpu]:
+                holders = [
+                    h for h in gpu["holders"] if (h["run"], h["rank"]) == (self._run_id, worker.number)
                 ]
+                if worker.watched:  # all of its ranks have the worker's number
+                    holders = [h for h in holders if rank.process and h["pid"] == rank.process.pid]
+                own = [h["memory"] or 0 for h in holders]
                 # In a container NVML's pids mean nothing, but a GPU that is not shared tells as much.
-                alone = sum(other.gpu == worker.gpu for other in running) == 1
+                alone = sum(other.facts.gpu == rank.gpu for other in running) == 1
                 unknown = all(holder["user"] is None for holder in gpu["holders"])
-                worker.gpu_memory = sum(own) or ((gpu["used"] or 0) if alone and unknown else 0)
-                worker.peak_gpu_memory = max(worker.peak_gpu_memory, worker.gpu_memory)
+                rank.gpu_memory = sum(own) or ((gpu["used"] or 0) if alone and unknown else 0)
+                rank.peak_gpu_memory = max(rank.peak_gpu_memory, rank.gpu_memory)
 
 
 def _snapshot(probe: Probe | None, answer: Snapshot | None, busy_with: str) -> Snapshot:
@@ -211,9 +219,9 @@ def _localise(snapshot: Snapshot, folder: str) -> None:
         shorten(each)
 
 
-def _usage(worker: WorkerProcess, process: psutil.Process | None) -> Snapshot:
+def _usage(rank: RankProcess, process: psutil.Process | None) -> Snapshot:
     pid = process.pid if process else None
-    return {"pid": pid, "memory": _memory(process), "gpu_memory": worker.gpu_memory or None}
+    return {"pid": pid, "memory": _memory(process), "gpu_memory": rank.gpu_memory or None}
 
 
 def _memory(process: psutil.Process | None) -> int | None:

@@ -9,14 +9,14 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import psutil
 
 from launcher.agent.network.interfaces import interfaces
 from launcher.agent.processes import procs
 from launcher.common import debuglog, runtime
-from launcher.common.reports import Error, Operation, Snapshot, Status, ThreadActivity
+from launcher.common.reports import Error, Operation, RankClaim, Snapshot, Status, ThreadActivity
 from launcher.common.waiting import Wakeup
 from launcher.probe.pytorch import history, profiling
 
@@ -37,7 +37,7 @@ class Probe:
         self.trace_path = profiling.path_for(socket_path, hello["pid"])
         self.profile_problem: str | None = None
         """None until it has answered a request for a profile, and empty if there is a trace."""
-        self.worker: int = hello["rank"]
+        self.worker: int = hello["worker"]
         """The number of the worker that it runs below, which it has from LAUNCH_RANK."""
         self.pid: int = hello["pid"]
         self.same_python: bool = hello["python"] == sys.version
@@ -83,14 +83,21 @@ class Probe:
         return None
 
 
+class ProbeListener(Protocol):
+    """Takes what the probes say that cannot wait until it is asked for."""
+
+    def on_raised(self, probe: Probe, error: Error, raised_at: float) -> None: ...
+    def on_imports(self, worker: int, steps: list[Any]) -> None: ...
+    def on_claim(self, probe: Probe, claim: RankClaim) -> None: ...
+    def on_hangup(self) -> None: ...
+    def on_news_from_a_parent(self, news: dict[str, Any]) -> None: ...
+
+
 class Probes:
     """Listens for the workers' probes, keeps what each has reported, and sends them requests."""
 
-    def __init__(
-        self, on_raised: Callable[[Probe, Error], None], on_imports: Callable[[int, list[Any]], None]
-    ) -> None:
-        self._on_imports = on_imports
-        self._on_raised = on_raised
+    def __init__(self, owner: ProbeListener) -> None:
+        self._owner = owner
         self._path = ""
         self._listener: socket.socket | None = None
         self._by_worker: dict[int, list[Probe]] = {}
@@ -109,6 +116,10 @@ class Probes:
         wanted = env.get("HOROVOD_GLOO_IFACE")
         address = next((each["address"] for each in interfaces() if each["name"] == wanted), "")
         return {"LAUNCH_PROBE": self._path, "LAUNCH_PROBE_ADDRESS": address}
+
+    def variables_for_watching(self) -> dict[str, str]:
+        """Those by which every Python process below a watched command finds the agent."""
+        return {"LAUNCH_WATCH": f"{os.getpid()}:{self._path}"} if self._path else {}
 
     def forget(self, worker: int) -> None:
         self._by_worker.pop(worker, None)
@@ -146,7 +157,8 @@ class Probes:
         """A worker's last words must be read before its exit is reported."""
         self._accept()
         for connection in list(self._connections):
-            self._read(connection)
+            if connection in self._connections:
+                self._read(connection)
 
     def _accept(self) -> None:
         with debuglog.suppress(OSError):
@@ -167,11 +179,12 @@ class Probes:
             return
         except (OSError, ValueError, EOFError, TypeError, KeyError):
             debuglog.passed_over()
-        if state.probe and state.probe.connection is connection:
-            state.probe.connection = None
         del self._connections[connection]
         self._loop.remove_reader(connection)
         connection.close()
+        if state.probe and state.probe.connection is connection:
+            state.probe.connection = None
+            self._owner.on_hangup()
 
     def _parse(self, connection: socket.socket, state: _Connection) -> None:
         while not state.is_for_crashes and len(state.buffer) >= (
@@ -179,7 +192,9 @@ class Probes:
         ):
             kind, content = marshal.loads(state.buffer[4:end])
             state.buffer = state.buffer[end:]
-            if state.probe is None:
+            if state.probe is None and content["role"] == "parent":
+                self._owner.on_news_from_a_parent(content)
+            elif state.probe is None:
                 state.probe = self._welcome(content)
                 state.is_for_crashes = content["role"] == "crashes"
                 if not state.is_for_crashes:
@@ -191,7 +206,7 @@ class Probes:
             state.buffer = b""
 
     def _welcome(self, hello: dict[str, Any]) -> Probe:
-        known = self._by_worker.setdefault(hello["rank"], [])
+        known = self._by_worker.setdefault(hello["worker"], [])
         for probe in known:
             if (probe.pid, probe.started) == (hello["pid"], hello["started"]):
                 return probe
@@ -225,7 +240,7 @@ class Probes:
                 probe.thread_activity["still"] = 0.0
                 probe.thread_activity["waits"] = ""
         elif kind == "imports":
-            self._on_imports(probe.worker, content["steps"])
+            self._owner.on_imports(probe.worker, content["steps"])
         elif kind == "profiled":
             probe.profile_problem = content["problem"]
         elif kind == "thread":
@@ -240,8 +255,10 @@ class Probes:
             )
             self._loop.call_exception_handler({"message": "a probe has failed", "exception": fault})
         elif kind == "raised":
-            probe.last = {**probe.last, "raised": content}
-            self._on_raised(probe, content)
+            probe.last = {**probe.last, "raised": content["error"]}
+            self._owner.on_raised(probe, content["error"], content["time"])
+        elif kind == "rank":
+            self._owner.on_claim(probe, content)
 
 
 class _Connection:

@@ -12,6 +12,8 @@ from launcher import protocol as p
 from launcher.agent.processes import procs
 from launcher.agent.workers.group import WorkerGroup, WorkerProcess
 from launcher.agent.workers.probes import Probe
+from launcher.agent.workers.ranks import RankProcess
+from launcher.agent.workers.watched import WatchedRank
 from launcher.common import debuglog, runtime
 from launcher.common.threads import in_thread
 from launcher.transfer.host import save_tracker
@@ -41,13 +43,15 @@ class SharedFilesWatch:
         self._turn = asyncio.Lock()
         self._counted = set(group.workers.values())
         """The workers whose exits need no more attention, beginning with those of the last attempt."""
-        self._handling: set[WorkerProcess] = set()
+        self._handling: set[RankProcess] = set()
         self._exits: list[Exit] = []
         self._killed: set[Probe] = set()
         self._tasks: set[asyncio.Future[float]] = set()
         self._looking: asyncio.Future[None] | None = None
         self._finishing: asyncio.Future[None] | None = None
         self._is_collected = False
+        self._rank_failed_at: float | None = None
+        """When a rank below a watched command first failed, unless newer ranks have met since."""
 
     async def start(self) -> p.Activity:
         self._tracker = await in_thread(lambda: SaveTracker(self._folder, self._order, self._now()))
@@ -62,12 +66,27 @@ class SharedFilesWatch:
                 self._exits.append(self._exit_of(worker, worker.code))
         self._look_soon()
 
+    def note_rank(self, rank: WatchedRank) -> None:
+        """Takes a rank below a watched command that has joined, or has ended."""
+        if rank.code is not None:
+            self._exits.append(self._how_it_ended(rank, rank.code))
+            if rank.code and self._rank_failed_at is None:
+                self._rank_failed_at = rank.ended_at
+            self._look_soon()
+        elif self._rank_failed_at is not None and rank.seen_at > self._rank_failed_at:
+            self._rank_failed_at = None
+            self._look_soon(self._tracker.revive)
+
     async def before_stop(self) -> None:
         """Takes a look just before the signal, to tell what the workers save in their grace."""
         table = procs.Table()
-        for worker in self._group.running:
-            if any(procs.handles(each, signal.SIGTERM) for each in self._group.trainers(worker, table)):
-                self._handling.add(worker)
+        for rank, worker, _ in self._group.running_ranks:
+            trainers = self._group.trainers(worker, table)
+            if worker.watched:
+                self._counted.add(worker)  # it is ended after its ranks, and how says nothing of their files
+                trainers = [rank.process] if rank.process else []
+            if any(procs.handles(each, signal.SIGTERM) for each in trainers):
+                self._handling.add(rank)
         await asyncio.wait([self._look_soon(self._tracker.note_stop)], timeout=_WAIT_BEFORE_STOP)
 
     async def after_teardown(self, teardown: p.TornDown, is_finished: bool) -> None:
@@ -94,8 +113,13 @@ class SharedFilesWatch:
     def _exit_of(self, worker: WorkerProcess, code: int) -> Exit:
         if self._has_lost_its_trainer(worker):  # a wrapper script's exit code may not say so
             code = -signal.SIGTERM if worker.asked else -signal.SIGKILL
+        if worker.watched and code == 0 and self._rank_failed_at is not None:  # it has ignored the failure
+            return Exit.FAILED
+        return self._how_it_ended(worker, code)
+
+    def _how_it_ended(self, rank: RankProcess, code: int) -> Exit:
         signum = -code if code < 0 else max(0, code - 128)  # a wrapper script adds 128
-        if code == 0 or (worker in self._handling and signum in (0, signal.SIGTERM)):
+        if code == 0 or (rank in self._handling and signum in (0, signal.SIGTERM)):
             return Exit.ORDERLY
         if signum == signal.SIGTERM and self._handling:
             return Exit.TERMINATED
@@ -103,6 +127,8 @@ class SharedFilesWatch:
 
     def _has_lost_its_trainer(self, worker: WorkerProcess) -> bool:
         """Whether Python was killed behind this worker's wrapper script, and has not been started again."""
+        if worker.watched:  # each of its ranks' ends is noted by itself
+            return worker.watched.has_unreported_ends
         probes = self._group.probes
         killed = [
             each
@@ -120,7 +146,7 @@ class SharedFilesWatch:
         await self._look_soon()
         if teardown.forced or teardown.leftovers or teardown.survivors:
             self._exits.append(Exit.KILLED)
-        elif is_finished:  # what the workers left behind has finished too
+        elif is_finished and self._rank_failed_at is None:  # what the workers left behind has finished too
             self._exits.append(Exit.ORDERLY)
         await self._look_soon(self._tracker.finish)
         self.close()

@@ -26,6 +26,8 @@ class StatusFeed:
     """One rank's. It passes on one status in `every`, and at once any that cannot wait."""
 
     def __init__(self, every: int) -> None:
+        self.heard = 0.0
+        """When the probe had last been heard, as of the latest status that was taken."""
         self._every = every
         self._settings: list[object] = []
         self._timings: list[Timing] = []

@@ -37,7 +37,10 @@ class AttemptTeardown:
     def start(self, stop: p.Stop, uses_gpus: bool, shared: SharedFilesWatch | None) -> Awaitable[p.TornDown]:
         """Dismisses the workers at once. The rest happens while the result is awaited."""
         first = self._group.dismiss()
-        self._teardown = Teardown(self._children.of_the_job, first, stop.grace, stop.finished, uses_gpus)
+        held = self._group.shells_above_ranks()
+        self._teardown = Teardown(
+            self._children.of_the_job, first, stop.grace, stop.finished, uses_gpus, held
+        )
         if stop.hurry:
             self._teardown.skip_gpu_wait()
         return self._run(self._teardown, stop.finished, shared)

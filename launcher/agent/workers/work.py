@@ -53,12 +53,12 @@ class WorkMeter:
         if now >= self._due and (self._group.running or self._watched):
             self._due = now + _INTERVAL
             self._measure(now)
-        workers = self._group.workers
-        return [
-            (workers[probe.worker].rank, round(clock.seconds, 1))
-            for probe, (_, clock) in self._watched.items()
-            if clock.seconds and probe.worker in workers
-        ]
+        idle: dict[int, float] = {}
+        for rank, _, probe in self._group.running_ranks:
+            seconds = self._watched[probe][1].seconds if probe in self._watched else 0.0
+            # Two jobs below a watched command may both have this rank.
+            idle[rank.rank] = min(seconds, idle.get(rank.rank, seconds))
+        return [(rank, round(seconds, 1)) for rank, seconds in idle.items() if seconds]
 
     def _measure(self, now: float) -> None:
         began = time.process_time()
@@ -66,8 +66,7 @@ class WorkMeter:
         if is_renewed:
             self._table = procs.Table()
         known, self._watched = self._watched, {}
-        for worker in self._group.running:
-            probe = self._group.probes.of(worker.number)
+        for _, worker, probe in self._group.running_ranks:
             if probe is None or not probe.thread_activity:
                 continue
             silence = time.monotonic() - probe.status_heard
@@ -85,12 +84,23 @@ class WorkMeter:
         if is_renewed:
             self._table_due = now + (time.process_time() - began) / _TABLE_SHARE
 
+    def _family(self, worker: WorkerProcess, probe: Probe) -> list[psutil.Process]:
+        """The processes whose work counts as the rank's: all below its worker, but for other ranks and theirs."""
+        family = [worker.process] if worker.process else []
+        ranks = set()
+        if worker.watched:
+            ranks = {each.process for each in worker.watched.running}
+            family = [each for each in family if each not in ranks]
+            family += filter(None, [probe.process])
+        for process in family:
+            children = [each for each in self._table.children(process) if each not in ranks]
+            family += children[: max(0, _MOST_CHILDREN - len(family))]
+        return family
+
     def _read(
         self, now: float, worker: WorkerProcess, probe: Probe, waits: str, earlier: dict[int, Usage]
     ) -> _Reading:
-        family: list[psutil.Process] = [worker.process] if worker.process else []
-        for process in family:
-            family += self._table.children(process)[: max(0, _MOST_CHILDREN - len(family))]
+        family = self._family(worker, probe)
         thread_activity = probe.thread_activity
         theirs = {thread_activity["thread"], *thread_activity["receivers"], *thread_activity["event_loops"]}
         children = [each.pid for each in family if each.pid != probe.pid]

@@ -35,6 +35,7 @@ from launcher.version import __version__
 
 _HELP = """\
 usage: launch [OPTIONS] SCRIPT [ARGS...]
+       launch watch [OPTIONS] COMMAND [ARGS...]
        launch COMMAND [--help]
 
 Start and supervise distributed PyTorch or Horovod training.
@@ -65,7 +66,11 @@ def launch(ours: list[str], script: list[str], only_tasks: Mapping[int, Sequence
     if "-h" in ours or "--help" in ours:
         print(_short_help())
         return 0
-    options, defaults = read_command_line(ours, script, only_tasks)
+    return start(*read_command_line(ours, script, only_tasks))
+
+
+def start(options: Options, defaults: Defaults) -> int:
+    """Does what the options ask for: a dry run, a detached run or one in the foreground."""
     hosts_are_chosen = options.resources or options.standalone or options.allocation
     if not hosts_are_chosen and (note := unused_allocation(os.environ)):
         terminal.say(note, "warning")
@@ -82,16 +87,24 @@ def launch(ours: list[str], script: list[str], only_tasks: Mapping[int, Sequence
 
 
 def read_command_line(
-    ours: list[str], script: list[str], only_tasks: Mapping[int, Sequence[str]] | None = None
+    ours: list[str],
+    script: list[str],
+    only_tasks: Mapping[int, Sequence[str]] | None = None,
+    parser: Parser | None = None,
+    watches: bool = False,
 ) -> tuple[Options, Defaults]:
-    """Returns the options that our words and launch.toml give together, and what came from that file."""
-    parser = make_parser()
-    defaults = read_defaults(parser, ours, parser)
+    """Returns the options that our words and launch.toml give together, and what came from that file.
+
+    `parser` may know only some of the options. The file's values for the others are then passed over.
+    """
+    every_option = make_parser()
+    parser = parser or every_option
+    defaults = read_defaults(parser, ours, every_option)
     if "--dry-run" in ours:
         defaults = defaults.guarded()
     parsed = parser.parse_args([*defaults.words, *ours])
     try:
-        options = shared.read_options(parsed, script, only_tasks)
+        options = shared.read_options(parsed, script, only_tasks, watches)
     except Refused as error:
         if defaults.file:
             raise Refused(f"{error}\n  Some of the options are from {defaults.file}.") from None

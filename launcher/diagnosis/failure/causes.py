@@ -9,13 +9,12 @@ from typing import NamedTuple
 from launcher.common import debuglog
 from launcher.common.backtraces import without_native_frames
 from launcher.diagnosis.attempt_state import AttemptState, without_stale_exit
-from launcher.diagnosis.events import Unwinding
 from launcher.diagnosis.evidence import UNHEARD, Error, ExitEvidence, RankSnapshot, Snapshots
 from launcher.diagnosis.frames import Frame, Stack
 from launcher.diagnosis.outcome import shell_code
 from launcher.diagnosis.worker_facts import WorkerFacts
 from launcher.probe.frames import is_ours, is_users
-from launcher.protocol import Exited, Raised
+from launcher.protocol import Exited
 
 _ABORTING = r"Aborting process on rank \d+ due to timeout"
 _WATCHDOG = (
@@ -129,21 +128,15 @@ class Failure(NamedTuple):
 
 def failures(state: AttemptState) -> list[Failure]:
     """Every rank that went wrong by itself, the likeliest first cause first."""
-    heard: dict[int, float] = {}
-    for event in state.causes:
-        if isinstance(event.what, Exited | Raised | Unwinding):
-            for rank in ranks_in(event.what, state):
-                heard.setdefault(rank, event.time)
+    heard = state.failure_times()
     # A process's `rank` is read from its variables, and is the number of its worker.
     forced = {each["rank"] for teardown in state.teardowns.values() for each in teardown.forced}
     found = []
-    for worker, facts in enumerate(state.workers):
-        exit = _failing_exit(facts, state.stopping, was_forced=worker in forced)
-        below = [
-            _failure_of(rank, heard.get(rank, state.stopping or state.latest), exit, state)
-            for rank in state.roster.ranks_of(worker)
-        ]
-        found += _without_the_silent([each for each in below if each])
+    for rank in state.ranks:
+        was_forced = state.roster.worker_of(rank).number in forced
+        exit = _failing_exit(state.process_of(rank), state.stopping, was_forced)
+        if failure := _failure_of(rank, heard.get(rank, state.stopping or state.latest), exit, state):
+            found.append(failure)
     snapshots: Snapshots = {}
     if state.roster.world_size > 1:
         snapshots = state.snapshots(state.examined, state.latest)
@@ -153,18 +146,12 @@ def failures(state: AttemptState) -> list[Failure]:
     return sorted(found, key=lambda failure: _order_of_suspicion(failure, state))
 
 
-def ranks_in(what: Exited | Raised | Unwinding, state: AttemptState) -> Sequence[int]:
-    """The ranks that an event is about: the one that raised, or all below the worker that exited."""
-    if isinstance(what, Exited):
-        return state.roster.ranks_of(what.worker)
-    return [what.rank]
-
-
 def _failing_exit(worker: WorkerFacts, stopping: float | None, was_forced: bool) -> Exited | None:
     """The worker's exit, if it is a failure that the launcher did not bring about."""
     exit = worker.exit
     if exit is None or exit.code == 0:
         return None
+    was_forced |= worker.evidence.is_ended_by_its_launcher and exit.code == -signal.SIGKILL
     # A process that dumps core, or that the kernel is killing, may still be dying when it is asked to stop.
     has_crashed = -exit.code in _FATAL_SIGNALS and not was_forced and worker.exited_promptly(stopping)
     return exit if has_crashed or not exit.asked else None
@@ -173,7 +160,7 @@ def _failing_exit(worker: WorkerFacts, stopping: float | None, was_forced: bool)
 def _failure_of(rank: int, when: float, exit: Exited | None, state: AttemptState) -> Failure | None:
     """How the rank went wrong, if it did. `exit` is its worker's, if that has failed."""
     facts = state.ranks[rank]
-    worker = state.worker_above(rank)
+    worker = state.process_of(rank)
     snapshot = last = UNHEARD
     if state.examined_at_failure:
         snapshot = state.seen.get(rank, UNHEARD)
@@ -185,16 +172,11 @@ def _failure_of(rank: int, when: float, exit: Exited | None, state: AttemptState
     error = raised or _handled_at_exit(last)
     if not error and last.stack is None:
         error = _handled(snapshot)
-    if error and (exit or state.causes):
+    if error and (exit or state.is_after_a_failure):
         return _failure_by_error(rank, when, exit, error, certain=bool(exit or raised))
     if exit:
         return _failure_by_exit(rank, when, exit, last, facts.crash)
     return None
-
-
-def _without_the_silent(below_one_worker: list[Failure]) -> list[Failure]:
-    """If some ranks have errors, those explain their worker's exit, and it says nothing against the rest."""
-    return [each for each in below_one_worker if each.error] or below_one_worker
 
 
 def _order_of_suspicion(failure: Failure, state: AttemptState) -> tuple[bool, bool, bool, float]:
@@ -338,7 +320,9 @@ def missing_modules(*errors: str) -> frozenset[str]:
 
 def is_worth_waiting(state: AttemptState, now: float, grace: float) -> bool:
     """Before the rest are stopped: the first cause has not shown itself, or its rank is still cleaning up."""
-    first = failures(state)[0]
+    if not (found := failures(state)):  # a watched command has failed by itself
+        return False
+    first = found[0]
     needs_peers = first.is_consequence or first.received_too_much
     if state.all_exited or (first.exit and first.certain and not needs_peers):
         return False

@@ -25,7 +25,7 @@ def find_mistake(state: AttemptState, found: Sequence[Failure]) -> Mistake | Non
     if state.roster.world_size == 1:
         return None
     for failure in found:
-        exit = state.worker_above(failure.rank).exit
+        exit = state.process_of(failure.rank).exit
         printed = f"{exit.stderr if exit else ''}\n{failure.details}"
         if child := find_child_join(failure.rank, snapshots.get(failure.rank, UNHEARD), printed):
             return Mistake(child, snapshots)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from .. import frames, live
+from .. import frames, live, rank_variables
 from ..hooks import wrap
 
 TYPE_CHECKING = False
@@ -22,7 +22,7 @@ class Joins:
         self.latest: Join | None = None
         """Known where `init_process_group` makes the store itself, with env:// or tcp://."""
         self.has_spawned = False
-        self._planned = os.environ.get("MASTER_ADDR", ""), int(os.environ.get("MASTER_PORT", 0))
+        self._planned = os.environ.get("MASTER_ADDR"), rank_variables.number(os.environ, "MASTER_PORT")
 
     def watch(self, c10d: Any) -> None:
         wrap(sys.modules["torch.distributed.rendezvous"], "_create_c10d_store", before=self._note)
@@ -38,8 +38,8 @@ class Joins:
             "port": int(port),
             "rank": int(rank),
             "size": int(size),
-            "planned_address": self._planned[0],
-            "planned_port": self._planned[1],
+            "planned_address": self._planned[0] or str(address),
+            "planned_port": self._planned[1] or int(port),
             "at": frames.location(live.own_frame()),
         }
 

@@ -1,4 +1,7 @@
-"""Starts the probe in a worker, and takes itself off the import path and out of the environment again."""
+"""Starts the probe in a worker, and takes itself off the import path and out of the environment again.
+
+Below `launch watch` it stays in the environment, and so every Python there runs this file, however old it is.
+"""
 
 import _imp
 import os
@@ -26,7 +29,8 @@ class _Loader(_machinery.SourceFileLoader):  # type: ignore[misc]
 
 
 def _load(here: str, module: str) -> "Any":
-    if loaded := sys.modules.get(f"_launch_probe.{module}"):
+    loaded = sys.modules.get(f"_launch_probe.{module}")
+    if loaded:
         return loaded  # in a forked worker, where each page that is touched must be copied
     folder = os.path.dirname(here)
     package = sys.modules.setdefault("_launch_probe", type(sys)("_launch_probe"))
@@ -60,12 +64,25 @@ def _run_the_users_own() -> None:
         sys.modules.setdefault("sitecustomize", ours)
 
 
+def _lie_dormant(here: str) -> None:
+    try:
+        if sys.version_info >= (3, 9):  # noqa: UP036
+            _load(here, "dormant").start(lambda: _load(here, "main"))
+    except Exception:
+        pass  # the process goes on without
+
+
 def _main() -> None:
     here = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != here]
     sys.path_importer_cache.pop(here, None)
     if os.path.basename("".join(getattr(sys, "argv", [])[:1])) in _GO_BETWEENS:
         return _run_the_users_own()
+    is_a_worker = not os.environ.keys().isdisjoint(("LAUNCH_PROBE", "LAUNCH_PRELOAD", "LAUNCH_STANDBY"))
+    if "LAUNCH_WATCH" in os.environ and not is_a_worker:
+        _lie_dormant(here)
+        return _run_the_users_own()
+    os.environ.pop("LAUNCH_WATCH", None)
     _leave_the_environment(here)
     preload = os.environ.pop("LAUNCH_PRELOAD", "")
     is_helper = bool(os.environ.pop("LAUNCH_STANDBY", "") or preload)

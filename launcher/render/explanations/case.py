@@ -33,7 +33,7 @@ class Case(NamedTuple):
 
     @property
     def evidence(self) -> ExitEvidence:
-        return self.state.worker_above(self.failure.rank).evidence
+        return self.state.process_of(self.failure.rank).evidence
 
     @property
     def gpu(self) -> Gpu | None:

@@ -105,7 +105,7 @@ def hardware_fault(case: Case) -> list[str]:
 
 def bad_device(case: Case) -> list[str]:
     worker = case.worker
-    on_its_host = len(case.state.plan.by_host[worker.host_index])
+    on_its_host = len(case.state.planned.by_host[worker.host_index])
     if not worker.device.is_gpu:
         sees = "is a CPU worker and sees no GPU"
     elif worker.alone or on_its_host == 1:

@@ -8,7 +8,7 @@ _SMALL_SHM = 1 << 30
 
 def killed(case: Case) -> list[str]:
     kills = case.evidence.oom_kills or {}
-    exit = case.state.worker_above(case.failure.rank).exit
+    exit = case.state.process_of(case.failure.rank).exit
     peak = f" This rank peaked at {wording.size(exit.peak_memory)}." if exit and exit.peak_memory else ""
     remedy = "Use fewer workers or DataLoader workers on that host, or ask for more memory."
     if kills.get("cgroup"):

@@ -27,7 +27,7 @@ def stacks_look(request: StacksRequest) -> Inspect:
 
 def stacks_from(state: AttemptState, seen: Examined) -> Stacks:
     """A running rank that did not answer gets a snapshot with nothing but its number."""
-    found = {each["rank"]: each for each in seen.snapshots}
+    found = {each["rank"]: each for each in state.numbered(seen.snapshots)}
     return Stacks([found.get(rank, {"rank": rank}) for rank in state.running_ranks])
 
 

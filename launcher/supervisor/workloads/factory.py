@@ -1,7 +1,7 @@
 """Makes the `Workload` for a run's kind of work."""
 
 from launcher.hosts.pool import HostPool
-from launcher.options.workload_kinds import IndependentTasks
+from launcher.options.workload_kinds import IndependentTasks, Watching
 from launcher.supervisor.context import RunContext
 from launcher.supervisor.journal import Journal
 from launcher.supervisor.owner import RunOwner
@@ -9,6 +9,7 @@ from launcher.supervisor.workloads.group import Group
 from launcher.supervisor.workloads.queue import TaskQueue
 from launcher.supervisor.workloads.starts import StartBuilder
 from launcher.supervisor.workloads.task_jobs import FeedOutput
+from launcher.supervisor.workloads.watched import WatchedCommand
 from launcher.supervisor.workloads.workload import Workload
 
 
@@ -20,6 +21,9 @@ def make_workload(
     owner: RunOwner,
     feed_output: FeedOutput,
 ) -> Workload:
-    if isinstance(context.env.options.workload_kind, IndependentTasks):
+    options = context.env.options
+    if isinstance(options.workload_kind, Watching):
+        return WatchedCommand(options, context.console, journal, starts)
+    if isinstance(options.workload_kind, IndependentTasks):
         return TaskQueue(context, pool, journal, starts, owner, feed_output)
     return Group(journal, starts)

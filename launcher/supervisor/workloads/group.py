@@ -14,6 +14,7 @@ class Group:
     """Starts every worker once. Their ranks train together, so one's failure is everyone's."""
 
     fails_as_one = True
+    output_is_by_rank = True
     objection_to_profiling = ""
 
     def __init__(self, journal: Journal, starts: StartBuilder) -> None:

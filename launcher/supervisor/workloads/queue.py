@@ -30,6 +30,7 @@ class TaskQueue:
     """Hands tasks to idle workers until none is left."""
 
     fails_as_one = False
+    output_is_by_rank = False
     objection_to_profiling = (
         "only the ranks of a group can be profiled, and these are independent tasks\n  Launch one by itself."
     )
@@ -143,7 +144,7 @@ class TaskQueue:
             worker = state.roster.worker_of(rank)
             task = state.tasks.running.get(worker.number)
             is_hung = (
-                self._options.stall_warning <= seconds <= heard - (state.worker_above(rank).started or heard)
+                self._options.stall_warning <= seconds <= heard - (state.process_of(rank).started or heard)
             )
             if task is None or not is_hung or self._told_idle.get(rank) == task:
                 continue

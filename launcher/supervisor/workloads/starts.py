@@ -14,15 +14,16 @@ from launcher.planning.network import Route
 
 
 class StartBuilder:
-    """For one attempt. `shared` goes to every worker of a group, and `defaults` to all who lack them."""
+    """For one attempt. `shared` goes to every worker of a group, and `terminal_variables` to all who lack them."""
 
     def __init__(
         self,
         plan: Plan,
         options: Options,
         routes: Sequence[Route],
+        rendezvous: environment.Rendezvous,
         shared: dict[str, str],
-        defaults: dict[str, str],
+        terminal_variables: dict[str, str],
         resumes: bool,
         may_restart: bool,
     ) -> None:
@@ -30,8 +31,9 @@ class StartBuilder:
         self._plan = plan
         self._options = options
         self._shared = shared
-        self._defaults = defaults
-        self._extra_args = options.restart_args if resumes else ()
+        self.rendezvous = rendezvous
+        self.terminal_variables = terminal_variables
+        self.extra_args = options.restart_args if resumes else ()
         self._standby = options.standby and may_restart
 
     @cached_property
@@ -53,14 +55,20 @@ class StartBuilder:
             if slurm:
                 position = position | slurm | slurm_variables.of_the_rank(position)
             lead = [f"--local_rank={position['LOCAL_RANK']}"] if options.local_rank_arg else []
-            workers.append(self._spec(link, worker, position, lead, self._extra_args, None))
-        # An interface that was asked for by name beats a variable that the host's profile happens to set.
-        asked = options.interface or link.host.settings.keys() & {"interface", "address"}
-        forced = {
-            name: value for name, value in route.defaults().items() if asked and name not in options.env
-        }
-        start = self._start(link, workers, self._shared | forced, route.defaults())
+            workers.append(self._spec(link, worker, position, lead, self.extra_args, None))
+        start = self._start(link, workers, self._shared | self.chosen_network(link), route.defaults())
         return start._replace(stdin=0) if options.stdin else start
+
+    def chosen_network(self, link: Link) -> dict[str, str]:
+        """An interface that was asked for by name beats a variable that the host's profile happens to set."""
+        options = self._options
+        if not (options.interface or link.host.settings.keys() & {"interface", "address"}):
+            return {}
+        return {
+            name: value
+            for name, value in self.routes[link.index].defaults().items()
+            if name not in options.env
+        }
 
     def for_task(self, link: Link, assigned: Assigned, args: Sequence[str]) -> p.Start:
         task = assigned.task
@@ -85,7 +93,7 @@ class StartBuilder:
         argv = [*self._options.command.start(link.hello), *lead, *self._options.command.args, *args]
         env = env | environment.own_variables(self._plan, worker)
         if link.dialer.transport.is_slurm_step:
-            request = slurm_variables.of_the_request(worker, os.environ)
+            request = slurm_variables.of_the_request(int(worker.device.is_gpu), os.environ)
             env |= {name: value for name, value in request.items() if name not in self._options.env}
         return p.WorkerSpec(
             number=worker.number,
@@ -101,7 +109,9 @@ class StartBuilder:
         self, link: Link, workers: list[p.WorkerSpec], env: dict[str, str], defaults: dict[str, str]
     ) -> p.Start:
         options = self._options
-        defaults = environment.host_defaults(self._plan.by_host[link.index]) | defaults | self._defaults
+        defaults = (
+            environment.host_defaults(self._plan.by_host[link.index]) | defaults | self.terminal_variables
+        )
         return p.Start(
             workers,
             env,

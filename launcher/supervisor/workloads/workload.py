@@ -8,13 +8,18 @@ from launcher.diagnosis.watch import Watch
 
 
 class Workload(Protocol):
-    """Turns one attempt's state into orders for its hosts. There are two: `Group` and `TaskQueue`."""
+    """Turns one attempt's state into orders for its hosts. `factory.py` has the three kinds."""
 
     sources: int
     """How many sources of output there are: workers, or tasks."""
     fails_as_one: bool
     """Whether one worker's failure is everyone's. If so, a host that has finished has succeeded."""
-    objection_to_profiling: str
+    output_is_by_rank: bool
+    """Whether each source is one rank of a group, whose tracebacks can be compared with its peers'."""
+
+    @property
+    def objection_to_profiling(self) -> str:
+        """Empty if there is none."""
 
     def watch(self, told: set[BlindSpot]) -> Watch:
         """Makes what looks out for trouble while the workers run."""

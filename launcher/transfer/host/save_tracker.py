@@ -117,6 +117,12 @@ class SaveTracker:
         self._was_sound = is_sound_now
         self._note_exits(exits)
 
+    def revive(self) -> None:
+        """After a failure below a watched command, new ranks have met. What they write counts again."""
+        if not self._signature_at_stop:
+            self._is_live = True
+            self._has_failed = self._was_killed = False
+
     def end_life(self) -> None:
         """The attempt has failed. From now on, files that lie still may be waiting for a rank that is gone."""
         self._is_live = False

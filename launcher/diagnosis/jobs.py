@@ -1,0 +1,210 @@
+"""Sorting the ranks below a watched command into jobs.
+
+A command may run one job, the same job again after a failure, several in turn, or several at once. Nothing says which
+processes belong together, so that is told from their numbers, from where they meet, and from their parents.
+"""
+
+import signal
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from launcher import protocol as p
+from launcher.diagnosis.evidence import RankSnapshot
+from launcher.diagnosis.rank_facts import RankFacts
+from launcher.diagnosis.worker_facts import WorkerFacts
+
+_ENDED_JOBS_KEPT = 16
+_SIGNALS_THAT_END = (signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+
+Overlap = Literal["jobs-at-once", "job-on-each-host"]
+
+
+@dataclass(eq=False)
+class Member:
+    """One process that counts as a rank of a job."""
+
+    seen: p.RankSeen
+    process: WorkerFacts
+    facts: RankFacts = field(default_factory=RankFacts)
+    failed_at: float | None = None
+    """When it raised an exception, or else when it ended badly without being asked to."""
+    at_the_failure: RankSnapshot | None = None
+    """Where it stood when another rank failed, if its launcher has ended it since."""
+
+    @property
+    def has_come(self) -> bool:
+        """Whether it has at least begun to join."""
+        return self.seen.stage != "started"
+
+    @property
+    def family(self) -> tuple[int, int, int]:
+        return _family_of(self.seen)
+
+
+@dataclass(eq=False)
+class Job:
+    """The processes that form one world."""
+
+    size: int
+    meeting: str
+    began: float
+    members: dict[int, Member] = field(default_factory=dict)
+    """By rank. A rank that has not been seen has none."""
+    is_reported: bool = False
+    """Whether the user has been told of its failure."""
+
+    @property
+    def is_running(self) -> bool:
+        return any(each.process.is_running for each in self.members.values())
+
+    @property
+    def has_come(self) -> bool:
+        return any(each.has_come for each in self.members.values())
+
+    @property
+    def workers(self) -> set[int]:
+        return {each.seen.worker for each in self.members.values()}
+
+    @property
+    def failed_at(self) -> float | None:
+        return min(
+            (each.failed_at for each in self.members.values() if each.failed_at is not None), default=None
+        )
+
+    @property
+    def last_exit(self) -> float:
+        return max(each.process.exited or self.began for each in self.members.values())
+
+    @property
+    def may_be_repaired(self) -> bool:
+        """Whether its own launcher may yet start it, or a rank of it, again. Then no deadlock is final."""
+        return any(
+            each.seen.may_restart or (each.seen.is_below_a_shell and each.process.exit and not each.has_come)
+            for each in self.members.values()
+        )
+
+    def has_room_for(self, seen: p.RankSeen) -> bool:
+        if seen.size != self.size:
+            return False
+        holder = self.members.get(seen.rank)
+        if holder is None:
+            return True
+        # A wrapper script may run one Python after another as the same rank, or try a failed one again.
+        has_left_it = not (holder.process.is_running or holder.has_come) and holder.seen.is_below_a_shell
+        return has_left_it and (self.is_running or holder.failed_at is None)
+
+    def was_ended_by_its_launcher(self, code: int) -> bool:
+        """For a launcher that does not say so, such as mpirun: it is a signal that follows another rank's death."""
+        has_lost_a_rank = any(
+            each.process.exit and each.failed_at is not None for each in self.members.values()
+        )
+        return has_lost_a_rank and -code in _SIGNALS_THAT_END
+
+
+class JobBook:
+    """The latest jobs of one attempt, in the order in which they began."""
+
+    def __init__(self, hosts: int) -> None:
+        self.jobs: list[Job] = []
+        self.overlap: Overlap | None = None
+        """Set for good once jobs are known to have run side by side."""
+        self._hosts = hosts
+        self._by_process: dict[str, tuple[Job, Member]] = {}
+
+    def find(self, process: str) -> tuple[Job, Member] | None:
+        return self._by_process.get(process)
+
+    def place(self, seen: p.RankSeen, process: WorkerFacts, time: float) -> tuple[Job, Member]:
+        """Puts a process into its job. `process` has its start, and is used only if it is new."""
+        name = p.process_name(seen.worker, seen.pid)
+        job, member = self._by_process.get(name, (None, None))
+        if member is None or not member.process.is_running:
+            job, member = None, Member(seen, process)
+        elif (member.seen.rank, member.seen.size) != (seen.rank, seen.size):
+            self.withdraw(name)
+            job = None
+        member.seen = seen
+        if job is None:
+            job = self._job_for(seen, time)
+            if replaced := job.members.get(seen.rank):
+                self._forget(replaced)
+            job.members[seen.rank] = member
+        self._by_process[name] = job, member
+        self.overlap = self.overlap or self._overlap_with(job)
+        return job, member
+
+    def withdraw(self, process: str) -> None:
+        if found := self._by_process.pop(process, None):
+            job, member = found
+            del job.members[member.seen.rank]
+            if not job.members:
+                self.jobs.remove(job)
+
+    @property
+    def current(self) -> list[Job]:
+        """The jobs at work, or else the latest. One that has not begun to join yields to one that has."""
+        running = [job for job in self.jobs if job.is_running]
+        return [job for job in running if job.has_come] or running[-1:] or self._latest()
+
+    def failed_job(self) -> Job | None:
+        """The job whose failure is why the command has failed, if there is one."""
+        failed = [job for job in self.jobs if job.failed_at is not None and not self.is_superseded(job)]
+        return min(failed, key=lambda job: job.failed_at or 0, default=None)
+
+    def is_superseded(self, job: Job) -> bool:
+        """Whether the command has gone on to another job since this one ended."""
+        if job.is_running:
+            return False
+        for later in self.jobs:
+            follows = later.began >= job.last_exit and later is not job and later.workers & job.workers
+            if follows and (later.has_come or (later.failed_at is not None and not job.has_come)):
+                return True
+        return False
+
+    def _latest(self) -> list[Job]:
+        return ([job for job in self.jobs if job.has_come] or self.jobs)[-1:]
+
+    def _job_for(self, seen: p.RankSeen, time: float) -> Job:
+        def kinship(job: Job) -> tuple[bool, bool]:
+            meets_it = job.is_running and job.meeting == seen.meeting
+            return meets_it, any(each.family == _family_of(seen) for each in job.members.values())
+
+        with_room = [job for job in reversed(self.jobs) if job.has_room_for(seen)]
+        if related := [job for job in with_room if any(kinship(job))]:
+            return max(related, key=kinship)
+        for old in [job for job in self.jobs if not job.is_running][:-_ENDED_JOBS_KEPT]:
+            self.jobs.remove(old)
+            for member in old.members.values():
+                self._forget(member)
+        self.jobs.append(Job(seen.size, seen.meeting, time))
+        return self.jobs[-1]
+
+    def _forget(self, member: Member) -> None:
+        name = p.process_name(member.seen.worker, member.seen.pid)
+        if name in self._by_process and self._by_process[name][1] is member:
+            del self._by_process[name]
+
+    def _overlap_with(self, job: Job) -> Overlap | None:
+        """During a restart, one host's new ranks may begin before another's old ones are gone. That is no overlap."""
+        for other in self._others_that_have_come(job):
+            if self._is_confined(job) and self._is_confined(other) and job.workers != other.workers:
+                return "job-on-each-host"
+            if _running_on(job) & _running_on(other):
+                return "jobs-at-once"
+        return None
+
+    def _others_that_have_come(self, job: Job) -> Iterator[Job]:
+        return (other for other in self.jobs if other is not job and other.has_come and job.has_come)
+
+    def _is_confined(self, job: Job) -> bool:
+        return self._hosts > 1 and len(job.members) == job.size and len(job.workers) == 1
+
+
+def _family_of(seen: p.RankSeen) -> tuple[int, int, int]:
+    """Equal for the ranks that one launcher has started together."""
+    return seen.worker, seen.parent, seen.restart
+
+
+def _running_on(job: Job) -> set[int]:
+    return {each.seen.worker for each in job.members.values() if each.process.is_running}

@@ -1,0 +1,33 @@
+"""The words for a watched command that has ended, where no rank is to blame."""
+
+from launcher import protocol as p
+from launcher import wording
+from launcher.diagnosis.attempt_state import AttemptState
+
+_MOST_LINES = 8
+_LONGEST_LINE = 238
+
+
+def describe_success(state: AttemptState) -> str:
+    text = "the command"
+    if len(state.workers) > 1:
+        text += f" on each of {len(state.workers)} hosts"
+    text += f" finished in {wording.duration(state.took)}"
+    if not state.ranks:
+        return f"{text}, and no rank was seen"
+    return f"{text}, with {wording.count(len(state.ranks), 'rank')}"
+
+
+def describe_failure(exited: p.Exited, state: AttemptState) -> list[str]:
+    if exited.code < 0:
+        how = f"was killed by {wording.signal_name(-exited.code)}"
+    else:
+        how = f"exited with code {exited.code}"
+    if state.roster.ranks_of(exited.worker):
+        when = "though none of its ranks had failed"
+    else:
+        when = "and no rank was seen there"
+    host = state.plan.hosts[state.plan.workers[exited.worker].host_index].label
+    printed = [line.rstrip("\r").rpartition("\r")[2] for line in exited.stderr.split("\n")]
+    quoted = [wording.clip(wording.printable(line), _LONGEST_LINE) for line in printed if line.strip(" ^~")]
+    return [f"the command on {host} {how}, {when}", *(f"| {line}" for line in quoted[-_MOST_LINES:])]
