@@ -29,7 +29,7 @@ class BlindSpotWatch:
             if now >= self._probes_due:
                 self._probes_due = float("inf")
                 ranks = self._state.running_ranks
-                if unprobed := [rank for rank in ranks if rank not in self._state.statuses]:
+                if unprobed := [rank for rank in ranks if not self._state.ranks[rank].is_heard]:
                     found[BlindSpot("no-probe")] = unprobed
         news = {spot: ranks for spot, ranks in found.items() if spot not in self._told}
         self._told.update(news)

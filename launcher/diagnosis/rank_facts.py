@@ -25,6 +25,10 @@ class RankFacts:
     """What faulthandler wrote."""
 
     @property
+    def is_heard(self) -> bool:
+        return self.figures != _NO_FIGURES
+
+    @property
     def error(self) -> Error | None:
         """The exception that ended it, however that was reported."""
         return self.raised or self.last_words.raised

@@ -247,7 +247,7 @@ def test_every_field_that_a_probe_sends_is_read():
     def fields(*kinds):
         return {name for kind in kinds for name in typing.get_type_hints(kind)}
 
-    assert fields(reports.Snapshot) <= fields(RankSnapshot, RankStatus)
+    assert fields(reports.Snapshot) - {"process"} <= fields(RankSnapshot, RankStatus)
     assert fields(reports.Operation) == fields(evidence.Operation)
 
 

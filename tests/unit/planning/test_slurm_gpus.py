@@ -2,10 +2,7 @@
 
 import pytest
 
-from launcher.hosts.dialing import parse_hosts
-from launcher.planning.assign import make_plan
 from launcher.planning.devices import within_allocation
-from launcher.planning.model import PlanOptions
 from launcher.planning.slurm_variables import of_the_request
 from launcher.protocol import Inventory
 
@@ -41,5 +38,4 @@ def test_the_gpus_in_sight_are_held_against_the_allocation(present, mask, alloca
     ],
 )
 def test_a_worker_is_told_of_one_gpu_however_slurm_spells_the_request(name, asked, given):
-    (worker,) = make_plan(parse_hosts("node1:0", "f"), [None], PlanOptions(), dry_run=True).workers
-    assert of_the_request(worker, {name: asked, "SLURM_TRES_BIND": "gres/gpu:per_task:4"}) == {name: given}
+    assert of_the_request(1, {name: asked, "SLURM_TRES_BIND": "gres/gpu:per_task:4"}) == {name: given}
