@@ -21,7 +21,7 @@ def wrap(text: str, width: int) -> str:
     """Breaks long lines between words. Quoted code, and commands that are meant to be pasted, stay whole."""
     lines = []
     for line in text.split("\n"):
-        if len(line) <= width or re.match(r" *\| |    \S*[:^]|.*: launch cleanup ", line):
+        if len(line) <= width or re.match(r" *\| |    \S*[:^]|.*: launch (cleanup|watch) ", line):
             lines.append(line)
             continue
         indent = " " * (len(line) - len(line.lstrip()) + 4)

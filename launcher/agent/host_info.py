@@ -81,6 +81,11 @@ def _missing_target(target: list[str], env: dict[str, str]) -> list[tuple[str, s
                 "Save it in a plain file, which every worker can read.",
             )
         ]
+    if kind == "watched" and _is_a_bare_python_script(name, env):
+        remedy = (
+            f"If it starts its own ranks, write `launch watch python {name}`. If not, write `launch {name}`."
+        )
+        return [(f"{name} is a Python script, and `launch watch` needs a whole command", remedy)]
     if kind in ("program", "watched") and not _is_program(name, env):
         if os.path.exists(name):
             remedy = f"Write ./{name}, and make it executable."
@@ -92,6 +97,12 @@ def _missing_target(target: list[str], env: dict[str, str]) -> list[tuple[str, s
             (f"{sys.executable} finds no module {name}", "Install it there, or choose --python or --workdir.")
         ]
     return []
+
+
+def _is_a_bare_python_script(name: str, env: dict[str, str]) -> bool:
+    if not (name.endswith(".py") and os.path.isfile(name)):
+        return False
+    return not (_is_program(name, env) and system.read(name).startswith("#!"))
 
 
 def _is_program(name: str, env: dict[str, str]) -> bool:

@@ -29,12 +29,14 @@ from launcher.agent.processes.teardown import is_gpu_worker
 from launcher.agent.survey import survey
 from launcher.agent.workers.census import Census
 from launcher.agent.workers.group import WorkerGroup
+from launcher.agent.workers.launcher_search import LauncherSearch
 from launcher.agent.workers.observer import Observer
 from launcher.agent.workers.profiles import Profiles
 from launcher.agent.workers.shared_files import SharedFilesWatch
 from launcher.agent.workers.signals import PASSED_ON, SignalRelay, Way
 from launcher.agent.workers.supplies import SupplyPoll
 from launcher.agent.workers.teardown import AttemptTeardown
+from launcher.agent.workers.unseen_ranks import UnseenRanks
 from launcher.agent.workers.watched import WatchedRank
 from launcher.agent.workers.work import WorkMeter
 from launcher.common import debuglog, runtime
@@ -89,7 +91,8 @@ class LocalHost:
             request.grace,
         )
         self._teardown = AttemptTeardown(self._children, self._group, self._warn)
-        self._census = Census(self._children, self._group, registration, self._clock)
+        self._launchers = LauncherSearch(self._group, self._uplink.send)
+        self._census = Census(self._children, self._group, registration, self._clock, self._launchers.look_at)
         self._uses_gpus = False
         self._withdrawn: set[int] = set()
         """The tasks that the user has stopped."""
@@ -101,6 +104,7 @@ class LocalHost:
         self._gpu_poll: asyncio.Future[None] | None = None
         self._spy = PySpy(self._children)
         self._observer = Observer(self._group, self._gpus, self._spy, request.run_id, self._uplink.send)
+        self._unseen = UnseenRanks(self._children, self._group, self._gpus, self._clock, self._warn)
         self._profiles = Profiles(self._group)
         self._work = WorkMeter(self._group)
         self._supplies = SupplyPoll(self._folder, self._group, self._uplink.send)
@@ -160,6 +164,8 @@ class LocalHost:
         for task in self._withdrawn.intersection(spec["task"] for spec in order.workers):
             self._group.end_task(task)  # an outage held its `Start` up, and `EndTask` passed that
         self._census.note_start()
+        self._launchers.note_start(order)
+        self._unseen.note_start(order)
 
     def tear_down(self, stop: p.Stop) -> Awaitable[p.TornDown]:
         return self._teardown.start(stop, self._uses_gpus, self._shared)
@@ -319,5 +325,6 @@ class LocalHost:
             self._listen()
         self._registration.note_unattended(self._group.running != [] and not self._agent.hears_launcher)
         self._census.take_if_due()
+        self._unseen.look_if_due()
         if self._agent.state is AgentState.RUNNING and (poll := self._observer.gpu_poll()):
             self._gpu_poll = asyncio.ensure_future(poll)

@@ -1,8 +1,12 @@
-"""Other launchers' options and habits: what to write instead."""
+"""Other launchers' options: what to write instead."""
 
 import os
-import re
-import shlex
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from launcher import wording
+from launcher.cli.foreign_programs import START_THEIR_OWN_RANKS, watch_line
+from launcher.probe.other_launchers import is_python
 
 _ONE_COMMAND = "Run launch once, from any machine, and list the hosts in a file: --resources FILE."
 _COUNT = (
@@ -44,31 +48,111 @@ _ADVICE = {
     ("local-ranks-filter",): "Use --show-ranks, with global ranks.",
     ("use-env", "no-local-rank"): "Leave it out: --local_rank is passed only with --local-rank-arg.",
 }
+_OF_ACCELERATE = (
+    "config-file", "multi-gpu", "tpu", "mixed-precision", "num-processes", "num-machines", "machine-rank", "gpu-ids",
+    "num-cpu-threads-per-process", "enable-cpu-affinity", "same-network", "main-process-ip", "main-process-port",
+    "main-training-function", "use-deepspeed", "use-fsdp", "use-megatron-lm", "use-parallelism-config", "zero-stage",
+    "zero3-init-flag", "zero3-save-16bit-model", "gradient-accumulation-steps", "gradient-clipping", "mpirun-hostfile",
+)  # fmt: skip
+_ACCELERATE_PREFIXES = (
+    "deepspeed-", "dynamo-", "fp8-", "fsdp-", "megatron-lm-", "offload-optimizer-", "offload-param-",
+    "parallelism-config-",
+)  # fmt: skip
+_OF_MPIRUN = (
+    "np", "n", "H", "host", "x", "npernode", "N", "ppn", "mca", "gmca", "prtemca", "bind-to", "map-by", "rank-by",
+    "oversubscribe", "allow-run-as-root", "tag-output", "report-bindings", "display-map", "use-hwthread-cpus",
+    "machinefile", "rankfile", "wdir", "genv", "genvall",
+)  # fmt: skip
+_SWITCHES = (
+    "multi-gpu", "tpu", "enable-cpu-affinity", "same-network", "use-deepspeed", "use-fsdp", "use-megatron-lm",
+    "use-parallelism-config", "oversubscribe", "allow-run-as-root", "tag-output", "report-bindings", "display-map",
+    "use-hwthread-cpus", "genvall", "gloo", "mpi", "use-env", "no-local-rank",
+)  # fmt: skip
+_WITH_TWO_VALUES = ("mca", "gmca", "prtemca", "genv")
+_MODULE = ("-m", "--module")
 
 
-def advice_for(option: str) -> str | None:
-    name = option.lstrip("-").replace("_", "-")
-    name = "rdzv" if name.startswith("rdzv") else name
+class ForeignOption(NamedTuple):
+    """An option that we do not have, as it was typed."""
+
+    flag: str
+    words: list[str]
+    """The option and its values."""
+
+
+def is_foreign(flag: str) -> bool:
+    return bool(_equivalent(flag) or _owner(flag))
+
+
+def take_option(word: str, rest: list[str]) -> ForeignOption:
+    """Takes the values of an option that we do not have off the words that follow it."""
+    flag, equals, _ = word.partition("=")
+    values = 1
+    if equals or _name(flag) in _SWITCHES:
+        values = 0
+    elif _name(flag) in _WITH_TWO_VALUES:
+        values = 2
+    words = [word]
+    while rest and len(words) <= values and not (rest[0].startswith("-") or _begins_a_command(rest[0])):
+        words.append(rest.pop(0))
+    return ForeignOption(flag, words)
+
+
+def describe(foreign: Sequence[ForeignOption], ours: Sequence[str], script: Sequence[str]) -> str:
+    """One refusal for all of a command line's foreign options. Without a script, it offers no whole command."""
+    flags = list(dict.fromkeys(each.flag for each in foreign))
+    verb = "belongs" if len(flags) == 1 else "belong"
+    lines = [f"{wording.some(flags)} {verb} to another launcher"]
+    words = [word for each in foreign for word in each.words]
+    if script and os.path.basename(script[0]) in START_THEIR_OWN_RANKS:
+        name_ends = 2 if list(script[:2]) == ["accelerate", "launch"] else 1
+        command = [*script[:name_ends], *words, *script[name_ends:]]
+        return f"{lines[0]}\n  Write: {watch_line(ours, command)}"
+    equivalents: dict[str, list[str]] = {}
+    for flag in flags:
+        if equivalent := _equivalent(flag):
+            equivalents.setdefault(equivalent, []).append(flag)
+    if all(map(_equivalent, flags)) or not any(map(_owner, flags)):
+        for equivalent, its_flags in equivalents.items():
+            lines.append(f"{', '.join(its_flags)}: {equivalent}" if len(flags) > 1 else equivalent)
+    owners = set(map(_owner, flags))
+    if owner := next((name for name in ("accelerate", "mpirun") if name in owners), None):
+        lead = "Or let" if len(lines) > 1 else "Let"
+        line = watch_line(ours, _owners_command(owner, words, ours, script or ["SCRIPT"]))
+        lines.append(f"{lead} {owner} start the ranks, and have them supervised: {line}")
+    return "\n  ".join(lines)
+
+
+def _owners_command(owner: str, options: list[str], ours: Sequence[str], script: Sequence[str]) -> list[str]:
+    how = ["-m"] if any(flag in ours for flag in _MODULE) else []
+    is_a_program = "--no-python" in ours or is_python(script[0])
+    if owner == "accelerate":
+        return ["accelerate", "launch", *options, *(["--no_python"] if is_a_program else how), *script]
+    if is_a_program:
+        return ["mpirun", *options, *script]
+    return ["mpirun", *options, "python", *how, *script]
+
+
+def _begins_a_command(word: str) -> bool:
+    return word.endswith((".py", ".sh")) or is_python(word)
+
+
+def _name(flag: str) -> str:
+    return flag.lstrip("-").replace("_", "-")
+
+
+def _equivalent(flag: str) -> str | None:
+    name = _name(flag)
+    if name.startswith("rdzv"):
+        name = "rdzv"
     return next((advice for names, advice in _ADVICE.items() if name in names), None)
 
 
-def advice_for_program(words: list[str]) -> str | None:
-    """For a command that begins with the program that would run the script without us."""
-    program = os.path.basename(words[0])
-    rest = words[1:]
-    if re.fullmatch(r"python[0-9.]*", program) and (program == words[0] or not program.endswith(".py")):
-        own = ""
-        if "/" in words[0]:
-            own = f"--python {shlex.quote(words[0])} "
-        script = shlex.join(each for n, each in enumerate(rest) if (n, each) != (0, "-u")) or "SCRIPT"
-        return f"launch starts Python itself\n  Write: launch {own}{script}"
-    if words[0] in ("uv", "poetry", "pdm", "pipenv", "hatch", "pixi") and rest[:1] == ["run"]:
-        script = shlex.join(rest[1 + (rest[1:2] == ["python"]) :]) or "SCRIPT"
-        return (
-            f"launch starts Python itself, so it needs to be in the environment that {program} has made\n"
-            f"  Write: {program} run launch {script}\n"
-            f"  Or name that environment's interpreter: launch --python .venv/bin/python {script}"
-        )
-    if words[0] == "torchrun":
-        return f"launch replaces torchrun\n  Write: launch {shlex.join(rest) or 'SCRIPT'}"
+def _owner(flag: str) -> str | None:
+    """The launcher that `launch watch` could run with this option."""
+    name = _name(flag)
+    if name in _OF_ACCELERATE or name.startswith(_ACCELERATE_PREFIXES):
+        return "accelerate"
+    if name in _OF_MPIRUN:
+        return "mpirun"
     return None

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from launcher.cli import tab_completion, terminal
 from launcher.cli.command_list import COMMANDS
-from launcher.cli.foreign_options import advice_for_program
+from launcher.cli.foreign_programs import advice_for_program
 from launcher.common import debuglog
 from launcher.errors import LaunchError, Refused
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from launcher.cli import terminal
-from launcher.cli.foreign_options import advice_for_program
+from launcher.cli.foreign_programs import advice_for_program, watch_line
 from launcher.common import debuglog
 from launcher.errors import Refused
 from launcher.hosts.dialing import in_the_copy
@@ -35,10 +35,12 @@ def read_options(
     script: list[str],
     only_tasks: Mapping[int, Sequence[str]] | None = None,
     watches: bool = False,
+    ours: Sequence[str] = (),
 ) -> Options:
     """Returns the options of a launch, or refuses them. Those that were not given keep their defaults.
 
     `only_tasks` has the arguments of the tasks that `launch retry` runs again, by number.
+    `ours` are the options as they were typed, for advice that repeats them.
     """
     given = _given_flags(parsed)
     _refuse_empty_values(given)
@@ -60,7 +62,7 @@ def read_options(
         options,
         allocation=allocation,
         slurm=_slurm_job(options, allocation),
-        command=_command(options, script, watches),
+        command=_command(options, script, watches, ours),
     )
 
 
@@ -171,7 +173,7 @@ def _slurm_job(options: Options, allocation: Allocation | None) -> SlurmJob | No
     return job
 
 
-def _command(options: Options, script: list[str], watches: bool) -> Command | None:
+def _command(options: Options, script: list[str], watches: bool, ours: Sequence[str]) -> Command | None:
     if not script:
         return None
     target, *args = script
@@ -183,10 +185,13 @@ def _command(options: Options, script: list[str], watches: bool) -> Command | No
         return Command("module", target, tuple(args))
     if options.no_python:
         return Command("program", target, tuple(args))
-    if advice := advice_for_program([target, *args]):
+    if advice := advice_for_program([target, *args], ours):
         raise Refused(advice)
     if target.endswith(".sh"):
-        raise Refused(f"{target} is not a Python script\n  Write: --no-python bash {target}")
+        raise Refused(
+            f"{target} is not a Python script\n  Write: --no-python bash {target}\n"
+            f"  Or, if it starts its own ranks, as with torchrun: {watch_line(ours, ['bash', *script])}"
+        )
     return Command("script", target, tuple(args))
 
 

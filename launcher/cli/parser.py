@@ -7,8 +7,9 @@ from collections.abc import Container
 from typing import Any, NoReturn
 
 from launcher import wording
-from launcher.cli import tab_completion
-from launcher.cli.foreign_options import advice_for
+from launcher.cli import foreign_options, tab_completion
+from launcher.cli.foreign_options import ForeignOption
+from launcher.cli.foreign_programs import START_THEIR_OWN_RANKS
 from launcher.errors import Refused
 from launcher.options.row import Group, Option
 from launcher.options.table import OPTIONS
@@ -55,18 +56,23 @@ class Parser(argparse.ArgumentParser):
     def split(self, words: list[str]) -> tuple[list[str], list[str]]:
         """Returns our own words, and the script with its arguments, which argparse must never see."""
         ours = []
+        unknown: list[ForeignOption] = []
         rest = list(words)
         while rest and rest[0].startswith("-"):
             word = rest.pop(0)
             if word == "--":
                 break
             name, equals, value = word.partition("=")
-            flag = self._known_flag(name)
-            if rest and not equals and self.options[flag].nargs != 0:
+            flag = name.replace("_", "-")  # torchrun and deepspeed take underscores
+            if flag not in self.options:
+                unknown.append(foreign_options.take_option(word, rest))
+            elif rest and not equals and self.options[flag].nargs != 0:
                 # Joined, since argparse would take a value such as `--resume` for an option.
                 ours.append(f"{flag}={rest.pop(0)}")
             else:
                 ours.append(flag + equals + value)
+        if unknown:
+            self._refuse(unknown, ours, rest)
         return ours, rest
 
     def flag_for(self, key: str) -> str:
@@ -78,18 +84,21 @@ class Parser(argparse.ArgumentParser):
             raise Refused(
                 f"there is no option --{name}\n  That is on by default. To turn it off, set no_{key}."
             )
-        return self._known_flag(f"--{name}")
+        flag = f"--{name}"
+        if flag not in self.options:
+            self._refuse([ForeignOption(flag, [flag])], [], [])
+        return flag
 
-    def _known_flag(self, name: str) -> str:
-        """Returns the flag in our spelling, or refuses it."""
-        flag = name.replace("_", "-")  # torchrun and deepspeed take underscores
-        if flag in self.options:
-            return flag
-        if advice := advice_for(name):
-            raise Refused(f"{name} belongs to another launcher\n  {advice}")
+    def _refuse(self, unknown: list[ForeignOption], ours: list[str], script: list[str]) -> NoReturn:
+        """Beside one option of another launcher, those that nobody knows are most likely that launcher's too."""
+        if any(foreign_options.is_foreign(each.flag) for each in unknown):
+            raise Refused(foreign_options.describe(unknown, ours, script))
+        name = unknown[0].flag
         long_names = [each.removeprefix("--") for each in self.options if each.startswith("--")]
         if close := difflib.get_close_matches(name.lstrip("-"), long_names, 1, _CLOSE):
             remedy = f"Did you mean --{close[0]}?"
+        elif script and script[0] in START_THEIR_OWN_RANKS:
+            remedy = f"The options of {script[0]} go after its name."
         else:
             remedy = "A script's own options go after the script."
         raise Refused(f"there is no option {name}\n  {remedy} See `{self.prog} --help`.")

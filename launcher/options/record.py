@@ -66,6 +66,9 @@ class Options(OptionTable):
     words: dict[str, list[str]] | None = Row(default=None, secret=False, inherited_by=Heir.TAKEOVER).field()
     """For `launch retry`: the options that may be recorded, and the names of those that may not."""
 
+    options_for_watching: tuple[str, ...] = Row(default=(), secret=False, inherited_by=Heir.TAKEOVER).field()
+    """The typed options that `launch watch` takes too, quoted and without their secrets. Advice repeats them."""
+
     listed: bool = Row(default=True, secret=False, inherited_by=Heir.NOBODY).field()
     """Whether commands such as `launch status` find the run."""
 

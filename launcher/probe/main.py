@@ -7,10 +7,11 @@ import os
 from _thread import allocate_lock, get_ident
 from os import getpid
 
-from . import collector, debuglog, errors, execs, frames, live, terminal, thread, yama
+from . import accelerate_config, collector, debuglog, errors, execs, frames, live, terminal, thread, yama
 from .connection import Connection
 from .debuglog import passed_over
 from .imports import after_import
+from .own_ranks import OwnRanks
 from .pytorch import calls, history, profiling
 from .sampler import Sampler
 from .system import now
@@ -29,7 +30,7 @@ def start() -> None:
     path = os.environ.pop("LAUNCH_PROBE")
     address = os.environ.pop("LAUNCH_PROBE_ADDRESS", "")
     rank = int(os.environ["LAUNCH_RANK"])
-    Probe(path, rank, rank, get_ident(), address)
+    Probe(path, rank, rank, get_ident(), address).watch_for_mistaken_launch()
     execs.pass_probe_on({"LAUNCH_PROBE": path, "LAUNCH_PROBE_ADDRESS": address})
 
 
@@ -51,6 +52,7 @@ class Probe:
             lambda problem: self._agent.send("profiled", {"problem": problem}),
         )
         sampler.steps.listeners.append(self._profiling.after_step)
+        self._own_ranks = OwnRanks(self._has_joined, self._report_own_ranks)
         self._imports = None
         if os.environ.pop("LAUNCH_LOG_IMPORTS", ""):
             from .import_log import ImportLog
@@ -85,6 +87,24 @@ class Probe:
         self._sampler.has_peers = claim["size"] > 1
         self._agent.send("rank", claim)
 
+    def watch_for_mistaken_launch(self) -> None:
+        """Looks out for the signs that a plain launch should have been `launch watch`."""
+        self._own_ranks.install()
+        after_import({"accelerate.state": lambda state: accelerate_config.watch(state, self._report_config)})
+
+    def _has_joined(self) -> bool:
+        sampler = self._sampler
+        return bool(
+            sampler.torch.joins.latest or sampler.torch.has_communicated or sampler.horovod.has_joined
+        )
+
+    def _report_own_ranks(self, launcher: str) -> None:
+        self._sampler.torch.joins.has_spawned = False  # or there would be a second, vaguer warning
+        self._agent.send("own-ranks", {"launcher": launcher})
+
+    def _report_config(self, path: str, settings: list[str]) -> None:
+        self._agent.send("accelerate-config", {"path": path, "settings": settings})
+
     def _report_error(self, error: Error) -> None:
         self._agent.send("raised", {"error": error, "time": now()})
 
@@ -97,7 +117,7 @@ class Probe:
     def _run(self) -> None:
         try:
             while not self._stopped:
-                pause = self._sampler.next_pause()
+                pause = self._own_ranks.shorten(self._sampler.next_pause())
                 request = self._await_request(pause)
                 with self._working:
                     if not self._stopped:
@@ -133,6 +153,7 @@ class Probe:
 
     def _sample(self, pause: float) -> None:
         self._sampler.sample(pause)
+        self._own_ranks.look_at_spawned_children()
         self._fork_warning.restore()
         self._ending.check_for_the_end()
         # NCCL's watchdog may abort the rank before anyone has asked what it is handling.

@@ -320,6 +320,23 @@ class Note(Message):
     text: str
 
 
+@tagged("starts-own-ranks")
+@dataclass(frozen=True)
+class StartsOwnRanks(Message):
+    """A worker of a plain launch starts ranks of its own."""
+
+    launcher: str  # what it starts them with
+
+
+@tagged("unused-accelerate-config")
+@dataclass(frozen=True)
+class UnusedAccelerateConfig(Message):
+    """A worker of a plain launch uses accelerate without what its default config selects."""
+
+    path: str
+    settings: list[str]
+
+
 @tagged("signalled")
 @dataclass(frozen=True)
 class Signalled(Message):

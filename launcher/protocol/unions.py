@@ -113,6 +113,8 @@ Report = Union[
     reports.SpyReceipt,
     reports.Exited,
     reports.Note,
+    reports.StartsOwnRanks,
+    reports.UnusedAccelerateConfig,
     reports.Signalled,
     reports.Forwarded,
     reports.LauncherAnswer,
@@ -189,7 +191,15 @@ AttemptReport = Union[
 ]
 """What an agent tells, unasked, of one attempt and its workers."""
 
-RunReport = Union[reports.Note, reports.Debug, reports.Shortage, reports.Signalled, AttemptReport]
+RunReport = Union[
+    reports.Note,
+    reports.StartsOwnRanks,
+    reports.UnusedAccelerateConfig,
+    reports.Debug,
+    reports.Shortage,
+    reports.Signalled,
+    AttemptReport,
+]
 """All that a link passes on to its run."""
 
 

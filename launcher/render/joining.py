@@ -9,7 +9,10 @@ from launcher.diagnosis.roster import Roster
 from launcher.render import stacks
 from launcher.render.rows import Row, culprits_first
 
-_DROP_SPAWN = "Drop mp.spawn and call its function with RANK, or run one worker with --nproc-per-node 1."
+_DROP_SPAWN = (
+    "Drop mp.spawn and call its function with RANK, or keep it and write `launch watch python SCRIPT`. "
+    "One worker, with --nproc-per-node 1, works too, but its ranks are not supervised."
+)
 
 
 def misjoin_rows(misjoin: Misjoin, roster: Roster) -> list[Row]:

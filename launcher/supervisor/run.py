@@ -47,6 +47,7 @@ from launcher.supervisor.recovery import Recovery
 from launcher.supervisor.services.debugger import Prompts
 from launcher.supervisor.services.sharing import RunSharing
 from launcher.supervisor.takeover import Takeover
+from launcher.supervisor.watch_advice import WatchAdvice
 from launcher.transport.stream import HostError
 
 
@@ -96,6 +97,7 @@ class Supervisor(HostListener):
         self._recovery: Recovery | None = None
         self._conclusion: Conclusion | None = None
         self._blind_spots: set[BlindSpot] = set()
+        self._watch_advice = WatchAdvice(self._options, context.env.say)
         self._work: asyncio.Task[None] | None = None
         self._latest_stop = Interrupted(signal.SIGINT)
         self._is_hurried = False
@@ -160,6 +162,9 @@ class Supervisor(HostListener):
             pass  # showing them is all there is to do
         elif isinstance(report, p.Shortage):
             self._context.notifier.tell(report.resource, f"{link.host.label}: {report.text}")
+        elif isinstance(report, p.StartsOwnRanks | p.UnusedAccelerateConfig):
+            if self.attempt:
+                self._watch_advice.take(report, link.host.label, self.attempt.state.plan)
         elif isinstance(report, p.Signalled):
             self._owner.on_signalled(report.signum)
         elif self.attempt:

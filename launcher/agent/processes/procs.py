@@ -159,6 +159,14 @@ def _program(process: psutil.Process) -> str:
         return ""
 
 
+def command_line(process: psutil.Process) -> list[str]:
+    try:
+        return process.cmdline()
+    except psutil.Error:
+        debuglog.passed_over()
+        return []
+
+
 def command(process: psutil.Process) -> str:
     try:
         return (shlex.join(process.cmdline()) or process.name())[:300]

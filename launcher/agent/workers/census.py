@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
+
+import psutil
 
 from launcher.agent.processes import procs
 from launcher.agent.processes.children import Children
@@ -19,8 +22,15 @@ class Census:
     """Writes the job's processes into its registration, so that `launch cleanup` finds them after the agent's death."""
 
     def __init__(
-        self, children: Children, group: WorkerGroup, registration: Registration, clock: RunningClock
+        self,
+        children: Children,
+        group: WorkerGroup,
+        registration: Registration,
+        clock: RunningClock,
+        on_change: Callable[[list[psutil.Process]], None],
     ) -> None:
+        """`on_change` gets the job's processes, whenever there may be new ones."""
+        self._on_change = on_change
         self._children = children
         self._group = group
         self._registration = registration
@@ -54,7 +64,9 @@ class Census:
             self._births.any_new() or numbers != self._numbers
         ):  # a standby becomes a worker without being born
             self._numbers = numbers
-            pids = [each.pid for each in self._children.of_the_job()[:_MOST_PROCESSES]]
+            processes = self._children.of_the_job()[:_MOST_PROCESSES]
+            self._on_change(processes)
+            pids = [each.pid for each in processes]
             self._registration.note_processes(
                 [(pid, procs.start_time(pid), numbers.get(pid)) for pid in pids]
             )

@@ -43,6 +43,8 @@ from launcher.protocol import (
     Result,
     Start,
     Started,
+    StartsOwnRanks,
+    UnusedAccelerateConfig,
     Watching,
     WorkerSpec,
 )
@@ -420,6 +422,9 @@ class WorkerGroup:
     def on_claim(self, probe: Probe, claim: RankClaim) -> None:
         for watched in self._watched:
             watched.take_claim(probe, claim)
+
+    def on_mistaken_launch(self, report: StartsOwnRanks | UnusedAccelerateConfig) -> None:
+        self._uplink.send(report)
 
     def on_hangup(self) -> None:
         self.follow_watched_ranks()

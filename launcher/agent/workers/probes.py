@@ -19,8 +19,9 @@ from launcher.common import debuglog, runtime
 from launcher.common.reports import Error, Operation, RankClaim, Snapshot, Status, ThreadActivity
 from launcher.common.waiting import Wakeup
 from launcher.probe.pytorch import history, profiling
+from launcher.protocol import StartsOwnRanks, UnusedAccelerateConfig
 
-_SITE = os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(__file__))), "probe", "site")
+SITE = os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(__file__))), "probe", "site")
 _MOST_BUFFERED = 8 << 20
 _MOST_CRASH_BYTES = 64 << 10
 _RECONNECT_TIME = 2.0
@@ -89,6 +90,7 @@ class ProbeListener(Protocol):
     def on_raised(self, probe: Probe, error: Error, raised_at: float) -> None: ...
     def on_imports(self, worker: int, steps: list[Any]) -> None: ...
     def on_claim(self, probe: Probe, claim: RankClaim) -> None: ...
+    def on_mistaken_launch(self, report: StartsOwnRanks | UnusedAccelerateConfig) -> None: ...
     def on_hangup(self) -> None: ...
     def on_news_from_a_parent(self, news: dict[str, Any]) -> None: ...
 
@@ -257,6 +259,10 @@ class Probes:
         elif kind == "raised":
             probe.last = {**probe.last, "raised": content["error"]}
             self._owner.on_raised(probe, content["error"], content["time"])
+        elif kind == "own-ranks":
+            self._owner.on_mistaken_launch(StartsOwnRanks(content["launcher"]))
+        elif kind == "accelerate-config":
+            self._owner.on_mistaken_launch(UnusedAccelerateConfig(content["path"], content["settings"]))
         elif kind == "rank":
             self._owner.on_claim(probe, content)
 
@@ -271,7 +277,7 @@ class _Connection:
 
 
 def with_site_hook(env: dict[str, str]) -> dict[str, str]:
-    return {**env, "PYTHONPATH": os.pathsep.join(filter(None, [_SITE, env.get("PYTHONPATH")]))}
+    return {**env, "PYTHONPATH": os.pathsep.join(filter(None, [SITE, env.get("PYTHONPATH")]))}
 
 
 def listen_on(address: str, on_caller: Callable[[], None]) -> socket.socket:

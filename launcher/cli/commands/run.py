@@ -12,6 +12,7 @@ from launcher.cli import terminal
 from launcher.cli.command_list import COMMANDS
 from launcher.cli.defaults import Defaults, read_defaults
 from launcher.cli.detach import Release, detached
+from launcher.cli.foreign_programs import options_for_later_advice
 from launcher.cli.parser import Parser
 from launcher.cli.supervise import supervise
 from launcher.client.dry_run import dry_run
@@ -66,7 +67,8 @@ def launch(ours: list[str], script: list[str], only_tasks: Mapping[int, Sequence
     if "-h" in ours or "--help" in ours:
         print(_short_help())
         return 0
-    return start(*read_command_line(ours, script, only_tasks))
+    options, defaults = read_command_line(ours, script, only_tasks)
+    return start(replace(options, options_for_watching=options_for_later_advice(ours)), defaults)
 
 
 def start(options: Options, defaults: Defaults) -> int:
@@ -104,7 +106,7 @@ def read_command_line(
         defaults = defaults.guarded()
     parsed = parser.parse_args([*defaults.words, *ours])
     try:
-        options = shared.read_options(parsed, script, only_tasks, watches)
+        options = shared.read_options(parsed, script, only_tasks, watches, ours)
     except Refused as error:
         if defaults.file:
             raise Refused(f"{error}\n  Some of the options are from {defaults.file}.") from None

@@ -1,6 +1,7 @@
 """`launch watch [OPTIONS] COMMAND...`"""
 
 from launcher.cli.commands import run
+from launcher.cli.foreign_programs import advice_for_watching
 from launcher.cli.parser import Parser, add_option
 from launcher.errors import Refused
 from launcher.options.row import Group
@@ -26,6 +27,8 @@ def main(words: list[str]) -> int:
     if not {"-h", "--help", "--help-all"}.isdisjoint(ours):
         parser.print_help()
         return 0
+    if command and (advice := advice_for_watching(command, ours)):
+        raise Refused(advice)
     options, defaults = run.read_command_line(ours, command, parser=parser, watches=True)
     if not (command or options.dry_run):
         raise Refused(f"no command was given\n  Usage: {_USAGE}. See `launch watch --help`.")

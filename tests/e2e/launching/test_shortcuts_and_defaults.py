@@ -90,7 +90,7 @@ def test_bash_completes_commands_options_scripts_and_runs(box):
         ("--cpu python3 -m x", "Write: launch -m x"),
         (".venv/bin/python x.py", "Write: launch --python .venv/bin/python x.py"),
         ("uv run x.py", "Write: uv run launch x.py"),
-        ("--mixed_precision fp16 x.py", "A script's own options go after the script"),
+        ("--epochs 3 x.py", "A script's own options go after the script"),
         ("--max-restart 1 x.py", "Did you mean --max-restarts?"),
     ],
 )
