@@ -50,8 +50,8 @@ class SharedFilesWatch:
         self._looking: asyncio.Future[None] | None = None
         self._finishing: asyncio.Future[None] | None = None
         self._is_collected = False
-        self._rank_failed_at: float | None = None
-        """When a rank below a watched command first failed, unless newer ranks have met since."""
+        self._failed_rank: WatchedRank | None = None
+        """The latest rank to fail below a watched command, unless another job has trained on since."""
 
     async def start(self) -> p.Activity:
         self._tracker = await in_thread(lambda: SaveTracker(self._folder, self._order, self._now()))
@@ -70,12 +70,18 @@ class SharedFilesWatch:
         """Takes a rank below a watched command that has joined, or has ended."""
         if rank.code is not None:
             self._exits.append(self._how_it_ended(rank, rank.code))
-            if rank.code and self._rank_failed_at is None:
-                self._rank_failed_at = rank.ended_at
+            if rank.code:
+                self._failed_rank = rank
             self._look_soon()
-        elif self._rank_failed_at is not None and rank.seen_at > self._rank_failed_at:
-            self._rank_failed_at = None
+        if self._failed_rank and self._is_outlived(self._failed_rank):
+            self._failed_rank = None
             self._look_soon(self._tracker.revive)
+
+    def _is_outlived(self, failed: WatchedRank) -> bool:
+        """Whether that rank's job is gone, and another is at work: a restart, the next job, or one beside it."""
+        running = [each.facts for each in self._group.running_ranks if isinstance(each.facts, WatchedRank)]
+        has_a_peer_left = any(_are_peers(each, failed) for each in running)
+        return not has_a_peer_left and any(each.claim["stage"] == "joined" for each in running)
 
     async def before_stop(self) -> None:
         """Takes a look just before the signal, to tell what the workers save in their grace."""
@@ -113,7 +119,7 @@ class SharedFilesWatch:
     def _exit_of(self, worker: WorkerProcess, code: int) -> Exit:
         if self._has_lost_its_trainer(worker):  # a wrapper script's exit code may not say so
             code = -signal.SIGTERM if worker.asked else -signal.SIGKILL
-        if worker.watched and code == 0 and self._rank_failed_at is not None:  # it has ignored the failure
+        if worker.watched and code == 0 and self._failed_rank:  # it has ignored the failure
             return Exit.FAILED
         return self._how_it_ended(worker, code)
 
@@ -146,7 +152,7 @@ class SharedFilesWatch:
         await self._look_soon()
         if teardown.forced or teardown.leftovers or teardown.survivors:
             self._exits.append(Exit.KILLED)
-        elif is_finished and self._rank_failed_at is None:  # what the workers left behind has finished too
+        elif is_finished and self._failed_rank is None:  # what the workers left behind has finished too
             self._exits.append(Exit.ORDERLY)
         await self._look_soon(self._tracker.finish)
         self.close()
@@ -191,6 +197,11 @@ class SharedFilesWatch:
                 each.pid for worker in running for each in self._group.probes.processes_of(worker.number)
             ]
 
+            # A rank that has been reaped already, and whose end has not been noticed, counts as dying.
+            pids += [
+                rank.probe.pid for worker in running if worker.watched for rank in worker.watched.running
+            ]
+
             def is_sound() -> bool:
                 return not (has_lost_any or any(map(save_tracker.is_dying, pids)) or self._exits)
 
@@ -211,3 +222,8 @@ class SharedFilesWatch:
     def _watch_folders(self) -> None:
         named = [os.path.normpath(os.path.expanduser(each)) for each in self._order.patterns]
         self._changes.watch_above([*named, *self._tracker.paths])
+
+
+def _are_peers(rank: WatchedRank, ended: WatchedRank) -> bool:
+    is_alike = all(rank.claim[key] == ended.claim[key] for key in ("size", "meeting"))
+    return is_alike and rank.seen_at < (ended.ended_at or 0)

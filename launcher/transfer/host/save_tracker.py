@@ -51,6 +51,9 @@ class SaveTracker:
         self._baseline = {each["path"]: each["stamp"] for each in listed.entries}
         self._signature = self._rested_signature = listed.signature
         self._saved_signature = self._signature_at_stop = ""
+        self._signature_at_last_exit = self._signature
+        self._awaits_a_save = False
+        """True while ranks train on after a failure, and have not saved since."""
         self._closed = {path: each["stamp"] for path, each in self._files.items()}
         """Each file's last state that its writer is known to have closed."""
         self._cut: dict[str, str] = {}
@@ -68,6 +71,7 @@ class SaveTracker:
         self._closed_at = float("-inf")
         self._rests = 0
         self._is_live = self._was_sound = True
+        self._is_ending = False
         self._is_over = self._has_failed = self._was_killed = self._was_saving_at_stop = False
 
     def look(
@@ -91,6 +95,8 @@ class SaveTracker:
                 {path: count for path, count in self._repeats.items() if path not in logs}
             )
             signature = self._list().signature
+        if self._awaits_a_save and signature != self._signature_at_last_exit:
+            self._live_again()
         unsure = self._unclosed()
         writers = entries.writers_of([os.path.join(self._folder, path) for path in unsure])
         still_open = {path: pid for path in unsure if (pid := writers.get(os.path.join(self._folder, path)))}
@@ -118,18 +124,34 @@ class SaveTracker:
         self._note_exits(exits)
 
     def revive(self) -> None:
-        """After a failure below a watched command, new ranks have met. What they write counts again."""
-        if not self._signature_at_stop:
-            self._is_live = True
-            self._has_failed = self._was_killed = False
+        """After a failure below a watched command, other ranks train on. What they write counts again.
+
+        A save that the failure has interrupted stays incomplete until they have saved.
+        """
+        if self._is_ending:
+            return
+        self._awaits_a_save = True
+        if self._signature_at_last_exit == self._rested_signature:
+            self._live_again()
+
+    def _live_again(self) -> None:
+        self._awaits_a_save = False
+        self._is_live = not self._is_ending
+        self._has_failed = self._was_killed = False
+        # The job has gone on beside these half files. They must not keep all its later saves from counting.
+        self._closed |= self._cut
+        self._cut = {}
 
     def end_life(self) -> None:
         """The attempt has failed. From now on, files that lie still may be waiting for a rank that is gone."""
         self._is_live = False
+        self._is_ending = True
+        self._awaits_a_save = False
 
     def note_stop(self) -> None:
         """The workers are about to be asked to stop, and a look has just been taken."""
         self._is_live = False
+        self._is_ending = True
         if not self._signature_at_stop:
             self._signature_at_stop = self._signature
             self._was_saving_at_stop = self._signature != self._rested_signature
@@ -232,10 +254,13 @@ class SaveTracker:
         self._usual_sizes = _smallest_by_shape(self._sizes)
 
     def _note_exits(self, exits: Collection[Exit]) -> None:
+        if exits:
+            self._signature_at_last_exit = self._signature
         if Exit.ORDERLY in exits and self._signature != self._signature_at_stop:
             self._saved_signature = self._signature
         if set(exits) - {Exit.ORDERLY, Exit.VANISHED}:
             self._is_live = False
+            self._awaits_a_save = False
             self._has_failed |= not self._signature_at_stop
             self._was_killed |= Exit.KILLED in exits or Exit.TERMINATED in exits
 
