@@ -1,6 +1,7 @@
 """Answering a shell that asks what could come next on the command line."""
 
 import argparse
+import glob
 import os
 from typing import Any
 
@@ -34,6 +35,9 @@ def complete(parser: argparse.ArgumentParser) -> None:
     if parser.prog == "launch":
         parser.add_argument("script", nargs="?").completer = _commands_and_scripts  # type: ignore[attr-defined]
         parser.add_argument("arguments", nargs=argparse.REMAINDER)
+    elif parser.prog == "launch watch":
+        parser.add_argument("program", nargs="?").completer = _programs  # type: ignore[attr-defined]
+        parser.add_argument("arguments", nargs=argparse.REMAINDER)
     for action in parser._actions:
         if action.dest == "run":
             action.completer = _runs  # type: ignore[attr-defined]
@@ -42,6 +46,15 @@ def complete(parser: argparse.ArgumentParser) -> None:
 
 def _commands_and_scripts(prefix: str, **more: Any) -> list[str]:
     return [*COMMANDS, *FilesCompleter(["py"])(prefix, **more)]
+
+
+def _programs(prefix: str, **more: Any) -> list[str]:
+    if not prefix or os.sep in prefix:
+        return list(FilesCompleter()(prefix, **more))
+    found = (
+        path for folder in os.get_exec_path() for path in glob.glob(glob.escape(f"{folder}/{prefix}") + "*")
+    )
+    return sorted({os.path.basename(path) for path in found if os.access(path, os.X_OK)})
 
 
 def _runs(**_: Any) -> list[str]:

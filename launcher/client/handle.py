@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from launcher import wording
 from launcher.client import live, logs
@@ -37,6 +38,15 @@ _CANCEL_PATIENCE = 2.0
 # If the command is killed, the launcher ends its profile after so many seconds.
 _RETURNS_HERE = 5.0
 _RETURNS_THROUGH_SLURM = 60.0
+
+
+class RunStacks(NamedTuple):
+    """All that `launch stacks` shows."""
+
+    run_id: str
+    snapshots: dict[int, RankSnapshot]
+    """One for each rank that is running."""
+    jobs: list[list[int]]
 
 
 @dataclass(frozen=True)
@@ -90,8 +100,7 @@ class RunHandle:
             return from_hosts
         return recorded_status(run, with_trends)
 
-    def stacks(self, request: StacksRequest) -> tuple[str, dict[int, RankSnapshot]]:
-        """Returns the run's id, and a snapshot of each rank that is running."""
+    def stacks(self, request: StacksRequest) -> RunStacks:
         self.require_reach()
         run = self.run
         run_id = self.prefix
@@ -115,11 +124,12 @@ class RunHandle:
         if isinstance(answer, NotUnderstood):
             raise Refused(f"run {run_id} was started by an older launcher\n  Leave out --all and --native.")
         snapshots = [checked.read(RankSnapshot, each) for each in answer.snapshots]
-        return run_id, {each.rank: each for each in snapshots}
+        return RunStacks(run_id, {each.rank: each for each in snapshots}, answer.jobs)
 
     def logs(self, query: LogQuery) -> Iterator[bytes]:
         """Yields the output in the folder, and then what the hosts hold that no launcher is writing down."""
         if self.run:
+            query = logs.widened_to_the_host(self.run, query, self.say)
             yield from logs.from_folder(self.run, query)
             if self.run.launcher_is_awake:
                 return

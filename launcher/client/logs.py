@@ -4,9 +4,10 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from launcher import protocol as p
+from launcher import wording
 from launcher.client.on_hosts import Target, warn_of_failures
 from launcher.client.remote_view import source_of
 from launcher.errors import Refused
@@ -15,7 +16,7 @@ from launcher.hosts.oneshot import QueryReply
 from launcher.hosts.pool import hosts_error
 from launcher.output.lines import LineAssembler
 from launcher.output.relay import tagged
-from launcher.record.folder import JOINT_LOG, rank_log, task_log
+from launcher.record.folder import JOINT_LOG, host_log, rank_log, task_log
 from launcher.record.log_times import has_times
 from launcher.record.logs import read_log
 from launcher.record.runs import Run
@@ -26,13 +27,29 @@ _FOLLOW_INTERVAL = 2.0
 
 @dataclass(frozen=True)
 class LogQuery:
-    """Which part of a run's output is wanted. Without a rank or a task, it is everyone's."""
+    """Which part of a run's output is wanted. Without a rank, a host or a task, it is everyone's."""
 
     rank: int | None = None
+    host: int | None = None
+    """The index of a host of a watched command."""
     task: int | None = None
     last_lines: int | None = None
     follow: bool = False
     with_times: bool = False
+
+
+def widened_to_the_host(run: Run, query: LogQuery, say: Say) -> LogQuery:
+    """The ranks below a watched command share its output, so a query for one of them becomes one for its host."""
+    rank = query.rank
+    if rank is None or not run.about.is_watched:
+        return query
+    state = run.last_attempt()
+    if state is None or rank not in state.ranks or not state.roster.placement_of(rank).is_known:
+        raise Refused(f"run {run.id} has not seen a rank {rank}\n  Leave --rank out, to get all the output.")
+    host = state.roster.host_of(rank)
+    ranks = wording.ranks(state.roster.ranks_on(host))
+    say(f"this is all the output of the command on {state.roster.host_label(rank)}, with that of {ranks}", "")
+    return replace(query, rank=None, host=host)
 
 
 def from_folder(run: Run, query: LogQuery) -> Iterator[bytes]:
@@ -57,6 +74,8 @@ def _log_name(run: Run, query: LogQuery) -> str:
                 remedy = "Use --rank."
             raise Refused(f"run {run.id} has no task {query.task}\n  {remedy}")
         return task_log(query.task)
+    if query.host is not None:
+        return host_log(query.host)
     if query.rank is None:
         return JOINT_LOG
     plan = run.plan()
@@ -74,6 +93,12 @@ def from_hosts(target: Target, query: LogQuery, say: Say) -> Iterator[bytes]:
             raise hosts_error(seen.failures, "could not be asked")
         raise Refused(f"these hosts have no run {target.run_id}\n  Its logs are where its launcher was.")
     warn_of_failures(seen, say)
+    latest = seen.latest_handover(target.options) if query.rank is not None else None
+    if latest and latest[0].spec.options.workload_kind.ranks_are_learnt:
+        raise Refused(
+            "the ranks below a watched command share their host's output\n"
+            "  Leave --rank out. Each line is tagged with the number of its host."
+        )
 
     reader = _OutputReader(query, skips_recorded=target.run is not None)
     lines = reader.new_output(seen.replies).splitlines(keepends=True)
@@ -116,13 +141,14 @@ class _OutputReader:
         query = self._query
         output = frame.message
         assert isinstance(output, p.Output)
-        if query.rank not in (None, output.worker) or query.task not in (None, output.task):
+        worker = query.rank if query.host is None else query.host
+        if worker not in (None, output.worker) or query.task not in (None, output.task):
             return b""
         assembler = self._assemblers[source_of(output), output.stream]
         if frame.payload:
             lines = assembler.feed(frame.payload)
         else:
             lines = assembler.finish()
-        if not lines or query.rank is not None or query.task is not None:
+        if not lines or worker is not None or query.task is not None:
             return lines
         return tagged(b"[%d] " % source_of(output), lines.removesuffix(b"\n") + b"\n")

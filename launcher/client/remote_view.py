@@ -46,12 +46,13 @@ def remote_outline(run_id: str, replies: list[QueryReply], handover: Handover | 
     if handover is None:
         return outline
     command = handover.spec.options.command
+    is_watched = handover.spec.options.workload_kind.ranks_are_learnt
     return replace(
         outline,
         started=handover.spec.started,
         command=[command.target, *command.args] if command else [],
         name=handover.spec.options.name,
-        world_size=handover.plan.world_size,
+        world_size=None if is_watched else handover.plan.world_size,
     )
 
 

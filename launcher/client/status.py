@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from launcher.client.live import where_to_ask
 from launcher.diagnosis.history import History
-from launcher.record.folder import HISTORY, rank_log
+from launcher.record.folder import HISTORY, host_log, rank_log
 from launcher.record.logs import last_line
 from launcher.record.runs import Run
 from launcher.render.sparklines import trends_of
 from launcher.render.status import recorded_row
+from launcher.results.report import Report
 from launcher.supervisor.services.answers import Document, Status
 
 
@@ -43,7 +44,6 @@ class RunStatus:
 
 
 def recorded_outline(run: Run, outcome: str) -> Outline:
-    plan = run.folder.read("plan.json") or {}
     return Outline(
         run_id=run.id,
         started=run.about.started,
@@ -52,10 +52,24 @@ def recorded_outline(run: Run, outcome: str) -> Outline:
         launcher_pid=run.about.launcher_pid,
         outcome=outcome,
         name=run.about.name,
-        world_size=plan.get("world_size"),
+        world_size=_world_size(run),
         folder=run.folder.path,
         slurm_job=run.slurm_name,
     )
+
+
+def _world_size(run: Run) -> int | None:
+    """A watched command decides how many ranks it starts, so only its report can tell."""
+    if run.about.is_watched:
+        return len((run.folder.read("report.json") or {}).get("ranks", ())) or None
+    return (run.folder.read("plan.json") or {}).get("world_size")
+
+
+def _last_lines(run: Run, report: Report) -> dict[int, bytes]:
+    logs = {each["rank"]: rank_log(each["rank"]) for each in report["ranks"]}
+    if run.about.is_watched and (state := run.last_attempt()):
+        logs = {rank: host_log(host) for rank, host in state.sources.items()}
+    return {rank: last_line(run.folder.file(name)) for rank, name in logs.items()}
 
 
 def recorded_status(run: Run, with_trends: bool) -> RunStatus:
@@ -70,9 +84,8 @@ def recorded_status(run: Run, with_trends: bool) -> RunStatus:
     trends = None
     if with_trends:
         trends = trends_of(History.from_json(run.folder.read(HISTORY)))
-    rows = [
-        recorded_row(rank, last_line(run.folder.file(rank_log(rank["rank"])))) for rank in report["ranks"]
-    ]
+    lines = _last_lines(run, report)
+    rows = [recorded_row(rank, lines.get(rank["rank"], b"")) for rank in report["ranks"]]
     status = Status(
         phase=None,
         seconds=report["seconds"],
@@ -82,5 +95,6 @@ def recorded_status(run: Run, with_trends: bool) -> RunStatus:
         ranks=rows,
         summary=summary,
         findings=report["findings"],
+        jobs=report["jobs"],
     )
     return RunStatus(recorded_outline(run, report["outcome"]), status)

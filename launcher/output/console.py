@@ -75,6 +75,11 @@ class Console:
     def width(self) -> int:
         return terminal_width(self._live_fd or STDERR) or 80
 
+    def height(self) -> int:
+        with debuglog.suppress(OSError):
+            return os.get_terminal_size(self._live_fd or STDERR).lines or 24
+        return 24
+
     def say(self, text: str, level: str = "") -> None:
         width = None
         if self.is_terminal[STDERR]:

@@ -10,21 +10,30 @@ from launcher.planning.model import Plan
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(node_rank|nnodes|world_size|master_addr|master_port)\}")
 
 
-def place_in_the_job(plan: Plan, host: int, rendezvous: Rendezvous) -> dict[str, str]:
-    """The values of the placeholders, and of the variables that have the same names."""
+def place_in_the_plan(plan: Plan, host: int) -> dict[str, str]:
+    """The part of `place_in_the_job` that a dry run knows too."""
     return {
         "node_rank": str(host),
         "nnodes": str(len(plan.hosts)),
         "nproc_per_node": str(len(plan.by_host[host])),
         "world_size": str(plan.world_size),
-        "master_addr": rendezvous.address,
-        "master_port": str(rendezvous.master_port),
     }
+
+
+def place_in_the_job(plan: Plan, host: int, rendezvous: Rendezvous) -> dict[str, str]:
+    """The values of the placeholders, and of the variables that have the same names."""
+    meeting = {"master_addr": rendezvous.address, "master_port": str(rendezvous.master_port)}
+    return place_in_the_plan(plan, host) | meeting
+
+
+def planned_commands(plan: Plan, words: Sequence[str]) -> list[list[str]]:
+    """Each host's command, still with the placeholders for the address and the port."""
+    return [with_placeholders_filled(words, place_in_the_plan(plan, host)) for host in range(len(plan.hosts))]
 
 
 def with_placeholders_filled(words: Sequence[str], place: dict[str, str]) -> list[str]:
     """Other braces stay, as in JSON, and so does a shell's `${nnodes}`."""
-    return [_PLACEHOLDER.sub(lambda match: place[match[1]], word) for word in words]
+    return [_PLACEHOLDER.sub(lambda match: place.get(match[1], match[0]), word) for word in words]
 
 
 def node_variables(place: dict[str, str], has_a_count: bool) -> dict[str, str]:

@@ -46,6 +46,8 @@ class RunDescription:
     launcher: ProcessIdentity | None = None
     survive: bool = False
     command: list[str]
+    is_watched: bool = False
+    """True for `launch watch`."""
     name: str | None = None
     words: dict[str, list[str]] | None = None
     """The command line, as far as `launch retry` needs it."""

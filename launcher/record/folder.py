@@ -44,6 +44,11 @@ def rank_log(rank: int) -> str:
     return f"logs/rank-{rank}.log"
 
 
+def host_log(host: int) -> str:
+    """Under `launch watch`, the output of one host's command and of all its ranks."""
+    return f"logs/host-{host}.log"
+
+
 def task_log(task: int) -> str:
     return f"logs/task-{task}.log"
 

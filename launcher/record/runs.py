@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from launcher import wording
 from launcher.common import debuglog, identity, runtime
 from launcher.common.control import launcher_file
+from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Event
 from launcher.errors import Refused
 from launcher.planning.model import Plan
@@ -223,6 +224,10 @@ class Run:
         if alive is False and not from_slurm:
             verdict = without_a_launcher(self.id, last, self.about.survive)
         return build_report(self.id, verdict, earlier, last) | {"synced": self.about.synced}
+
+    def last_attempt(self) -> AttemptState | None:
+        """As far as the events have been written down."""
+        return replay(self.id, self.events())[1]
 
     def plan(self) -> Plan | None:
         document = self.folder.read("plan.json")

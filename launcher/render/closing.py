@@ -10,13 +10,14 @@ from launcher.results.report import Report
 def closing_words(report: Report, logs: str) -> list[tuple[str, str]]:
     """Returns each message with its level. The verdict comes last, where the user looks first."""
     words = [(note, "warning") for note in report["notes"]]
-    if report["ranks"]:
+    has_started = bool(report["ranks"] or report["attempts"])  # a watched command may have had no rank
+    if has_started:
         words += [(text, "") for text in output_folders(report["synced"])]
     if report["restarts"]:
         words.append((describe_time(report), ""))
     if report["outcome"] in ("succeeded", "stopped", "requeued"):
         return [*words, (report["summary"], "")]
-    where = f"\n  logs: {logs}" if report["ranks"] else ""
+    where = f"\n  logs: {logs}" if has_started else ""
     return [*words, (report["summary"] + where, "error")]
 
 

@@ -1,5 +1,7 @@
 """The words for a run that ends in another way than by its last attempt's verdict."""
 
+from collections.abc import Container
+
 from launcher.diagnosis import restarts
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Interrupted
@@ -37,8 +39,9 @@ def not_started(error: LaunchError) -> Conclusion:
     return Conclusion(judge_an_error(error), (error.problem, *error.remedies))
 
 
-def describe_objection(objection: restarts.Objection, verdict: Verdict) -> str:
-    return _OBJECTIONS[objection].format(code=verdict.exit_code)
+def describe_objection(objection: restarts.Objection, verdict: Verdict, final_codes: Container[int]) -> str:
+    code = verdict.ranks_code if verdict.ranks_code in final_codes else verdict.exit_code
+    return _OBJECTIONS[objection].format(code=code)
 
 
 def not_restarted(conclusion: Conclusion, why: str) -> Conclusion:

@@ -14,6 +14,7 @@ from launcher.protocol import GpuTrouble
 from launcher.render.conclusion import Conclusion
 from launcher.render.findings import describe_slow
 from launcher.render.hardware import describe_trouble
+from launcher.render.jobs import jobs_at_once
 from launcher.render.split import as_fields
 from launcher.render.tasks import task_reports
 from launcher.render.teardown import is_clean, teardown_notes
@@ -134,6 +135,7 @@ def build_report(
         "synced": {},
         "tasks": task_reports(last) if last else [],
         "ranks": rank_reports(last) if last else [],
+        "jobs": jobs_at_once(last) if last else [],
     }
 
 

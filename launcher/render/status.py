@@ -85,15 +85,27 @@ def live_rows(
     return rows
 
 
-def live_summary(state: AttemptState) -> str:
-    """The latest findings, a line for each, and how many tasks have ended."""
+def live_summary(state: AttemptState, last_line: bytes) -> str:
+    """The latest findings, a line for each, and how many tasks have ended. `last_line` is the first worker's."""
     texts = [state.stall.text] if state.stall else []
     texts += [describe_slow(slow, state) for slow in state.slow[:2]]
     texts += [wording.headline(warning.text) for warning in state.performance_warnings[-3:]]
     texts += [describe_trouble(each, state.roster) for each in state.troubles[:2]]
     if state.tasks.count:
         texts.append(f"{state.tasks.ended} of {state.tasks.count} tasks have ended")
+    if not (state.roster.is_planned or state.running_ranks or state.causes or state.all_exited):
+        texts.append(_without_a_rank(state, last_line))
     return "\n".join(texts)
+
+
+def _without_a_rank(state: AttemptState, last_line: bytes) -> str:
+    """What a watched command is doing before its first job, or after one."""
+    if state.ranks:
+        return "the command is running, and the ranks of its latest job have ended"
+    text = "the command is running, and no rank has been seen yet"
+    if last_line:
+        text += f"\n  | {wording.printable(last_line.decode(errors='ignore'))}"
+    return text
 
 
 def _state(snapshot: RankSnapshot, mark: str | None) -> str:

@@ -127,6 +127,7 @@ class Report(TypedDict):
     synced: dict[str, str]
     tasks: list[TaskReport]
     ranks: list[RankReport]
+    jobs: list[list[int]]
 
 
 def exit_code_of(report: Report) -> int:
@@ -138,7 +139,9 @@ def exit_code_of(report: Report) -> int:
 
 def read_report(document: Mapping[str, Any]) -> Report:
     """A report.json of any release, with the fields that later releases added filled in."""
-    report = _filled(document, cause=document["outcome"], findings=[], hardware=[], training_share=None)
+    report = _filled(
+        document, cause=document["outcome"], findings=[], hardware=[], jobs=[], training_share=None
+    )
     report["attempts"] = [
         _filled(attempt, cause=attempt["outcome"], workers=len(document["ranks"]))
         for attempt in document["attempts"]

@@ -63,9 +63,10 @@ def assemble_attempt(
 
     # rich draws its bars only for a terminal, and then it colours all that it prints.
     poses_as_a_terminal = console.has_live_line and all(console.is_terminal.values())
+    may_get_a_terminal = options.workload_kind.ranks_are_learnt and any(console.is_terminal.values())
 
     def log(source: int, data: bytes) -> None:
-        data = without_colours(data) if poses_as_a_terminal else data
+        data = without_colours(data) if poses_as_a_terminal or may_get_a_terminal else data
         for name in workload.logs_of(source):
             recorder.log(name, data)
         announcer.log_output(source, data)

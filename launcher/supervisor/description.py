@@ -39,6 +39,7 @@ def describe_run(
         launcher=identity.of_this_process(),
         survive=options.survive,
         command=[command.target, *command.args] if command else [],
+        is_watched=options.workload_kind.ranks_are_learnt,
         name=options.name,
         words=options.words,
         tasks=len(options.tasks or ()),

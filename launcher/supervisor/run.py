@@ -338,7 +338,8 @@ class Supervisor(HostListener):
         self._note_folders(each.hello for each in current.agents)
         self._note_hosts(list(current.plan.hosts))
         self._recorder.document("plan.json", current.plan.to_json())
-        self._announcer.say(f"run {self._env.run_id}: taken over, with {summarise(current.plan)}")
+        what = summarise(current.plan, self._options.workload_kind.ranks_are_learnt)
+        self._announcer.say(f"run {self._env.run_id}: taken over, with {what}")
         attempt = self._make_attempt(current, takeover.secrets.get("mesh", ""))
         attempt.note(None, TakenOver(os.uname().nodename))
         for link, entry in zip(pool.links, current.agents, strict=True):
@@ -382,7 +383,7 @@ class Supervisor(HostListener):
         if self.stop or not restarts.may_restart(self._history, budget):
             return Trigger.DONE
         if objection := restarts.objection(self._history, self._options.no_restart_on):
-            why_not = endings.describe_objection(objection, verdict)
+            why_not = endings.describe_objection(objection, verdict, self._options.no_restart_on)
         else:
             why_not = self._objection_after_takeover()
         if why_not:

@@ -8,6 +8,7 @@ from launcher.errors import Refused
 from launcher.record.folder import HISTORY
 from launcher.record.runs import Run, find_run
 from launcher.render.closing import describe_time, output_folders
+from launcher.render.jobs import describe_jobs
 from launcher.render.page.document import render_page
 from launcher.render.split import split_table
 from launcher.render.table import bar
@@ -40,8 +41,9 @@ def main(words: list[str]) -> int:
         *(each["text"] for each in (*report["findings"], *report["hardware"])),
         *report["notes"],
         *output_folders(report["synced"]),
+        describe_jobs(report["jobs"]),
     ):
-        if text != report["outcome"]:
+        if text and text != report["outcome"]:
             terminal.show(text)
     if report["tasks"]:
         terminal.show(f"\n{task_table(report['tasks'], everything=True)}")

@@ -27,7 +27,8 @@ from launcher.output.console import Console
 from launcher.planning.dialects import unused_count_warnings
 from launcher.planning.environment import forwarded
 from launcher.planning.hosts import Host
-from launcher.render.plan import listing
+from launcher.planning.watching import planned_commands
+from launcher.render.plan import command_listing, listing
 from launcher.spec.schedulers import unused_allocation
 from launcher.supervisor.context import open_context
 from launcher.supervisor.job import Job
@@ -177,11 +178,17 @@ def _dry_run(options: Options, defaults: Defaults) -> int:
     plan = replace(plan, warnings=(*early_warnings, *plan.warnings))
     if options.config:
         terminal.say(f"with the defaults of {options.config}")
+    document = plan.to_json() | {"variables": travel}
+    text = listing(plan)
+    if options.command and options.workload_kind.ranks_are_learnt:
+        commands = planned_commands(plan, [options.command.target, *options.command.args])
+        document["commands"] = commands
+        text = command_listing(plan, commands)
     if options.json:
-        terminal.show_json(plan.to_json() | {"variables": travel})
+        terminal.show_json(document)
     else:
         spares = [f"spare: {host.label}" for host in hosts if host.spare]
-        terminal.show("\n".join([listing(plan), *spares]))
+        terminal.show("\n".join([text, *spares]))
         if travel and not all(map(options.access.is_local, plan.hosts)):
             sys.stdout.flush()
             terminal.say(f"these variables are sent to the hosts: {', '.join(travel)}")

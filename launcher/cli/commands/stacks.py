@@ -9,6 +9,7 @@ from launcher.cli.parser import live_run_parser
 from launcher.diagnosis.evidence import RankSnapshot
 from launcher.diagnosis.frames import Stack
 from launcher.diagnosis.surroundings import Awaited, BlockedOn
+from launcher.render.jobs import describe_jobs
 from launcher.render.stacks import folded_stacks, group_by, other_stacks
 from launcher.supervisor.services.requests import StacksRequest
 
@@ -20,13 +21,15 @@ def main(words: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print JSON")
     parsed = parser.parse_args(words)
     request = StacksRequest(with_others=parsed.all, with_native=parsed.native)
-    run_id, snapshots = open_handle(parsed, parsed.run).stacks(request)
+    run_id, snapshots, jobs = open_handle(parsed, parsed.run).stacks(request)
     if parsed.json:
         ranks = [_rank(each, parsed.all, parsed.native) for each in snapshots.values()]
-        terminal.show_json({"run_id": run_id, "ranks": ranks})
+        terminal.show_json({"run_id": run_id, "ranks": ranks, "jobs": jobs})
     else:
         lines = folded_stacks(snapshots, brief=False) + other_stacks(snapshots)
-        terminal.show("\n".join(lines) or f"run {run_id} has no worker at the moment")
+        if jobs:
+            lines.insert(0, describe_jobs(jobs))
+        terminal.show("\n".join(lines) or f"run {run_id} has no running rank at the moment")
     for reason, affected in group_by({rank: each.surroundings.unread for rank, each in snapshots.items()}):
         if reason and request.extras:
             terminal.say(f"not all of {wording.ranks(affected)} is shown, since {reason}", "warning")

@@ -17,6 +17,7 @@ from launcher.errors import EXIT_UNREACHABLE
 from launcher.output.console import STDOUT, terminal_width
 from launcher.record.runs import UNFINISHED, Run, all_runs
 from launcher.render.closing import output_folders
+from launcher.render.jobs import describe_jobs
 from launcher.render.sparklines import sparklines
 from launcher.render.split import split_table
 from launcher.render.status import rank_table
@@ -144,13 +145,14 @@ def _age(started: float | None) -> str | None:
 
 
 def _screen(current: RunStatus, everything: bool) -> list[str]:
-    texts = [_title(current), current.status.summary, *output_folders(current.status.synced)]
+    status = current.status
+    texts = [_title(current), status.summary, describe_jobs(status.jobs), *output_folders(status.synced)]
     if current.outline.outcome == "launcher-lost":
         texts.append(f"to be sure that nothing is left: launch cleanup {current.outline.run_id}")
     lines = terminal.fitted("\n".join(filter(None, texts))).split("\n")
-    if trends := current.status.trends:
+    if trends := status.trends:
         lines += sparklines(trends, terminal.has_unicode())
-    rows = current.status.ranks
+    rows = status.ranks
     if not rows:
         return lines
     below: list[str] = []

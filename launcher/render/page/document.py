@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from launcher import wording
 from launcher.diagnosis.events import Event
 from launcher.diagnosis.history import History
+from launcher.diagnosis.roster import NOT_SEEN
 from launcher.render import split
 from launcher.render.closing import describe_time
+from launcher.render.jobs import describe_jobs
 from launcher.render.page import charts
 from launcher.render.page.markup import Markup, joined, table, tag
 from launcher.render.page.style import STYLE
@@ -33,15 +35,10 @@ def render_page(report: Report, command: list[str], history: History, events: It
     marks = marks_of(events)
     seconds = max(1.0, history.length * history.interval, report["seconds"], *(each.ended for each in marks))
     title = f"run {report['run_id']}: {report['outcome']}"
-    hosts = wording.count(len({rank["host"] for rank in report["ranks"]}), "host")
     body = [
         tag("h1", title),
         tag("p", wording.clip(shlex.join(command), 500), class_="quiet"),
-        tag(
-            "p",
-            f"{wording.count(len(report['ranks']), 'worker')} on {hosts}, {describe_time(report)}",
-            class_="quiet",
-        ),
+        tag("p", _size_and_time(report), class_="quiet"),
         tag("pre", report["summary"], class_=report["outcome"], id="verdict"),
         *_findings(report),
         *_split(report["ranks"]),
@@ -51,6 +48,13 @@ def render_page(report: Report, command: list[str], history: History, events: It
     ]
     head = tag("head", Markup(_HEAD), tag("title", title), tag("style", Markup(STYLE)))
     return f"<!doctype html>\n{tag('html', head, tag('body', *body), lang='en')}\n"
+
+
+def _size_and_time(report: Report) -> str:
+    if not report["ranks"]:
+        return describe_time(report)
+    hosts = wording.count(len({rank["host"] for rank in report["ranks"]} - {NOT_SEEN}), "host")
+    return f"{wording.count(len(report['ranks']), 'worker')} on {hosts}, {describe_time(report)}"
 
 
 def _findings(report: Report) -> Iterator[Markup]:
@@ -140,6 +144,8 @@ def _ranks(report: Report) -> Iterator[Markup]:
             ["rank", "host", "GPU", "exit", "steps", "step", "most memory", "most GPU memory"], rows
         )
         yield joined([tag("h2", "Ranks"), _folded(wording.count(len(ranks), "rank"), listed, len(ranks))])
+        if report["jobs"]:
+            yield tag("pre", describe_jobs(report["jobs"]))
 
 
 def _folded(summary: str, content: Markup, rows: int) -> Markup:

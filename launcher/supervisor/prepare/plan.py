@@ -54,7 +54,7 @@ def _check_worker_counts(plan: Plan, earlier: Plan | None, options: Options) -> 
 
 
 def _headline(run_id: str, plan: Plan, options: Options) -> str:
-    headline = f"run {run_id}: {summarise(plan)}"
+    headline = f"run {run_id}: {summarise(plan, options.workload_kind.ranks_are_learnt)}"
     if options.name:
         headline += f", named {options.name}"
     if options.config:

@@ -50,6 +50,8 @@ class Status:
     ranks: list[RankRow] = field(default_factory=list)
     summary: str = ""
     findings: Sequence[Mapping[str, object]] = field(default_factory=list)
+    jobs: list[list[int]] = field(default_factory=list)
+    """The ranks of each job, while a watched command runs several."""
 
     def to_json(self) -> Document:
         document = dict(vars(self))
@@ -70,6 +72,7 @@ class Status:
             ranks=document["ranks"],
             summary=document["summary"],
             findings=document.get("findings", []),
+            jobs=document.get("jobs", []),
         )
 
 
@@ -79,9 +82,11 @@ class Stacks:
 
     snapshots: list[Mapping[str, object]]
     """Each is a `RankSnapshot` as its worker sent it, and has not been checked."""
+    jobs: list[list[int]] = field(default_factory=list)
+    """As in `Status`."""
 
     def to_json(self) -> Document:
-        return {"snapshots": self.snapshots}
+        return {"snapshots": self.snapshots, "jobs": self.jobs}
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Examined
 from launcher.protocol import Inspect
+from launcher.render.jobs import jobs_at_once
 from launcher.render.report import finding_report
 from launcher.render.status import live_rows, live_summary
 from launcher.supervisor.services.answers import Stacks, Status
@@ -28,7 +29,7 @@ def stacks_look(request: StacksRequest) -> Inspect:
 def stacks_from(state: AttemptState, seen: Examined) -> Stacks:
     """A running rank that did not answer gets a snapshot with nothing but its number."""
     found = {each["rank"]: each for each in state.numbered(seen.snapshots)}
-    return Stacks([found.get(rank, {"rank": rank}) for rank in state.running_ranks])
+    return Stacks([found.get(rank, {"rank": rank}) for rank in state.running_ranks], jobs_at_once(state))
 
 
 def with_workers(
@@ -43,6 +44,7 @@ def with_workers(
     return replace(
         status,
         ranks=live_rows(state, seen, lines, debugging),
-        summary=live_summary(state),
+        summary=live_summary(state, last_line(0)),
+        jobs=jobs_at_once(state),
         findings=[finding_report(warning) for warning in state.performance_warnings],
     )

@@ -57,7 +57,7 @@ class StacksRequest:
     def read_answer(self, document: Document) -> Stacks | NotUnderstood:
         if "snapshots" not in document:
             return NotUnderstood()
-        return Stacks(document["snapshots"])
+        return Stacks(document["snapshots"], document.get("jobs", []))
 
 
 @dataclass(frozen=True)

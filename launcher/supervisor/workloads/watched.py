@@ -13,12 +13,11 @@ from launcher.hosts.link import Link
 from launcher.options.record import Options
 from launcher.output.console import Console
 from launcher.planning import slurm_variables, watching
-from launcher.record.folder import rank_log
+from launcher.record.folder import host_log
 from launcher.supervisor.journal import Journal
 from launcher.supervisor.workloads.starts import StartBuilder
 
 _TORCHRUNS_GRACE = 30
-_LINES = 24
 
 
 class WatchedCommand:
@@ -40,6 +39,8 @@ class WatchedCommand:
     def objection_to_profiling(self) -> str:
         if not self._state.shown:
             return "the command has started no rank yet\n  Try again once the job trains."
+        if not self._state.running_ranks:
+            return "no rank is running at the moment\n  Try again once the command's next job trains."
         if len(self._state.shown) > 1:
             return "the command is running several jobs at once\n  Try again when only one is left."
         return ""
@@ -64,7 +65,7 @@ class WatchedCommand:
         return False
 
     def logs_of(self, source: int) -> list[str]:
-        return [rank_log(source)]
+        return [host_log(source)]
 
     def _start_for(self, link: Link) -> p.Start:
         options = self._options
@@ -73,11 +74,11 @@ class WatchedCommand:
         plan = self._state.planned
         place = watching.place_in_the_job(plan, link.index, self._starts.rendezvous)
         gpus = watching.planned_gpus(plan, link.index)
-        has_a_count = bool(options.nproc_per_node or link.host.slots or options.min_workers)
+        counts = options.nproc_per_node, options.gpus, options.min_workers, link.host.slots, link.host.gpus
         env = {
             "LAUNCH_RANK": str(link.index),
             "LAUNCH_RESTART_COUNT": str(self._journal.number),
-            **watching.node_variables(place, has_a_count),
+            **watching.node_variables(place, has_a_count=any(counts)),
             **watching.device_variables(gpus, options.cpu),
             **self._slurm_variables(link),
         }
@@ -131,4 +132,4 @@ class WatchedCommand:
         streams = [stream for stream, is_terminal in self._console.is_terminal.items() if is_terminal]
         if self.sources > 1 or not streams:
             return None
-        return p.Terminal(streams=streams, columns=self._console.width(), lines=_LINES)
+        return p.Terminal(streams=streams, columns=self._console.width(), lines=self._console.height())

@@ -18,7 +18,9 @@ def document_of(run):
 
 def test_a_description_is_written_as_it_was_read():
     document = document_of("2/shared")
-    assert json.dumps(read_description(document).to_json()) == json.dumps(document)
+    written = read_description(document).to_json()
+    assert written.pop("is_watched") is False  # the fixture is older than that field
+    assert json.dumps(written) == json.dumps(document)
 
 
 def test_fields_that_are_missing_get_defaults_and_unknown_ones_are_ignored():
