@@ -7,6 +7,7 @@ from support import ROOT
 from support.manual import PAGES, README, blocks, page
 
 from launcher.cli.command_list import COMMANDS
+from launcher.cli.commands import watch
 from launcher.cli.commands.run import make_parser
 from launcher.hosts.dialing import parse_hosts
 
@@ -26,6 +27,9 @@ def test_every_launch_command_in_the_docs_has_real_options():
     for words in launches:
         ours, script = make_parser().split(words)
         assert make_parser().parse_args(ours).dry_run or script
+    for words in (words for words in commands if words[0] == "watch"):
+        ours, _ = watch.make_parser().split(words[1:])
+        watch.make_parser().parse_args(ours)
 
 
 def test_links_lead_somewhere():
