@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from launcher.agent import system
-from launcher.agent.processes import procs
+from launcher.agent.processes import lineage, procs
 from launcher.agent.processes.children import COULD_NOT_START, Children
 from launcher.agent.processes.registry import Registration
 from launcher.agent.uplink import Uplink
@@ -242,10 +242,12 @@ class WorkerGroup:
         table = procs.Table()
         return [trainer for worker in self.running for trainer in self.trainers(worker, table)]
 
-    def shells_above_ranks(self) -> list[psutil.Process]:
-        """Those of watched commands. One would go on to its next line as soon as a rank has ended."""
-        ranks = [rank for watched in self._watched for rank in watched.running]
-        return list({each for rank in ranks for each in rank.ancestors if procs.is_shell(each)})
+    def shells_above(self, trainers: list[psutil.Process]) -> list[psutil.Process]:
+        """Those of a watched command. One would go on to its next line as soon as its trainer has ended."""
+        if not self._watched:
+            return []
+        ancestors = {each for trainer in trainers for each in lineage.up_to_the_agent(trainer) or ()}
+        return list(filter(procs.is_shell, ancestors))
 
     def follow_watched_ranks(self) -> None:
         """Notices the ends that no probe's socket has shown, as of a rank whose child has inherited that."""

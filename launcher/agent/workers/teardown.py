@@ -37,7 +37,7 @@ class AttemptTeardown:
     def start(self, stop: p.Stop, uses_gpus: bool, shared: SharedFilesWatch | None) -> Awaitable[p.TornDown]:
         """Dismisses the workers at once. The rest happens while the result is awaited."""
         first = self._group.dismiss()
-        held = self._group.shells_above_ranks()
+        held = self._group.shells_above(first)
         self._teardown = Teardown(
             self._children.of_the_job, first, stop.grace, stop.finished, uses_gpus, held
         )

@@ -173,7 +173,7 @@ def test_no_restart_on_takes_either_exit_code(box, code):
 @pytest.mark.parametrize(("how", "code"), [("stop", 143), ("Ctrl-C", 130)])
 def test_ranks_get_to_save_and_the_scripts_next_line_never_runs(box, how, code):
     ranks_that(box, SAVES_WHEN_STOPPED)
-    box.write("run.sh", f"sleep 600 &\n{IN_A_SCRIPT} x.py\ntouch next-line\n")
+    box.write("run.sh", f"sleep 600 &\n{IN_A_SCRIPT} x.py\n>next-line\n")
     with Terminal() as terminal:
         launch = terminal.spawn(box, [*LAUNCH, *WATCH, "--grace", 60, "bash", "run.sh"])
         terminal.wait_for("\nup ", 2)
@@ -185,6 +185,16 @@ def test_ranks_get_to_save_and_the_scripts_next_line_never_runs(box, how, code):
         terminal.wait_for_end(launch, code)
     assert names_in(box, "saved*") == ["saved0", "saved1"] and not names_in(box, "next-line")
     box.assert_nothing_left()
+
+
+def test_a_script_that_is_stopped_before_its_job_goes_no_further(box):
+    box.write("prepare.py", "import time; print('preparing'); time.sleep(600)")
+    box.write("run.sh", "python prepare.py\n>next-line\n")
+    launch = box.start(*WATCH, "bash", "run.sh")
+    launch.wait_for("preparing")
+    launch.signal(signal.SIGTERM)
+    launch.wait(143)
+    assert not names_in(box, "next-line")
 
 
 def test_a_signal_goes_to_the_ranks_and_not_to_their_launcher(box):
