@@ -69,6 +69,19 @@ _SWITCHES = (
     "use-hwthread-cpus", "genvall", "gloo", "mpi", "use-env", "no-local-rank",
 )  # fmt: skip
 _WITH_TWO_VALUES = ("mca", "gmca", "prtemca", "genv")
+_OF_TORCHRUN_AND_ACCELERATE = ("log-dir", "tee", "rdzv-backend", "rdzv-conf")
+_WITH_SUBCOMMANDS = (
+    "accelerate",
+    "axolotl",
+    "fabric",
+    "litgpt",
+    "llamafactory-cli",
+    "lmf",
+    "swift",
+    "trl",
+    "tune",
+)
+_UNKNOWN = "Leave it out, or see `launch --help-all`."
 _MODULE = ("-m", "--module")
 
 
@@ -103,29 +116,45 @@ def describe(foreign: Sequence[ForeignOption], ours: Sequence[str], script: Sequ
     flags = list(dict.fromkeys(each.flag for each in foreign))
     verb = "belongs" if len(flags) == 1 else "belong"
     lines = [f"{wording.some(flags)} {verb} to another launcher"]
-    words = [word for each in foreign for word in each.words]
+    if script and script[0] == "watch":
+        script = script[1:]
     if script and os.path.basename(script[0]) in START_THEIR_OWN_RANKS:
-        name_ends = 2 if list(script[:2]) == ["accelerate", "launch"] else 1
-        command = [*script[:name_ends], *words, *script[name_ends:]]
+        name_ends = 2 if os.path.basename(script[0]) in _WITH_SUBCOMMANDS else 1
+        command = [*script[:name_ends], *_words_of(foreign), *script[name_ends:]]
         return f"{lines[0]}\n  Write: {watch_line(ours, command)}"
+
+    owners = set(map(_owner, flags))
+    owner = next((name for name in ("accelerate", "mpirun") if name in owners), None)
+    passed_on = [each for each in foreign if owner and _may_take(owner, each.flag)]
+    can_be_replaced = all(map(_equivalent, flags))
     equivalents: dict[str, list[str]] = {}
     for flag in flags:
-        if equivalent := _equivalent(flag):
-            equivalents.setdefault(equivalent, []).append(flag)
-    if all(map(_equivalent, flags)) or not any(map(_owner, flags)):
-        for equivalent, its_flags in equivalents.items():
-            lines.append(f"{', '.join(its_flags)}: {equivalent}" if len(flags) > 1 else equivalent)
-    owners = set(map(_owner, flags))
-    if owner := next((name for name in ("accelerate", "mpirun") if name in owners), None):
-        lead = "Or let" if len(lines) > 1 else "Let"
-        line = watch_line(ours, _owners_command(owner, words, ours, script or ["SCRIPT"]))
+        is_passed_on = any(each.flag == flag for each in passed_on)
+        if can_be_replaced or not is_passed_on:
+            equivalents.setdefault(_equivalent(flag) or _UNKNOWN, []).append(flag)
+    for equivalent, its_flags in equivalents.items():
+        lines.append(f"{', '.join(its_flags)}: {equivalent}" if len(flags) > 1 else equivalent)
+    if owner:
+        lead = "Or let" if can_be_replaced else "Let"
+        line = watch_line(ours, _owners_command(owner, _words_of(passed_on), ours, script or ["SCRIPT"]))
         lines.append(f"{lead} {owner} start the ranks, and have them supervised: {line}")
     return "\n  ".join(lines)
 
 
+def _words_of(options: Sequence[ForeignOption]) -> list[str]:
+    return [word for each in options for word in each.words]
+
+
+def _may_take(owner: str, flag: str) -> bool:
+    """False only for an option that is known to be a third launcher's."""
+    if _owner(flag) == owner or not is_foreign(flag):
+        return True
+    return owner == "accelerate" and _name(flag) in _OF_TORCHRUN_AND_ACCELERATE
+
+
 def _owners_command(owner: str, options: list[str], ours: Sequence[str], script: Sequence[str]) -> list[str]:
     how = ["-m"] if any(flag in ours for flag in _MODULE) else []
-    is_a_program = "--no-python" in ours or is_python(script[0])
+    is_a_program = "--no-python" in ours or is_python(script[0]) or script[0].endswith(".sh")
     if owner == "accelerate":
         return ["accelerate", "launch", *options, *(["--no_python"] if is_a_program else how), *script]
     if is_a_program:

@@ -182,6 +182,8 @@ class Probe:
 
     def _snapshot(self, final: bool) -> Snapshot:
         snapshot = self._sampler.snapshot(final)
+        if self._own_ranks.has_told:
+            snapshot.setdefault("ungrouped", "")  # to replace that of an earlier status
         snapshot["raised"], snapshot["exit"] = self._ending.raised, self._ending.exit
         return snapshot
 

@@ -32,7 +32,7 @@ class OwnRanks:
     def __init__(self, has_joined: Callable[[], bool], tell: Callable[[str], None]) -> None:
         self._has_joined = has_joined
         self._tell = tell
-        self._has_told = False
+        self.has_told = False
         self._numbering = rank_variables.numbering(os.environ)
         self._spawned: list[int] = []
         self._spawned_at = self._due = 0.0
@@ -61,12 +61,12 @@ class OwnRanks:
         threads = [name for pid in self._spawned for name in _thread_names(pid)]
         if any(name.startswith(_THREADS_OF_A_RANK) for name in threads):
             self._note("mp.spawn")
-        if self._has_told or not threads or self._has_joined():
+        if self.has_told or not threads or self._has_joined():
             self._spawned = []
 
     def _note(self, launcher: str | None) -> None:
-        if launcher and not (self._has_told or self._has_joined()):
-            self._has_told = True
+        if launcher and not (self.has_told or self._has_joined()):
+            self.has_told = True
             self._tell(launcher)
 
     def _watch_torchrun(self, api: Any) -> None:

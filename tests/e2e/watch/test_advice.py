@@ -108,7 +108,7 @@ def test_spawned_children_that_join_are_ranks(box, workers):
     launch = box.start(*workers, "x.py")
     launch.wait_for("starts its own ranks with mp.spawn")
     box.write("release", "")
-    assert "Write: launch watch --cpu python x.py\n" in launch.wait(0).err
+    assert "Write: launch watch --cpu python x.py\n" in only_warning(launch.wait(0))
 
 
 HEALTHY = """

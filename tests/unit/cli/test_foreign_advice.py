@@ -60,6 +60,8 @@ def refusal(line):
         ),
         ("--bind-to none x.py", "launch watch mpirun --bind-to none python x.py"),
         ("watch --multi_gpu accelerate launch x.py", "launch watch accelerate launch --multi_gpu x.py"),
+        ("--use_fsdp watch trl sft", "launch watch trl sft --use_fsdp"),
+        ("--use_fsdp --nnodes 2 --tee 3 x.py", "launch watch accelerate launch --use_fsdp --tee 3 x.py"),
         ("--gpus 2 watch --grace 5 trl sft", "launch watch --gpus 2 --grace 5 trl sft"),
         ("watch --cpu launch x.py", "launch --cpu x.py"),
         ("watch launch watch trl sft", "launch watch trl sft"),
