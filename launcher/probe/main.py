@@ -52,7 +52,9 @@ class Probe:
             lambda problem: self._agent.send("profiled", {"problem": problem}),
         )
         sampler.steps.listeners.append(self._profiling.after_step)
-        self._own_ranks = OwnRanks(self._has_joined, self._report_own_ranks)
+        self._own_ranks = OwnRanks(
+            self._has_joined, self._report_own_ranks, lambda: self._agent.send("joined", {})
+        )
         self._imports = None
         if os.environ.pop("LAUNCH_LOG_IMPORTS", ""):
             from .import_log import ImportLog

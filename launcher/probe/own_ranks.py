@@ -29,7 +29,11 @@ _LONGEST_PAUSE = 5.0
 class OwnRanks:
     """Calls `tell` once, with what starts the ranks. What a worker starts after it has joined is side work."""
 
-    def __init__(self, has_joined: Callable[[], bool], tell: Callable[[str], None]) -> None:
+    def __init__(
+        self, has_joined: Callable[[], bool], tell: Callable[[str], None], tell_joined: Callable[[], None]
+    ) -> None:
+        self._tell_joined = tell_joined
+        self._has_told_joined = False
         self._has_joined = has_joined
         self._tell = tell
         self.has_told = False
@@ -76,6 +80,12 @@ class OwnRanks:
         wrap(subprocess.Popen, "_execute_child", before=self._before_a_subprocess)
 
     def _before_a_subprocess(self, args: tuple[Any, ...]) -> None:
+        if self._has_joined():
+            # The agent looks for launchers too, and would learn of the group only with the next status.
+            if not self._has_told_joined:
+                self._has_told_joined = True
+                self._tell_joined()
+            return
         command, env = args[1], args[7]
         if isinstance(command, (str, bytes)):
             self._note(launcher_in(os.fsdecode(command).split()))

@@ -27,10 +27,10 @@ class Census:
         group: WorkerGroup,
         registration: Registration,
         clock: RunningClock,
-        on_change: Callable[[list[psutil.Process]], None],
+        on_take: Callable[[list[psutil.Process]], None],
     ) -> None:
-        """`on_change` gets the job's processes, whenever there may be new ones."""
-        self._on_change = on_change
+        """`on_take` gets the job's processes, each time."""
+        self._on_take = on_take
         self._children = children
         self._group = group
         self._registration = registration
@@ -38,6 +38,7 @@ class Census:
         self._births = procs.Births()
         self._numbers: dict[int, int] = {}
         """Each worker's pid and number, as last written."""
+        self._processes: list[psutil.Process] = []
         self._started = 0.0
         self._due = 0.0
 
@@ -64,10 +65,10 @@ class Census:
             self._births.any_new() or numbers != self._numbers
         ):  # a standby becomes a worker without being born
             self._numbers = numbers
-            processes = self._children.of_the_job()[:_MOST_PROCESSES]
-            self._on_change(processes)
-            pids = [each.pid for each in processes]
+            self._processes = self._children.of_the_job()[:_MOST_PROCESSES]
+            pids = [each.pid for each in self._processes]
             self._registration.note_processes(
                 [(pid, procs.start_time(pid), numbers.get(pid)) for pid in pids]
             )
         self._registration.refresh()
+        self._on_take(self._processes)

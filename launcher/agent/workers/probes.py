@@ -53,6 +53,8 @@ class Probe:
         self._answers: dict[str, tuple[float, Snapshot]] = {}
         self.last: Snapshot = {}
         self.crash = b""
+        self.has_joined = False
+        """Set before a rank starts a subprocess, which may be sooner than its status shows the group."""
 
     def last_words(self) -> Snapshot:
         """All that is known of it once it has ended."""
@@ -259,6 +261,8 @@ class Probes:
         elif kind == "raised":
             probe.last = {**probe.last, "raised": content["error"]}
             self._owner.on_raised(probe, content["error"], content["time"])
+        elif kind == "joined":
+            probe.has_joined = True
         elif kind == "own-ranks":
             self._owner.on_mistaken_launch(StartsOwnRanks(content["launcher"]))
         elif kind == "accelerate-config":

@@ -47,7 +47,7 @@ def test_a_single_worker_that_runs_a_launcher_for_a_moment_is_told(box):
 
 def test_a_launcher_that_no_probe_sees_start_is_found_while_it_runs(box):
     stand_in_for_torchrun(box, AWAIT_RELEASE)
-    box.write("run.sh", "cd .\nbin/torchrun x.py\ntrue")
+    box.write("run.sh", "sleep 2\nexec bin/torchrun x.py")
     launch = box.start(*ONE, box.write("go.py", "import os\nos.system('bash run.sh')"))
     launch.wait_for("starts its own ranks with torchrun")
     box.write("release", "")
@@ -124,7 +124,7 @@ dist.destroy_process_group()
 
 @pytest.mark.torch
 def test_side_work_gets_no_warning(box):
-    stand_in_for_torchrun(box)
+    stand_in_for_torchrun(box, "import time\ntime.sleep(3)")
     assert "launch: warning" not in box.run(*ONE, box.write("x.py", HEALTHY)).err
 
 
