@@ -31,7 +31,7 @@ def _summarise_command(plan: Plan) -> str:
 
 def _devices(on_host: tuple[Worker, ...]) -> str:
     if not on_host[0].device.is_gpu:
-        return "CPU"
+        return f"CPU, {len(on_host)} slots" if len(on_host) > 1 else "CPU"
     indices = [worker.gpu for worker in on_host if isinstance(worker.gpu, int)]
     if len(indices) == len(on_host):
         return f"GPU {wording.spans(indices)}"

@@ -9,6 +9,7 @@ from launcher import wording
 from launcher.diagnosis.attempt_state import AttemptState
 from launcher.diagnosis.events import Examined
 from launcher.diagnosis.evidence import RankSnapshot
+from launcher.diagnosis.roster import NOT_SEEN
 from launcher.render.findings import describe_slow
 from launcher.render.hardware import describe_trouble
 from launcher.render.report import rank_reports
@@ -193,6 +194,8 @@ def _rate(steps_per_second: float) -> str:
 
 def _short(host: str) -> str:
     """Shortens a host's name. It keeps the end of the first part, which tells a host from its neighbours."""
+    if host == NOT_SEEN:
+        return "unknown"
     if len(host) > 11 and not host[-1].isdigit():
         host = host.partition(".")[0]
     if len(host) > 11:

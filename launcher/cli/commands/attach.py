@@ -37,6 +37,10 @@ def main(words: list[str]) -> int:
     run = handle.run
     if run and not run.lacks_a_verdict:
         raise Refused(f"run {run.id} is over ({run.outcome})\n  See `launch report {run.id}`.")
+    if run and run.about.is_watched and parsed.show_ranks is not None:
+        raise Refused(
+            "the ranks below a watched command share their host's output\n  Leave --show-ranks out."
+        )
     if run and run.about.tasks:
         _refuse_if_retried(run)
     target = handle.target()

@@ -121,6 +121,13 @@ def test_status_stacks_and_logs_before_during_and_after_a_job(box):
     assert status["world_size"] == 2 and status["ranks"][0]["last_line"].startswith("up")
 
 
+def test_status_shows_a_rank_that_has_not_appeared(box):
+    launch = box.start(*WATCH, "env", "NNODES=2", "NPROC_PER_NODE=1", *ranks_that(box, WAITS))
+    launch.wait_for("up 0")
+    await_states(box, launch.run_id, ["running", "not seen"])
+    assert re.search(r"\n1 +unknown +not seen", box.run("status", launch.run_id).out)
+
+
 def test_the_report_of_a_run_without_ranks(box):
     box.run(*WATCH, "sh", "-c", "echo no data >&2; exit 4", expect=4)
     assert "exited with code 4, and no rank was seen there\n  | no data" in box.run("report").out

@@ -28,7 +28,7 @@ def test_each_host_gets_its_place_in_variables_and_placeholders(box, cluster):
     code += "'torchrun': shutil.which('torchrun')}))"
     words = ["{node_rank}/{nnodes}/{world_size}", "{master_addr}:{master_port}", '{"a": {"b": 1}}', "{other}"]
     launch = box.run(*watch_on(box, "node1 slots=2", "node2"), "python", "-c", code, *words)
-    assert "the command on [0] node1 (CPU), [1] node2 (CPU)" in launch.err
+    assert "the command on [0] node1 (CPU, 2 slots), [1] node2 (CPU)" in launch.err
     first, second = sorted(launch.records(), key=lambda record: record["NODE_RANK"])
     port = first["MASTER_PORT"]
     for node, (record, count) in enumerate([(first, "2"), (second, "1")]):
@@ -57,6 +57,7 @@ def test_a_job_outlives_its_launcher_is_seen_from_the_hosts_and_is_taken_over(bo
     logs = box.run("logs", "--rank", 2)
     assert "on node2, with that of ranks 2-3" in logs.err and "done 0" not in logs.out
 
+    assert "Leave --show-ranks out" in box.run("attach", "--show-ranks", 0, expect=2).err
     second = box.start("attach")
     second.wait_for("taken over, with the command on")
     box.write("fail", "")
@@ -73,7 +74,10 @@ def test_sync_brings_the_command(box, apart):
 
 @pytest.mark.parametrize(
     ("last_line", "option", "hosts"),
-    [("node3 spare", [], ["node3", "node2"]), ("", ["--min-workers", 1], ["node2"])],
+    [
+        ("node3 spare", [], ["node3", "node2"]),
+        pytest.param("", ["--min-workers", 1], ["node2"], marks=pytest.mark.exhaustive),
+    ],
     ids=["spare", "min-workers"],
 )
 def test_the_command_starts_again_after_a_lost_host(box, make_cluster, last_line, option, hosts):
