@@ -234,6 +234,7 @@ AgentEvent = (
     | protocol.RankWithdrawn
     | protocol.RankRaised
     | protocol.RankEnded
+    | protocol.WrapperEnded
 )
 """The agents' reports that are recorded as they come."""
 

@@ -31,11 +31,18 @@ class Member:
     """When it raised an exception, or else when it ended badly without being asked to."""
     at_the_failure: RankSnapshot | None = None
     """Where it stood when another rank failed, if its launcher has ended it since."""
+    has_lost_its_wrapper: bool = False
 
     @property
     def has_come(self) -> bool:
         """Whether it has at least begun to join."""
         return self.seen.stage != "started"
+
+    @property
+    def may_come_again(self) -> bool:
+        """Whether it has ended without joining, below a script that may run another Python as the same rank."""
+        has_left = self.process.exit is not None and not self.has_come
+        return has_left and self.seen.is_below_a_shell and not self.has_lost_its_wrapper
 
     @property
     def family(self) -> tuple[int, int, int]:
@@ -79,10 +86,7 @@ class Job:
     @property
     def may_be_repaired(self) -> bool:
         """Whether its own launcher may yet start it, or a rank of it, again. Then no deadlock is final."""
-        return any(
-            each.seen.may_restart or (each.seen.is_below_a_shell and each.process.exit and not each.has_come)
-            for each in self.members.values()
-        )
+        return any(each.seen.may_restart or each.may_come_again for each in self.members.values())
 
     def has_room_for(self, seen: p.RankSeen) -> bool:
         if seen.size != self.size:
@@ -90,9 +94,7 @@ class Job:
         holder = self.members.get(seen.rank)
         if holder is None:
             return True
-        # A wrapper script may run one Python after another as the same rank, or try a failed one again.
-        has_left_it = not (holder.process.is_running or holder.has_come) and holder.seen.is_below_a_shell
-        return has_left_it and (self.is_running or holder.failed_at is None)
+        return holder.may_come_again and (self.is_running or holder.failed_at is None)
 
     def was_ended_by_its_launcher(self, code: int) -> bool:
         """For a launcher that does not say so, such as mpirun: it is a signal that follows another rank's death."""

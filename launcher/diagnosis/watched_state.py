@@ -134,6 +134,9 @@ class WatchedState(AttemptState):
             self._note_error(what, event)
         elif isinstance(what, p.RankEnded):
             self._note_end(what, event)
+        elif isinstance(what, p.WrapperEnded):
+            if found := self.book.find(p.process_name(what.worker, what.pid)):
+                found[1].has_lost_its_wrapper = True
         elif self.causes and not was_ending and isinstance(what, p.Exited):
             failed = self.book.failed_job()
             self._show([failed] if failed else self.shown)

@@ -42,6 +42,15 @@ class RankWithdrawn(Message):
     pid: int
 
 
+@tagged("wrapper-ended")
+@dataclass(frozen=True)
+class WrapperEnded(Message):
+    """This rank had ended without joining. Now the shells that could have started it again have ended too."""
+
+    worker: int
+    pid: int
+
+
 @tagged("rank-raised")
 @dataclass(frozen=True)
 class RankRaised(Message):

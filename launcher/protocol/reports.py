@@ -9,7 +9,7 @@ from launcher.common.identity import ProcessIdentity
 from launcher.common.reports import Error, Snapshot, Status
 from launcher.protocol.facts import FirstEnding, Gpu, Interface, LostGpu, ProcessInfo
 from launcher.protocol.message import Message, tagged
-from launcher.protocol.ranks import RankEnded, RankRaised, RankSeen, RankWithdrawn
+from launcher.protocol.ranks import RankEnded, RankRaised, RankSeen, RankWithdrawn, WrapperEnded
 
 
 @tagged("hello")
@@ -460,5 +460,6 @@ HISTORY = (
     RankWithdrawn,
     RankRaised,
     RankEnded,
+    WrapperEnded,
 )
 """The reports from which a new supervisor rebuilds an attempt."""

@@ -79,7 +79,7 @@ FileCommand = Union[
 Command = Union[Opening, AgentCommand, FileCommand, commands.Ack]
 """All that a launcher sends."""
 
-RankReport = Union[ranks.RankSeen, ranks.RankWithdrawn, ranks.RankRaised, ranks.RankEnded]
+RankReport = Union[ranks.RankSeen, ranks.RankWithdrawn, ranks.RankRaised, ranks.RankEnded, ranks.WrapperEnded]
 """What an agent tells of the ranks below a watched command."""
 
 Report = Union[

@@ -38,6 +38,7 @@ _EVENTS: dict[str, tuple[Any, str]] = {
         "worker pid rank size stage meeting parent local_rank device restart may_restart is_below_a_shell",
     ),
     "RankWithdrawn": (p.RankWithdrawn, "worker pid"),
+    "WrapperEnded": (p.WrapperEnded, "worker pid"),
     "RankRaised": (p.RankRaised, "worker pid error"),
     "RankEnded": (p.RankEnded, "worker pid code asked stderr peak_memory evidence"),
     "Interrupted": (e.Interrupted, "signum by exit_code"),

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import os
 import signal
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +23,7 @@ from launcher.common.reports import Error, RankClaim, Status
 _WAIT_FOR_THE_PARENT = 0.3
 """For so long a rank's end is held back, until its parent has said which signal killed it."""
 _LONGEST_LOOK_BACK = 60.0
+_MOST_WRAPPERS = 64
 
 
 class WatchedRank(RankProcess):
@@ -32,6 +35,8 @@ class WatchedRank(RankProcess):
         self.process = probe.process
         self.ancestors = ancestors
         """Its parent first, and up to the command."""
+        self.wrappers = list(itertools.takewhile(lambda each: not procs.is_python(each), ancestors))
+        """The shells and other programs between it and the Python launcher above, if there is one."""
         self.claim = claim
         self.seen_at = time.monotonic()
         self.signalled_at: float | None = None
@@ -75,6 +80,8 @@ class WatchedRanks:
         self._by_pid: dict[int, WatchedRank] = {}
         self._ending: list[WatchedRank] = []
         """Those that have ended and are not reported yet, in the order of their ends."""
+        self._left_early: deque[WatchedRank] = deque(maxlen=_MOST_WRAPPERS)
+        """Those that have ended without joining, and whose wrappers still run."""
         self._looked_at = -_LONGEST_LOOK_BACK
         self._is_dismissed = False
         self._has_told_of_a_mask = False
@@ -136,6 +143,9 @@ class WatchedRanks:
 
     def note_ends(self) -> None:
         """To be called when a probe has hung up, and now and then."""
+        for rank in [each for each in self._left_early if not any(map(procs.is_alive, each.wrappers))]:
+            self._left_early.remove(rank)
+            self._send(p.WrapperEnded(self._worker, rank.probe.pid))
         for rank in self.running:
             is_over, code = lineage.exit_of(rank.process)
             if not is_over:
@@ -201,7 +211,7 @@ class WatchedRanks:
             device=device,
             restart=claim["restart"],
             may_restart=claim["may_restart"],
-            is_below_a_shell=parent is not None and not procs.is_python(parent),
+            is_below_a_shell=bool(rank.wrappers),
         )
         self._send(seen)
 
@@ -240,6 +250,8 @@ class WatchedRanks:
         stderr = rank.stderr if -code in (signal.SIGABRT, signal.SIGSEGV) else ""
         asked = rank.asked or is_ended_by_its_launcher
         self._send(p.RankEnded(self._worker, probe.pid, code, asked, stderr, rank.peak_memory, evidence))
+        if rank.wrappers and rank.claim["stage"] == "started":
+            self._left_early.append(rank)
         rank.code = code
         self._on_change(rank)
 

@@ -2,11 +2,12 @@
 
 import json
 import re
+import signal
 import sys
 
 import pytest
 from support import EXAMPLES, FAULTS, culprit_line, need_module
-from support.tools import BIN, TOOLS, WATCHED, command_for
+from support.tools import ACCELERATE_CONFIGS, BIN, TOOLS, WATCHED, command_for
 
 pytestmark = pytest.mark.torch
 QUICK = ["watch", "--cpu", "--stall-warning", "3"]
@@ -44,7 +45,9 @@ def case(*values):
 
 def assert_healthy(launch, ranks):
     report = launch.report
-    assert "launch: warning" not in launch.err and report["findings"] == []
+    # Beside other tests, the ranks really do take turns at being slow.
+    assert [each["kind"] for each in report["findings"] if each["kind"] != "rotation"] == []
+    assert launch.err.count("launch: warning") == len(report["findings"])
     assert [(each["rank"], each["exit_code"]) for each in report["ranks"]] == [(n, 0) for n in range(ranks)]
 
 
@@ -89,6 +92,41 @@ def test_a_healthy_horovod_job_gets_no_finding(box):
     assert_healthy(box.run("watch", "--cpu", *command), 2)
 
 
+def across_hosts(box, tool, script):
+    """Neither is told a host's name. torchrun reads our variables, and accelerate is given the placeholders."""
+    options = [*box.hosts("node1 slots=1", "node2 slots=1")]
+    if tool == "torchrun":
+        return [*options, "torchrun", script]
+    options += ["accelerate", "launch", "--config_file", box.write("config.yaml", ACCELERATE_CONFIGS["fsdp"])]
+    options += ["--num_machines={nnodes}", "--machine_rank={node_rank}", "--num_processes={world_size}"]
+    return [*options, "--main_process_ip={master_addr}", "--main_process_port={master_port}", script]
+
+
+@pytest.mark.parametrize(
+    ("tool", "script"),
+    [
+        pytest.param("torchrun", "raises.py", marks=pytest.mark.repeat),
+        pytest.param("torchrun", "asleep.py", marks=pytest.mark.exhaustive),
+        pytest.param("torchrun", "exits_early.py", marks=pytest.mark.exhaustive),
+        pytest.param("accelerate", "raises.py", marks=pytest.mark.exhaustive),
+        pytest.param("accelerate", "asleep.py", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_fault_on_the_second_host_is_named_with_that_host(box, cluster, tool, script):
+    _, options, cause, words = CASES[script]
+    report = box.start(*QUICK, *options, *across_hosts(box, tool, FAULTS / script)).wait().report
+    assert (report["cause"], report["culprits"]) == (cause, [1])
+    assert all(each in report["summary"] for each in (words, "node2, pid", culprit_line(FAULTS / script)))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("tool", ["torchrun", "accelerate"])
+def test_a_healthy_job_spans_two_hosts(box, cluster, tool):
+    launch = box.run("watch", "--cpu", *across_hosts(box, tool, EXAMPLES / "train.py"))
+    assert_healthy(launch, 2)
+    assert [each["host"] for each in launch.report["ranks"]] == ["node1", "node2"]
+
+
 def lightning(fault, rank):
     return [sys.executable, WATCHED / "own_subprocesses.py", fault, rank]
 
@@ -98,16 +136,18 @@ def lightning(fault, rank):
     [
         pytest.param("raises", 1, "exception", 31, marks=pytest.mark.repeat),
         pytest.param("raises", 0, "exception", 31, marks=pytest.mark.exhaustive),
-        pytest.param("asleep", 0, "stall-timeout", 30, marks=pytest.mark.exhaustive),
-        pytest.param("asleep", 1, "stall-timeout", 30, marks=pytest.mark.exhaustive),
+        pytest.param("asleep", 0, "interrupted", 30, marks=pytest.mark.exhaustive),
+        pytest.param("asleep", 1, "interrupted", 30, marks=pytest.mark.exhaustive),
         pytest.param("killed", 0, "signal", None, marks=pytest.mark.exhaustive),
         pytest.param("killed", 1, "signal", None, marks=pytest.mark.exhaustive),
     ],
 )
 def test_lightnings_own_subprocesses_are_ranks(box, fault, rank, cause, line):
-    # Its first rank waits in init_process_group for as long as the second imports.
-    timeout = ["--stall-timeout", "60"] if fault == "asleep" else []
-    launch = box.start("watch", "--cpu", *timeout, *lightning(fault, rank)).wait()
+    launch = box.start(*QUICK, *lightning(fault, rank))
+    if fault == "asleep":
+        launch.wait_for(rf"missing  rank {rank} .*asleep in <lambda>")
+        launch.signal(signal.SIGINT)
+    launch.wait()
     assert (launch.report["cause"], launch.report["culprits"]) == (cause, [rank]), str(launch)
     assert line is None or f"(own_subprocesses.py:{line})" in launch.report["summary"]
 

@@ -236,6 +236,12 @@ def test_a_wrapper_may_run_one_python_after_another_as_the_same_rank():
     assert not state.may_be_repaired and state.running_ranks == [0, 1, 2, 3]
 
 
+def test_a_rank_whose_wrapper_has_ended_too_cannot_come_again():
+    early = seen(3, stage="started", is_below_a_shell=True)
+    state = state_after(*job(stage="joining")[:3], early, ends(3, 0), p.WrapperEnded(early.worker, early.pid))
+    assert not state.may_be_repaired
+
+
 def test_a_process_that_only_started_the_ranks_is_forgotten():
     launcher = seen(0, 9, "started", size=2)
     state = state_after(launcher, p.RankWithdrawn(launcher.worker, launcher.pid), *job())
