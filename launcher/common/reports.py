@@ -121,6 +121,7 @@ class RankClaim(TypedDict):
     rank: int
     size: int
     local_rank: int | None
+    parent: int
     stage: str  # started, joining or joined
     meeting: str  # the port or file at which its job meets
     restart: int

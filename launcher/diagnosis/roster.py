@@ -37,6 +37,7 @@ class Roster:
         """False if the ranks are started by another launcher."""
         self._placements: dict[int, Placement] = {}
         self._by_worker: dict[int, list[int]] = defaultdict(list)
+        self._unknown = Placement(plan.workers[0], 0, Device(), is_known=False)
 
     @staticmethod
     def of_plan(plan: Plan) -> "Roster":
@@ -51,23 +52,23 @@ class Roster:
         if earlier and rank in self._by_worker[earlier.worker.number]:
             self._by_worker[earlier.worker.number].remove(rank)
         self._placements[rank] = placement
-        if placement.is_known:
-            bisect.insort(self._by_worker[placement.worker.number], rank)
+        bisect.insort(self._by_worker[placement.worker.number], rank)
 
     def start_over(self, world_size: int) -> None:
         """For another job. Higher ranks keep their placements, since findings about the last job may name them."""
         self.world_size = world_size
         self._by_worker.clear()
+        self._placements = {rank: each for rank, each in self._placements.items() if rank >= world_size}
 
     @property
     def ranks(self) -> list[int]:
         return list(range(self.world_size))
 
     def placement_of(self, rank: int) -> Placement:
-        return self._placements[rank]
+        return self._placements.get(rank) or self._unknown
 
     def worker_of(self, rank: int) -> Worker:
-        return self._placements[rank].worker
+        return self.placement_of(rank).worker
 
     def host_of(self, rank: int) -> int:
         """The index of the rank's host in the plan."""
@@ -75,12 +76,12 @@ class Roster:
 
     def host_label(self, rank: int) -> str:
         """What messages call the rank's host."""
-        if not self._placements[rank].is_known:
+        if not self.placement_of(rank).is_known:
             return NOT_SEEN
         return self.plan.hosts[self.host_of(rank)].label
 
     def host_name(self, rank: int) -> str:
-        return self.worker_of(rank).host if self._placements[rank].is_known else NOT_SEEN
+        return self.worker_of(rank).host if self.placement_of(rank).is_known else NOT_SEEN
 
     def ranks_of(self, worker: int) -> Sequence[int]:
         """The ranks below the worker with this number."""

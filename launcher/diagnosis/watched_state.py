@@ -233,13 +233,8 @@ class WatchedState(AttemptState):
         self._read = None, {}
         first = 0
         for job in jobs:
-            for rank in range(job.size):
-                if member := job.members.get(rank):
-                    self._enter(first + rank, job, member)
-                else:
-                    self.roster.add(
-                        first + rank, Placement(self.plan.workers[0], 0, Device(), is_known=False)
-                    )
+            for rank, member in job.members.items():
+                self._enter(first + rank, job, member)
             first += job.size
 
     def _close_the_accounts_of(self, ended: list[Job]) -> None:

@@ -160,6 +160,7 @@ class Dormant:
             "rank": rank,
             "size": size,
             "local_rank": local_rank,
+            "parent": os.getppid(),
             "stage": stage,
             "meeting": meeting[-200:],
             "restart": restart,

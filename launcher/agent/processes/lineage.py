@@ -17,19 +17,20 @@ _EXIT_STATUS = 49
 _IS_EXITING = 0x4
 
 
-def up_to_the_agent(process: psutil.Process | None) -> list[psutil.Process] | None:
-    """The process's ancestors below the agent, its parent first. None if it is not below the agent."""
+def up_to_the_agent(parent: int) -> list[psutil.Process] | None:
+    """A process's parent and its further ancestors below the agent. None if they do not lead to the agent.
+
+    Those that have ended meanwhile are left out, with all above them.
+    """
     ancestors: list[psutil.Process] = []
-    with debuglog.suppress(psutil.Error):
-        while process and len(ancestors) < _MOST_ANCESTORS:
-            if process.ppid() == os.getpid():
-                return ancestors
-            process = process.parent()
-            if process:
-                ancestors.append(process)
-        if ancestors:
-            return None
-    return ancestors  # it has ended since it called, and its hook has checked that it was below
+    pid = parent
+    with debuglog.suppress(psutil.NoSuchProcess):
+        while pid != os.getpid():
+            if pid <= 1 or len(ancestors) >= _MOST_ANCESTORS:
+                return None
+            ancestors.append(psutil.Process(pid))
+            pid = ancestors[-1].ppid()
+    return ancestors
 
 
 def exit_of(process: psutil.Process | None) -> tuple[bool, int | None]:

@@ -256,6 +256,7 @@ class WorkerGroup:
 
     def close_output(self) -> None:
         """At the end of a teardown."""
+        self.probes.catch_up()
         for watched in self._watched:
             watched.note_ends()
             watched.report_ends(wait=False)

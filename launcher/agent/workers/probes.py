@@ -164,6 +164,12 @@ class Probes:
             if connection in self._connections:
                 self._read(connection)
 
+    def catch_up_with(self, probe: Probe) -> None:
+        """Reads only what this one has sent. So it may be called while another's message is being taken."""
+        for connection, state in list(self._connections.items()):
+            if state.probe is probe and connection in self._connections:
+                self._read(connection)
+
     def _accept(self) -> None:
         with debuglog.suppress(OSError):
             while self._listener:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-import os
 import signal
 import time
 from collections import deque
@@ -96,11 +95,13 @@ class WatchedRanks:
 
     def take_claim(self, probe: Probe, claim: RankClaim) -> None:
         rank = self._by_pid.get(probe.pid)
-        if rank and rank.ended_at is not None:  # its pid has been used again
+        if rank is None or rank.probe is not probe:
+            # The next job may begin at once, and must not seem to run beside the last.
+            self.note_ends()
             self.report_ends(wait=False)
-            rank = None
+            rank = self._by_pid.get(probe.pid)
         if rank is None:
-            ancestors = lineage.up_to_the_agent(probe.process)
+            ancestors = lineage.up_to_the_agent(claim["parent"])
             if ancestors is None:
                 return
             rank = WatchedRank(probe, ancestors, claim)
@@ -159,13 +160,13 @@ class WatchedRanks:
             if rank.code != 0 and rank.signalled_at is None:
                 self._look_before_they_are_killed()
             loop = asyncio.get_running_loop()
-            loop.call_soon(self.report_ends)
-            loop.call_later(_WAIT_FOR_THE_PARENT + 0.01, self.report_ends)
+            loop.call_soon(self._hear_all_and_report_ends)
+            loop.call_later(_WAIT_FOR_THE_PARENT + 0.01, self._hear_all_and_report_ends)
 
     def report_ends(self, wait: bool = True) -> None:
         """Reports the ends in their order. With `wait`, it stops at a recent one whose exit code is not known."""
-        if self._ending:
-            self._probes.catch_up()
+        for rank in list(self._ending):
+            self._probes.catch_up_with(rank.probe)
         while self._ending:
             rank = self._ending[0]
             is_recent = time.monotonic() < (rank.ended_at or 0) + _WAIT_FOR_THE_PARENT
@@ -181,6 +182,11 @@ class WatchedRanks:
         self._is_dismissed = True
         for rank in self.running:
             rank.asked = True
+
+    def _hear_all_and_report_ends(self) -> None:
+        """A launcher says that it is ending a rank before it does, but on another connection."""
+        self._probes.catch_up()
+        self.report_ends()
 
     def _look_before_they_are_killed(self) -> None:
         """After a failure, the ranks' own launcher ends the others within moments. Where they stood is evidence."""
@@ -198,7 +204,6 @@ class WatchedRanks:
             rank.gpu = self._devices[device]["uuid"]
             self.latest_on_each_gpu[device] = rank
         self._warn_of_other_gpus(claim)
-        parent = rank.ancestors[0] if rank.ancestors else None
         seen = p.RankSeen(
             worker=self._worker,
             pid=rank.probe.pid,
@@ -206,7 +211,7 @@ class WatchedRanks:
             size=claim["size"],
             stage=claim["stage"],
             meeting=claim["meeting"],
-            parent=parent.pid if parent else os.getpid(),
+            parent=claim["parent"],
             local_rank=claim["local_rank"],
             device=device,
             restart=claim["restart"],
