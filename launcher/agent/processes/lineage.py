@@ -33,6 +33,13 @@ def up_to_the_agent(parent: int) -> list[psutil.Process] | None:
     return ancestors
 
 
+def ancestors_of(process: psutil.Process) -> list[psutil.Process]:
+    """Those below the agent, its parent first."""
+    with debuglog.suppress(psutil.NoSuchProcess):
+        return up_to_the_agent(process.ppid()) or []
+    return []
+
+
 def exit_of(process: psutil.Process | None) -> tuple[bool, int | None]:
     """Whether the process has ended, and its exit code. That can be read only until its parent has collected it."""
     if process is None:

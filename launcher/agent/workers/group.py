@@ -246,7 +246,7 @@ class WorkerGroup:
         """Those of a watched command. One would go on to its next line as soon as its trainer has ended."""
         if not self._watched:
             return []
-        ancestors = {each for trainer in trainers for each in lineage.up_to_the_agent(trainer) or ()}
+        ancestors = {each for trainer in trainers for each in lineage.ancestors_of(trainer)}
         return list(filter(procs.is_shell, ancestors))
 
     def follow_watched_ranks(self) -> None:
