@@ -1,5 +1,6 @@
 """Turning a key of launch.toml, or a keyword of the Python API, into words of the command line."""
 
+import datetime
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -56,6 +57,8 @@ def _text(value: object) -> str:
     try:
         if isinstance(value, bytes | os.PathLike):
             value = os.fsdecode(value)
+        elif isinstance(value, datetime.timedelta):  # its own text has the word "day"
+            value = f"{value.total_seconds():f}s"
         text = str(value)
         data = text.encode(errors="surrogateescape")
     except ValueError:  # a number of thousands of digits, or half a surrogate pair

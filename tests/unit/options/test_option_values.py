@@ -1,11 +1,13 @@
 """The values that options accept and refuse."""
 
 import argparse
+import datetime
 
 import pytest
 
 from launcher.cli.commands.run import make_parser
 from launcher.errors import Refused
+from launcher.options.keywords import words_for
 from launcher.options.table import BY_FLAG, OPTIONS
 from launcher.options.values import age, rank_set, run_name, seconds
 
@@ -54,3 +56,8 @@ def test_only_the_grace_may_be_zero():
     for flag in set(EVERY_TIME) - {"--grace"}:
         with pytest.raises(Refused, match="more than 0"):
             make_parser().parse_args([f"{flag}=0s"])
+
+
+def test_python_may_give_a_time_as_a_timedelta():
+    words = words_for(BY_FLAG["--time-limit"], datetime.timedelta(days=1, seconds=5))
+    assert make_parser().parse_args(words).time_limit == 86405
