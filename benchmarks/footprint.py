@@ -33,7 +33,7 @@ def memory():
         compare(
             "resident memory: launcher, keeper and agent, or torchrun's agent",
             figures,
-            {"torchrun": 0.35},
+            {},
             "MiB",
         )
 

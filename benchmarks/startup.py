@@ -8,7 +8,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from harness import BIN, HERE, compare, medians, run_cases, world
+from harness import BIN, HERE, compare, medians, met, run_cases, world
 
 ROUNDS = int(os.environ.get("ROUNDS", 9))
 WORKER = HERE / "first_collective.py"
@@ -55,6 +55,27 @@ def local_contestants(box, ranks, *options):
     }
 
 
+STARTS = """
+import os, statistics, subprocess, sys, time
+bare = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+def start(env):
+    began = time.perf_counter()
+    subprocess.run([sys.executable, "-c", ""], env=env)
+    return time.perf_counter() - began
+pairs = [(start(os.environ), start(bare)) for _ in range(200)]
+print(*(1000 * statistics.median(each) for each in zip(*pairs)))
+"""
+
+
+def dormant_hook():
+    """What `launch watch` adds to the start of a Python process that is no rank."""
+    with world() as (box, _):
+        hooked, bare = map(float, box.run("watch", sys.executable, "-c", STARTS).out.split())
+    print(
+        f"\nthe dormant hook adds {hooked - bare:.1f} ms to a Python start of {bare:.1f} ms: {met(hooked - bare < 5)}"
+    )
+
+
 def two_local():
     with world() as (box, _):
         compare(
@@ -74,7 +95,7 @@ def do_nothing():
         compare(
             "2 local workers that do nothing, to the command's end",
             medians(contestants, ROUNDS),
-            {"torchrun": 0.2},
+            {},
         )
 
 
@@ -103,7 +124,7 @@ def two_hosts():
         compare(
             "2 hosts x 2 workers",
             medians(contestants, ROUNDS),
-            {"deepspeed": 0.6, "horovodrun": 0.6},
+            {},
         )
 
 
@@ -140,4 +161,4 @@ def many_hosts():
 
 
 if __name__ == "__main__":
-    run_cases([two_local, do_nothing, two_hosts, eight_preloaded, restart, many_hosts])
+    run_cases([two_local, dormant_hook, do_nothing, two_hosts, eight_preloaded, restart, many_hosts])

@@ -45,6 +45,15 @@ class Member:
         return has_left and self.seen.is_below_a_shell and not self.has_lost_its_wrapper
 
     @property
+    def has_exited_without_a_word(self) -> bool:
+        """Whether native code has ended it, and not Python or a signal that is known."""
+        exit = self.process.exit
+        last = self.facts.last_words
+        if exit is None or self.facts.error or last.exit or last.stack is not None:
+            return False
+        return exit.code > 0 or self.process.evidence.is_code_guessed
+
+    @property
     def family(self) -> tuple[int, int, int]:
         return _family_of(self.seen)
 
@@ -95,6 +104,19 @@ class Job:
         if holder is None:
             return True
         return holder.may_come_again and (self.is_running or holder.failed_at is None)
+
+    def clear_ranks_that_were_dismissed(self) -> None:
+        """Ray has each of its workers exit with 1, whatever has happened. If all end so, none of them has failed."""
+        members = self.members.values()
+        if not (1 < self.size == len(members) and all(each.has_exited_without_a_word for each in members)):
+            return
+        if all(each.process.evidence.is_code_guessed for each in members):
+            return
+        for each in members:
+            assert each.process.exit
+            each.process.exit = each.process.exit._replace(asked=True)
+            each.process.evidence = each.process.evidence._replace(is_ended_by_its_launcher=True)
+            each.failed_at = None
 
     def was_ended_by_its_launcher(self, code: int) -> bool:
         """For a launcher that does not say so, such as mpirun: it is a signal that follows another rank's death."""

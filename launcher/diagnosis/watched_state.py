@@ -199,6 +199,7 @@ class WatchedState(AttemptState):
             member.at_the_failure = _snapshot_in(ended.evidence)
         elif ended.code and member.failed_at is None:
             member.failed_at = event.time
+        job.clear_ranks_that_were_dismissed()
         self.last_exit = event.time
         if (rank := self._number_of(name)) is not None:
             self.statuses.pop(rank, None)

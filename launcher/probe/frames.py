@@ -39,6 +39,11 @@ def outwards(frame: FrameCopy | None) -> Iterator[FrameCopy]:
     return (each for each in live.with_callers(frame) if not is_ours(each.f_code.co_filename))
 
 
+def has_users(frame: FrameCopy | None) -> bool:
+    """Whether the user's code is anywhere on this stack."""
+    return any(is_users(each.f_code.co_filename) for each in outwards(frame))
+
+
 def in_libraries(frame: FrameCopy | None) -> list[FrameCopy]:
     """The frames below the user's innermost one, innermost first."""
     found = []

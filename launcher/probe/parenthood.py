@@ -1,7 +1,7 @@
 """Telling the agent what only a rank's parent knows: that it is ending the rank, and which signal killed one.
 
 Under `launch watch` that parent is another launcher. Without this, the peers that it kills after a crash could not be
-told from the rank that crashed.
+told from the rank that crashed. And while the ranks have time to save, the agent can hold the parent's signals back.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import _socket
 import os
 import posix
 from _socket import AF_UNIX, socket
+from _thread import get_native_id
 from marshal import dumps
 from os import WIFSIGNALED, WTERMSIG, getpid
 from time import CLOCK_MONOTONIC, clock_gettime
@@ -22,21 +23,52 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+# The agent's answers to a process that is about to send a signal. `GO` follows a `WAIT` when the rank has ended.
+GO = b"g"
+WAIT = b"w"
+SKIP = b"s"
+
 _ENDING_SIGNALS = (_signal.SIGTERM, _signal.SIGKILL, _signal.SIGINT, _signal.SIGHUP, _signal.SIGQUIT)
 _NO_SIGPIPE = getattr(_socket, "MSG_NOSIGNAL", 0)
-_PATIENCE = 0.2
+_PATIENCE = 1.0
+_LONGEST_GRACE = 3600.0
 
 
 def watch(path: str) -> None:
-    def before_signalling(target: int, signum: int) -> None:
-        if signum in _ENDING_SIGNALS and target != getpid():
-            _tell(path, {"child": abs(target), "signalled_at": clock_gettime(CLOCK_MONOTONIC)})
-
-    os.kill = StandIn(os.kill, before_signalling)
-    os.killpg = StandIn(os.killpg, before_signalling)
+    os.kill = _Kill(os.kill, path)
+    os.killpg = _Kill(os.killpg, path)
     os.waitpid = _Waitpid(os.waitpid, path)
     # That is their home, and where pickle looks them up.
     posix.kill, posix.killpg, posix.waitpid = os.kill, os.killpg, os.waitpid
+
+
+class _Kill(StandIn):
+    """Replaces `os.kill` or `os.killpg`, and asks the agent before a signal that ends a process."""
+
+    def __init__(self, builtin: Any, path: str) -> None:
+        super().__init__(builtin)
+        self._path = path
+
+    def __call__(self, /, *args: Any) -> None:
+        try:
+            if len(args) != 2 or self._ask(*args) != SKIP:
+                self.__wrapped__(*args)
+        except BaseException as error:
+            hide_this_frame(error)
+            raise
+
+    def _ask(self, target: Any, signum: Any) -> bytes:
+        try:
+            is_main_thread = get_native_id() == getpid()
+            # Lightning's first rank has a thread that kills that rank itself when another has exited.
+            is_own_choice = target == getpid() and (signum != _signal.SIGKILL or is_main_thread)
+            if signum not in _ENDING_SIGNALS or is_own_choice:
+                return GO
+            news = {"child": abs(int(target)), "signum": int(signum), "is_main_thread": is_main_thread}
+            return _tell(self._path, {**news, "signalled_at": clock_gettime(CLOCK_MONOTONIC)})
+        except Exception:
+            passed_over()
+            return GO
 
 
 class _Waitpid(StandIn):
@@ -58,7 +90,8 @@ class _Waitpid(StandIn):
         return pid, status
 
 
-def _tell(path: str, news: dict[str, float]) -> None:
+def _tell(path: str, news: dict[str, float]) -> bytes:
+    """Returns the agent's last answer, if the news is of a signal."""
     data = dumps(("hello", {"role": "parent", "pid": getpid(), **news}), 4)
     try:
         connection = socket(AF_UNIX)
@@ -66,7 +99,13 @@ def _tell(path: str, news: dict[str, float]) -> None:
             connection.settimeout(_PATIENCE)
             connection.connect(path)
             connection.sendall(len(data).to_bytes(4, "big") + data, _NO_SIGPIPE)
+            answer = connection.recv(1) if "signum" in news else GO
+            if answer == WAIT:
+                connection.settimeout(_LONGEST_GRACE)
+                return connection.recv(1)
+            return answer
         finally:
             connection.close()
     except OSError:
         passed_over()
+        return GO

@@ -289,7 +289,9 @@ class Sampler:
         main = self.main_thread, frame
         trainer = self.steps.thread or self.torch.groups.thread or self.main_thread
         if frame is None or frame.f_globals.get("__name__") != "threading":
-            if trainer != self.main_thread and calls.is_elsewhere(frame) and (its := live.frame_of(trainer)):
+            its = live.frame_of(trainer) if trainer != self.main_thread else None
+            # A Ray worker's main thread stands in a library's loop, and never runs the script.
+            if its and (calls.is_elsewhere(frame) or (frames.has_users(its) and not frames.has_users(frame))):
                 return trainer, its
             return main
         threads = live.other_threads()

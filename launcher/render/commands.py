@@ -24,7 +24,7 @@ def describe_failure(exited: p.Exited, state: AttemptState) -> list[str]:
     else:
         how = f"exited with code {exited.code}"
     if state.roster.ranks_of(exited.worker):
-        when = "though none of its ranks had failed"
+        when = "and none of its ranks was seen to fail"
     else:
         when = "and no rank was seen there"
     host = state.plan.hosts[state.plan.workers[exited.worker].host_index].label

@@ -102,7 +102,7 @@ class Attempt:
                 await self._watch_workers()
         self.prompts.close()
 
-    def announce_last_findings(self) -> None:
+    def announce_findings_when_all_finished(self) -> None:
         """For an attempt whose workers have all finished."""
         self._announce(self.watchdog.findings_when_all_finished(self.now()))
 

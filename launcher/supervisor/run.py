@@ -368,7 +368,7 @@ class Supervisor(HostListener):
                     self._env, self._current, self._sync_sender, self._rendezvous.master_port
                 )
             else:
-                self._current.announce_last_findings()
+                self._current.announce_findings_when_all_finished()
 
     async def _tear_down(self) -> Trigger:
         attempt = self._current

@@ -36,8 +36,8 @@ def watched(build, ranks, script):
 )
 def test_a_stall_is_put_down_to_its_rank_and_line(box, build, script):
     launch = box.start(*watched(build, 2, FAULTS / script))
-    line = culprit_line(FAULTS / script)
-    launch.wait_for(rf"(missing|behind) +rank 1 .*{line[1:-1] if script != 'stuck_device.py' else ''}")
+    line = "" if script == "stuck_device.py" else culprit_line(FAULTS / script)[1:-1]
+    launch.wait_for(rf"(missing|behind) +rank 1 .*{line}")
     launch.signal(signal.SIGINT)
     report = launch.wait(130).report
     assert report["culprits"] == [1]

@@ -180,6 +180,8 @@ def describe(process: psutil.Process, state: str = "", reason: str = "") -> Proc
     uptime = system.read("/proc/uptime")
     now = float(uptime.split()[0]) if uptime else time.time()
     rank = env.get("LAUNCH_RANK", "").strip()  # padded in a forked worker
+    if "LAUNCH_WATCH" in env:  # there it is the host's number
+        rank = ""
     return ProcessInfo(
         pid=process.pid,
         run=env.get("LAUNCH_RUN_ID"),

@@ -432,9 +432,9 @@ class WorkerGroup:
     def on_hangup(self) -> None:
         self.follow_watched_ranks()
 
-    def on_news_from_a_parent(self, news: dict[str, Any]) -> None:
+    def on_news_from_a_parent(self, news: dict[str, Any], answer: Callable[[bytes], None]) -> None:
         for watched in self._watched:
-            watched.take_news_from_a_parent(news)
+            watched.take_news_from_a_parent(news, answer)
 
     def _paused_in_pdb(self, paused: DebuggerEvent) -> None:
         for each in self.running_ranks:

@@ -166,11 +166,12 @@ class Observer:
         running = self._group.running_ranks
         for rank, worker, _ in running:
             for gpu in [gpu for gpu in self._gpus if gpu["uuid"] == rank.gpu]:
-                holders = [
-                    h for h in gpu["holders"] if (h["run"], h["rank"]) == (self._run_id, worker.number)
-                ]
-                if worker.watched:  # all of its ranks have the worker's number
-                    holders = [h for h in holders if rank.process and h["pid"] == rank.process.pid]
+                if worker.watched:
+                    holders = [h for h in gpu["holders"] if rank.process and h["pid"] == rank.process.pid]
+                else:
+                    holders = [
+                        h for h in gpu["holders"] if (h["run"], h["rank"]) == (self._run_id, worker.number)
+                    ]
                 own = [h["memory"] or 0 for h in holders]
                 # In a container NVML's pids mean nothing, but a GPU that is not shared tells as much.
                 alone = sum(other.facts.gpu == rank.gpu for other in running) == 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import marshal
 import os
 import socket
@@ -94,7 +95,7 @@ class ProbeListener(Protocol):
     def on_claim(self, probe: Probe, claim: RankClaim) -> None: ...
     def on_mistaken_launch(self, report: StartsOwnRanks | UnusedAccelerateConfig) -> None: ...
     def on_hangup(self) -> None: ...
-    def on_news_from_a_parent(self, news: dict[str, Any]) -> None: ...
+    def on_news_from_a_parent(self, news: dict[str, Any], answer: Callable[[bytes], None]) -> None: ...
 
 
 class Probes:
@@ -203,7 +204,7 @@ class Probes:
             kind, content = marshal.loads(state.buffer[4:end])
             state.buffer = state.buffer[end:]
             if state.probe is None and content["role"] == "parent":
-                self._owner.on_news_from_a_parent(content)
+                self._owner.on_news_from_a_parent(content, functools.partial(_answer, connection))
             elif state.probe is None:
                 state.probe = self._welcome(content)
                 state.is_for_crashes = content["role"] == "crashes"
@@ -284,6 +285,11 @@ class _Connection:
         self.buffer = b""
         self.probe: Probe | None = None
         self.is_for_crashes = False
+
+
+def _answer(connection: socket.socket, data: bytes) -> None:
+    with debuglog.suppress(OSError):
+        connection.send(data)
 
 
 def with_site_hook(env: dict[str, str]) -> dict[str, str]:

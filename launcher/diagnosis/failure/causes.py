@@ -129,11 +129,13 @@ class Failure(NamedTuple):
 def failures(state: AttemptState) -> list[Failure]:
     """Every rank that went wrong by itself, the likeliest first cause first."""
     heard = state.failure_times()
-    # A process's `rank` is read from its variables, and is the number of its worker.
-    forced = {each["rank"] for teardown in state.teardowns.values() for each in teardown.forced}
+    # A process's `rank` is read from its variables. Below a watched command it has none, and its pid tells.
+    forced = [each for teardown in state.teardowns.values() for each in teardown.forced]
+    forced_ranks = {each["rank"] for each in forced}
+    forced_pids = {each["pid"] for each in forced if each["rank"] is None}
     found = []
     for rank in state.ranks:
-        was_forced = state.roster.worker_of(rank).number in forced
+        was_forced = rank in forced_ranks or state.pid_of(rank) in forced_pids
         exit = _failing_exit(state.process_of(rank), state.stopping, was_forced)
         if failure := _failure_of(rank, heard.get(rank, state.stopping or state.latest), exit, state):
             found.append(failure)

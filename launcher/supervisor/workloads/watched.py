@@ -1,6 +1,5 @@
 """The workload of `launch watch`."""
 
-import math
 import os
 from collections.abc import Container
 
@@ -16,8 +15,6 @@ from launcher.planning import slurm_variables, watching
 from launcher.record.folder import host_log
 from launcher.supervisor.journal import Journal
 from launcher.supervisor.workloads.starts import StartBuilder
-
-_TORCHRUNS_GRACE = 30
 
 
 class WatchedCommand:
@@ -93,8 +90,6 @@ class WatchedCommand:
             cpus="",
         )
         defaults = {"PYTHONUNBUFFERED": "1"} | self._starts.routes[link.index].defaults()
-        if options.grace > _TORCHRUNS_GRACE:  # or torchrun would kill the ranks that are still saving
-            defaults["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(math.ceil(options.grace))
         terminal = self._terminal()
         if terminal is None:
             defaults |= self._starts.terminal_variables

@@ -134,10 +134,10 @@ def lightning(fault, rank):
 @pytest.mark.parametrize(
     ("fault", "rank", "cause", "line"),
     [
-        pytest.param("raises", 1, "exception", 31, marks=pytest.mark.repeat),
-        pytest.param("raises", 0, "exception", 31, marks=pytest.mark.exhaustive),
-        pytest.param("asleep", 0, "interrupted", 30, marks=pytest.mark.exhaustive),
-        pytest.param("asleep", 1, "interrupted", 30, marks=pytest.mark.exhaustive),
+        pytest.param("raises", 1, "exception", 37, marks=pytest.mark.repeat),
+        pytest.param("raises", 0, "exception", 37, marks=pytest.mark.exhaustive),
+        pytest.param("asleep", 0, "interrupted", 36, marks=pytest.mark.exhaustive),
+        pytest.param("asleep", 1, "interrupted", 36, marks=pytest.mark.exhaustive),
         pytest.param("killed", 0, "signal", None, marks=pytest.mark.exhaustive),
         pytest.param("killed", 1, "signal", None, marks=pytest.mark.exhaustive),
     ],
@@ -155,3 +155,12 @@ def test_lightnings_own_subprocesses_are_ranks(box, fault, rank, cause, line):
 @pytest.mark.exhaustive
 def test_healthy_lightning_gets_no_finding_and_its_loaders_workers_are_no_ranks(box):
     assert_healthy(box.run("watch", "--cpu", *lightning("none", 0)), 2)
+
+
+@pytest.mark.exhaustive
+def test_lightning_saves_when_it_is_stopped(box):
+    """Its first rank passes our SIGTERM on, and the ranks would hang if one of them got two."""
+    launch = box.start("watch", "--cpu", "--grace", "1m", *lightning("slow", 0))
+    launch.wait_for("step on rank 1")
+    launch.signal(signal.SIGINT)
+    assert launch.wait(130).report["notes"] == [] and (box.work / "on_exception.ckpt").exists()

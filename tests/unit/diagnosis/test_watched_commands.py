@@ -166,6 +166,12 @@ def test_a_command_that_fails_by_itself_blames_no_rank(before):
     assert "the command on b exited with code 3" in summary_of(state) and "cp: no such" in summary_of(state)
 
 
+def test_ranks_that_all_exit_without_a_word_are_not_blamed_but_one_that_does_is():
+    assert judge(state_after(*job(), *(ends(rank, 1) for rank in range(4)), exits(0, 1))).culprits == ()
+    others = [killed_by_its_launcher(rank) for rank in (0, 1, 3)]
+    assert judge(state_after(*job(), ends(2, 1), *others, exits(0, 1))).culprits == (2,)
+
+
 def test_ranks_that_fail_for_want_of_a_killed_launcher_are_not_blamed():
     state = state_after(*job(), exits(1, -signal.SIGKILL), raises(1, PEER_LEFT))
     assert (judge(state).cause, judge(state).exit_code) == ("command-failed", 137)
