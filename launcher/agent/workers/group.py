@@ -28,7 +28,7 @@ from launcher.agent.workers.ranks import RankProcess
 from launcher.agent.workers.standbys import Standbys, WorkerStart
 from launcher.agent.workers.stdin import Stdin
 from launcher.agent.workers.task_ends import TaskEnd
-from launcher.agent.workers.watched import WatchedRank, WatchedRanks
+from launcher.agent.workers.watched import WatchedRank, WatchedRanks, without_stale_ranks
 from launcher.common import debuglog, runtime
 from launcher.common.backtraces import without_native_frames
 from launcher.common.reports import Error, RankClaim
@@ -52,8 +52,6 @@ from launcher.protocol.channel import PIECE_BYTES, Lane
 
 _STDERR_SENT = 8192
 _BACKGROUND_INTERVAL = 0.1
-# A platform may have set these for the node. A tool below a watched command would take them for its own rank.
-_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LAUNCH_WATCH_OWNER")
 
 
 class WorkerProcess(RankProcess):
@@ -180,7 +178,7 @@ class WorkerGroup:
             common = dict(set.intersection(*(set(spec["env"].items()) for spec in order.workers)))
             await self.forks.prepare(order.preload, order.workers[0]["argv"], {**shared, **common})
         if order.watching:
-            shared = {name: value for name, value in shared.items() if name not in _RANK_VARIABLES}
+            shared = without_stale_ranks(shared, spans_hosts="NNODES" in order.workers[0]["env"])
             shared |= self.probes.variables_for_watching()
         elif order.probe:
             shared |= self.probes.variables(shared)

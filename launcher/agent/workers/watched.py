@@ -24,6 +24,7 @@ _WAIT_FOR_THE_PARENT = 0.3
 """For so long a rank's end is held back, until its parent has said which signal killed it."""
 _LONGEST_LOOK_BACK = 60.0
 _MOST_WRAPPERS = 64
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
 class WatchedRank(RankProcess):
@@ -285,6 +286,18 @@ class WatchedRanks:
             self._left_early.append(rank)
         rank.code = code
         self._on_change(rank)
+
+
+def without_stale_ranks(env: dict[str, str], spans_hosts: bool) -> dict[str, str]:
+    """The variables that a command inherits, without rank variables that were not meant for it.
+
+    A platform that runs us on each of its nodes gives the node's rank, with MASTER_ADDR. The command needs those.
+    """
+    is_from_a_platform = "MASTER_ADDR" in env and "LAUNCH_RANK" not in env and not spans_hosts
+    stale = ["LAUNCH_WATCH_OWNER"]
+    if not is_from_a_platform:
+        stale += _RANK_VARIABLES
+    return {name: value for name, value in env.items() if name not in stale}
 
 
 def _is_repeated(claim: RankClaim, ancestors: RankClaim) -> bool:

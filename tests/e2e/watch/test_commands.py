@@ -20,6 +20,11 @@ def variables(launch):
     return dict(line.partition("=")[::2] for line in launch.out.splitlines())
 
 
+def test_the_command_keeps_what_a_platform_says_of_its_node(box):
+    given = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "job-master-0"}
+    assert given.items() <= variables(box.run(*WATCH, "env", env=given)).items()
+
+
 def test_the_command_gets_no_rank_variables_and_on_the_cpu_no_gpu(box):
     launch = box.run(*WATCH, "env", env={"RANK": "3", "WORLD_SIZE": "8", "LOCAL_RANK": "0"})
     env = variables(launch)
