@@ -80,6 +80,10 @@ class AttemptState(ABC):
         self.began_at = self.latest_at = began.happened
         """In real seconds since the run began. The latter is when the workers were last known to run."""
         self.was_taken_over = False
+        self.went_on_for = 0.0
+        """For how long a watched command that has failed ran on after its last rank."""
+        self.has_outlived_its_ranks = False
+        """Whether that command got past their failure, and so has failed for another reason."""
         self.workers = [WorkerFacts() for _ in self.plan.workers]
         self.ranks = {rank: RankFacts() for rank in roster.ranks}
         self.statuses: dict[int, RankStatus] = {}

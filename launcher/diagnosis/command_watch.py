@@ -7,13 +7,11 @@ from launcher.diagnosis.evidence import BlindSpot, RankStatus
 from launcher.diagnosis.failure.blame import blame
 from launcher.diagnosis.failure.causes import failures
 from launcher.diagnosis.findings import Finding, SurvivedFailure
-from launcher.diagnosis.jobs import Job
+from launcher.diagnosis.jobs import TIME_TO_FAIL, Job
 from launcher.diagnosis.watch import Watch
 from launcher.diagnosis.watchdog import Watchdog
 from launcher.diagnosis.watched_state import WatchedState
 
-_TIME_TO_FAIL = 15.0
-"""A command that is still there so long after its job's failure is taken to go on."""
 _LONGEST_RESTART = 60.0
 """For so long an old job on one host and a new one on another may both be there."""
 
@@ -91,7 +89,7 @@ class CommandWatch(Watch):
         for job in book.jobs:
             if job.is_reported or job.is_running or job.failed_at is None:
                 continue
-            if now < job.last_exit + _TIME_TO_FAIL and not book.is_superseded(job):
+            if now < job.last_exit + TIME_TO_FAIL and not book.is_superseded(job):
                 continue
             job.is_reported = True
             # A wrapper script may try something in Python, and do without it.

@@ -14,6 +14,8 @@ from launcher.diagnosis.evidence import RankSnapshot
 from launcher.diagnosis.rank_facts import RankFacts
 from launcher.diagnosis.worker_facts import WorkerFacts
 
+TIME_TO_FAIL = 15.0
+"""A command that is still there so long after a job's failure has gone on from it."""
 _ENDED_JOBS_KEPT = 16
 _SIGNALS_THAT_END = (signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
@@ -69,6 +71,10 @@ class Job:
     """By rank. A rank that has not been seen has none."""
     is_reported: bool = False
     """Whether the user has been told of its failure."""
+    has_lost_a_member: bool = False
+    """Whether one of its processes has joined under other numbers. The others may be about to."""
+    is_dissolved: bool = False
+    """Whether that happened after they had met. Those that are left then sit the next world out."""
 
     @property
     def is_running(self) -> bool:
@@ -77,6 +83,11 @@ class Job:
     @property
     def has_come(self) -> bool:
         return any(each.has_come for each in self.members.values())
+
+    @property
+    def is_side_work(self) -> bool:
+        """Whether a rank of another job has started it, as for an evaluation."""
+        return all(each.seen.is_below_a_rank for each in self.members.values())
 
     @property
     def workers(self) -> set[int]:
@@ -146,6 +157,9 @@ class JobBook:
         if member is None or not member.process.is_running:
             job, member = None, Member(seen, process)
         elif (member.seen.rank, member.seen.size) != (seen.rank, seen.size):
+            assert job
+            job.has_lost_a_member |= member.has_come
+            job.is_dissolved |= member.seen.stage == "joined"
             self.withdraw(name)
             job = None
         member.seen = seen
@@ -154,6 +168,7 @@ class JobBook:
             if replaced := job.members.get(seen.rank):
                 self._forget(replaced)
             job.members[seen.rank] = member
+            job.is_dissolved = False
         self._by_process[name] = job, member
         self.overlap = self.overlap or self._overlap_with(job)
         return job, member
@@ -169,12 +184,19 @@ class JobBook:
     def current(self) -> list[Job]:
         """The jobs at work, or else the latest. One that has not begun to join yields to one that has."""
         running = [job for job in self.jobs if job.is_running]
-        return [job for job in running if job.has_come] or running[-1:] or self._latest()
+        return (
+            [job for job in running if job.has_come and not job.is_dissolved]
+            or running[-1:]
+            or self._latest()
+        )
 
     def failed_job(self) -> Job | None:
         """The job whose failure is why the command has failed, if there is one."""
         failed = [job for job in self.jobs if job.failed_at is not None and not self.is_superseded(job)]
-        return min(failed, key=lambda job: job.failed_at or 0, default=None)
+        failed = [job for job in failed if not job.is_side_work] or failed
+        latest = max((job.failed_at or 0 for job in failed), default=0)
+        recent = [job for job in failed if (job.failed_at or 0) >= latest - TIME_TO_FAIL]
+        return min(recent, key=lambda job: job.failed_at or 0, default=None)
 
     def is_superseded(self, job: Job) -> bool:
         """Whether the command has gone on to another job since this one ended."""
@@ -182,7 +204,7 @@ class JobBook:
             return False
         for later in self.jobs:
             follows = later.began >= job.last_exit and later is not job and later.workers & job.workers
-            if follows and (later.has_come or (later.failed_at is not None and not job.has_come)):
+            if follows and (later.has_come or not job.has_come):
                 return True
         return False
 
@@ -219,7 +241,11 @@ class JobBook:
         return None
 
     def _others_that_have_come(self, job: Job) -> Iterator[Job]:
-        return (other for other in self.jobs if other is not job and other.has_come and job.has_come)
+        return (
+            other
+            for other in self.jobs
+            if other is not job and other.has_come and job.has_come and not other.has_lost_a_member
+        )
 
     def _is_confined(self, job: Job) -> bool:
         return self._hosts > 1 and len(job.members) == job.size and len(job.workers) == 1

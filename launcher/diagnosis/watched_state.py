@@ -10,12 +10,14 @@ from launcher.diagnosis import events as e
 from launcher.diagnosis.attempt_state import AttemptState, Labelled, Tally
 from launcher.diagnosis.checked import read_or_none
 from launcher.diagnosis.evidence import Error, ExitEvidence, RankSnapshot, RankStatus
-from launcher.diagnosis.jobs import Job, JobBook, Member
+from launcher.diagnosis.jobs import TIME_TO_FAIL, Job, JobBook, Member
 from launcher.diagnosis.rank_facts import RankFacts
 from launcher.diagnosis.roster import Placement, Roster
 from launcher.diagnosis.speed.split import Split, splits
 from launcher.diagnosis.worker_facts import WorkerFacts
 from launcher.planning.model import Device, Plan
+
+_LAST_LINES = 2
 
 
 class WatchedState(AttemptState):
@@ -61,7 +63,9 @@ class WatchedState(AttemptState):
 
     @property
     def sees_every_rank(self) -> bool:
-        return len(self._members) == self.roster.world_size
+        sits_out = any(job.is_dissolved and job.is_running for job in self.book.jobs)
+        is_awaited = any(each.may_come_again for each in self._members.values())
+        return len(self._members) == self.roster.world_size and not (sits_out or is_awaited)
 
     @property
     def may_be_repaired(self) -> bool:
@@ -138,8 +142,16 @@ class WatchedState(AttemptState):
             if found := self.book.find(p.process_name(what.worker, what.pid)):
                 found[1].has_lost_its_wrapper = True
         elif self.causes and not was_ending and isinstance(what, p.Exited):
-            failed = self.book.failed_job()
-            self._show([failed] if failed else self.shown)
+            self._show_why_it_failed(what, event.time)
+
+    def snapshots(self, seen: e.Examined, now: float, longest_idle: float = 1e12) -> dict[int, RankSnapshot]:
+        """A script may check something in Python before it starts a rank. Until then, that rank is absent."""
+        found = super().snapshots(seen, now, longest_idle)
+        for rank in self.ranks:
+            member = self._members.get(rank)
+            if member is None or (member.may_come_again and member.failed_at is None):
+                found[rank] = RankSnapshot(rank, "absent")
+        return found
 
     def after_the_failure_of(self, job: Job) -> "WatchedState":
         """A copy that shows this job as if its failure had ended the attempt."""
@@ -151,6 +163,23 @@ class WatchedState(AttemptState):
         view._show([job], is_changed=True)
         view.examined = e.Examined([], [], [])
         return view
+
+    def _show_why_it_failed(self, exited: p.Exited, now: float) -> None:
+        """Shows the job whose failure explains the command's, if any does."""
+        failed = self.book.failed_job()
+        if failed is None:
+            return
+        self._show([failed])
+        if failed.is_running or _is_passed_on(failed, exited.stderr):
+            return
+        self.went_on_for = now - max(job.last_exit for job in self.book.jobs if not job.is_running)
+        # A script may try something in Python and do without it, and then complain of something else.
+        script = self.workers[exited.worker].pid
+        was_a_check = all(
+            each.seen.parent == script and each.seen.is_below_a_shell for each in failed.members.values()
+        )
+        has_other_trouble = was_a_check and not failed.has_come and bool(exited.stderr)
+        self.has_outlived_its_ranks = has_other_trouble or self.went_on_for > TIME_TO_FAIL
 
     def _is_cause(self, event: e.Event) -> bool:
         what = event.what
@@ -256,6 +285,14 @@ class WatchedState(AttemptState):
         self.roster.add(
             rank, Placement(self.plan.workers[seen.worker], seen.local_rank or 0, device, alias=alias)
         )
+
+
+def _is_passed_on(failed: Job, stderr: str) -> bool:
+    """Whether the command's last words are about this job's failure. Those of torchrun end in a line of `=`."""
+    last_words = "\n".join(stderr.strip().splitlines()[-_LAST_LINES:])
+    errors = [each.facts.error for each in failed.members.values() if each.facts.error]
+    is_torchruns = "ChildFailedError" in stderr and last_words.endswith("=")
+    return is_torchruns or any(each.message.partition("\n")[0] in last_words for each in errors)
 
 
 def _snapshot_in(evidence: Mapping[str, Any]) -> RankSnapshot | None:

@@ -1,7 +1,7 @@
 """Telling the agent what only a rank's parent knows: that it is ending the rank, and which signal killed one.
 
 Under `launch watch` that parent is another launcher. Without this, the peers that it kills after a crash could not be
-told from the rank that crashed. And while the ranks have time to save, the agent can hold the parent's signals back.
+told from the rank that crashed. And while the ranks have time to save, the agent can keep the parent waiting.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import posix
 from _socket import AF_UNIX, socket
 from _thread import get_native_id
 from marshal import dumps
-from os import WIFSIGNALED, WTERMSIG, getpid
+from os import F_OK, WIFSIGNALED, WTERMSIG, access, getpid
 from time import CLOCK_MONOTONIC, clock_gettime
 
 from .debuglog import passed_over
@@ -23,7 +23,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-# The agent's answers to a process that is about to send a signal. `GO` follows a `WAIT` when the rank has ended.
+# The agent's answers. `GO` follows a `WAIT` when the ranks have ended, and `SKIP` drops a signal.
 GO = b"g"
 WAIT = b"w"
 SKIP = b"s"
@@ -32,6 +32,11 @@ _ENDING_SIGNALS = (_signal.SIGTERM, _signal.SIGKILL, _signal.SIGINT, _signal.SIG
 _NO_SIGPIPE = getattr(_socket, "MSG_NOSIGNAL", 0)
 _PATIENCE = 1.0
 _LONGEST_GRACE = 3600.0
+
+
+def stopping_flag(path: str) -> str:
+    """The file that exists while the agent is stopping the command."""
+    return f"{path}-stopping"
 
 
 def watch(path: str) -> None:
@@ -59,39 +64,43 @@ class _Kill(StandIn):
 
     def _ask(self, target: Any, signum: Any) -> bytes:
         try:
-            is_main_thread = get_native_id() == getpid()
-            # Lightning's first rank has a thread that kills that rank itself when another has exited.
-            is_own_choice = target == getpid() and (signum != _signal.SIGKILL or is_main_thread)
-            if signum not in _ENDING_SIGNALS or is_own_choice:
+            if signum not in _ENDING_SIGNALS or target == getpid():
                 return GO
-            news = {"child": abs(int(target)), "signum": int(signum), "is_main_thread": is_main_thread}
-            return _tell(self._path, {**news, "signalled_at": clock_gettime(CLOCK_MONOTONIC)})
+            now = clock_gettime(CLOCK_MONOTONIC)
+            return _tell(self._path, {"child": abs(int(target)), "signum": int(signum), "signalled_at": now})
         except Exception:
             passed_over()
             return GO
 
 
 class _Waitpid(StandIn):
-    """Replaces `os.waitpid`, and reports each child that a signal has killed."""
+    """Replaces `os.waitpid`. It reports each child that a signal has killed, and during a stop each that has ended."""
 
     def __init__(self, builtin: Any, path: str) -> None:
         super().__init__(builtin)
         self._path = path
 
-    # `Popen.__del__` may call it while Python shuts down and clears this module, so it relies on no global.
-    def __call__(self, /, *args: Any, _was_killed: Any = WIFSIGNALED, _hide: Any = hide_this_frame) -> Any:
+    def __call__(self, /, *args: Any) -> Any:
         try:
             pid, status = self.__wrapped__(*args)
+            # `Popen.__del__` may call it while Python shuts down, and has cleared this module.
+            if pid and _tell is not None:
+                self._report(pid, status)
         except BaseException as error:
-            _hide(error)
+            error.__traceback__ = None  # a signal's handler may have raised it further in
             raise
-        if pid and _was_killed(status) and _tell is not None:
-            _tell(self._path, {"child": pid, "code": -WTERMSIG(status)})
         return pid, status
+
+    def _report(self, pid: int, status: int) -> None:
+        news: dict[str, float] = {"child": pid, "is_main_thread": get_native_id() == getpid()}
+        if WIFSIGNALED(status):
+            news["code"] = -WTERMSIG(status)
+        if "code" in news or access(stopping_flag(self._path), F_OK):
+            _tell(self._path, news)
 
 
 def _tell(path: str, news: dict[str, float]) -> bytes:
-    """Returns the agent's last answer, if the news is of a signal."""
+    """Returns the agent's last answer."""
     data = dumps(("hello", {"role": "parent", "pid": getpid(), **news}), 4)
     try:
         connection = socket(AF_UNIX)
@@ -99,7 +108,7 @@ def _tell(path: str, news: dict[str, float]) -> bytes:
             connection.settimeout(_PATIENCE)
             connection.connect(path)
             connection.sendall(len(data).to_bytes(4, "big") + data, _NO_SIGPIPE)
-            answer = connection.recv(1) if "signum" in news else GO
+            answer = connection.recv(1)
             if answer == WAIT:
                 connection.settimeout(_LONGEST_GRACE)
                 return connection.recv(1)

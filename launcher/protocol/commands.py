@@ -310,6 +310,7 @@ class Stop(Message):
     finished: bool  # the job succeeded, so leftovers may finish by themselves
     hurry: bool = False  # the user will not wait for killed GPU workers to release their memory
     cause: dict[str, Any] | None = None  # a line of the journal, to keep for a later supervisor
+    asked_by: int | None = 15  # the user's signal; None if the job has failed or hangs
 
 
 @tagged("detach")

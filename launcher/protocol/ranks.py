@@ -31,6 +31,7 @@ class RankSeen(Message):
     restart: int = 0  # how often its own launcher has started the ranks again
     may_restart: bool = False  # that launcher has restarts left
     is_below_a_shell: bool = False  # or below any other parent that is not Python
+    is_below_a_rank: bool = False  # one that has joined
 
 
 @tagged("rank-withdrawn")

@@ -35,7 +35,8 @@ _EVENTS: dict[str, tuple[Any, str]] = {
     "Exited": (p.Exited, "rank code asked stderr peak_memory evidence"),
     "RankSeen": (
         p.RankSeen,
-        "worker pid rank size stage meeting parent local_rank device restart may_restart is_below_a_shell",
+        "worker pid rank size stage meeting parent local_rank device restart may_restart is_below_a_shell "
+        "is_below_a_rank",
     ),
     "RankWithdrawn": (p.RankWithdrawn, "worker pid"),
     "WrapperEnded": (p.WrapperEnded, "worker pid"),

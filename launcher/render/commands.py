@@ -6,6 +6,7 @@ from launcher.diagnosis.attempt_state import AttemptState
 
 _MOST_LINES = 8
 _LONGEST_LINE = 238
+_PROMPTLY = 2.0
 
 
 def describe_success(state: AttemptState) -> str:
@@ -18,12 +19,24 @@ def describe_success(state: AttemptState) -> str:
     return f"{text}, with {wording.count(len(state.ranks), 'rank')}"
 
 
+def doubt_about_the_cause(state: AttemptState) -> list[str]:
+    """For a verdict that blames a rank. A script or a test may have expected that failure."""
+    if state.has_outlived_its_ranks or state.went_on_for < _PROMPTLY:
+        return []
+    return [
+        f"The command ran on for {wording.duration(state.went_on_for)} after that. "
+        "If it expected this failure, it has failed for another reason: see its output."
+    ]
+
+
 def describe_failure(exited: p.Exited, state: AttemptState) -> list[str]:
     if exited.code < 0:
         how = f"was killed by {wording.signal_name(-exited.code)}"
     else:
         how = f"exited with code {exited.code}"
-    if state.roster.ranks_of(exited.worker):
+    if state.has_outlived_its_ranks:
+        when = f"after it had gone on from a failure of {wording.ranks(sorted(state.failure_times()))}"
+    elif state.roster.ranks_of(exited.worker):
         when = "and none of its ranks was seen to fail"
     else:
         when = "and no rank was seen there"

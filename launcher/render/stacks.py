@@ -15,7 +15,12 @@ from launcher.render.frames import short as short
 T = TypeVar("T")
 
 _HEDGES = {"earlier": "last seen in", "ended": "shutting down, last in"}
-_WHY_NO_LOCATION = {"unheard": "on a host that did not answer", "none": "where no probe can see", "dump": ""}
+_WHY_NO_LOCATION = {
+    "unheard": "on a host that did not answer",
+    "none": "where no probe can see",
+    "absent": "not started yet, or out of sight",
+    "dump": "",
+}
 _MOST_STACKS = 6
 _MOST_RIVALS = 16
 

@@ -39,6 +39,7 @@ def describe_verdict(verdict: Verdict, state: AttemptState) -> Conclusion:
     try:
         conclusion = _describe(verdict, state)
         if state.causes and verdict.outcome != "stopped":
+            conclusion = conclusion.with_lines(*commands.doubt_about_the_cause(state))
             return conclusion.with_lines(*evidence_in_a_verdict(verdict.culprits, state))
         return conclusion
     except Exception as fault:  # a fault in the words must not cost the job its verdict

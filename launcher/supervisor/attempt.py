@@ -328,11 +328,15 @@ class Attempt:
 
     def _send_stop(self, finished: bool) -> None:
         cause: dict[str, Any] | None = None
+        asked_by = None
         if self.state.causes:
-            cause = schema.to_line(self.state.causes[0], self.number)
+            first = self.state.causes[0]
+            cause = schema.to_line(first, self.number)
+            if isinstance(first.what, Interrupted) and self.state.stall is None:
+                asked_by = int(first.what.signum)
         for link in self.links:
             kept = cause if link.index < HOSTS_WITH_A_HANDOVER else None
-            link.send(p.Stop(self.grace, finished, self._hurried is not None, kept))
+            link.send(p.Stop(self.grace, finished, self._hurried is not None, kept, asked_by))
 
     def _is_any_awaited(self) -> bool:
         if self._hurried is not None and self.now() > self._hurried + KILL_WAIT + 2:

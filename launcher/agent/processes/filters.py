@@ -25,9 +25,11 @@ class OutputFilters:
 
     def __init__(self, trainers: Sequence[psutil.Process]) -> None:
         """`trainers` are the processes that were taken for the training, which may include filters."""
-        fed = {_target(trainer, fd) for trainer in trainers for fd in (1, 2)}
+        fed = {procs.descriptor(trainer, fd) for trainer in trainers for fd in (1, 2)}
         # In `yes | python train.py`, it is the training that reads a pipe, and its SIGTERM must not wait.
-        self._inputs = {each: "" for each in trainers if _is_python(each) and _target(each, 0) not in fed}
+        self._inputs = {
+            each: "" for each in trainers if _is_python(each) and procs.descriptor(each, 0) not in fed
+        }
         """Each process that has been looked at, with the pipe that it filters, if any."""
         self._traffic: dict[psutil.Process, int] = {}
         self._active_at = time.monotonic()
@@ -41,7 +43,9 @@ class OutputFilters:
         if not filters:
             return filters
         pipes = {self._inputs[each] for each in filters}
-        is_fed = any(_target(each, fd) in pipes for each in alive if each not in filters for fd in (1, 2))
+        is_fed = any(
+            procs.descriptor(each, fd) in pipes for each in alive if each not in filters for fd in (1, 2)
+        )
         traffic = {each: _traffic(each) for each in filters}
         if is_fed or traffic != self._traffic:
             self._traffic, self._active_at = traffic, time.monotonic()
@@ -58,7 +62,7 @@ class OutputFilters:
 
 
 def _filtered_pipe(process: psutil.Process) -> str:
-    stdin = _target(process, 0)
+    stdin = procs.descriptor(process, 0)
     is_filter = (
         stdin.startswith("pipe:") and "LAUNCH_RANK" in procs.environment(process) and not _has_torch(process)
     )
@@ -83,12 +87,6 @@ def _is_python(process: psutil.Process) -> bool:
     with debuglog.suppress(psutil.Error):
         return os.path.basename(process.exe()).lower().startswith(("python", "pypy"))
     return False
-
-
-def _target(process: psutil.Process, fd: int) -> str:
-    with debuglog.suppress(OSError):
-        return os.readlink(f"/proc/{process.pid}/fd/{fd}")
-    return ""
 
 
 def _traffic(process: psutil.Process) -> int:

@@ -102,6 +102,13 @@ def _is_in_mask(process: psutil.Process, mask: str, signum: int) -> bool:
     return False
 
 
+def descriptor(process: psutil.Process, fd: int) -> str:
+    """What that descriptor leads to, such as `pipe:[123]`."""
+    with debuglog.suppress(OSError):
+        return os.readlink(f"/proc/{process.pid}/fd/{fd}")
+    return ""
+
+
 def environment(process: psutil.Process) -> dict[str, str]:
     try:
         return process.environ()

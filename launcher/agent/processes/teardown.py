@@ -5,6 +5,7 @@ from __future__ import annotations
 import signal
 import time
 from collections.abc import Callable, Iterable
+from typing import Protocol
 
 import psutil
 
@@ -23,13 +24,26 @@ def is_gpu_worker(env: dict[str, str]) -> bool:
     return "LAUNCH_RANK" in env and env.get("CUDA_VISIBLE_DEVICES") != ""
 
 
+class HeldCommand(Protocol):
+    """A watched command that is being stopped."""
+
+    first: list[psutil.Process]
+    signum: int
+    """What `first` get."""
+    shells: set[psutil.Process]
+    suspended: set[psutil.Process]
+
+    def release(self) -> None: ...
+
+
 class Teardown:
     """Call `step` until it returns the result, pausing for `pause` in between.
 
     `first` are signalled alone: a signal to their DataLoader workers would break the checkpoint that they are
     about to save. With `finished`, whatever `find` returns gets the grace to end by itself. With `uses_gpus`,
     killed processes get longer to go. An MPS service is left running, and listed in `spared`. Filters that
-    are passing output on may use the grace to finish. `held` are suspended until their own turn has come.
+    are passing output on may use the grace to finish. A `command` has its own choice of the first, and
+    holds others until their turn has come.
     """
 
     def __init__(
@@ -39,7 +53,7 @@ class Teardown:
         grace: float,
         finished: bool = False,
         uses_gpus: bool = False,
-        held: Iterable[psutil.Process] = (),
+        command: HeldCommand | None = None,
     ) -> None:
         self.spared: list[psutil.Process] = []
         self.lingering: list[psutil.Process] = []
@@ -47,14 +61,15 @@ class Teardown:
         self._kill_wait = kill_wait(uses_gpus)
         self._find = find
         self._first = [process for process in first if not mps.is_service(process)]
-        self._held = set(held)
-        for process in self._held:
-            procs.send(process, signal.SIGSTOP)
+        self._command = command
+        self._has_asked_the_rest = False
         self._began = time.monotonic()
         self._finished = finished
         self._ask_at = self._began + (grace if finished else 0)
         self._kill_at = self._ask_at + (_LEFTOVER_GRACE if finished else grace)
         self._filters = OutputFilters(self._first)
+        if command:
+            self._first = command.first
         self._ask_filters_at = self._began + grace - _FILTER_NOTICE
         self._first_kill: float | None = None
         self._asked: set[psutil.Process] = set()
@@ -109,20 +124,38 @@ class Teardown:
             else:
                 filters = set()
             first = [process for process in self._first if process not in filters and procs.is_alive(process)]
-            self._ask(first or [process for process in alive if process not in filters], alive)
+            if first:
+                self._ask_the_first(first, alive)
+            else:
+                self._ask_the_rest([process for process in alive if process not in filters], alive)
         return None
 
-    def _ask(self, targets: list[psutil.Process], alive: list[psutil.Process]) -> None:
+    def _ask_the_first(self, first: list[psutil.Process], alive: list[psutil.Process]) -> None:
+        if self._command:
+            self._ask(first, self._command.signum, wake=set(alive) - self._command.suspended)
+        else:
+            self._ask(first, signal.SIGTERM, wake=alive)
+
+    def _ask_the_rest(self, rest: list[psutil.Process], alive: list[psutil.Process]) -> None:
+        command = self._command
+        # What a script's trap starts may be copying the checkpoint.
+        if command and self._has_asked_the_rest and not command.shells.isdisjoint(alive):
+            return
+        self._has_asked_the_rest = True
+        self._ask(rest, signal.SIGTERM, wake=alive)
+        if command:
+            command.release()
+
+    def _ask(self, targets: list[psutil.Process], signum: int, wake: Iterable[psutil.Process]) -> None:
         fresh = [process for process in targets if process not in self._asked]
         self._asked.update(fresh)
         if self._finished:
             self._leftovers += procs.describe_all(fresh)
         for process in fresh:
-            procs.send(process, signal.SIGTERM)
-        self._held.difference_update(fresh)
+            procs.send(process, signum)
         if fresh:
-            for process in set(alive) - self._held:
-                procs.send(process, signal.SIGCONT)  # a stopped process cannot act on SIGTERM
+            for process in wake:
+                procs.send(process, signal.SIGCONT)  # a stopped process cannot act on a signal
 
     def run(self) -> TornDown:
         while (result := self.step()) is None:

@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 import psutil
 
 from launcher.agent import system
-from launcher.agent.processes import lineage, procs
+from launcher.agent.processes import procs
 from launcher.agent.processes.children import COULD_NOT_START, Children
 from launcher.agent.processes.registry import Registration
 from launcher.agent.uplink import Uplink
 from launcher.agent.workers import activity, pinning
+from launcher.agent.workers.command_stop import CommandStop
 from launcher.agent.workers.debuggers import Debuggers
 from launcher.agent.workers.forkserver import ForkServer
 from launcher.agent.workers.outputs import Outputs
@@ -33,6 +34,7 @@ from launcher.common import debuglog, runtime
 from launcher.common.backtraces import without_native_frames
 from launcher.common.reports import Error, RankClaim
 from launcher.common.timing import BEAT_INTERVAL
+from launcher.probe import parenthood
 from launcher.protocol import (
     Cut,
     DebuggerEvent,
@@ -111,6 +113,7 @@ class WorkerGroup:
         self._env = env
         self._on_exit = on_exit
         self._on_rank = on_rank
+        self._command_stop: CommandStop | None = None
         self._is_dismissed = self._independent = self._has_function = False
         self._loop = asyncio.get_running_loop()
 
@@ -240,12 +243,12 @@ class WorkerGroup:
         table = procs.Table()
         return [trainer for worker in self.running for trainer in self.trainers(worker, table)]
 
-    def shells_above(self, trainers: list[psutil.Process]) -> list[psutil.Process]:
-        """Those of a watched command. One would go on to its next line as soon as its trainer has ended."""
-        if not self._watched:
-            return []
-        ancestors = {each for trainer in trainers for each in lineage.ancestors_of(trainer)}
-        return list(filter(procs.is_shell, ancestors))
+    def stop_the_command(self, trainers: list[psutil.Process], asked_by: int | None) -> CommandStop | None:
+        """Prepares the stop of a watched command. None in any other run."""
+        commands = [worker.process.pid for worker in self.running if worker.watched and worker.process]
+        if commands and trainers:
+            self._command_stop = CommandStop(trainers, commands[0], asked_by, self.probes.path)
+        return self._command_stop
 
     def follow_watched_ranks(self) -> None:
         """Notices the ends that no probe's socket has shown, as of a rank whose child has inherited that."""
@@ -254,6 +257,9 @@ class WorkerGroup:
 
     def close_output(self) -> None:
         """At the end of a teardown."""
+        if self._command_stop:
+            self._command_stop.release()
+            self._command_stop = None
         self.probes.catch_up()
         for watched in self._watched:
             watched.note_ends()
@@ -432,7 +438,11 @@ class WorkerGroup:
 
     def on_news_from_a_parent(self, news: dict[str, Any], answer: Callable[[bytes], None]) -> None:
         for watched in self._watched:
-            watched.take_news_from_a_parent(news, answer)
+            watched.take_news_from_a_parent(news)
+        if self._command_stop:
+            self._command_stop.answer(news, answer)
+        else:
+            answer(parenthood.GO)
 
     def _paused_in_pdb(self, paused: DebuggerEvent) -> None:
         for each in self.running_ranks:

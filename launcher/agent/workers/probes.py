@@ -103,7 +103,7 @@ class Probes:
 
     def __init__(self, owner: ProbeListener) -> None:
         self._owner = owner
-        self._path = ""
+        self.path = ""
         self._listener: socket.socket | None = None
         self._by_worker: dict[int, list[Probe]] = {}
         self._connections: dict[socket.socket, _Connection] = {}
@@ -113,18 +113,18 @@ class Probes:
 
     def listen(self, path: str) -> None:
         self._listener = listen_on(path, self._accept)
-        self._path = path
+        self.path = path
 
     def variables(self, env: dict[str, str]) -> dict[str, str]:
-        if not self._path:
+        if not self.path:
             return {}
         wanted = env.get("HOROVOD_GLOO_IFACE")
         address = next((each["address"] for each in interfaces() if each["name"] == wanted), "")
-        return {"LAUNCH_PROBE": self._path, "LAUNCH_PROBE_ADDRESS": address}
+        return {"LAUNCH_PROBE": self.path, "LAUNCH_PROBE_ADDRESS": address}
 
     def variables_for_watching(self) -> dict[str, str]:
         """Those by which every Python process below a watched command finds the agent."""
-        return {"LAUNCH_WATCH": f"{os.getpid()}:{self._path}"} if self._path else {}
+        return {"LAUNCH_WATCH": f"{os.getpid()}:{self.path}"} if self.path else {}
 
     def forget(self, worker: int) -> None:
         self._by_worker.pop(worker, None)
@@ -224,7 +224,7 @@ class Probes:
         known[:] = [probe for probe in known if probe.pid != hello["pid"]]  # it has replaced itself
         ended = [probe for probe in known if not probe.connection]
         known[:] = [probe for probe in known if probe.connection] + ended[-4:]
-        known.append(Probe(hello, self._path))
+        known.append(Probe(hello, self.path))
         return known[-1]
 
     def _take(self, probe: Probe, kind: str, content: Any) -> None:

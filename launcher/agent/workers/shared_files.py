@@ -129,6 +129,10 @@ class SharedFilesWatch:
             return Exit.ORDERLY
         if signum == signal.SIGTERM and self._handling:
             return Exit.TERMINATED
+        if (
+            isinstance(rank, WatchedRank) and signum == signal.SIGINT
+        ):  # so Python ends after KeyboardInterrupt
+            return Exit.FAILED
         return Exit.KILLED if 0 < signum < signal.NSIG else Exit.FAILED
 
     def _has_lost_its_trainer(self, worker: WorkerProcess) -> bool:

@@ -37,9 +37,9 @@ class AttemptTeardown:
     def start(self, stop: p.Stop, uses_gpus: bool, shared: SharedFilesWatch | None) -> Awaitable[p.TornDown]:
         """Dismisses the workers at once. The rest happens while the result is awaited."""
         first = self._group.dismiss()
-        held = self._group.shells_above(first)
+        command = self._group.stop_the_command(first, stop.asked_by)
         self._teardown = Teardown(
-            self._children.of_the_job, first, stop.grace, stop.finished, uses_gpus, held
+            self._children.of_the_job, first, stop.grace, stop.finished, uses_gpus, command
         )
         if stop.hurry:
             self._teardown.skip_gpu_wait()

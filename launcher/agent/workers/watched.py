@@ -18,7 +18,6 @@ from launcher.agent.workers import rank_ends
 from launcher.agent.workers.probes import Probe, Probes
 from launcher.agent.workers.ranks import RankProcess
 from launcher.common.reports import Error, RankClaim, Status
-from launcher.probe import parenthood
 
 _WAIT_FOR_THE_PARENT = 0.3
 """For so long a rank's end is held back, until its parent has said which signal killed it."""
@@ -85,8 +84,6 @@ class WatchedRanks:
         """Those that have ended without joining, and whose wrappers still run."""
         self._looked_at = -_LONGEST_LOOK_BACK
         self._is_dismissed = False
-        self._in_their_grace: list[WatchedRank] = []
-        self._held_signals: list[tuple[list[WatchedRank], Callable[[bytes], None]]] = []
         self._has_told_of_a_mask = False
 
     @property
@@ -133,26 +130,15 @@ class WatchedRanks:
         self._send(p.RankRaised(self._worker, probe.pid, error))
         self._look_before_they_are_killed()
 
-    def take_news_from_a_parent(self, news: dict[str, Any], answer: Callable[[bytes], None]) -> None:
-        """The parent has collected a child, or is about to signal one and waits for the answer."""
+    def take_news_from_a_parent(self, news: dict[str, Any]) -> None:
+        """The parent has collected a child, or is about to signal one."""
         child = news["child"]
-        sender = news["pid"]
         if "code" in news:
-            return self.take_exit_code(child, news["code"])
-        targets = [rank for pid, rank in self._by_pid.items() if child == pid or rank.is_below(child)]
-        for rank in targets:
-            if rank.is_below(sender):
-                rank.signalled_at = rank.signalled_at or news["signalled_at"]
-        # When the first rank exits on our SIGTERM, its launcher would end those that are still saving.
-        saving = [rank for rank in targets if rank in self._in_their_grace and rank.ended_at is None]
-        if not saving:
-            answer(parenthood.GO)
-        elif sender in self._by_pid and news["is_main_thread"]:
-            # A rank must get back to its peers. Lightning's first passes our SIGTERM on, and hangs if any gets two.
-            answer(parenthood.SKIP if news["signum"] == signal.SIGTERM else parenthood.GO)
-        else:
-            self._held_signals.append((saving, answer))
-            answer(parenthood.WAIT)
+            self.take_exit_code(child, news["code"])
+        elif "signalled_at" in news:
+            for pid, rank in self._by_pid.items():
+                if (child == pid or rank.is_below(child)) and rank.is_below(news["pid"]):
+                    rank.signalled_at = rank.signalled_at or news["signalled_at"]
 
     def take_exit_code(self, pid: int, code: int) -> None:
         if rank := self._by_pid.get(pid):
@@ -179,15 +165,6 @@ class WatchedRanks:
             loop = asyncio.get_running_loop()
             loop.call_soon(self._hear_all_and_report_ends)
             loop.call_later(_WAIT_FOR_THE_PARENT + 0.01, self._hear_all_and_report_ends)
-        self._release_signals()
-
-    def _release_signals(self) -> None:
-        held, self._held_signals = self._held_signals, []
-        for ranks, answer in held:
-            if any(rank.ended_at is None for rank in ranks):
-                self._held_signals.append((ranks, answer))
-            else:
-                answer(parenthood.GO)
 
     def report_ends(self, wait: bool = True) -> None:
         """Reports the ends in their order. With `wait`, it stops at a recent one whose exit code is not known."""
@@ -206,7 +183,6 @@ class WatchedRanks:
         """Marks the running ranks as asked to stop."""
         self.note_ends()
         self._is_dismissed = True
-        self._in_their_grace = self.running
         for rank in self.running:
             rank.asked = True
 
@@ -244,6 +220,7 @@ class WatchedRanks:
             restart=claim["restart"],
             may_restart=claim["may_restart"],
             is_below_a_shell=bool(rank.wrappers),
+            is_below_a_rank=any(rank.is_below(each.probe.pid) for each in self.running),
         )
         self._send(seen)
 

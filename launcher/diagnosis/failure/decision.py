@@ -40,7 +40,7 @@ def exit_without_a_culprit(state: AttemptState, found: Sequence[Failure]) -> p.E
     is_explained = any(
         each.certain and (each.time <= first.time or not each.is_consequence) for each in found
     )
-    return None if is_explained else first.what
+    return None if is_explained and not state.has_outlived_its_ranks else first.what
 
 
 def _failed_before(event: Event, ranks: Container[int], state: AttemptState) -> bool:

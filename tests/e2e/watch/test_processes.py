@@ -56,34 +56,6 @@ def test_a_launcher_that_restarts_its_ranks_is_left_to_do_so(box):
     assert [each["exit_code"] for each in launch.report["ranks"]] == [0, 0]
 
 
-SAVES = """
-import os, signal, sys, time
-def save(*_):
-    print("saving")
-    while not os.path.exists("finish"):
-        time.sleep(0.02)
-    open("saved", "w").close()
-    sys.exit(0)
-if os.environ["RANK"] == "0":
-    signal.signal(signal.SIGTERM, save)
-print("ready\\n", end="")
-time.sleep(600)
-"""
-
-
-def test_a_rank_that_is_saving_in_its_grace_is_not_killed_by_its_launcher(box):
-    command = launcher_of(box, SAVES)
-    box.write("ranks.py", LAUNCHER.replace("each.kill()", "print('killing'); each.kill()"))
-    launch = box.start("watch", "--grace", "5m", *command)
-    launch.wait_for("ready", 2)
-    launch.signal(signal.SIGINT)
-    launch.wait_for("killing|saving", 2)
-    box.run("status", launch.run_id)  # the signal would have come by now
-    box.write("finish", "")
-    launch.wait(130)
-    assert (box.work / "saved").exists()
-
-
 def test_only_the_outermost_python_with_rank_variables_gets_a_thread(box):
     box.write("threads.py", THREADS)
     script = "import subprocess, sys\nsubprocess.run([sys.executable, 'threads.py'])\nimport threads\n"

@@ -119,7 +119,7 @@ def test_a_stall_names_the_rank_with_its_host_and_its_gpu(late, where):
 def test_a_rank_that_was_never_seen_is_named_without_a_host():
     state = state_after(*job()[:3])
     (stalled,) = findings_of(state, look(3))
-    assert stalled.culprits == [3] and "an unknown host" in stalled.text
+    assert stalled.culprits == [3] and "an unknown host: not started yet" in stalled.text
 
 
 def test_status_lists_every_rank():
@@ -164,6 +164,47 @@ def test_a_command_that_fails_by_itself_blames_no_rank(before):
     verdict = judge(state)
     assert (verdict.cause, verdict.culprits, verdict.exit_code) == ("command-failed", (), 3)
     assert "the command on b exited with code 3" in summary_of(state) and "cp: no such" in summary_of(state)
+
+
+def after_a_wait(state, seconds, exited):
+    state.apply(e.Event(state.latest + seconds, exited.worker, exited))
+    return state
+
+
+def test_a_failure_that_the_command_has_long_got_past_is_not_its_cause():
+    state = after_a_wait(state_after(*job(), *crash()), 60, exits(0, 1, "cp: no such file"))
+    assert (judge(state).cause, judge(state).culprits) == ("command-failed", ())
+    assert "gone on from a failure of rank 2" in summary_of(state)
+
+
+@pytest.mark.parametrize(
+    ("stderr", "is_in_doubt"),
+    [("1 test failed", True), ("ValueError: bad", False), ("ChildFailedError:\nx.py FAILED\n====\n", False)],
+)
+def test_a_rank_is_blamed_with_a_doubt_if_the_command_ran_on_and_does_not_mention_it(stderr, is_in_doubt):
+    state = after_a_wait(state_after(*job(), *crash()), 5, exits(0, 1, stderr))
+    assert judge(state).culprits == (2,) and ("If it expected" in summary_of(state)) == is_in_doubt
+
+
+@pytest.mark.parametrize(
+    ("stderr", "culprits"), [("cp: no such file", ()), ("ImportError: x", (1,)), ("", (1,))]
+)
+def test_a_check_that_a_script_makes_in_python_is_not_blamed_for_its_later_trouble(stderr, culprits):
+    check = seen(1, stage="started", parent=100, is_below_a_shell=True)
+    state = state_after(check, raises(1, "ImportError: x"), ends(1, 1), exits(0, 1, stderr))
+    assert judge(state).culprits == culprits
+
+
+def test_a_failed_evaluation_that_a_rank_has_started_does_not_hide_that_jobs_own_crash():
+    evaluation = [seen(0, 2, size=1, is_below_a_rank=True), raises(0, "KeyError", 2), ends(0, 1, 2)]
+    assert judge(state_after(*job(), *evaluation, *crash(), exits(0, 1))).culprits == (2,)
+
+
+def test_ranks_that_form_a_smaller_world_are_one_job_still():
+    state = state_after(*job(), *(seen(rank, size=2) for rank in (0, 1)))
+    assert (state.running_ranks, state.book.overlap, state.sees_every_rank) == ([0, 1], None, False)
+    after(state, *job())
+    assert (state.running_ranks, state.book.overlap, state.sees_every_rank) == ([0, 1, 2, 3], None, True)
 
 
 def test_ranks_that_all_exit_without_a_word_are_not_blamed_but_one_that_does_is():
