@@ -40,8 +40,7 @@ usage: launch [OPTIONS] SCRIPT [ARGS...]
        launch watch [OPTIONS] COMMAND [ARGS...]
        launch COMMAND [--help]
 
-Start and supervise distributed PyTorch or Horovod training.
-Without options, SCRIPT gets one worker for each GPU of this machine.
+Start and supervise distributed training, by default on all GPUs here.
 
 common options (--help-all has the rest):
 {options}
