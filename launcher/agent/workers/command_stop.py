@@ -38,10 +38,8 @@ class CommandStop:
         everyone = {each for line in lines for each in line}
         self.first = [each for each in everyone if each.pid in pids]
         # What stands between a signalled process and its ranks must pass the signal on.
-        held = {each for line in lines for each in _above_the_signalled(line, pids)} - {
-            *trainers,
-            *self.first,
-        }
+        above = {each for line in lines for each in _above_the_signalled(line, pids)}
+        held = above.difference(trainers, self.first)
         self.shells = set(filter(procs.is_shell, held))
         self.suspended: set[psutil.Process] = set()
         self._first_pids = pids
@@ -95,8 +93,8 @@ class CommandStop:
 
 
 def _above_the_signalled(line: list[psutil.Process], pids: set[int]) -> list[psutil.Process]:
-    lowest = next((n for n, each in enumerate(line) if each.pid in pids), 0)
-    return line[lowest + 1 :]
+    highest = max((n for n, each in enumerate(line) if each.pid in pids), default=0)
+    return line[highest + 1 :]
 
 
 def _describe(process: psutil.Process, command: int) -> Candidate:

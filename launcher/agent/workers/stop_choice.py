@@ -38,11 +38,18 @@ def choose(lines: Sequence[Sequence[Candidate]], asked_by: int | None) -> FirstS
     if forwarders := _forwarding_shells(lines):
         return FirstSignal(signal.SIGTERM, forwarders)
     if asked_by == signal.SIGINT:  # as without us, so that `except KeyboardInterrupt` saves
-        reached = {each for line in lines for each in line if each.is_in_the_foreground and not each.is_shell}
-        pids = {each.pid for each in reached if signal.SIGINT not in each.ignores}
+        pids = {each.pid for line in lines for each in _reached_by_ctrl_c(line)}
         return FirstSignal(signal.SIGINT, pids) if pids else to_the_ranks
     # A parent may tell its ranks to save in some other way.
     return FirstSignal(signal.SIGTERM, {_nearest_python_that_handles_it(line).pid for line in lines})
+
+
+def _reached_by_ctrl_c(line: Sequence[Candidate]) -> list[Candidate]:
+    """The outermost shells are left out, to be held. One below `make` is not, since that waits for it."""
+    reached = [each for each in line if each.is_in_the_foreground and signal.SIGINT not in each.ignores]
+    while reached and reached[-1].is_shell:
+        reached.pop()
+    return reached
 
 
 def _forwarding_shells(lines: Sequence[Sequence[Candidate]]) -> set[int]:
