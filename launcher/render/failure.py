@@ -112,7 +112,11 @@ def _advice(state: AttemptState, failure: Failure) -> list[str]:
         advice.append(exceptions.HELD_BACK)
     if failure.received_too_much:
         advice.append("A peer sent it a larger tensor than its own, so the fault may be that peer's.")
-    if failure.is_consequence:
+    if failure.is_consequence and not state.sees_every_rank:
+        advice.append(
+            "This error mentions a peer, and not every rank can be seen from here. Look at the others' output."
+        )
+    elif failure.is_consequence:
         advice.append(
             "This error mentions a peer, but no rank shows a fault of its own. The cause may be the network."
         )

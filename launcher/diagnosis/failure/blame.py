@@ -50,12 +50,13 @@ def blame_the_fabric(
 def _blame_the_first(state: AttemptState, found: Sequence[Failure]) -> Verdict:
     first = found[0]
     has_only_waited = first.is_timeout and state.roster.world_size > 1
+    follows_an_unseen_rank = first.is_consequence and not state.sees_every_rank
     message = first.error.message if first.error else ""
     return Verdict(
         "backend-timeout" if has_only_waited else _own_cause(first),
         first.exit_code,
         grounds.RankFailed(found),
-        culprits=() if has_only_waited else (first.rank,),
+        culprits=() if has_only_waited or follows_an_unseen_rank else (first.rank,),
         traceback=first.details,
         signature=message if first.error else f"exit {first.exit_code}",
         missing_modules=missing_modules(message, first.details),

@@ -325,7 +325,9 @@ def is_worth_waiting(state: AttemptState, now: float, grace: float) -> bool:
     if not (found := failures(state)):  # a watched command has failed by itself
         return False
     first = found[0]
-    needs_peers = first.is_consequence or first.received_too_much
+    # A timeout needs no more evidence if the stall before it has been put down to a rank.
+    is_explained = bool(first.error and first.is_timeout and state.stall and state.stall.culprits)
+    needs_peers = (first.is_consequence and not is_explained) or first.received_too_much
     if state.all_exited or (first.exit and first.certain and not needs_peers):
         return False
     exits = [event.time for event in state.causes if isinstance(event.what, Exited)]

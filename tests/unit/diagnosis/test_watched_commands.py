@@ -8,6 +8,7 @@ import pytest
 from launcher import protocol as p
 from launcher.diagnosis import events as e
 from launcher.diagnosis.command_watch import CommandWatch
+from launcher.diagnosis.failure.causes import is_worth_waiting
 from launcher.diagnosis.judge import judge
 from launcher.diagnosis.standstill import idle_for
 from launcher.diagnosis.workload_states import state_for
@@ -213,6 +214,11 @@ def test_ranks_that_all_exit_without_a_word_are_not_blamed_but_one_that_does_is(
     assert judge(state_after(*job(), ends(2, 1), *others, exits(0, 1))).culprits == (2,)
 
 
+def test_a_rank_that_has_lost_a_peer_which_cannot_be_seen_is_not_blamed():
+    state = state_after(*job()[:2], raises(1, PEER_LEFT), ends(1, 1), exits(0, 1))
+    assert judge(state).culprits == () and "not every rank can be seen" in summary_of(state)
+
+
 def test_ranks_that_fail_for_want_of_a_killed_launcher_are_not_blamed():
     state = state_after(*job(), exits(1, -signal.SIGKILL), raises(1, PEER_LEFT))
     assert (judge(state).cause, judge(state).exit_code) == ("command-failed", 137)
@@ -334,3 +340,10 @@ def test_jobs_are_told_apart_in_whatever_order_their_ranks_come(seed):
         assert len(state.running_ranks) == 4 * len(together)
         after(state, *interleaved(rng, [rng.choice([crash, finish])(number) for number in together]))
         assert not state.running_ranks and len(state.book.jobs) < 20
+
+
+@pytest.mark.parametrize(("culprits", "waits"), [([2], False), ([], True)])
+def test_a_timeout_is_not_waited_on_for_more_evidence_if_its_stall_has_a_culprit(culprits, waits):
+    timed_out = raises(1, "RuntimeError: gloo: Timed out waiting 10000ms")
+    state = state_after(*job(), e.Stalled("stalled", "", culprits, ""), timed_out, ends(1, 1), exits(0, 1))
+    assert is_worth_waiting(state, state.latest, grace=30) == waits
