@@ -66,8 +66,13 @@ class LocalHost:
         self._request = request
         self._registration = registration
         given = {name: system.as_local(value) for name, value in request.env.items()}
-        self._env = {**os.environ, **given, "LAUNCH_RUN_ID": request.run_id}
-        if request.target[:1] == ["watched"]:
+        is_watched = request.target[:1] == ["watched"]
+        # A platform's PET_ variables would be the options of any torchrun that a worker or a task starts.
+        inherited = {
+            name: value for name, value in os.environ.items() if is_watched or not name.startswith("PET_")
+        }
+        self._env = {**inherited, **given, "LAUNCH_RUN_ID": request.run_id}
+        if is_watched:
             self._env["PATH"] = host_info.search_path(request, self._env.get("PATH", os.defpath))
         self._folder = os.getcwd()
         self._loop = asyncio.get_running_loop()

@@ -8,7 +8,10 @@ from launcher import wording
 from launcher.cli.foreign_programs import START_THEIR_OWN_RANKS, watch_line
 from launcher.probe.other_launchers import is_python
 
-_ONE_COMMAND = "Run launch once, from any machine, and list the hosts in a file: --resources FILE."
+_ONE_COMMAND = (
+    "Run launch once, from any machine, and list the hosts in a file: --resources FILE. "
+    "Without SSH, run `launch watch torchrun ...` on each node."
+)
 _COUNT = (
     "For N workers on each host, write `host slots=N` in the --resources file. "
     "Use --nproc-per-node N for this machine, or for lines that have neither slots= nor GPU ids."

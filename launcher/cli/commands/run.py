@@ -14,6 +14,7 @@ from launcher.cli.defaults import Defaults, read_defaults
 from launcher.cli.detach import Release, detached
 from launcher.cli.foreign_programs import options_for_later_advice
 from launcher.cli.parser import Parser
+from launcher.cli.platform_advice import refuse_training_alone
 from launcher.cli.supervise import supervise
 from launcher.client.dry_run import dry_run
 from launcher.errors import Refused
@@ -68,6 +69,7 @@ def launch(ours: list[str], script: list[str], only_tasks: Mapping[int, Sequence
         print(_short_help())
         return 0
     options, defaults = read_command_line(ours, script, only_tasks)
+    refuse_training_alone(options, os.environ)
     return start(replace(options, options_for_watching=options_for_later_advice(ours)), defaults)
 
 

@@ -82,7 +82,7 @@ def test_the_refusal_ends_with_the_command_to_write(typed, advised):
 def test_options_that_have_equivalents_get_them_all_at_once():
     text = refusal("--nnodes 2 --node_rank 0 --log-dir logs x.py")
     assert text.startswith("--nnodes, --node_rank, --log-dir belong to another launcher")
-    assert text.count("Run launch once") == 1 and "--run-dir" in text and "launch watch" not in text
+    assert text.count("Run launch once") == 1 and "--run-dir" in text and "launch watch torchrun ..." in text
 
 
 def test_torchrun_is_still_offered_the_swap():
