@@ -129,9 +129,8 @@ class SharedFilesWatch:
             return Exit.ORDERLY
         if signum == signal.SIGTERM and self._handling:
             return Exit.TERMINATED
-        if (
-            isinstance(rank, WatchedRank) and signum == signal.SIGINT
-        ):  # so Python ends after KeyboardInterrupt
+        # That is how Python ends after a KeyboardInterrupt, with its files closed as after any exception.
+        if isinstance(rank, WatchedRank) and signum == signal.SIGINT:
             return Exit.FAILED
         return Exit.KILLED if 0 < signum < signal.NSIG else Exit.FAILED
 

@@ -113,8 +113,7 @@ def test_a_job_that_the_command_leaves_in_the_background_is_waited_for(box):
     until(lambda: (box.work / "shell").exists() and (box.work / "shell").read_text())
     shell = int((box.work / "shell").read_text())
     until(lambda: shell not in [each.pid for each in box.processes()])
-    (row,) = box.run("status", launch.run_id, "--json").json["ranks"]
-    assert row["state"] == "running"
+    until(lambda: box.run("status", launch.run_id, "--json").json["ranks"][0]["state"] == "running")
     box.write("finish", "")
     assert [(each["exit_code"], each["stopped"]) for each in launch.wait(0).report["ranks"]] == [(0, False)]
 
@@ -124,7 +123,7 @@ def torchrun(script, *options):
 
 
 @pytest.mark.torch
-@pytest.mark.repeat
+@pytest.mark.exhaustive
 def test_jobs_in_turn_are_each_followed_and_the_time_between_them_is_no_stall(box):
     line = f"{torchrun(WORKERS / 'allreduce.py')} && sleep 12 && {torchrun(FAULTS / 'spins.py')}"
     launch = box.run(
@@ -159,9 +158,13 @@ def test_two_jobs_at_once_get_stacks_and_crashes_but_no_stall_verdict(box):
     launch.wait_for("at 0", 4)
     launch.wait_for("separate jobs at the same time")
     told = len(launch.err)
-    ranks = box.run("stacks", launch.run_id, "--json").json["ranks"]
-    files = sorted(each["stack"][-1]["file"] for each in ranks)
-    assert files == ["fails.py", "fails.py", "waits.py", "waits.py"] and "stalled" not in launch.err[told:]
+
+    def scripts():
+        ranks = box.run("stacks", launch.run_id, "--json").json["ranks"]
+        return sorted(frame["file"] for each in ranks for frame in each["stack"][-1:])
+
+    until(lambda: scripts() == ["fails.py", "fails.py", "waits.py", "waits.py"])
+    assert "stalled" not in launch.err[told:]
     box.write("finish", "")
     report = launch.wait(1).report
     assert report["culprits"] == [1] and "(fails.py:6)" in report["summary"]

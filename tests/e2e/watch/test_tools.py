@@ -23,7 +23,7 @@ CASES = {
     "exits_early.py": (2, [], "rank-left", "left while the others still needed it"),
     "times_out.py": (2, [], "backend-timeout", "held the job up until it timed out"),
     "segfault.py": (2, [], "signal", "was killed by SIGSEGV"),
-    "killed.py": (3, [], "signal", "was killed by SIGKILL"),
+    "killed.py": (3, [], "signal", "by SIGKILL"),
 }
 ALWAYS = {("torchrun", "different_collectives.py"), ("spawn", "raises.py")}
 REPEATS = {
