@@ -25,7 +25,7 @@ test-repeats: $(VENV)/.horovod
 
 test-cuda: $(VENV)/.dev
 	scripts/install-torch cuda-$(NEWEST)
-	$(BIN)/pytest -n 4 --maxschedchunk 1 tests/torches --torch cuda-$(NEWEST)
+	$(BIN)/pytest -n 4 --maxschedchunk 1 tests/torches -m "not exhaustive" --torch cuda-$(NEWEST)
 
 test-versions: $(VENV)/.dev
 	scripts/install-torch $(patsubst legacy-%,cuda-%,$(patsubst gloo-%,cuda-%,$(VERSIONS)))
@@ -51,7 +51,8 @@ bench: $(VENV)/.horovod
 	for name in startup recovery footprint simulated diagnosis speed; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 soak: $(VENV)/.horovod
-	$(BIN)/pytest -n 6 --maxschedchunk 1 -m exhaustive
+	scripts/install-torch cuda-$(NEWEST)
+	$(BIN)/pytest -n 6 --maxschedchunk 1 -m exhaustive --torch cuda-$(NEWEST)
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/compound.py
 	$(BIN)/python benchmarks/lifecycle.py

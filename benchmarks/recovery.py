@@ -15,7 +15,7 @@ from harness import BIN, HERE, compare, met, run_cases, world
 from support import until
 from support.weights import assert_same_weights
 
-KINDS = ("crash", "kill", "hang")
+KINDS = tuple(os.environ.get("FAULTS", "crash,kill,hang").split(","))
 STEPS_BETWEEN_FAULTS = 250
 FT_LAUNCHER = ["nvidia-resiliency-ext==0.4.1", "defusedxml", "nvidia-ml-py"]
 
@@ -23,7 +23,7 @@ FT_LAUNCHER = ["nvidia-resiliency-ext==0.4.1", "defusedxml", "nvidia-ml-py"]
 def draw_schedule(seed):
     """Two faults of each kind in a random order, each at a random place between two checkpoints."""
     rng = random.Random(seed)
-    kinds = rng.sample(KINDS * 2, 6)
+    kinds = rng.sample(KINDS * 2, 2 * len(KINDS))
     faults = [
         (STEPS_BETWEEN_FAULTS * n + rng.randrange(10), kind, rng.randrange(2))
         for n, kind in enumerate(kinds, 1)

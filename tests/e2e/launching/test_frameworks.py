@@ -29,8 +29,19 @@ runpy.run_path(sys.argv.pop(1), run_name="__main__")
 
 @pytest.mark.torch
 @pytest.mark.slow
-@pytest.mark.parametrize("library", ["fsdp", "deepspeed", "lightning", "accelerate"])
-@pytest.mark.parametrize("ending", ["go", "crash"])
+@pytest.mark.parametrize(
+    ("library", "ending"),
+    [
+        ("fsdp", "go"),
+        ("deepspeed", "crash"),
+        ("lightning", "go"),
+        ("accelerate", "crash"),
+        pytest.param("fsdp", "crash", marks=pytest.mark.exhaustive),
+        pytest.param("deepspeed", "go", marks=pytest.mark.exhaustive),
+        pytest.param("lightning", "crash", marks=pytest.mark.exhaustive),
+        pytest.param("accelerate", "go", marks=pytest.mark.exhaustive),
+    ],
+)
 @pytest.mark.repeat
 def test_training_a_stall_and_a_crash_over_two_hosts(box, cluster, library, ending):
     need_module("torch" if library == "fsdp" else library)

@@ -103,7 +103,7 @@ def test_a_separate_job_on_each_host_gets_a_warning(box, cluster):
 
 
 @pytest.mark.torch
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_bare_torchrun_spans_the_nodes_of_an_allocation(box, slurm):
     slurm()
     launch = salloc(box, "-N2", "watch", "--cpu", "torchrun", EXAMPLES / "train.py").wait(0)

@@ -29,10 +29,8 @@ ALWAYS = {("torchrun", "different_collectives.py"), ("spawn", "raises.py")}
 REPEATS = {
     ("shell", "killed.py"),
     ("accelerate-fsdp", "asleep.py"),
-    ("accelerate-deepspeed", "raises.py"),
     ("deepspeed", "exits_early.py"),
     ("horovodrun", "segfault.py"),
-    ("fork", "exits_before_joining.py"),
 }
 
 
