@@ -22,6 +22,7 @@ from launcher.diagnosis.standstill import (
 from launcher.diagnosis.watch import Watch
 
 _FIRST_REMINDER = 600.0
+_IDLE_TIMES_LAG = 3.0  # for so long after a stall, the hosts may still report its idle time
 _ABORT_TIME = 90.0  # from NCCL's timeout to the end of the ranks that waited
 
 
@@ -61,6 +62,7 @@ class Watchdog(Watch):
         self._retry_at: dict[int, float] = {}  # for the ranks that did not answer the last look
         self._look_at = 0.0
         self._paused_until = 0.0
+        self._stall_ended = float("-inf")
         self._episode: _Episode | None = None
         self._longest_by_key: dict[object, float] = {}
 
@@ -108,7 +110,10 @@ class Watchdog(Watch):
         if self._is_being_aborted(now, stall, snapshots):
             return []
         if stall is None:
-            return self._all_clear(now, snapshots) + self._examine_standstill(now, idle, seen, snapshots)
+            findings = self._all_clear(now, snapshots)
+            if now < self._stall_ended + _IDLE_TIMES_LAG:
+                return findings
+            return findings + self._examine_standstill(now, idle, seen, snapshots)
         stall = with_mistake(stall, snapshots, self._state.roster)
         if not may_prove:
             stall = replace(stall, proven_for=None)
@@ -242,6 +247,8 @@ class Watchdog(Watch):
         troubled = any(each.raised or (each.handling and not each.operations) for each in snapshots.values())
         if troubled or any(rank not in snapshots for rank in unseen):
             return []
+        if self._episode:
+            self._stall_ended = now
         return self.end_episode(now)
 
     def _follow_episode(self, now: float, stall: Stall, snapshots: Snapshots) -> list[Finding]:

@@ -35,7 +35,9 @@ def watched(build, ranks, script):
     ],
 )
 def test_a_stall_is_put_down_to_its_rank_and_line(box, build, script):
-    launch = box.start(*watched(build, 2, FAULTS / script))
+    watch, *rest = watched(build, 2, FAULTS / script)
+    timing = ["--gpu-timing"] if script == "stuck_device.py" else []
+    launch = box.start(watch, *timing, *rest)
     line = "" if script == "stuck_device.py" else culprit_line(FAULTS / script)[1:-1]
     launch.wait_for(rf"(missing|behind) +rank 1 .*{line}")
     launch.signal(signal.SIGINT)

@@ -347,3 +347,18 @@ def test_a_timeout_is_not_waited_on_for_more_evidence_if_its_stall_has_a_culprit
     timed_out = raises(1, "RuntimeError: gloo: Timed out waiting 10000ms")
     state = state_after(*job(), e.Stalled("stalled", "", culprits, ""), timed_out, ends(1, 1), exits(0, 1))
     assert is_worth_waiting(state, state.latest, grace=30) == waits
+
+
+def test_the_idle_time_of_a_stall_that_is_just_over_is_no_standstill():
+    state = state_after(*job())
+    watch = CommandWatch(state, set())
+    assert watch.wants_a_look(100) is False and watch.examine(100, look(3))
+    gone_on = e.Examined([snapshot(rank, None) for rank in range(4)], [], [])
+
+    def kinds_at(now):
+        for host, ranks in enumerate([(1, 3), (0, 2)]):
+            state.hear_idle(now, host, [(rank, 41) for rank in ranks])
+        return [type(each).__name__ for each in watch.examine(now, gone_on)]
+
+    assert kinds_at(101) == ["Recovered"]
+    assert kinds_at(105) == ["Examined", "StallFinding"]
