@@ -52,7 +52,8 @@ bench: $(VENV)/.horovod
 
 soak: $(VENV)/.horovod
 	scripts/install-torch cuda-$(NEWEST)
-	$(BIN)/pytest -n 6 --maxschedchunk 1 -m exhaustive --torch cuda-$(NEWEST)
+	$(BIN)/pytest -n 6 --maxschedchunk 1 -m exhaustive
+	$(BIN)/pytest -n 4 --maxschedchunk 1 tests/torches -m exhaustive --torch cuda-$(NEWEST)
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/compound.py
 	$(BIN)/python benchmarks/lifecycle.py

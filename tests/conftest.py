@@ -42,7 +42,11 @@ def pytest_generate_tests(metafunc):
         names = metafunc.config.getoption("torch").split(",")
         builds = [pytest.param(name, marks=[pytest.mark.gpu] * (name == REAL_GPUS)) for name in names]
         if names == [REAL_GPUS] and metafunc.definition.get_closest_marker("own"):
-            builds.append(pytest.param(OWN, marks=pytest.mark.repeat))
+            # CI runs the others on the simulated GPU.
+            is_only_for_gloo = metafunc.definition.get_closest_marker("gloo")
+            builds.append(
+                pytest.param(OWN, marks=pytest.mark.repeat if is_only_for_gloo else pytest.mark.exhaustive)
+            )
         metafunc.parametrize("build", builds, indirect=True)
 
 
