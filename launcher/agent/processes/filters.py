@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Sequence
 
@@ -28,7 +27,7 @@ class OutputFilters:
         fed = {procs.descriptor(trainer, fd) for trainer in trainers for fd in (1, 2)}
         # In `yes | python train.py`, it is the training that reads a pipe, and its SIGTERM must not wait.
         self._inputs = {
-            each: "" for each in trainers if _is_python(each) and procs.descriptor(each, 0) not in fed
+            each: "" for each in trainers if procs.is_python(each) and procs.descriptor(each, 0) not in fed
         }
         """Each process that has been looked at, with the pipe that it filters, if any."""
         self._traffic: dict[psutil.Process, int] = {}
@@ -81,12 +80,6 @@ def _parent(process: psutil.Process) -> psutil.Process | None:
     with debuglog.suppress(psutil.Error):
         return process.parent()
     return None
-
-
-def _is_python(process: psutil.Process) -> bool:
-    with debuglog.suppress(psutil.Error):
-        return os.path.basename(process.exe()).lower().startswith(("python", "pypy"))
-    return False
 
 
 def _traffic(process: psutil.Process) -> int:
